@@ -1,0 +1,195 @@
+#!/usr/bin/env python3
+"""A simulated GPU machine beneath real PyTorch, nvidia-ml-py and pyrsmi. See README.md."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+GIB = 2**30
+# Bit order matches `enum Fault` in src/machine.h.
+FAULTS = (
+    "lost",
+    "no-utilization",
+    "no-memory-info",
+    "no-processes",
+    "host-pids",
+    "exclusive",
+    "telemetry-hangs",
+    "no-telemetry",
+    "reversed-order",
+    "wide-handles",
+    "garbled-name",
+)
+
+
+def build() -> Path:
+    """Compile the library, once per version of its source, and return its path."""
+    sources = sorted((HERE / "src").iterdir())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    root = Path(tempfile.gettempdir()) / f"gpusim-{os.getuid()}-{digest[:12]}"
+    if not root.exists():
+        draft = Path(tempfile.mkdtemp())
+        (draft / "lib").mkdir()
+        flags = ["-O2", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic"]
+        c_files = [path for path in sources if path.suffix == ".c"]
+        subprocess.run(
+            ["cc", *flags, *c_files, "-o", draft / "lib/libgpusim.so", "-ldl"], check=True
+        )
+        for name in ("libcuda.so.1", "libnvidia-ml.so.1", "libamd_smi.so"):
+            (draft / "lib" / name).symlink_to("libgpusim.so")
+        for path in (draft, draft / "lib", draft / "lib/libgpusim.so"):
+            path.chmod(0o755)  # whatever the umask, for tenants that run as other users
+        try:
+            draft.rename(root)
+        except OSError:  # another process built it first
+            shutil.rmtree(draft)
+    return root / "lib/libgpusim.so"
+
+
+def load(path: str | None = None) -> ctypes.CDLL:
+    library = ctypes.CDLL(path or os.environ.get("GPUSIM_LIBRARY") or str(build()))
+    library.gpusim_report.restype = ctypes.c_char_p
+    return library
+
+
+def prepended(folder: Path, variable: str) -> str:
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+class Machine:
+    """A simulated machine. Processes started with `env` run on it."""
+
+    def __init__(self, state: Path, env: dict[str, str]) -> None:
+        self.state = state
+        self.env = env
+        self._library = load(env.get("GPUSIM_LIBRARY"))
+
+    @classmethod
+    def create(
+        cls, folder: Path, gpus: int = 2, gib: float = 80, amd: bool = False, sample_ms: float = 200
+    ) -> Machine:
+        library, state = build(), folder.resolve() / "gpusim.state"
+        state.unlink(missing_ok=True)
+        state.touch()
+        state.chmod(0o666)  # tests may run tenants as other users
+        size, period = ctypes.c_uint64(int(gib * GIB)), ctypes.c_double(sample_ms / 1000)
+        if load(str(library)).gpusim_create(bytes(state), gpus, size, amd, period):
+            raise ValueError(
+                f"cannot create a machine of {gpus} GPUs, {gib} GiB and {sample_ms} ms in {folder}"
+            )
+        env = {
+            "GPUSIM_STATE": str(state),
+            "GPUSIM_LIBRARY": str(library),
+            "LD_PRELOAD": str(library),
+            "LD_LIBRARY_PATH": prepended(library.parent, "LD_LIBRARY_PATH"),
+        }
+        if amd:
+            env["ROCM_PATH"] = str(library.parent.parent)
+            env["PYTHONPATH"] = prepended(HERE / "rocm_site", "PYTHONPATH")
+        return cls(state, env)
+
+    def report(self) -> dict[str, Any]:
+        """What is really on each GPU, whatever faults hide from the telemetry."""
+        text = self._library.gpusim_report(bytes(self.state))
+        if text is None:
+            raise FileNotFoundError(self.state)
+        return dict(json.loads(text))
+
+    def fault(self, name: str, gpu: int | None = None, on: bool = True) -> None:
+        indices = range(len(self.report()["gpus"]))
+        if gpu is not None and gpu not in indices:
+            raise ValueError(f"the machine has no GPU {gpu}")
+        for index in indices if gpu is None else [gpu]:
+            if self._library.gpusim_fault(index, 1 << FAULTS.index(name), on, bytes(self.state)):
+                raise FileNotFoundError(self.state)
+
+
+def job(gpu: int, gib: float, duty: float, seconds: float) -> int:
+    """Be somebody's job: take memory, then alternate 20 ms kernels with pauses."""
+    cuda, pointer = load(), ctypes.c_void_p()
+    cuda.cudaGetErrorString.restype = ctypes.c_char_p
+
+    def call(status: int) -> None:
+        if status:
+            sys.exit(f"CUDA error: {cuda.cudaGetErrorString(status).decode()}")
+
+    call(cuda.cudaSetDevice(gpu))
+    call(cuda.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(int(gib * GIB))))
+    event, kernel, waits = ctypes.c_void_p(), 0.02, []
+    call(cuda.cudaEventCreateWithFlags(ctypes.byref(event), 1))
+    print(json.dumps({"started": os.getpid()}), flush=True)
+    end = time.monotonic() + seconds
+    while duty and (start := time.monotonic()) < end:
+        call(cuda.gpusim_kernel(ctypes.c_double(kernel)))
+        call(cuda.cudaEventRecord(event, None))
+        call(cuda.cudaEventSynchronize(event))
+        waits.append(time.monotonic() - start)
+        time.sleep(kernel * (1 - duty) / duty)
+    time.sleep(max(0, end - time.monotonic()))
+    slowdown = sum(waits) / len(waits) / kernel if waits else None
+    print(json.dumps({"kernels": len(waits), "slowdown": slowdown}))
+    return 0
+
+
+def parser() -> argparse.ArgumentParser:
+    shape = argparse.ArgumentParser(add_help=False)
+    shape.add_argument("--gpus", type=int, default=2)
+    shape.add_argument("--gib", type=float, default=80, help="memory per GPU")
+    shape.add_argument("--amd", action="store_true")
+    shape.add_argument("--sample-ms", type=float, default=200, help="utilization sample period")
+    top = argparse.ArgumentParser(description=__doc__)
+    commands = top.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", parents=[shape], help="run a command on a new machine").add_argument(
+        "argv", nargs="+"
+    )
+    commands.add_parser("env", parents=[shape], help="print shell exports for a new machine")
+    commands.add_parser("show", help="print what is on each GPU, as JSON")
+    fault = commands.add_parser("fault", help="switch a fault on or off")
+    fault.add_argument("name", choices=FAULTS)
+    fault.add_argument("--gpu", type=int, help="default: all")
+    fault.add_argument("--off", action="store_true")
+    tenant = commands.add_parser("job", help="be somebody's job")
+    tenant.add_argument("--gpu", type=int, default=0, help="visible ordinal")
+    tenant.add_argument("--gib", type=float, default=1)
+    tenant.add_argument("--duty", type=float, default=1, help="busy share of the time, 0 to 1")
+    tenant.add_argument("--seconds", type=float, default=5)
+    return top
+
+
+def main() -> int:
+    args = parser().parse_args()
+    if args.command in ("run", "env"):
+        folder = Path(tempfile.mkdtemp(prefix="gpusim-machine-"))
+        folder.chmod(0o755)
+        env = Machine.create(folder, args.gpus, args.gib, args.amd, args.sample_ms).env
+        if args.command == "run":
+            os.execvpe(args.argv[0], args.argv, os.environ | env)
+        print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in env.items()))
+        return 0
+    if "GPUSIM_STATE" not in os.environ:
+        sys.exit("gpusim: no machine here; use `run` or `env` first")
+    if args.command == "job":
+        return job(args.gpu, args.gib, args.duty, args.seconds)
+    machine = Machine(Path(os.environ["GPUSIM_STATE"]), {})
+    if args.command == "fault":
+        machine.fault(args.name, args.gpu, not args.off)
+    else:
+        print(json.dumps(machine.report(), indent=2))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,14 @@
+"""The `keep-gpu` command."""
+
+from keep_gpu.cli import signals
+
+
+def main() -> None:
+    signals.catch()  # first, so that Ctrl-C during the imports below is not a traceback
+    from keep_gpu.cli.app import run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the processes on one machine share: sockets, claims and the queue."""

@@ -1,0 +1,135 @@
+"""Put the commands together, run one, and turn its errors into a message and an exit code."""
+
+import contextlib
+import logging
+import os
+import sys
+import traceback
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from keep_gpu import __version__
+from keep_gpu.cli import output, signals
+from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.text import first_line
+
+# Each module's `command` is a function, or a Typer with commands of its own.
+COMMANDS = {
+    "start": "start",
+    "run": "run",
+    "status": "status",
+    "stop": "stop",
+    "extend": "extend",
+    "list-gpus": "list_gpus",
+    "doctor": "doctor",
+    "service": "service",
+    "ray": "ray",
+    "runpod": "runpod",
+}
+# These end a hold or a job in good order on a signal. The others are simply interrupted.
+_HANDLE_SIGNALS = {"start", "run"}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"keep-gpu {__version__}")
+        raise typer.Exit
+
+
+@hold_options()
+def _root(
+    context: typer.Context,
+    flags: Flags,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks, with any command.")
+    ] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Hold GPUs politely, and hand them to your job.
+
+    Without a command, hold in the foreground until Ctrl-C: keep-gpu --vram 20GiB --gpus 0,1
+    """
+    command = context.invoked_subcommand
+    if command is None:
+        from keep_gpu.cli.hold import hold
+
+        hold(flags)
+    elif flags.typed or flags.file:
+        option = next(iter(flags.typed), "config")
+        raise SettingsError(f"options go after the command: keep-gpu {command} --{option} ...")
+    elif command not in _HANDLE_SIGNALS:
+        signals.interrupt()
+
+
+def _build(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for name in _needed(arguments):
+        command = import_module(f"keep_gpu.cli.{COMMANDS[name]}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            # Whatever follows the job's program belongs to the job.
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
+
+
+def _needed(arguments: list[str]) -> list[str]:
+    """The commands to load. Loading them all would slow and swell every hold."""
+    if "_KEEP_GPU_COMPLETE" in os.environ:
+        return list(COMMANDS)
+    if arguments and arguments[0] in COMMANDS:
+        return arguments[:1]
+    mistyped = bool(arguments) and not arguments[0].startswith("-")
+    return list(COMMANDS) if mistyped or {*arguments} & {"-h", "--help", *COMMANDS} else []
+
+
+def run() -> NoReturn:
+    arguments = sys.argv[1:]
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    debug = "--debug" in (ours[:1] if "run" in ours and ours == arguments else ours)
+    if debug:
+        arguments.remove("--debug")
+    output.log_to_stderr(debug)
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = 0
+    try:
+        _build(arguments)(arguments, prog_name="keep-gpu")
+    except SystemExit as ending:
+        code = int(ending.code or 0)
+    except KeyboardInterrupt:
+        code = 130
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        output.say(f"keep-gpu: {describe(error)}")
+        code = error.exit_code if isinstance(error, KeepGPUError) else 1
+    _exit(code)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, KeepGPUError):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {first_line(error)} (--debug shows where)"
+
+
+def _exit(code: int) -> NoReturn:
+    if "ray" in sys.modules:
+        sys.exit(code)  # it disconnects in its exit handlers
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, AttributeError):
+            stream.flush()
+    # Tearing torch down takes a second, for which its context would stay on the card.
+    os._exit(code)

@@ -1,0 +1,75 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from keep_gpu import config
+
+Command = Callable[..., None]
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Simulate = Annotated[
+    str | None,
+    typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs."),
+]
+
+_Config = Annotated[
+    str | None,
+    typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
+]
+
+
+class Flags:
+    """The hold options that were typed on the command line."""
+
+    def __init__(self, typed: dict[str, object], file: Path | None) -> None:
+        self.typed = {key: value for key, value in typed.items() if value is not None}
+        self.file = file
+
+    def gather(self) -> config.Values:
+        """These, over the KEEP_GPU_* variables, over the config file."""
+        return config.gather(self.typed, self.file)
+
+
+def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the hold options. It receives them together, as its `flags` argument."""
+    options = [option for option in config.OPTIONS if option.key not in without]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(config_file: str | None, **arguments: Any) -> None:
+            typed = {option.key: arguments.pop(option.setting) for option in options}
+            command(flags=Flags(typed, Path(config_file) if config_file else None), **arguments)
+
+        parameters = [
+            *(_parameter(option.setting, _annotation(option)) for option in options),
+            _parameter("config_file", _Config),
+            *(
+                parameter.replace(kind=parameter.KEYWORD_ONLY)
+                for parameter in inspect.signature(command).parameters.values()
+                if parameter.name != "flags"
+            ),
+        ]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, annotation: object) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=None, annotation=annotation)
+
+
+def _annotation(option: config.Option) -> object:
+    if option.metavar is None:
+        flags = f"--{option.key}/--no-{option.key}"
+        return Annotated[bool | None, typer.Option(flags, help=option.help, show_default=False)]
+    names = [f"--{key}" for key in (option.key, *option.aliases)]
+    return Annotated[str | None, typer.Option(*names, metavar=option.metavar, help=option.help)]

@@ -1,0 +1,42 @@
+"""Signals as messages: a handler only queues one, and the command acts on it when it is ready."""
+
+import signal
+from queue import Empty, SimpleQueue
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+WAKE = 0
+
+_queue: SimpleQueue[int] = SimpleQueue()  # its `put` is safe inside a handler
+_caught: set[int] = set()
+
+
+def catch(*others: int) -> None:
+    """Queue the signals that end a command, and `others`.
+
+    A hang-up that was ignored, as under nohup, stays ignored.
+    """
+    for number in (*ENDING, *others):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: _queue.put(number))
+            _caught.add(number)
+
+
+def wake() -> None:
+    """End the current `wait`, from any thread."""
+    _queue.put(WAKE)
+
+
+def wait(timeout: float | None = None) -> int:
+    """The next signal, or `WAKE` if woken or out of time."""
+    try:
+        return _queue.get(timeout=timeout)
+    except Empty:
+        return WAKE
+
+
+def interrupt() -> None:
+    """Make those signals raise KeyboardInterrupt instead, at once if one has already come."""
+    for number in _caught:
+        signal.signal(number, signal.default_int_handler)
+    if wait(0):
+        raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""Per vendor, telemetry: identify and read. Per engine: reserve, work and free."""

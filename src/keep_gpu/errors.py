@@ -1,0 +1,51 @@
+"""One exception for each response that a failure calls for, with the command's exit code."""
+
+
+class KeepGPUError(Exception):
+    """Base of everything that keep-gpu raises. The message names the cause and the next step."""
+
+    exit_code = 1
+
+
+class SettingsError(KeepGPUError, ValueError):
+    """An argument, option or configuration value is wrong."""
+
+    exit_code = 2
+
+
+class UnavailableError(KeepGPUError):
+    """There is no usable GPU, driver or service."""
+
+    exit_code = 69
+
+
+class NotObtainedError(KeepGPUError):
+    """The GPUs are occupied, or the wait for them timed out. Later may be different."""
+
+    exit_code = 75
+
+
+class AllocationError(NotObtainedError):
+    """The memory did not fit. `shortfall_bytes` is the part that was missing, if known."""
+
+    def __init__(self, message: str, shortfall_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.shortfall_bytes = shortfall_bytes
+
+
+class NeverFitsError(AllocationError):
+    """The request exceeds the hardware, so neither waiting nor retrying can help."""
+
+
+class NotPermittedError(KeepGPUError):
+    """The hold, file or account is somebody else's."""
+
+    exit_code = 77
+
+
+class DeviceError(KeepGPUError):
+    """A GPU or its driver failed."""
+
+
+class ReleaseTimeoutError(KeepGPUError, TimeoutError):
+    """The driver did not give the memory back in time. It may still be held."""

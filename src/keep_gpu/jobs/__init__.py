@@ -1,0 +1,1 @@
+"""Run a job on held GPUs, and account for what it used."""

@@ -1,0 +1,1 @@
+"""GPUs on other machines: Ray clusters and RunPod."""

@@ -1,0 +1,36 @@
+"""Words for people: other people's text made harmless, lists and suggestions."""
+
+import unicodedata
+from collections.abc import Iterable
+
+# Controls, lone surrogates, line separators, and the marks that reorder what follows them.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
+_BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """`text` on one line with its control characters spelt out, cut to `limit` characters."""
+    if not text.isprintable():
+        text = "".join(ascii(char)[1:-1] if _unsafe(char) else char for char in text)
+    return text if limit is None or len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _unsafe(char: str) -> bool:
+    return char in _BIDI_CONTROLS or unicodedata.category(char) in _UNSAFE_CATEGORIES
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose later lines are advice meant for its own users."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence ending that names the nearest choice, or nothing if none is near."""
+    import difflib  # only mistakes need it
+
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

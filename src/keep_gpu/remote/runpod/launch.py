@@ -1,0 +1,195 @@
+"""Create at most one pod, see that it stays within the cap, and always know what to say of it."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from keep_gpu.errors import KeepGPUError, NotObtainedError, NotPermittedError, SettingsError
+from keep_gpu.remote.runpod.errors import RefusedError, RequestError, TemporaryError
+from keep_gpu.remote.runpod.money import format_price
+from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
+from keep_gpu.remote.runpod.pods import Pod, PodRequest
+from keep_gpu.remote.runpod.stock import Survey
+from keep_gpu.text import printable
+from keep_gpu.units import format_duration
+
+if TYPE_CHECKING:
+    from keep_gpu.remote.runpod.client import Client
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 3.0
+START_TIMEOUT_SECONDS = 30 * 60.0
+_LOOKS = 10  # a new pod may take a while to be listed
+
+
+class Launch:
+    """One launch. A request to create is followed by another only if it surely did nothing."""
+
+    def __init__(
+        self,
+        client: "Client",
+        request: PodRequest,
+        wanted: Wanted,
+        poll_seconds: float = POLL_SECONDS,
+    ) -> None:
+        if wanted.max_price is None:
+            raise SettingsError("a launch needs a price cap")
+        self._client = client
+        self._request = request
+        self._count = wanted.count
+        self._max_price = wanted.max_price
+        self._poll_seconds = poll_seconds
+        self._pod: Pod | None = None
+        self._in_doubt = False  # a request to create may be out, and its result is unknown
+        self._terminated = False
+
+    def create(self, offers: Sequence[Offer]) -> Pod:
+        """Try the offers in turn. Raises `NotObtainedError` if later may be different."""
+        if self._pod or self._in_doubt:
+            raise KeepGPUError("this launch has already asked for its pod")
+        refusals = []
+        for offer in launch_order(offers):
+            log.info("asking for %s, as pod %s", offer, self._request.name)
+            try:
+                return self._client.persist(partial(self._ask_for, offer))
+            except RefusedError as error:
+                if error.status not in (400, 403):  # the others would be the same for any offer
+                    raise
+                log.info("%s: %s", offer, error)
+                refusals.append(error)
+        raise _why_none(refusals)
+
+    def create_when_possible(self, surveys: Iterable[Survey]) -> Pod:
+        waiting = False
+        for survey in surveys:
+            try:
+                if survey.fresh and not self._client.quiet_seconds:
+                    return self.create(survey.fresh)
+            except (NotObtainedError, TemporaryError) as error:
+                log.info("%s; still waiting", error)
+            else:
+                if not waiting:
+                    log.info("waiting for a matching GPU; Ctrl-C stops")
+            waiting = True
+        raise NotObtainedError("no matching GPU was to be had within --wait-timeout")
+
+    def until_running(self, pod: Pod, timeout: float = START_TIMEOUT_SECONDS) -> Pod:
+        """Follow the new pod, checking each cost that is reported: the first may not be final."""
+        deadline = time.monotonic() + timeout
+        log.info("created pod %s", pod)
+        while True:
+            self._enforce_cap(pod)
+            if pod.status == "running":
+                if not pod.price_per_hour:
+                    log.warning("RunPod reports no cost, so --max-price could not be checked")
+                return pod
+            if pod.status in ("exited", "error", "terminated"):
+                self._terminated = pod.status == "terminated"
+                raise KeepGPUError(
+                    f"the pod's status is {pod.status}, not running; RunPod's console has its logs"
+                )
+            if time.monotonic() >= deadline:
+                raise KeepGPUError(f"the pod is not running after {format_duration(timeout)}")
+            before, pod = pod, self._next_report(pod, deadline)
+            self._pod = pod
+            if pod.status != before.status:
+                log.info("pod %s is %s", pod.id, pod.status or "in an unknown state")
+
+    def settle(self) -> None:
+        """After an interruption: find out whether a pod exists, and hold it to the cap."""
+        if self._in_doubt:
+            log.info("checking whether the pod was created; Ctrl-C again stops that")
+            self._look_for_pod()
+        if self._pod and not self._terminated:
+            self._enforce_cap(self._pod)
+
+    @property
+    def may_be_billing(self) -> bool:
+        return self._in_doubt if self._pod is None else not self._terminated
+
+    @property
+    def whereabouts(self) -> str:
+        """Whether a pod exists, and how to end it."""
+        if self._pod and self._terminated:
+            return f"Pod {printable(self._pod.id)} is terminated."
+        if self._pod:
+            return (
+                f"Pod {self._pod} exists, and is billed until it is terminated: "
+                f"{self._pod.how_to_end}"
+            )
+        if self._in_doubt:
+            return (
+                f"A pod named {self._request.name} may exist. Before you launch again, look for it "
+                "with `keep-gpu runpod pods`; `keep-gpu runpod terminate ID` ends it."
+            )
+        return "No pod was created."
+
+    def _ask_for(self, offer: Offer) -> Pod:
+        self._in_doubt = True
+        try:
+            self._pod = self._client.create(self._request, offer, self._count)
+        except RequestError as error:
+            if not error.maybe_done:
+                self._in_doubt = False
+                raise
+            log.warning("%s; looking for the pod instead of asking again", error)
+            self._look_for_pod()
+        if self._pod is None:
+            raise KeepGPUError("it is unclear whether RunPod created the pod, so the launch stops")
+        self._in_doubt = False
+        return self._pod
+
+    def _look_for_pod(self) -> None:
+        for look in range(_LOOKS):
+            time.sleep(self._poll_seconds if look else 0)
+            with contextlib.suppress(RequestError):
+                if ours := [pod for pod in self._client.pods() if pod.name == self._request.name]:
+                    self._pod, self._in_doubt = ours[0], False
+                    for twin in ours[1:]:  # something on the way repeated the request
+                        log.warning("RunPod also made pod %s; end it: %s", twin, twin.how_to_end)
+                    return
+
+    def _next_report(self, pod: Pod, deadline: float) -> Pod:
+        """The pod as RunPod next reports it, or as it was if the deadline comes first."""
+        misses, last_problem = 0, ""
+        while time.monotonic() < deadline:
+            time.sleep(self._poll_seconds)
+            try:
+                return self._client.pod(pod.id)
+            except RefusedError as error:
+                misses += 1
+                if error.status != 404 or misses == _LOOKS:
+                    raise
+            except RequestError as error:
+                if str(error) != last_problem:
+                    log.warning("%s; still following the pod", error)
+                last_problem = str(error)
+        return pod
+
+    def _enforce_cap(self, pod: Pod) -> None:
+        if pod.price_per_hour is None or pod.price_per_hour <= self._max_price:
+            return
+        excess = (
+            f"pod {printable(pod.id)} costs {format_price(pod.price_per_hour)}, "
+            f"above the cap of {format_price(self._max_price)}"
+        )
+        try:
+            self._client.terminate(pod.id)
+        except RequestError as error:
+            raise KeepGPUError(f"{excess}, and could not be terminated: {error}") from None
+        self._terminated = True
+        raise KeepGPUError(f"{excess}, so it was terminated")
+
+
+def _why_none(refusals: Sequence[RefusedError]) -> KeepGPUError:
+    if not refusals or any(refusal.for_capacity for refusal in refusals):
+        return NotObtainedError("the matching GPUs have all gone")
+    if broken_rules := [refusal for refusal in refusals if refusal.status == 400]:
+        return SettingsError(f"the request fails for every offer. {broken_rules[-1]}")
+    return NotPermittedError(
+        "RunPod allows none of the matching offers; check that the key may create pods"
+    )

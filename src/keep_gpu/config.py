@@ -42,6 +42,8 @@ OPTIONS = (
     Option("note", "note", "TEXT", "Why you hold, for everybody to read."),
     Option("wait", "wait", None, "Queue for occupied GPUs instead of failing."),
     Option("wait-timeout", "wait_timeout", "TIME", "Wait, but give up after this long."),
+    Option("settle", "settle", "TIME",
+           "How long a GPU must stay clear before it is taken, or taken back. Default: 5s."),
     Option("share", "share", None, "Hold a GPU although another user is on it."),
     Option("yield-to", "yield_to", "none|me|anyone",
            "Free the memory while such a process is on the GPU. Default: none."),

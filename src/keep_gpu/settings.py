@@ -36,6 +36,7 @@ class HoldOptions(TypedDict, total=False):
     share: bool
     wait: bool
     wait_timeout: str | float | None
+    settle: str | float
     yield_to: YieldTo
     notify: str | None
     simulate: int | None
@@ -60,6 +61,7 @@ class HoldSettings:
     share: bool = False
     wait: bool = False
     wait_timeout: float | None = None
+    settle: float = 5.0
     yield_to: YieldTo = "none"
     notify: str | None = None
     simulate: int | None = None
@@ -199,6 +201,7 @@ PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "share": _switch,
     "wait": _switch,
     "wait_timeout": parse_seconds,
+    "settle": parse_seconds,
     "yield_to": one_of(*get_args(YieldTo)),
     "notify": _text(100_000),
     "simulate": whole_number(1, 64),

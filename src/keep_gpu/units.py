@@ -169,7 +169,8 @@ def format_duration(seconds: float) -> str:
     """The two largest units, such as `3 h 20 min`."""
     if seconds < 10:
         return f"{round(max(0.0, seconds), 1):g} s"
-    rest, parts = math.floor(seconds + 0.5), []
+    rest = math.floor(seconds + 0.5)
+    parts: list[str] = []
     for unit, scale in [("d", 86400), ("h", 3600), ("min", 60), ("s", 1)]:
         count, rest = divmod(rest, scale)
         if count or parts:

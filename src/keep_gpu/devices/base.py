@@ -1,0 +1,136 @@
+"""What every vendor and engine provides. Their own errors and sentinels stop below this line."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import ClassVar
+
+from keep_gpu.errors import DeviceError
+from keep_gpu.settings import HoldSettings
+
+
+@dataclass(frozen=True)
+class GPU:
+    """One visible GPU. `index` is PyTorch's ordinal in this process's environment."""
+
+    index: int
+    uuid: str
+    name: str
+    total_bytes: int  # what processes can allocate: the driver's own reserve is left out
+    pci_address: str | None = None
+    integrated: bool = False
+    exclusive: bool = False  # it takes one context only
+    simulated: bool = False
+    error: str | None = None  # why the driver could not describe it
+
+    def __str__(self) -> str:
+        return f"{'simulated ' * self.simulated}GPU {self.index}"
+
+
+@dataclass(frozen=True)
+class GPUProcess:
+    pid: int
+    used_bytes: int | None
+
+
+class Detail(Enum):
+    """What a reading includes besides utilization, free memory and compute processes."""
+
+    BASIC = auto()
+    SHARES = auto()  # utilization by process
+    FULL = auto()  # graphics processes and power
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the telemetry says of one GPU. Unknown is `None`, never 0."""
+
+    utilization: float | None = None
+    free_bytes: int | None = None
+    processes: tuple[GPUProcess, ...] | None = None
+    machine_pids: tuple[int, ...] | None = None  # on any GPU, where there is no list for each
+    shares: Mapping[int, float] | None = None
+    graphics: tuple[GPUProcess, ...] = ()
+    watts: float | None = None
+    error: str | None = None
+    lost: bool = False
+
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for process in self.processes or ()}
+
+    @property
+    def shows_one_process(self) -> bool:
+        """For a reader with a context on the GPU, whether it is alone. Pids need not match."""
+        return len(self.pids or set(self.machine_pids or ())) == 1
+
+    def bytes_of(self, pid: int) -> int | None:
+        sizes = [each.used_bytes or 0 for each in self.processes or () if each.pid == pid]
+        return sum(sizes) or None  # some drivers list 0 for what they cannot tell
+
+
+Reader = Callable[[Detail], Reading]
+
+
+class OutOfMemoryError(DeviceError):
+    """An engine's allocation, or its context, did not fit."""
+
+
+class Engine(ABC):
+    """A context on one GPU. The thread that makes an engine is the only one to call it."""
+
+    name: ClassVar[str]
+    closes_context: ClassVar[bool] = True
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """Free memory as the driver sees it. Raises `DeviceError` if the GPU is lost."""
+
+    @abstractmethod
+    def reserve(self, size_bytes: int) -> None:
+        """Take this much memory, or take none and raise `OutOfMemoryError`."""
+
+    @abstractmethod
+    def free(self) -> None:
+        """Give back what `reserve` took, if anything. Batches can still run."""
+
+    @abstractmethod
+    def work(self, seconds: float) -> float:
+        """Once the last batch is done, start one of about this length, and return its length."""
+
+    @abstractmethod
+    def values(self) -> list[float]:
+        """The first values that batches work on. They start as `SEED_VALUES`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back everything that can be given back."""
+
+
+SEED_VALUES = [float(number) for number in range(-16, 16)]  # one for each thread of a warp
+
+
+class Backend(ABC):
+    """One vendor's GPUs. Nothing but `open_engine` opens a context."""
+
+    vendor: ClassVar[str]
+    engines: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def gpus(self) -> list[GPU]:
+        """The visible GPUs, of which there is at least one."""
+
+    @abstractmethod
+    def reader(self, gpu: GPU) -> Reader:
+        """A function that reads this GPU. It may hang, so a `Monitor` calls it."""
+
+    @abstractmethod
+    def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine: ...
+
+    @abstractmethod
+    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+        """The variables under which a child process sees exactly these GPUs, in this order."""
+
+    @abstractmethod
+    def versions(self) -> dict[str, str | None]: ...

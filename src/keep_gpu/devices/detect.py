@@ -1,0 +1,64 @@
+"""Find this machine's vendor, and the GPUs that a user means."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from keep_gpu.devices import amd
+from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.devices.nvidia import NvidiaBackend
+from keep_gpu.devices.simulated import SimulatedBackend
+from keep_gpu.errors import SettingsError, UnavailableError
+from keep_gpu.settings import GPUSelector
+
+nvidia_backend = functools.cache(NvidiaBackend)
+amd_backend = functools.cache(amd.AmdBackend)
+simulated_backend = functools.cache(SimulatedBackend)
+
+
+def find_backend(simulate: int | None = None) -> Backend:
+    """The backend for this machine. Raises `UnavailableError` with the cause if there is none."""
+    if simulate:
+        return simulated_backend(simulate)
+    causes = []
+    for backend in (nvidia_backend, amd_backend):
+        try:
+            return backend()
+        except UnavailableError as error:
+            causes.append(str(error))
+    if amd.is_installed() and not os.path.exists("/dev/nvidiactl"):
+        del causes[0]
+    raise UnavailableError(
+        f"no usable GPU: {'; '.join(causes)}\nTo try keep-gpu without one, add --simulate 2."
+    )
+
+
+def select(gpus: Sequence[GPU], selectors: Sequence[GPUSelector] | None) -> list[GPU]:
+    if selectors is None:
+        return list(gpus)
+    chosen = [_find(gpus, selector) for selector in selectors]
+    for gpu in chosen:
+        if chosen.count(gpu) > 1:
+            raise SettingsError(f"{gpu} is named twice")
+    return chosen
+
+
+def _find(gpus: Sequence[GPU], selector: GPUSelector) -> GPU:
+    found = [gpu for gpu in gpus if _matches(gpu, selector)]
+    if len(found) > 1:
+        raise SettingsError(f"{selector!r} fits {' and '.join(map(str, found))}; give more of it")
+    if not found:
+        visible = "only GPU 0 is" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1} are"
+        masks = "".join(f" under {v}={os.environ[v]!r}" for v in amd.MASKS if v in os.environ)
+        how = " (simulated)" if gpus[0].simulated else masks
+        raise SettingsError(f"there is no GPU {selector}: {visible} visible{how}")
+    return found[0]
+
+
+def _matches(gpu: GPU, selector: GPUSelector) -> bool:
+    if isinstance(selector, int):
+        return gpu.index == selector
+    names = [gpu.uuid, gpu.uuid.partition("-")[2]]
+    if ":" in selector and gpu.pci_address:
+        names = [gpu.pci_address]
+    return any(name.lower().startswith(selector.lower()) for name in names)

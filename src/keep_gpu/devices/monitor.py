@@ -1,0 +1,71 @@
+"""Read telemetry on a thread of its own, because a call to a sick GPU may never return."""
+
+import threading
+import time
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+
+from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
+from keep_gpu.text import first_line
+
+HUNG_SECONDS = 2.0
+_STALE_SECONDS = 0.5
+
+
+class Monitor:
+    """Keeps at most one question to a GPU open, and never waits longer than it is told to."""
+
+    def __init__(self, backend: Backend, gpu: GPU) -> None:
+        self._questions: SimpleQueue[Detail | None] = SimpleQueue()
+        self._answers: SimpleQueue[tuple[float, Reading]] = SimpleQueue()
+        self._asked_at: float | None = None
+        name = f"keep-gpu-telemetry-{gpu.index}"
+        reader = backend.reader(gpu)
+        threading.Thread(target=self._serve, args=(reader,), name=name, daemon=True).start()
+
+    def _serve(self, reader: Reader) -> None:
+        while (detail := self._questions.get()) is not None:
+            try:
+                reading = reader(detail)
+            except Exception as error:  # vendors' bindings raise more than they document
+                reading = Reading(error=f"the telemetry failed: {first_line(error)}")
+            self._answers.put((time.monotonic(), reading))
+
+    def ask(self, detail: Detail) -> None:
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            self._questions.put(detail)
+
+    def read(self, detail: Detail, patience: float) -> Reading | None:
+        """A fresh reading, or `None` if it is late. One that is hung reads as an error."""
+        self.ask(detail)
+        assert self._asked_at is not None
+        waited = time.monotonic() - self._asked_at
+        try:
+            answered_at, reading = self._answers.get(timeout=max(0.0, patience - waited))
+        except Empty:
+            hung = max(waited, patience) >= HUNG_SECONDS
+            return Reading(error="the telemetry does not answer") if hung else None
+        self._asked_at = None
+        if waited > patience and time.monotonic() - answered_at > _STALE_SECONDS:
+            return self.read(detail, patience)
+        return reading
+
+    def close(self) -> None:
+        self._questions.put(None)
+
+
+class Panel:
+    """Monitors for several GPUs, read side by side."""
+
+    def __init__(self, backend: Backend, gpus: Sequence[GPU]) -> None:
+        self._monitors = [Monitor(backend, gpu) for gpu in gpus]
+
+    def read(self, detail: Detail) -> list[Reading]:
+        for monitor in self._monitors:
+            monitor.ask(detail)
+        return [monitor.read(detail, HUNG_SECONDS) or Reading() for monitor in self._monitors]
+
+    def close(self) -> None:
+        for monitor in self._monitors:
+            monitor.close()

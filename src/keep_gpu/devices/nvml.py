@@ -1,0 +1,102 @@
+"""NVIDIA's telemetry. Importing this module loads nvidia-ml-py."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+
+MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
+
+_UNKNOWABLE = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INSUFFICIENT_SIZE,  # a list that grew while it was being read
+)
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_LONGEST_SAMPLE_SECONDS = 1.2
+
+
+@functools.cache
+def _start() -> None:
+    pynvml.nvmlInit()  # reference-counted, so the host program's own use is unaffected
+
+
+def driver_version() -> str | None:
+    try:
+        _start()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
+
+
+class NvmlReader:
+    def __init__(self, gpu: GPU) -> None:
+        self._gpu = gpu
+        self._handle: Any = None
+
+    def __call__(self, detail: Detail) -> Reading:
+        try:
+            if self._handle is None:
+                self._handle = self._find()
+            return self._read(detail)
+        except pynvml.NVMLError as error:
+            if error.value in _LOST:
+                return Reading(error=f"the GPU is lost (NVML: {error})", lost=True)
+            if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+                return Reading(error=f"NVML does not start: {MISMATCH}")
+            return Reading(error=f"NVML failed: {error}")
+
+    def _find(self) -> Any:
+        _start()
+        try:
+            return pynvml.nvmlDeviceGetHandleByUUID(self._gpu.uuid)
+        except pynvml.NVMLError:
+            # The search also fails when another GPU is lost. A MIG instance has no address.
+            if self._gpu.pci_address is None:
+                raise
+            return pynvml.nvmlDeviceGetHandleByPciBusId(self._gpu.pci_address)
+
+    def _read(self, detail: Detail) -> Reading:
+        full = detail is Detail.FULL
+        rates = self._query(pynvml.nvmlDeviceGetUtilizationRates)
+        processes = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
+        memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
+        graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses) if full else None
+        milliwatts = self._query(pynvml.nvmlDeviceGetPowerUsage) if full else None
+        return Reading(
+            utilization=None if rates is None else rates.gpu,
+            free_bytes=None if memory is None else memory.free,
+            processes=processes,
+            shares=self._shares() if detail is Detail.SHARES else None,
+            graphics=graphics or (),
+            watts=None if milliwatts is None else milliwatts / 1000,
+        )
+
+    def _query(self, function: Callable[[Any], Any]) -> Any:
+        try:
+            return function(self._handle)
+        except pynvml.NVMLError as error:
+            if error.value in _UNKNOWABLE:
+                return None
+            raise
+
+    def _processes(self, function: Callable[[Any], Any]) -> tuple[GPUProcess, ...] | None:
+        listed = self._query(function)
+        if listed is None:
+            return None
+        return tuple(GPUProcess(each.pid, each.usedGpuMemory or None) for each in listed)
+
+    def _shares(self) -> dict[int, float] | None:
+        since = int((time.time() - _LONGEST_SAMPLE_SECONDS) * 1e6)
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, since)
+        except pynvml.NVMLError as error:
+            idle = error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+            return {} if idle else None
+        oldest_first = sorted(samples, key=lambda sample: sample.timeStamp)
+        return {each.pid: each.smUtil for each in oldest_first if each.pid and each.smUtil <= 100}

@@ -1,0 +1,105 @@
+"""Pretend GPUs that live in this process, so that keep-gpu can be tried on any machine."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from keep_gpu.devices.base import (
+    GPU,
+    SEED_VALUES,
+    Backend,
+    Detail,
+    Engine,
+    GPUProcess,
+    OutOfMemoryError,
+    Reader,
+    Reading,
+)
+from keep_gpu.settings import HoldSettings
+from keep_gpu.units import GIB
+
+TOTAL_BYTES = 80 * GIB
+_SAMPLE_SECONDS = 0.5
+
+
+class _Card:
+    def __init__(self) -> None:
+        self.held: dict[Engine, int] = {}
+        self.batches: deque[tuple[float, float]] = deque(maxlen=256)  # starts and ends
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self.held.copy().values())
+
+    def read(self, detail: Detail) -> Reading:
+        now = time.monotonic()
+        spans = (
+            min(end, now) - max(start, now - _SAMPLE_SECONDS) for start, end in self.batches.copy()
+        )
+        busy_seconds = sum(span for span in spans if span > 0)
+        return Reading(
+            utilization=min(100, round(100 * busy_seconds / _SAMPLE_SECONDS)),
+            free_bytes=TOTAL_BYTES - self.used_bytes,
+            processes=(GPUProcess(os.getpid(), self.used_bytes),) if self.held else (),
+        )
+
+
+class SimulatedEngine(Engine):
+    name = "simulated"
+
+    def __init__(self, card: _Card) -> None:
+        self._card = card
+        self._values = SEED_VALUES
+        card.held[self] = 0
+
+    def free_bytes(self) -> int:
+        return TOTAL_BYTES - self._card.used_bytes
+
+    def reserve(self, size_bytes: int) -> None:
+        if size_bytes > self.free_bytes():
+            raise OutOfMemoryError("out of simulated memory")
+        self._card.held[self] = size_bytes
+
+    def free(self) -> None:
+        self._card.held[self] = 0
+
+    def work(self, seconds: float) -> float:
+        self._values = [max(value, 0.0) for value in self._values]
+        now = time.monotonic()
+        self._card.batches.append((now, now + seconds))
+        return seconds
+
+    def values(self) -> list[float]:
+        return self._values
+
+    def close(self) -> None:
+        del self._card.held[self]
+
+
+class SimulatedBackend(Backend):
+    vendor = "simulated"
+    engines = ("simulated",)
+
+    def __init__(self, count: int) -> None:
+        self._cards = [_Card() for _ in range(count)]
+
+    def gpus(self) -> list[GPU]:
+        # The uid keeps one user's pretend holds out of another's way.
+        return [
+            GPU(index, f"SIM-{os.getuid()}-{index}", "Simulated GPU", TOTAL_BYTES, simulated=True)
+            for index in range(len(self._cards))
+        ]
+
+    def reader(self, gpu: GPU) -> Reader:
+        return self._cards[gpu.index].read
+
+    def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
+        return SimulatedEngine(self._cards[gpu.index])
+
+    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+        # The job was given pretend GPUs, so it must not wander onto real ones.
+        return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+    def versions(self) -> dict[str, str | None]:
+        return {}

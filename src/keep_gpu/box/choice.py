@@ -1,0 +1,88 @@
+"""Which GPUs a request may take now, and if none, why. Pure: time and the queue are given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from keep_gpu.box.occupancy import Card, Rules, Verdict, judge
+from keep_gpu.devices.base import GPU
+from keep_gpu.text import plural
+
+# How long a waiter that needs several GPUs may keep a free one from later requests.
+LONGEST_KEEP_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Request:
+    rules: Rules
+    need: int | None  # None: whichever are to be had, and at least one
+    emptiest_first: bool = False
+    settle_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a run of looks has shown of one GPU."""
+
+    card: Card
+    verdict: Verdict
+    clear_since: float | None  # None: something is in the way
+    settled_at: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    gpus: list[GPU]  # empty unless the request is met in full
+    reason: str = ""
+    passed_over: dict[GPU, str] = field(default_factory=dict)
+
+
+def sight(request: Request, card: Card, last: Sighting | None, now: float) -> Sighting:
+    verdict = judge(card, request.rules)
+    if verdict.obstacle:
+        return Sighting(card, verdict, None, now)
+    if last and last.clear_since is not None:
+        return Sighting(card, verdict, last.clear_since, last.settled_at)
+    # At first sight only utilization, which lags, can show that a card has just emptied.
+    emptied = last is not None or (card.vacant and bool(card.reading.utilization))
+    return Sighting(card, verdict, now, now + request.settle_seconds * emptied)
+
+
+def wants(sightings: Sequence[Sighting], now: float) -> list[str]:
+    """The GPUs that later requests should leave to us, once they are vacant."""
+    return [
+        each.card.gpu.uuid
+        for each in sightings
+        if each.verdict.will_pass and not _kept_too_long(each, now)
+    ]
+
+
+def _kept_too_long(sighting: Sighting, now: float) -> bool:
+    return sighting.clear_since is not None and now - sighting.clear_since > LONGEST_KEEP_SECONDS
+
+
+def choose(
+    request: Request, sightings: Sequence[Sighting], ahead: Sequence[set[str]], now: float
+) -> Choice:
+    """`ahead` has what each earlier waiter wants."""
+    ready, passed_over = [], {}
+    for each in sightings:
+        gpu = each.card.gpu
+        promised = each.card.vacant and any(gpu.uuid in wanted for wanted in ahead)
+        if each.verdict.obstacle:
+            passed_over[gpu] = each.verdict.obstacle
+        elif promised and not request.rules.share and not _kept_too_long(each, now):
+            passed_over[gpu] = "kept for an earlier request"
+        elif now < each.settled_at:
+            passed_over[gpu] = "just emptied, and must stay so a moment"
+        else:
+            ready.append(each.card)
+    if request.emptiest_first:
+        ready.sort(key=lambda card: card.gpu.total_bytes - (card.reading.free_bytes or 0))
+    if len(ready) >= (request.need or 1):
+        return Choice([card.gpu for card in ready[: request.need]], passed_over=passed_over)
+    parts = [f"need {request.need or 1}, {len(ready)} free"]
+    parts += [f"{gpu}: {why}" for gpu, why in passed_over.items()]
+    ours = {each.card.gpu.uuid for each in sightings}
+    if rivals := sum(1 for wanted in ahead if wanted & ours):
+        parts.append(f"{plural(rivals, 'request')} ahead")
+    return Choice([], "; ".join(parts), passed_over)

@@ -1,0 +1,1 @@
+"""The import paths of the KeepGPU package, for programs written against it."""

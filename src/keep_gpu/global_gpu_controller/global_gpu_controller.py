@@ -1,0 +1,3 @@
+from keep_gpu.coordinator import GlobalGPUController
+
+__all__ = ["GlobalGPUController"]

@@ -1,0 +1,106 @@
+"""What a hold tells other processes, and what it does on its owner's orders."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from keep_gpu import processes
+from keep_gpu.box.sockets import Peer
+from keep_gpu.box.wire import Message
+from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.lending import Borrower
+from keep_gpu.policy import Loan
+from keep_gpu.settings import PARSERS
+from keep_gpu.status import State
+from keep_gpu.text import printable
+from keep_gpu.units import format_time, parse_duration
+
+if TYPE_CHECKING:
+    from keep_gpu.hold import Hold
+
+_LONGEST_TEXT = 1000
+_STOP_SECONDS = 25
+
+
+class Reception:
+    def __init__(self, hold: Hold) -> None:
+        self.name = hold.name
+        self._hold = hold
+        self._started_at = format_time(time.time())
+
+    def describe(self) -> Message:
+        hold, statuses = self._hold, self._hold.statuses()
+        state = "waiting" if statuses[0].state is State.WAITING else "allocating"
+        if hold.held:
+            state = "running" if hold.lending.command else "holding"
+        command = hold.lending.command or hold.command
+        return {
+            "name": hold.name,
+            "state": state,
+            "note": hold.settings.note,
+            "command": command and printable(command, _LONGEST_TEXT),
+            "started_at": self._started_at,
+            "expires_at": hold.expiry.timestamp and format_time(hold.expiry.timestamp),
+            "for_job": hold.command is not None,
+            "simulated": statuses[0].simulated,
+            "gpus": [
+                asdict(replace(status, reason=printable(status.reason, _LONGEST_TEXT)))
+                for status in statuses
+            ],
+        }
+
+    def wants(self) -> list[str]:
+        return self._hold.wants
+
+    def obey(self, peer: Peer, request: Message) -> Message:
+        """Carry out an order from the owner or root."""
+        match request["op"]:
+            case "stop":
+                return self._stop(peer)
+            case "extend":
+                return self._extend(parse_duration(request["seconds"]))
+            case "lend":
+                return self._lend(peer, request)
+            case "vacate":
+                self._borrower(peer)
+                self._hold.lending.vacate(str(request["uuid"]))
+            case "return":
+                self._borrower(peer).finished = True
+                self._hold.lending.check_borrower()
+            case other:
+                raise SettingsError(f"{self.name} does not know the order {other!r}")
+        return {}
+
+    def _stop(self, peer: Peer) -> Message:
+        if self._hold.cancel_job:
+            self._hold.cancel_job()
+        else:
+            self._hold.request_stop(f"stopped by {processes.user_name(peer.uid)}")
+        self._hold.wait_until_freed(_STOP_SECONDS)
+        return {"exiting": self._hold.dedicated}
+
+    def _extend(self, seconds: float) -> Message:
+        if self._hold.command:
+            raise SettingsError(f"{self.name} lasts as long as its job, and has no expiry to move")
+        self._hold.extend(seconds)
+        return self.describe()
+
+    def _lend(self, peer: Peer, request: Message) -> Message:
+        if not self._hold.held or self._hold.command:
+            why = "belongs to another job" if self._hold.command else "has no GPUs yet"
+            raise NotObtainedError(f"{self.name} {why}")
+        runner = processes.find(peer.pid) if peer.pid else None
+        if runner is None:
+            raise SettingsError(f"{self.name} cannot see this process, so cannot lend to it")
+        command = str(request["command"])
+        loan = Loan.to_job(command, PARSERS["target_utilization"](request["target"]))
+        lent = self._hold.lending.lend(loan, command, Borrower(runner, str(request["mark"])))
+        return {"gpus": [asdict(each) for each in lent]}
+
+    def _borrower(self, peer: Peer) -> Borrower:
+        borrower = self._hold.lending.borrower
+        if borrower is None or borrower.runner.pid != peer.pid:
+            raise SettingsError(f"{self.name} is not lent to this process")
+        return borrower

@@ -1,0 +1,3 @@
+from keep_gpu.controller import BaseGPUController
+
+__all__ = ["BaseGPUController"]

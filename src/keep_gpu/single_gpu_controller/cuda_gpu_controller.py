@@ -1,0 +1,3 @@
+from keep_gpu.controller import CudaGPUController
+
+__all__ = ["CudaGPUController"]

@@ -1,0 +1,3 @@
+from keep_gpu.controller import RocmGPUController
+
+__all__ = ["RocmGPUController"]

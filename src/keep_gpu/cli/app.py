@@ -13,8 +13,7 @@ import typer
 from keep_gpu import __version__
 from keep_gpu.cli import output, signals
 from keep_gpu.cli.options import Flags, hold_options
-from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.text import first_line
+from keep_gpu.errors import SettingsError
 
 # Each module's `command` is a function, or a Typer with commands of its own.
 COMMANDS = {
@@ -113,15 +112,9 @@ def run() -> NoReturn:
     except Exception as error:
         if debug:
             traceback.print_exc()
-        output.say(f"keep-gpu: {describe(error)}")
-        code = error.exit_code if isinstance(error, KeepGPUError) else 1
+        output.say(output.complaint(error))
+        code = output.exit_code(error)
     _exit(code)
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, KeepGPUError):
-        return str(error)
-    return f"unexpected {type(error).__name__}: {first_line(error)} (--debug shows where)"
 
 
 def _exit(code: int) -> NoReturn:

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from keep_gpu import config
+from keep_gpu.devices.base import Backend
+from keep_gpu.devices.detect import find_backend
 
 Command = Callable[..., None]
 
@@ -22,6 +24,10 @@ _Config = Annotated[
     str | None,
     typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
 ]
+
+
+def backend_for(simulate: str | None) -> Backend:
+    return find_backend(config.settings_from(config.check_flags({"simulate": simulate})).simulate)
 
 
 class Flags:

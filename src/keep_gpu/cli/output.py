@@ -9,7 +9,8 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
-from keep_gpu.text import printable
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.text import first_line, printable
 from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
@@ -25,6 +26,16 @@ def say(message: str) -> None:
     """A diagnostic. Losing it, as to a closed terminal or a full disk, is no reason to fail."""
     with contextlib.suppress(OSError):
         print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def complaint(error: Exception) -> str:
+    if isinstance(error, KeepGPUError):
+        return f"keep-gpu: {error}"
+    return f"keep-gpu: unexpected {type(error).__name__}: {first_line(error)} (--debug shows where)"
+
+
+def exit_code(error: Exception) -> int:
+    return error.exit_code if isinstance(error, KeepGPUError) else 1
 
 
 def size(count: float | None) -> str:

@@ -1,0 +1,26 @@
+"""`keep-gpu extend`"""
+
+import time
+from typing import Annotated
+
+import typer
+
+from keep_gpu.box import directory, records
+from keep_gpu.cli import output
+from keep_gpu.units import format_duration, parse_duration
+
+
+def command(
+    name: Annotated[str, typer.Argument(help="NAME, or for root USER/NAME.")],
+    by: Annotated[str, typer.Argument(metavar="TIME", help="Such as 2h or 90m.")],
+) -> None:
+    """Add time to a hold. One without an expiry gets one."""
+    seconds = parse_duration(by)
+    entry = directory.find(name)
+    expires_at = records.time_text(entry.order("extend", seconds=seconds).get("expires_at"))
+    label = entry.record.label
+    if expires_at:
+        left = format_duration(records.timestamp(expires_at) - time.time())
+        output.say(f"{label} now ends in {left}, at {expires_at}.")
+    else:
+        output.say(f"{label} has no GPUs yet; {format_duration(seconds)} is added to its time.")

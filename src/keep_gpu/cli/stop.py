@@ -1,0 +1,44 @@
+"""`keep-gpu stop`"""
+
+from typing import Annotated
+
+import typer
+
+from keep_gpu.box import directory
+from keep_gpu.cli import output
+from keep_gpu.errors import KeepGPUError, SettingsError
+
+
+def command(
+    name: Annotated[str | None, typer.Argument(help="NAME, or for root USER/NAME.")] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Stop all your holds, but no job that is running.")
+    ] = False,
+) -> None:
+    """End a hold, and return once its memory is free."""
+    if everything == (name is not None):
+        raise SettingsError("give either a hold's name or --all")
+    entries = [directory.find(name)] if name is not None else _own_holds()
+    failures = []
+    for entry in entries:
+        try:
+            entry.stop()
+            output.say(f"Stopped {entry.record.label}.")
+        except KeepGPUError as error:
+            failures.append(error)
+    for failure in failures[:-1]:
+        output.say(f"keep-gpu: {failure}")
+    if failures:
+        raise failures[-1]
+
+
+def _own_holds() -> list[directory.Entry]:
+    own = [entry for entry in directory.holds() if entry.is_own]
+    if not own:
+        output.say("You have no holds.")
+    jobs = [entry for entry in own if entry.record.for_job and entry.record.state == "running"]
+    for job in jobs:
+        output.say(f"Left the job {job.record.label} running; stop it by name to cancel it.")
+    # Waiters go first, or they would take the GPUs that the others give up.
+    rest = [entry for entry in own if entry not in jobs]
+    return sorted(rest, key=lambda entry: entry.record.state != "waiting")

@@ -90,32 +90,22 @@ class BaseGPUController(Holder):
         while not (orders := station.orders).stop:
             facts = observer.look(reservation, pacer, orders.loan)
             plan = policy.decide(self.settings, plan, facts, time.monotonic())
-            if plan.step is Step.RESERVE:
-                reservation.attempt(facts.reading, time.monotonic())
-                station.context_bytes = reservation.context_bytes
-            elif plan.step is Step.FREE:
-                reservation.free()
-            elif plan.step is Step.CLOSE:
-                reservation.close()
-            elif plan.step is Step.GIVE_UP:
-                advice = "ask for less, or wait for the memory (--wait)"
-                raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
-            else:
-                engine = reservation.engine
-                station.report(
-                    orders,
-                    state=plan.state,
-                    reason=plan.reason,
-                    held_bytes=facts.memory.held_bytes,
-                    engine=engine.name if engine else station.status.engine,
-                    attempts=facts.memory.attempts,
-                    shortfall_bytes=facts.memory.shortfall_bytes,
-                    own_utilization=pacer.measured_duty if plan.duty else 0.0,
-                    other_utilization=plan.other,
-                )
-                remarks.make(plan, facts, observer.arrivals.own)
-                longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
-                pacer.run(engine, plan.duty, min(plan.pause, longest))
+            if plan.step is Step.STAY or facts.memory.attempts > station.status.attempts:
+                station.report_plan(orders, plan, reservation, pacer.measured_duty)
+            match plan.step:
+                case Step.RESERVE:
+                    reservation.attempt(facts.reading)
+                case Step.FREE:
+                    reservation.free()
+                case Step.CLOSE:
+                    reservation.close()
+                case Step.GIVE_UP:
+                    advice = "ask for less, or wait for the memory (--wait)"
+                    raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
+                case Step.STAY:
+                    remarks.make(plan, facts, observer.arrivals.own)
+                    longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
+                    pacer.run(reservation.engine, plan.duty, min(plan.pause, longest))
 
 
 class CudaGPUController(BaseGPUController):

@@ -1,5 +1,6 @@
 """One GPU's context and memory: open, reserve, free, close, and say what was missing."""
 
+import time
 from dataclasses import replace
 
 from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
@@ -30,7 +31,7 @@ class Reservation:
         self.memory = Memory()
         self.context_bytes = 0  # estimated from what was free before and after it opened
 
-    def attempt(self, reading: Reading, now: float) -> None:
+    def attempt(self, reading: Reading) -> None:
         """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
         gpu, wanted = self._gpu, self._settings.vram_to_keep
         unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
@@ -41,15 +42,12 @@ class Reservation:
         except OutOfMemoryError:
             # Not even the context fits, so it is missing too.
             size = wanted.on(gpu.total_bytes, free_bytes=0)
-            self._record_failure(size, reading.free_bytes, now, TYPICAL_CONTEXT_BYTES)
+            self._fall_short(size, reading.free_bytes, TYPICAL_CONTEXT_BYTES)
             return
         except NotObtainedError as error:
             if not self.memory.ever_held:
                 raise
-            attempts = self.memory.attempts + 1
-            self.memory = replace(
-                self.memory, attempts=attempts, attempted_at=now, problem=str(error)
-            )
+            self._fail(str(error))
             return
         size = wanted.on(gpu.total_bytes, engine.free_bytes())
         try:
@@ -57,7 +55,7 @@ class Reservation:
         except OutOfMemoryError:
             if not self.memory.ever_held:
                 check_fit(gpu, self._settings, min(self.context_bytes, TYPICAL_CONTEXT_BYTES))
-            self._record_failure(size, engine.free_bytes(), now)
+            self._fall_short(size, engine.free_bytes())
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
 
@@ -69,7 +67,7 @@ class Reservation:
             self.context_bytes = max(self.context_bytes, taken)
         return self.engine
 
-    def _record_failure(self, size: int, free: int | None, now: float, context: int = 0) -> None:
+    def _fall_short(self, size: int, free: int | None, context: int = 0) -> None:
         shortfall = None
         if free is None:
             problem = f"not even a context fits, let alone {format_bytes(size)}"
@@ -79,10 +77,13 @@ class Reservation:
             shortfall = size + context - free
             asked = f"{format_bytes(size)}{' and a context' * bool(context)}"
             problem = f"{format_bytes(shortfall)} short ({asked} wanted, {format_bytes(free)} free)"
+        self._fail(problem, shortfall)
+
+    def _fail(self, problem: str, shortfall: int | None = None) -> None:
         self.memory = replace(
             self.memory,
             attempts=self.memory.attempts + 1,
-            attempted_at=now,
+            attempted_at=time.monotonic(),
             shortfall_bytes=shortfall,
             problem=problem,
         )

@@ -10,7 +10,8 @@ from typing import Any
 
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.policy import Loan, Memory
+from keep_gpu.policy import Loan, Memory, Plan
+from keep_gpu.reservation import Reservation
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.units import format_bytes
 
@@ -78,7 +79,7 @@ class Station:
             return False
         return True
 
-    def report(self, obeyed: Orders, **changes: Any) -> None:
+    def _report(self, obeyed: Orders, **changes: Any) -> None:
         """Publish a status. Each change of state, and each early attempt, is one log line."""
         old, new = self.status, replace(self.status, **changes)
         failed_again = new.attempts > old.attempts and not new.state.ended
@@ -97,8 +98,25 @@ class Station:
         if news:
             self._changed()
 
+    def report_plan(
+        self, obeyed: Orders, plan: Plan, reservation: Reservation, duty: float
+    ) -> None:
+        memory, engine = reservation.memory, reservation.engine
+        self.context_bytes = reservation.context_bytes
+        self._report(
+            obeyed,
+            state=plan.state,
+            reason=plan.reason,
+            held_bytes=memory.held_bytes,
+            engine=engine.name if engine else self.status.engine,
+            attempts=memory.attempts,
+            shortfall_bytes=memory.shortfall_bytes,
+            own_utilization=duty if plan.duty else 0.0,
+            other_utilization=plan.other,
+        )
+
     def report_end(self, state: State, reason: str, memory: Memory) -> None:
-        self.report(
+        self._report(
             self.orders,
             state=state,
             reason=reason,

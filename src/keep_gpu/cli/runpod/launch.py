@@ -109,7 +109,7 @@ def _accounted_for(attempt: Launch) -> Iterator[None]:
         except KeepGPUError as error:
             output.say(f"keep-gpu: {error}")
         finally:
-            output.say(attempt.whereabouts)
+            output.say(f"Interrupted. {attempt.whereabouts}")
         raise
     except Exception as error:
         if attempt.may_be_billing:

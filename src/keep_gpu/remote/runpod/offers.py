@@ -93,7 +93,8 @@ def _hint(typed: str, known: Collection[GPUType]) -> str:
 
     def likeness(gpu_type: GPUType) -> float:
         pairs = (SequenceMatcher(a=_squeezed(typed), b=phrase) for phrase in _phrases(gpu_type))
-        return max((pair.ratio() for pair in pairs), default=0)
+        # `quick_ratio` ignores order, which brings 4900 nearer to 4090 than to 4080.
+        return max(((pair.ratio() + pair.quick_ratio()) / 2 for pair in pairs), default=0)
 
     ranked = sorted(known, key=lambda each: (-likeness(each), each.name))
     good_enough = max(0.6, likeness(ranked[0]) - 0.05)

@@ -1,0 +1,134 @@
+"""The real command and the real client, always pointed at the fake."""
+
+import os
+import pty
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from tests.runpod.fake import KEY, FakeRunPod
+
+pytest.importorskip("httpx", reason="optional: needs the runpod extra")
+pytest.importorskip("dotenv", reason="optional: needs the runpod extra")
+
+PATIENCE_SECONDS = 60
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+class Command:
+    """A running `keep-gpu runpod`. On a terminal, all that it prints is in `out`."""
+
+    def __init__(self, arguments, env, terminal):
+        self._captured = {"out": b"", "err": b""}
+        (out, stdout), (err, stderr) = pty.openpty() if terminal else os.pipe(), os.pipe()
+        self._keyboard = out
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "keep_gpu", "runpod", *map(str, arguments)],
+            stdin=stdout if terminal else subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stdout if terminal else stderr,
+            env=env,
+        )
+        os.close(stdout)
+        os.close(stderr)
+        self._readers = [
+            threading.Thread(target=self._capture, args=each, daemon=True)
+            for each in [("out", out), ("err", err)]
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def _capture(self, name, descriptor):
+        with suppress(OSError):  # how a terminal reports its end
+            while data := os.read(descriptor, 65536):
+                self._captured[name] += data
+        os.close(descriptor)
+
+    @property
+    def out(self):
+        return self._captured["out"].decode(errors="replace")
+
+    @property
+    def err(self):
+        return self._captured["err"].decode(errors="replace")
+
+    def expect(self, text):
+        until(lambda: text in self.out + self.err or not self._readers[0].is_alive())
+        if text not in self.out + self.err:
+            self.finish()
+        assert text in self.out + self.err
+
+    def type(self, text):
+        os.write(self._keyboard, text.encode())
+
+    def finish(self, signal=None):
+        if signal:
+            self.process.send_signal(signal)
+        self.code = self.process.wait(PATIENCE_SECONDS)
+        for reader in self._readers:
+            reader.join(PATIENCE_SECONDS)
+        assert KEY not in self.out + self.err  # so every test checks it
+        return self
+
+
+@pytest.fixture
+def runpod():
+    fake = FakeRunPod()
+    yield fake
+    fake.close()
+
+
+@pytest.fixture
+def start(runpod):
+    """Start the command. Keywords in capitals set variables, or with `None` unset them."""
+    started = []
+
+    def start(*arguments, terminal=False, **variables):
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.lower().endswith("_proxy") and not name.startswith("KEEP_GPU_")
+        }
+        env |= {"RUNPOD_API_KEY": KEY, "RUNPOD_API_BASE_URL": runpod.url, **variables}
+        env |= {"TERM": "xterm", "COLUMNS": "100", "LINES": "24"}
+        assert env["RUNPOD_API_BASE_URL"], "the default address is the real service"
+        env = {name: value for name, value in env.items() if value is not None}
+        started.append(Command(arguments, env, terminal))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.process.kill()
+        command.process.wait()
+
+
+@pytest.fixture
+def run(start):
+    return lambda *arguments, **variables: start(*arguments, **variables).finish()
+
+
+@pytest.fixture
+def client(runpod):
+    from keep_gpu.remote.runpod.account import Account
+    from keep_gpu.remote.runpod.client import Client
+
+    return Client(Account(KEY, runpod.url))
+
+
+@pytest.fixture
+def closed_port_url():
+    """An address that is ours for the test, and refuses every connection."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"

@@ -36,7 +36,7 @@ class Borrower:
         if not attended and not roots:
             roots = processes.started_with(JOB_MARK, self._mark)
         pids = [each.pid for each in roots] + [self.runner.pid] * self.runner.is_running()
-        self._members = [each for each in {*roots, *processes.descendants(pids)} if not each.zombie]
+        self._members = [each for each in {*processes.descendants(pids), *roots} if not each.zombie]
         return attended or bool(self._members)
 
 

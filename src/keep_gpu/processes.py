@@ -6,7 +6,7 @@ import pwd
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,9 @@ class Process:
     """One process. Its start tells it from a later one with the same pid."""
 
     pid: int
-    parent: int
     start_ticks: int
-    zombie: bool
+    parent: int = field(compare=False)
+    zombie: bool = field(compare=False)
 
     @property
     def age_seconds(self) -> float:
@@ -24,7 +24,7 @@ class Process:
 
     def is_running(self) -> bool:
         now = find(self.pid)
-        return now is not None and now.start_ticks == self.start_ticks and not now.zombie
+        return now is not None and now == self and not now.zombie
 
 
 def _read(pid: int, name: str) -> bytes:

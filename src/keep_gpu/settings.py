@@ -17,6 +17,7 @@ GPUSelector = int | str  # an ordinal, or the start of a UUID or PCI address
 NEVER_BACK_OFF = -1
 MAX_NAME_BYTES = 48  # a name is part of a socket's address, which has 107 bytes
 MAX_NOTE_CHARACTERS = 500
+MOST_SIMULATED = 64
 _MAX_GPUS = 1024
 
 
@@ -204,5 +205,5 @@ PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "settle": parse_seconds,
     "yield_to": one_of(*get_args(YieldTo)),
     "notify": _text(100_000),
-    "simulate": whole_number(1, 64),
+    "simulate": whole_number(1, MOST_SIMULATED),
 }

@@ -13,7 +13,7 @@ _caught: set[int] = set()
 def catch(*others: int) -> None:
     """Queue the signals that end a command, and `others`.
 
-    A hang-up that was ignored, as under nohup, stays ignored.
+    A hang-up that was ignored, as under nohup, stays ignored, also for a job that we start.
     """
     for number in (*ENDING, *others):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

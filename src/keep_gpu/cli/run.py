@@ -1,0 +1,69 @@
+"""`keep-gpu run`"""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keep_gpu import config
+from keep_gpu.cli import output, signals
+from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.jobs.report import ReportFile
+from keep_gpu.jobs.run import SIGNALS, Job, Run
+from keep_gpu.settings import checked
+from keep_gpu.units import parse_seconds
+
+_WITH_HOLD = {"wait", "wait-timeout", "target"}
+
+
+@hold_options(without={"for", "yield-to"})
+def command(
+    flags: Flags,
+    argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENTS]...")],
+    hold: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Borrow the GPUs of one of your holds.")
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="End the job after this long (exit 124).")
+    ] = None,
+    kill_after: Annotated[
+        str, typer.Option(metavar="TIME", help="From TERM to KILL, when ending the job.")
+    ] = "10s",
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the report here, as JSON.")
+    ] = None,
+) -> None:
+    """Get GPUs, hand them to a command, and report what it used.
+
+    It takes one GPU unless told otherwise, and runs no batches unless --target is given.
+    """
+    if hold is not None and (surplus := sorted(flags.typed.keys() - _WITH_HOLD)):
+        raise SettingsError(f"--{surplus[0]} does not go with --hold, which has its own settings")
+    values = {"target": 0} | flags.gather()
+    job = Job(
+        tuple(argv),
+        config.settings_from(values),
+        hold,
+        timeout=None if timeout is None else checked("--timeout", parse_seconds, timeout),
+        kill_after=checked("--kill-after", parse_seconds, kill_after),
+        gpus_given="gpus" in values,
+    )
+    file = None if report is None else ReportFile(Path(report))
+    # The job's output is the point here, so the hold's own comings and goings are not shown.
+    if not logging.getLogger("keep_gpu").isEnabledFor(logging.DEBUG):
+        logging.getLogger("keep_gpu.station").setLevel(logging.WARNING)
+    signals.catch(*SIGNALS)
+    run = Run(job, signals.wait, signals.wake)
+    try:
+        run.execute()
+    except KeepGPUError as error:
+        output.say(output.complaint(error))
+    if file:
+        try:
+            file.write(run.report)
+        except OSError as error:
+            run.report.notes.append(f"could not write {file.path}: {error.strerror}")
+    output.say("\n" * run.mid_line + f"keep-gpu: {run.report}")
+    raise typer.Exit(run.report.exit_code or 0)

@@ -1,0 +1,81 @@
+"""The lent GPUs during a job: its view of them, the keeper's retreat, and the accounts."""
+
+import functools
+import logging
+import os
+
+from keep_gpu import processes
+from keep_gpu.box.admission import GRANTED_BY
+from keep_gpu.devices.base import GPU, Detail
+from keep_gpu.devices.monitor import Panel
+from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.jobs.lenders import Lender
+from keep_gpu.jobs.meter import Meter
+from keep_gpu.jobs.report import GPUReport
+from keep_gpu.lending import LentGPU
+
+log = logging.getLogger(__name__)
+
+# A peak of half a second is seen twice. Until the keeper has left, the job is watched for closely.
+_SAMPLE_SECONDS = 0.2
+_ARRIVAL_SECONDS = 0.1
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_job(pid: int) -> bool:
+    return processes.descends_from(pid, os.getpid())
+
+
+class Handover:
+    def __init__(self, lender: Lender, lent: list[LentGPU], keeper_works: bool) -> None:
+        if not lent:
+            raise NotObtainedError("the hold ended before it could hand its GPUs over")
+        self._lender, self._keeper_works = lender, keeper_works
+        visible = {gpu.uuid: gpu for gpu in lender.backend.gpus()}
+        self.gpus = [_usable(visible, each) for each in lent]
+        self._panel = Panel(lender.backend, self.gpus)
+        self._meters: list[Meter] = []
+        self._to_vacate: list[Meter] = []
+        for gpu, loan, start in zip(self.gpus, lent, self._panel.read(Detail.BASIC), strict=True):
+            meter = Meter(gpu, start, lender.pid, loan.context_bytes * (not gpu.exclusive), _is_job)
+            self._meters.append(meter)
+            if gpu.exclusive and keeper_works:
+                log.warning("%s takes one process only, so its idle phases cannot be filled", gpu)
+            if loan.closes_context and not (gpu.exclusive or keeper_works):
+                self._to_vacate.append(meter)
+
+    def environment(self) -> dict[str, str]:
+        granted = filter(None, [os.environ.get(GRANTED_BY), str(self._lender.pid)])
+        return self._lender.backend.mask(self.gpus) | {GRANTED_BY: ",".join(granted)}
+
+    def sample(self) -> float:
+        """Take a reading, and return the time until the next is due."""
+        for meter, reading in zip(self._meters, self._panel.read(Detail.SHARES), strict=True):
+            meter.add(reading)
+        for meter in [each for each in self._to_vacate if each.job_shows]:
+            self._to_vacate.remove(meter)
+            try:
+                self._lender.vacate(meter.gpu.uuid)
+            except KeepGPUError as error:
+                log.debug("%s: the keeper did not leave: %s", meter.gpu, error)
+            else:
+                meter.keeper_left()
+        return _ARRIVAL_SECONDS if self._to_vacate else _SAMPLE_SECONDS
+
+    def reports(self) -> dict[str, GPUReport]:
+        self._panel.close()
+        for meter in self._to_vacate:
+            meter.keeper_left()  # it would have, had the job come
+        return {str(each.gpu.index): each.report(self._keeper_works) for each in self._meters}
+
+
+def _usable(visible: dict[str, GPU], lent: LentGPU) -> GPU:
+    gpu = visible.get(lent.uuid)
+    if gpu is None:
+        raise SettingsError(f"the hold's GPU {lent.uuid} is hidden by this environment's mask")
+    if gpu.exclusive and not lent.closes_context:
+        raise SettingsError(
+            f"{gpu} takes one process only, and the torch engine cannot leave it to the job; "
+            "hold it with the driver engine"
+        )
+    return gpu

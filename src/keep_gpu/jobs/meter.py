@@ -1,0 +1,83 @@
+"""Account for what a job uses of one GPU, from a series of readings."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from keep_gpu.box.occupancy import survey
+from keep_gpu.devices.base import GPU, Reading
+from keep_gpu.jobs.report import GPUReport
+from keep_gpu.units import MIB
+
+_SHOWS_BYTES = 64 * MIB  # less than any context
+
+
+class Meter:
+    """Keeps figures by process and by the device's total, as only the end tells which will do."""
+
+    def __init__(
+        self,
+        gpu: GPU,
+        start: Reading,
+        keeper_pid: int,
+        keeper_bytes: int,
+        is_job: Callable[[int], bool],
+    ) -> None:
+        """`keeper_bytes` is an estimate, for where the keeper is not listed."""
+        self.gpu = gpu
+        self.job_shows = False
+        self.keeper_bytes = start.bytes_of(keeper_pid) or keeper_bytes
+        self._keeper_pid, self._is_job = keeper_pid, is_job
+        self._per_process = start.bytes_of(keeper_pid) is not None
+        self._start = start
+        self._free_without_job = start.free_bytes
+        self._own_peak = self._total_peak = 0
+        self._samples = 0
+        self._own_busy = self._total_busy = 0.0
+        self._shares_match = self._shared = False
+        self._neighbours = Reading()
+
+    def keeper_left(self) -> None:
+        if self._free_without_job is not None:
+            self._free_without_job += self.keeper_bytes
+        self.keeper_bytes = 0
+
+    def add(self, reading: Reading) -> None:
+        own = {pid for pid in reading.pids if self._is_job(pid)}
+        own_bytes = sum(reading.bytes_of(pid) or 0 for pid in own)
+        self._per_process |= bool(own_bytes)
+        self._own_peak = max(self._own_peak, own_bytes)
+        total_bytes = 0
+        if self._free_without_job is not None and reading.free_bytes is not None:
+            total_bytes = self._free_without_job - reading.free_bytes
+            self._total_peak = max(self._total_peak, total_bytes)
+        present = bool(own) or (not self._per_process and total_bytes >= _SHOWS_BYTES)
+        if present or not self.job_shows:  # those who come after it has left are not to blame
+            ours = own | {self._keeper_pid}
+            others = tuple(each for each in reading.processes or () if each.pid not in ours)
+            self._neighbours = replace(reading, processes=others)
+            self._shared |= self._per_process and bool(others)
+        self.job_shows |= present
+        if reading.utilization is not None:
+            shares = reading.shares or {}
+            self._samples += 1
+            self._shares_match |= bool(shares.keys() & reading.pids)
+            self._own_busy += min(100, sum(shares[pid] for pid in shares if self._is_job(pid)))
+            self._total_busy += reading.utilization * present
+
+    def report(self, keeper_works: bool) -> GPUReport:
+        """`keeper_works`: its batches are in the device's total utilization."""
+        report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self.keeper_bytes)
+        if self._per_process:
+            report.method = "per-process"
+            report.set_peak(self._own_peak, self._free_without_job)
+            report.neighbours = [
+                str(each) for each in survey(self.gpu, self._neighbours, []).processes
+            ]
+        elif self._free_without_job is not None:
+            report.method = "device-total"
+            report.set_peak(self._total_peak, self._free_without_job)
+        if self._samples and self._per_process and (self._shares_match or not self.job_shows):
+            report.mean_utilization = round(self._own_busy / self._samples, 1)
+        elif self._samples and report.method and not (self._shared or keeper_works):
+            report.mean_utilization = round(self._total_busy / self._samples, 1)
+        return report

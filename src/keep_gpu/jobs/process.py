@@ -1,0 +1,111 @@
+"""The job's processes: start them, pass signals on, and end them all."""
+
+import ctypes
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from keep_gpu import processes
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.jobs.witness import Witness
+from keep_gpu.processes import Process
+
+CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2)
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_PATIENCE_SECONDS = 10
+
+
+class CannotRunError(KeepGPUError):
+    """With a shell's exit codes: 127 if there is no such command, and 126 if it does not run."""
+
+    def __init__(self, program: str, number: int | None) -> None:
+        missing = number == errno.ENOENT
+        cause = "command not found" if missing else os.strerror(number or 0)
+        super().__init__(f"{program}: {cause}")
+        self.exit_code = 127 if missing else 126
+
+
+def check_program(program: str) -> None:
+    if not shutil.which(program):
+        exists = os.sep in program and os.path.exists(program)
+        raise CannotRunError(program, errno.EACCES if exists else errno.ENOENT)
+
+
+def inherited_descriptors() -> list[int]:
+    """Those beyond stderr that our caller passed, such as a shell's `<(...)`."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+class JobProcess:
+    """Everything below this process is the job, except `helpers` and what they start."""
+
+    def __init__(self, helpers: Collection[int]) -> None:
+        # Orphans come to us instead of init, so that none slips out of the job.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        self._helpers = helpers
+        self._witness = Witness(FORWARDED)
+        self._terminated: set[Process] = set()
+
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], stderr: int, descriptors: list[int]
+    ) -> None:
+        try:
+            self._main = subprocess.Popen(argv, env=env, stderr=stderr, pass_fds=descriptors)
+        except OSError as error:
+            raise CannotRunError(argv[0], error.errno) from None
+
+    @property
+    def exit_code(self) -> int | None:
+        """As a shell gives it, once the command itself has ended."""
+        code = self._main.poll()
+        return code if code is None or code >= 0 else 128 - code
+
+    def forward(self, number: int) -> None:
+        with suppress(OSError):
+            if not self._witness.saw(number) or os.getpgid(self._main.pid) != os.getpgrp():
+                self._main.send_signal(number)
+
+    def members(self) -> list[Process]:
+        """Those still running. Orphans that have ended are reaped on the way."""
+        found = processes.descendants([os.getpid()], skip={*self._helpers, *self._witness.pids})
+        for each in found:
+            if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:
+                with suppress(ChildProcessError):
+                    os.waitpid(each.pid, os.WNOHANG)
+        return [each for each in found if not each.zombie]
+
+    def terminate(self) -> None:
+        """Send TERM to each process that has not had it from us."""
+        for member in self.members():
+            if member not in self._terminated:
+                self._terminated.add(member)
+                _send(member, signal.SIGTERM)
+                _send(member, signal.SIGCONT)  # a stopped process would not act on it
+
+    def kill(self) -> None:
+        deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
+        while (members := self.members()) and time.monotonic() < deadline:
+            for member in members:
+                _send(member, signal.SIGKILL)
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self._witness.close()
+
+
+def _send(process: Process, number: int) -> None:
+    with suppress(OSError):
+        if process.is_running():
+            os.kill(process.pid, number)

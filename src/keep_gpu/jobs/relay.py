@@ -1,0 +1,101 @@
+"""Pass a job's stderr on to ours, untouched, while reading along."""
+
+import errno
+import logging
+import os
+import select
+import subprocess
+import termios
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from fcntl import ioctl
+
+log = logging.getLogger(__name__)
+
+_STDERR = 2
+_CHUNK_BYTES = 64 * 1024
+_LINGER_SECONDS = 0.2  # for a `tee` of the job's, which ends just after it
+
+
+class Relay:
+    """Give `job_end` to the job. It is a terminal if our stderr is, so that the job acts alike."""
+
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self._on_data = on_data
+        self._terminal = os.isatty(_STDERR)
+        self._source, self.job_end = os.openpty() if self._terminal else os.pipe()
+        if self._terminal:
+            modes = termios.tcgetattr(self.job_end)
+            modes[1] &= ~termios.OPOST  # the real terminal does that, and must do it only once
+            termios.tcsetattr(self.job_end, termios.TCSANOW, modes)
+            self.resize()
+        self._job_ended, self._end = os.pipe()
+        self._still_open = True
+        self._thread = threading.Thread(target=self._pump, name="keep-gpu-relay", daemon=True)
+        self.ends_in_newline = True
+
+    def start(self) -> None:
+        os.close(self.job_end)
+        self._thread.start()
+
+    def resize(self) -> None:
+        if self._terminal:
+            with suppress(OSError):
+                size = ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8))
+                ioctl(self._source, termios.TIOCSWINSZ, size)
+
+    def _pump(self) -> None:
+        poller = select.poll()
+        poller.register(self._source, select.POLLIN)
+        poller.register(self._job_ended, select.POLLIN)
+        while self._still_open and all(ready != self._job_ended for ready, _ in poller.poll()):
+            self._pass_chunk()
+        poller.unregister(self._job_ended)
+        # A process that the job left behind may write for ever, so only the backlog is awaited.
+        deadline, backlog_bytes = time.monotonic() + _LINGER_SECONDS, 2**20
+        while self._still_open and (time.monotonic() < deadline or backlog_bytes > 0):
+            if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                break
+            backlog_bytes -= self._pass_chunk()
+
+    def _pass_chunk(self) -> int:
+        try:
+            chunk = os.read(self._source, _CHUNK_BYTES)
+        except OSError as error:
+            if error.errno != errno.EIO:  # how a pty says that its last writer has gone
+                raise
+            chunk = b""
+        if not chunk:
+            self._still_open = False
+            return 0
+        self.ends_in_newline = chunk.endswith(b"\n")
+        try:
+            self._on_data(chunk)
+        except Exception:  # reading along must never cost the job its output
+            log.debug("could not read along", exc_info=True)
+        _write(chunk)
+        return len(chunk)
+
+    def finish(self) -> None:
+        """After the job's end, pass on what is left."""
+        os.write(self._end, b"x")
+        self._thread.join()
+        if self._still_open:  # without a reader, what the job left running would die of SIGPIPE
+            with suppress(OSError):
+                subprocess.Popen(
+                    ["cat"], stdin=self._source, stdout=_STDERR, stderr=subprocess.DEVNULL
+                )
+
+
+def _write(data: bytes) -> None:
+    """If our stderr is full or closed, the output is lost, but the job is not."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(_STDERR, rest) :]
+        except BlockingIOError:
+            select.select([], [_STDERR], [])
+        except OSError:
+            return

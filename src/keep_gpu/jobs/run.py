@@ -1,0 +1,199 @@
+"""One job's whole way: wait, hold, hand over, account, take back."""
+
+import logging
+import math
+import os
+import shlex
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.jobs import oom
+from keep_gpu.jobs.handover import Handover
+from keep_gpu.jobs.lenders import BorrowedHold, Lender, OwnHold
+from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.process import (
+    CANCELLING,
+    FORWARDED,
+    JobProcess,
+    check_program,
+    inherited_descriptors,
+)
+from keep_gpu.jobs.relay import Relay
+from keep_gpu.jobs.report import JobReport, Outcome
+from keep_gpu.lending import JOB_MARK
+from keep_gpu.settings import HoldSettings
+from keep_gpu.text import first_line, plural
+
+log = logging.getLogger(__name__)
+
+SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that `wait` must deliver
+TIMEOUT_EXIT_CODE = 124
+
+_LONGEST_COMMAND = 1000
+_LONGEST_PAUSE_SECONDS = 1.0
+# Ctrl-C may only break into a debugger. A job that goes on for longer was not cancelled by it.
+_INTERRUPT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: tuple[str, ...]
+    settings: HoldSettings  # a target above 0 keeps the keeper filling idle phases
+    hold: str | None = None  # the name of one to borrow
+    timeout: float | None = None
+    kill_after: float = 10
+    gpus_given: bool = False  # even as `all`; with neither that nor a count, the job gets one
+
+
+class _CancelledError(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Run:
+    """`wait(timeout)` returns the next of `SIGNALS`, or 0 when `wake` is called or time is up."""
+
+    def __init__(
+        self, job: Job, wait: Callable[[float | None], int], wake: Callable[[], None]
+    ) -> None:
+        self._job, self._wait, self._wake = job, wait, wake
+        self._mark = os.urandom(8).hex()
+        self._descriptors = inherited_descriptors()  # before any driver opens its own
+        self._stop_asked = False
+        self._cancelled_until = 0.0  # a job that ends before then was cancelled
+        self._watch = OomWatch()
+        self._relay: Relay | None = None
+        self.report = JobReport(simulated=bool(job.settings.simulate))
+
+    @property
+    def mid_line(self) -> bool:
+        """Whether the job's stderr stopped without a line break."""
+        return self._relay is not None and not self._relay.ends_in_newline
+
+    def execute(self) -> None:
+        """Fill `report`, however the run ends. Raises only if the job could not be started."""
+        report, began = self.report, time.monotonic()
+        try:
+            check_program(self._job.argv[0])
+            lender = self._lender()
+            try:
+                lent = lender.lend(self._pause)
+                handover = Handover(lender, lent, bool(self._job.settings.target_utilization))
+                with closing(JobProcess(lender.helpers)) as process:
+                    self._pause(0)
+                    report.waited_seconds = round(time.monotonic() - began, 3)
+                    ended_at = self._attend(process, handover)
+            finally:
+                with _best_effort("ending the hand-over"):
+                    lender.end()
+        except (_CancelledError, KeepGPUError) as error:
+            report.waited_seconds = round(time.monotonic() - began, 3)
+            report.notes.append("the job was not started")
+            if isinstance(error, KeepGPUError):
+                report.outcome, report.exit_code = "failed", error.exit_code
+                raise
+            report.outcome, report.exit_code = "cancelled", 128 + error.number
+            return
+        with _best_effort("the report"):
+            self._account(handover, ended_at)
+
+    def _lender(self) -> Lender:
+        job, command = self._job, shlex.join(self._job.argv)[:_LONGEST_COMMAND]
+        if job.hold is not None:
+            return BorrowedHold(job.hold, job.settings, command, self._mark)
+        count = job.settings.count or (None if job.gpus_given else 1)
+        settings = replace(job.settings, count=count, duration=None, yield_to="none")
+        return OwnHold(settings, command, self._wake, self._ask_stop)
+
+    def _ask_stop(self) -> None:
+        self._stop_asked = True
+        self._wake()
+
+    def _pause(self, seconds: float | None) -> None:
+        """Before the job has started: sleep until woken, and give up on a signal."""
+        number = self._wait(seconds)
+        while number not in CANCELLING and (following := self._wait(0)):
+            number = following
+        if number in CANCELLING or self._stop_asked:
+            raise _CancelledError(number if number in CANCELLING else signal.SIGTERM)
+
+    def _attend(self, process: JobProcess, handover: Handover) -> float:
+        """Run the job to its end, set the outcome, and return when that was."""
+        job, report = self._job, self.report
+        self._relay = relay = Relay(lambda chunk: self._watch.feed(chunk, time.monotonic()))
+        env = {**os.environ, **handover.environment(), JOB_MARK: self._mark}
+        process.start(job.argv, env, relay.job_end, self._descriptors)
+        relay.start()
+        began = sample_at = time.monotonic()
+        timeout_at, kill_at = began + (job.timeout or math.inf), math.inf
+        forced: Outcome | None = None
+        while (exit_code := process.exit_code) is None:
+            now = time.monotonic()
+            if not forced and (now >= timeout_at or self._stop_asked):
+                forced, kill_at = (
+                    "cancelled" if self._stop_asked else "timeout",
+                    now + job.kill_after,
+                )
+                process.terminate()
+            elif now >= kill_at:
+                process.kill()
+            elif now >= sample_at:
+                sample_at = now + _LONGEST_PAUSE_SECONDS
+                with _best_effort("a sample", logging.DEBUG):
+                    sample_at = now + handover.sample()
+            else:
+                self._hear(process, min(sample_at, kill_at if forced else timeout_at) - now)
+        ended_at = time.monotonic()
+        while self._hear(process, 0):  # the Ctrl-C that ended it may still be in our queue
+            pass
+        outcome = forced or ("cancelled" if ended_at < self._cancelled_until else None)
+        report.runtime_seconds = round(ended_at - began, 3)
+        report.outcome = outcome or ("failed" if exit_code else "completed")
+        report.exit_code = TIMEOUT_EXIT_CODE if outcome == "timeout" else exit_code
+        if outcome:
+            self._sweep(process, min(kill_at, ended_at + job.kill_after))
+        elif left := len(process.members()):
+            report.notes.append(f"it left {plural(left, 'program')} running in the background")
+        return ended_at
+
+    def _hear(self, process: JobProcess, seconds: float) -> int:
+        number = self._wait(seconds)
+        if number in FORWARDED:
+            process.forward(number)
+        if number in CANCELLING:
+            lasting = _INTERRUPT_SECONDS if number == signal.SIGINT else math.inf
+            self._cancelled_until = max(self._cancelled_until, time.monotonic() + lasting)
+        elif number == signal.SIGCHLD:
+            process.members()  # reaps orphans
+        elif number == signal.SIGWINCH and self._relay:
+            self._relay.resize()
+        return number
+
+    def _sweep(self, process: JobProcess, kill_at: float) -> None:
+        """Leave nothing of a job that was ended from outside."""
+        process.terminate()
+        while process.members() and time.monotonic() < kill_at:
+            self._wait(0.05)
+        process.kill()
+
+    def _account(self, handover: Handover, ended_at: float) -> None:
+        report = self.report
+        if self._relay:
+            self._relay.finish()
+        report.simulated = handover.gpus[0].simulated
+        report.gpus = handover.reports()
+        if report.outcome == "failed" and (refusals := self._watch.verdict(ended_at)):
+            oom.record(report, refusals, list(report.gpus))
+
+
+@contextmanager
+def _best_effort(what: str, level: int = logging.WARNING) -> Iterator[None]:
+    """Nothing that goes wrong around a job changes its result."""
+    try:
+        yield
+    except Exception as error:
+        log.log(level, "%s failed: %s", what, first_line(error), exc_info=level == logging.DEBUG)

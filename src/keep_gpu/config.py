@@ -33,7 +33,7 @@ class Option:
 # fmt: off
 OPTIONS = (
     Option("gpus", "gpu_ids", "LIST",
-           "0,1 or 0-3 or UUID prefixes, numbered as PyTorch does. Default: all.", ("gpu-ids",)),
+           "0,1 or 0-3 or UUID prefixes, numbered as PyTorch does, or all.", ("gpu-ids",)),
     Option("count", "count", "N", "Take any N free GPUs among --gpus, the emptiest first."),
     Option("vram", "vram_to_keep", "SIZE",
            "Memory per GPU: 20GiB, 50%, or all (what is free, less 512 MiB). Default: 1GiB."),

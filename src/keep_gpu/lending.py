@@ -53,7 +53,7 @@ class Lending:
     def lend(
         self, loan: Loan, command: str | None = None, borrower: Borrower | None = None
     ) -> list[LentGPU]:
-        """Return once the memory is free. A card that takes one context is left altogether."""
+        """Return once the memory is free. A job also gets the only context that a card allows."""
         with self._lock:
             self.check_borrower()
             if self.loan:
@@ -61,7 +61,7 @@ class Lending:
             self.loan, self.command, self.borrower = loan, command, borrower
             freed = self._crew.lend(loan, _TIMEOUT_SECONDS)
             for station in self._crew.active:
-                if station.gpu.exclusive:
+                if station.gpu.exclusive and command:
                     freed &= self.vacate(station.gpu.uuid)
             if not freed:
                 self.take_back()

@@ -110,3 +110,9 @@ def log_to_stderr(debug: bool) -> None:
     logger.handlers = [_LogLines()]
     logger.propagate = False
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
+
+
+def hide_state_changes() -> None:
+    """For commands in which a hold is only the means. Warnings and --debug still show."""
+    if not logging.getLogger("keep_gpu").isEnabledFor(logging.DEBUG):
+        logging.getLogger("keep_gpu.station").setLevel(logging.WARNING)

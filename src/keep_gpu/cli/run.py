@@ -1,6 +1,5 @@
 """`keep-gpu run`"""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,9 @@ _WITH_HOLD = {"wait", "wait-timeout", "target"}
 @hold_options(without={"for", "yield-to"})
 def command(
     flags: Flags,
-    argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENTS]...")],
+    argv: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="The job and its arguments, after --.")
+    ],
     hold: Annotated[
         str | None, typer.Option(metavar="NAME", help="Borrow the GPUs of one of your holds.")
     ] = None,
@@ -51,9 +52,7 @@ def command(
         gpus_given="gpus" in values,
     )
     file = None if report is None else ReportFile(Path(report))
-    # The job's output is the point here, so the hold's own comings and goings are not shown.
-    if not logging.getLogger("keep_gpu").isEnabledFor(logging.DEBUG):
-        logging.getLogger("keep_gpu.station").setLevel(logging.WARNING)
+    output.hide_state_changes()
     signals.catch(*SIGNALS)
     run = Run(job, signals.wait, signals.wake)
     try:

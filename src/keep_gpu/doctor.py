@@ -1,0 +1,154 @@
+"""Prove keep-gpu on this machine: hold a little with each engine, and ask the telemetry."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from keep_gpu import __version__
+from keep_gpu.box.listing import ListedGPU
+from keep_gpu.coordinator import GlobalGPUController
+from keep_gpu.devices import amd
+from keep_gpu.devices.base import GPU, Backend, Detail, Reading
+from keep_gpu.devices.monitor import Panel
+from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.units import MIB, format_bytes
+
+SIZE_BYTES = 256 * MIB
+TARGET = 30
+
+_MEMORY_TOLERANCE_BYTES = 8 * MIB
+_UTILIZATION_TOLERANCE = 10
+_SETTLE_SECONDS = 2.0  # the slowest telemetry needs this long to forget what came before
+_SAMPLES, _SAMPLE_SECONDS = 10, 0.2
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """What the telemetry saw of one engine."""
+
+    engine: str
+    gpu: int
+    skipped: str | None = None
+    asked_bytes: int = SIZE_BYTES
+    taken_bytes: int | None = None  # the context aside
+    returned_bytes: int | None = None
+    left_bytes: int | None = None  # on the card after release
+    target_utilization: float = TARGET
+    mean_utilization: float | None = None
+    idle_watts: float | None = None
+    working_watts: float | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {
+        "keep_gpu": __version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+    }
+    for package in ("torch", "nvidia-ml-py", "pyrsmi"):
+        try:
+            found[package.replace("-", "_")] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package.replace("-", "_")] = None
+    return found
+
+
+def masks() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in (*amd.MASKS, "CUDA_DEVICE_ORDER")}
+
+
+def pick(candidates: list[GPU], listed: list[ListedGPU]) -> GPU:
+    for gpu in candidates:
+        if listed[gpu.index].free:
+            return gpu
+    reasons = "; ".join(f"{gpu}: {listed[gpu.index].reason}" for gpu in candidates)
+    blind = all(listed[gpu.index].error for gpu in candidates)
+    raise (UnavailableError if blind else NotObtainedError)(f"no free GPU to try: {reasons}")
+
+
+def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
+    """The driver engine goes first, because torch's context stays until this process exits."""
+    with closing(Panel(backend, [gpu])) as panel:
+        idle_watts = _mean([each.watts for each in _watch(panel, 3)])
+        trials = [
+            Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts) for name in backend.engines
+        ]
+        for trial in trials:
+            try:
+                _try(trial, panel, len(backend.gpus()) if gpu.simulated else None)
+            except UnavailableError as error:
+                trial.skipped = str(error)
+            except KeepGPUError as error:
+                trial.problems.append(str(error))
+            else:
+                trial.problems = problems(trial)
+    return trials
+
+
+def _try(trial: Trial, panel: Panel, simulate: int | None) -> None:
+    def free() -> int | None:
+        return panel.read(Detail.BASIC)[0].free_bytes
+
+    engine: Any = "auto" if simulate else trial.engine
+    controller = GlobalGPUController(
+        [trial.gpu],
+        vram_to_keep=SIZE_BYTES,
+        target_utilization=TARGET,
+        engine=engine,
+        simulate=simulate,
+        note="keep-gpu doctor, for a few seconds",
+    )
+    before = free()
+    with controller:
+        time.sleep(_SETTLE_SECONDS)
+        readings = _watch(panel, _SAMPLES)
+        held = free()
+        with controller.released():  # keeps the context, and so tells the memory from it
+            lent = free()
+        if failure := controller.allocation_status():
+            raise failure
+    after = free()
+    trial.mean_utilization = _mean([each.utilization for each in readings])
+    trial.working_watts = _mean([each.watts for each in readings])
+    if before is not None and held is not None and lent is not None and after is not None:
+        trial.taken_bytes, trial.returned_bytes = lent - held, after - held
+        trial.left_bytes = max(0, before - after)
+
+
+def _watch(panel: Panel, samples: int) -> list[Reading]:
+    readings = []
+    for _ in range(samples):
+        time.sleep(_SAMPLE_SECONDS)
+        readings += panel.read(Detail.FULL)
+    return readings
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(statistics.fmean(known), 1) if known else None
+
+
+def problems(trial: Trial) -> list[str]:
+    """What is off. A figure that the telemetry does not give proves nothing, so it counts."""
+    found = []
+    if trial.taken_bytes is None or trial.returned_bytes is None or trial.left_bytes is None:
+        found.append("memory cannot be checked: the telemetry gives no figure")
+    else:
+        if abs(trial.taken_bytes - trial.asked_bytes) > _MEMORY_TOLERANCE_BYTES:
+            taken, asked = format_bytes(trial.taken_bytes), format_bytes(trial.asked_bytes)
+            found.append(f"{taken} was taken instead of {asked}")
+        if trial.returned_bytes < trial.asked_bytes - _MEMORY_TOLERANCE_BYTES:
+            found.append(f"only {format_bytes(trial.returned_bytes)} came back")
+        elif trial.engine != "torch" and trial.left_bytes > _MEMORY_TOLERANCE_BYTES:
+            found.append(f"{format_bytes(trial.left_bytes)} was left on the card")
+    if trial.mean_utilization is None:
+        found.append("utilization cannot be checked: the telemetry gives no figure")
+    elif abs(trial.mean_utilization - trial.target_utilization) > _UTILIZATION_TOLERANCE:
+        found.append(f"utilization was {trial.mean_utilization:g}% instead of {TARGET}%")
+    return found

@@ -29,7 +29,7 @@ COMMANDS = {
     "runpod": "runpod",
 }
 # These end a hold or a job in good order on a signal. The others are simply interrupted.
-_HANDLE_SIGNALS = {"start", "run"}
+_HANDLE_SIGNALS = {"start", "run", "service"}
 
 
 def _print_version(wanted: bool) -> None:

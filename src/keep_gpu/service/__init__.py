@@ -1,0 +1,1 @@
+"""A hold as a systemd service."""

@@ -1,0 +1,141 @@
+"""Put a service's files in place and tell systemd, or take them away again."""
+
+import logging
+import os
+import pwd
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.processes import user_name
+from keep_gpu.service.unit import MARK, Service, config_text, unit_text
+
+log = logging.getLogger(__name__)
+
+
+def account(run_as: str | None) -> pwd.struct_passwd:
+    """Whom a system unit runs as: the person who installs it, so that the hold is theirs."""
+    name = run_as or (os.environ.get("SUDO_USER") if os.geteuid() == 0 else None)
+    try:
+        if name is None or name.isdecimal():
+            return pwd.getpwuid(int(name or os.getuid()))
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError, OverflowError):
+        raise SettingsError(f"there is no user {name or os.getuid()!r} to run as") from None
+
+
+def login(owner: pwd.struct_passwd) -> str:
+    """For User=, where anything but a plain name would need escaping."""
+    return owner.pw_name if re.fullmatch(r"[A-Za-z_][\w.-]*", owner.pw_name) else str(owner.pw_uid)
+
+
+def install(
+    service: Service, values: Mapping[str, object], owner: pwd.struct_passwd | None
+) -> None:
+    """Write, enable and start. `owner` is whom a system unit runs as."""
+    _check_permitted(service)
+    for path in (service.unit_path, service.config_path):
+        if os.path.lexists(path) and not _is_ours(path):
+            raise SettingsError(f"{path} was not written by keep-gpu; move it, or give a --name")
+    if owner and service.unit_path.exists():
+        present = re.search(r"^User=(.*)$", service.unit_path.read_text(), re.MULTILINE)
+        if present and present[1] != login(owner):
+            raise SettingsError(f"{service.unit_name} is {present[1]}'s; give yours a --name")
+    _systemctl(service, "show", "--property=Version", failure=UnavailableError)
+    if service.system and Path(sys.executable).is_relative_to("/tmp"):
+        log.warning("%s is under /tmp, which the service will not see", sys.executable)
+    # A notify command may hold a secret, so the config is its owner's alone.
+    _write(service.config_path, config_text(values), 0o600, owner)
+    _write(service.unit_path, unit_text(service, login(owner) if owner else None), 0o644)
+    _systemctl(service, "daemon-reload")
+    _systemctl(service, "enable", service.unit_name)
+    try:
+        _systemctl(service, "restart", service.unit_name)
+    except KeepGPUError:
+        scope = "" if service.system else " --user"
+        raise KeepGPUError(
+            f"{service.unit_name} is installed but has not started; "
+            f"`journalctl{scope} -u {service.unit_name}` says why"
+        ) from None
+
+
+def uninstall(service: Service) -> list[Path]:
+    """Stop the service, and return the files that were removed."""
+    _check_permitted(service)
+    present = [path for path in (service.unit_path, service.config_path) if os.path.lexists(path)]
+    ours = [path for path in present if _is_ours(path)]
+    if not ours:
+        why = "was not written by keep-gpu" if present else "does not exist"
+        raise SettingsError(f"nothing to uninstall: {(present or [service.unit_path])[0]} {why}")
+    if service.unit_path in ours:
+        _systemctl(service, "disable", "--now", service.unit_name)
+        with suppress(KeepGPUError):  # it refuses if the unit had not failed
+            _systemctl(service, "reset-failed", service.unit_name)
+    for path in present:
+        if path in ours:
+            with _file_errors(path):
+                path.unlink()
+        else:
+            log.warning("left %s, which was not written by keep-gpu", path)
+    with suppress(OSError):
+        service.config_path.parent.rmdir()
+    _systemctl(service, "daemon-reload")
+    return ours
+
+
+def lingers() -> bool:
+    """Whether this user's services run at boot and after logout."""
+    return Path("/var/lib/systemd/linger", user_name(os.getuid())).exists()
+
+
+def _check_permitted(service: Service) -> None:
+    if service.system and os.geteuid() != 0:
+        raise NotPermittedError("a system service needs root; use sudo, or --user")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and MARK.encode() in path.read_bytes()[:200]
+    except OSError:
+        return False
+
+
+@contextmanager
+def _file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = NotPermittedError if isinstance(error, PermissionError) else KeepGPUError
+        raise kind(f"cannot change {path}: {error.strerror}") from None
+
+
+def _write(path: Path, text: str, mode: int, owner: pwd.struct_passwd | None = None) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with _file_errors(path):
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
+            path.parent.chmod(0o755)  # whatever the umask, the service's user must get in
+        try:
+            with open(draft, "x", encoding="utf-8") as file:
+                os.fchmod(file.fileno(), mode)
+                if owner:
+                    os.fchown(file.fileno(), owner.pw_uid, owner.pw_gid)
+                file.write(text)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _systemctl(service: Service, *words: str, failure: type[KeepGPUError] = KeepGPUError) -> None:
+    command = ["systemctl", "--system" if service.system else "--user", *words]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise UnavailableError(f"cannot run systemctl: {error.strerror}") from None
+    if done.returncode:
+        said = done.stderr.strip().partition("\n")[0]
+        raise failure(f"`{' '.join(command)}` failed: {said}")

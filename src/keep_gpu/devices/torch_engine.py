@@ -1,5 +1,6 @@
 """The torch engine, for ROCm and as NVIDIA's fallback. Importing this module loads torch."""
 
+import ctypes
 import math
 import os
 import time
@@ -109,10 +110,19 @@ class TorchEngine(Engine):
 
     def free(self) -> None:
         if self._reserved:
+            self._give_back(self._reserved)
+            self._reserved = None
+
+    def _give_back(self, memory: _Memory) -> None:
+        try:
+            self.free_bytes()
             with _translated():
                 self._finish()  # sleeps, where the free itself would spin
-                self._reserved.free()
-            self._reserved = None
+                memory.free()
+        except DeviceError:
+            # On a lost GPU, a pool's destructor aborts the whole process. So it must never run.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            raise
 
     def work(self, seconds: float) -> float:
         with _translated():
@@ -153,6 +163,4 @@ class TorchEngine(Engine):
 
     def close(self) -> None:
         self.free()
-        with _translated():
-            self._finish()
-            self._scratch.free()
+        self._give_back(self._scratch)

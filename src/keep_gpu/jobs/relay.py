@@ -18,6 +18,11 @@ _STDERR = 2
 _CHUNK_BYTES = 64 * 1024
 _LINGER_SECONDS = 0.2  # for a `tee` of the job's, which ends just after it
 
+# Should we be killed, or the job leave something running, its stderr must still have a reader,
+# or it would die of SIGPIPE. This waits for its stdin to close, then copies the descriptor that
+# it was given as stdout.
+_STANDBY = "read _; exec cat <&1 >&2 2>/dev/null"
+
 
 class Relay:
     """Give `job_end` to the job. It is a terminal if our stderr is, so that the job acts alike."""
@@ -34,6 +39,10 @@ class Relay:
         self._job_ended, self._end = os.pipe()
         self._still_open = True
         self._thread = threading.Thread(target=self._pump, name="keep-gpu-relay", daemon=True)
+        self._standby = subprocess.Popen(
+            _STANDBY, shell=True, stdin=subprocess.PIPE, stdout=self._source, start_new_session=True
+        )
+        self.helper_pid = self._standby.pid
         self.ends_in_newline = True
 
     def start(self) -> None:
@@ -78,15 +87,15 @@ class Relay:
         _write(chunk)
         return len(chunk)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """After the job's end, pass on what is left."""
+        if self._thread.ident is None:  # the job never started
+            self.start()
         os.write(self._end, b"x")
         self._thread.join()
-        if self._still_open:  # without a reader, what the job left running would die of SIGPIPE
-            with suppress(OSError):
-                subprocess.Popen(
-                    ["cat"], stdin=self._source, stdout=_STDERR, stderr=subprocess.DEVNULL
-                )
+        if not self._still_open:
+            self._standby.kill()
+            self._standby.wait()
 
 
 def _write(data: bytes) -> None:

@@ -83,10 +83,12 @@ class Run:
             try:
                 lent = lender.lend(self._pause)
                 handover = Handover(lender, lent, bool(self._job.settings.target_utilization))
-                with closing(JobProcess(lender.helpers)) as process:
+                self._relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
+                helpers = {relay.helper_pid, *lender.helpers.copy()}
+                with closing(relay), closing(JobProcess(helpers)) as process:
                     self._pause(0)
                     report.waited_seconds = round(time.monotonic() - began, 3)
-                    ended_at = self._attend(process, handover)
+                    ended_at = self._attend(process, handover, relay)
             finally:
                 with _best_effort("ending the hand-over"):
                     lender.end()
@@ -121,10 +123,9 @@ class Run:
         if number in CANCELLING or self._stop_asked:
             raise _CancelledError(number if number in CANCELLING else signal.SIGTERM)
 
-    def _attend(self, process: JobProcess, handover: Handover) -> float:
+    def _attend(self, process: JobProcess, handover: Handover, relay: Relay) -> float:
         """Run the job to its end, set the outcome, and return when that was."""
         job, report = self._job, self.report
-        self._relay = relay = Relay(lambda chunk: self._watch.feed(chunk, time.monotonic()))
         env = {**os.environ, **handover.environment(), JOB_MARK: self._mark}
         process.start(job.argv, env, relay.job_end, self._descriptors)
         relay.start()
@@ -182,8 +183,6 @@ class Run:
 
     def _account(self, handover: Handover, ended_at: float) -> None:
         report = self.report
-        if self._relay:
-            self._relay.finish()
         report.simulated = handover.gpus[0].simulated
         report.gpus = handover.reports()
         if report.outcome == "failed" and (refusals := self._watch.verdict(ended_at)):

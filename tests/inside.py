@@ -65,6 +65,8 @@ def _run(module, name, folder, env, values, log):
     except BaseException as error:
         frames = error.__traceback__.tb_next  # this frame has the whole environment in its locals
         shown = traceback.TracebackException(type(error), error, frames, capture_locals=True)
+        for frame in shown.stack:
+            frame.locals = frame.locals if frame.name == name else None
         print("".join(line[:2000] for line in shown.format()), flush=True)
         return 1
     return 0

@@ -152,6 +152,7 @@ class Box:
         machine = None
         if gpus:
             machine = gpusim.Machine.create(folder, gpus, **shape)
+            shutil.copy(gpusim.__file__, folder)  # other users may not reach the checkout
             paths = [machine.env.get("PYTHONPATH"), env.get("PYTHONPATH")]
             env |= machine.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
             for fault in faults:
@@ -181,7 +182,7 @@ class Box:
 
     def job_argv(self, gpu=0, gib=1, duty=0, seconds=170):
         shape = ["--gpu", gpu, "--gib", gib, "--duty", duty, "--seconds", seconds]
-        return [sys.executable, gpusim.__file__, "job", *map(str, shape)]
+        return [sys.executable, self.folder / "gpusim.py", "job", *map(str, shape)]
 
     def job(self, gpu=0, gib=1, duty=0, seconds=170, **options):
         """Start somebody's job, and wait until it has its memory."""

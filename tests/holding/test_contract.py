@@ -1,0 +1,150 @@
+"""What every backend and engine promises, on the simulator and on real hardware alike."""
+
+import dataclasses
+import logging
+import threading
+
+import pytest
+
+from keep_gpu import AllocationError, GlobalGPUController, NeverFitsError, State
+from keep_gpu.box.listing import list_gpus
+from keep_gpu.devices.base import SEED_VALUES
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.settings import HoldSettings
+from tests.inside import inside
+from tests.support import GIB, MIB, until
+
+
+def on(name, options, *marks, **shape):
+    return pytest.param(options, id=name, marks=[pytest.mark.box(**shape), *marks])
+
+
+HARDWARE = [
+    on("hardware-auto", {}, pytest.mark.gpu, gpus=0),
+    on("hardware-torch", {"engine": "torch"}, pytest.mark.gpu, gpus=0),
+]
+PRETEND = on("pretend", {"simulate": 1}, gpus=0)
+everywhere = pytest.mark.parametrize(
+    "options",
+    [
+        PRETEND,
+        on("nvidia-driver", {"engine": "driver"}),
+        on("nvidia-torch", {"engine": "torch"}, torch=True),
+        on("amd", {}, amd=True),
+        *HARDWARE,
+    ],
+)
+
+
+def card(options):
+    return list_gpus(find_backend(options.get("simulate")))[0]
+
+
+def controller(options, vram="1GiB", **more):
+    return GlobalGPUController([0], vram_to_keep=vram, **options, **more)
+
+
+def state(held):
+    return held.status()[0].state
+
+
+@everywhere
+@inside
+def test_holds_the_size_to_within_8_mib_and_gives_it_back(box, options):
+    for size in [1, 3 * MIB, 11 * MIB, GIB + 1, 5 * GIB]:  # the last is past 2**32 elements
+        with controller(options, size, target_utilization=0) as held:
+            free_while_held = card(options).free_bytes
+            assert held.status()[0].held_bytes == size
+            with held.released():
+                assert (state(held), held.status()[0].held_bytes) == (State.YIELDED, 0)
+                assert 0 <= card(options).free_bytes - free_while_held - size <= 8 * MIB
+            assert card(options).free_bytes == free_while_held
+        assert card(options).free_bytes >= free_while_held + size
+
+
+@everywhere
+@inside
+def test_batches_show_as_utilization_and_stop_at_release(box, options):
+    with controller(options, target_utilization=40) as held:
+        until(lambda: state(held) is State.WORKING and 30 <= card(options).utilization <= 50)
+        until(lambda: 35 <= held.status()[0].own_utilization <= 45)
+    until(lambda: card(options).utilization == 0)
+
+
+@everywhere
+@inside
+def test_release_is_idempotent_and_a_controller_can_be_kept_again(box, options):
+    held = controller(options)
+    assert held.release() is False
+    for _ in range(2):
+        held.keep()
+        held.keep()
+        assert state(held).holds_memory
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            held.status()[0].held_bytes = 0
+        assert [held.release(), held.release()] == [True, False]
+        assert (state(held), held.allocation_status()) == (State.RELEASED, None)
+    until(lambda: not [each for each in threading.enumerate() if "keep-gpu" in each.name])
+
+
+@everywhere
+@inside
+def test_retries_are_bounded_and_each_names_its_shortfall(box, options):
+    said = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("keep_gpu").addHandler(handler)
+    with controller(options, "60%"):
+        late = controller(options, "60%", max_allocation_retries=2, interval=0.01)
+        with pytest.raises(AllocationError, match="attempt 3 of 3") as caught:
+            late.keep()
+        total = card(options).total_bytes
+        assert 0.19 * total < caught.value.shortfall_bytes < 0.2 * total + 2 * GIB
+        assert (state(late), late.status()[0].attempts) == (State.FAILED, 3)
+        assert late.allocation_status() is caught.value
+    attempts = [line.split(": ")[2] for line in said if " short " in line]
+    assert attempts == ["attempt 1 of 3", "attempt 2 of 3", "attempt 3 of 3"]
+
+
+@everywhere
+@inside
+def test_a_release_during_retries_is_prompt_and_no_error(box, options):
+    with controller(options, "60%"):
+        late = controller(options, "60%", interval=3600)
+        late.keep(block=False)
+        until(lambda: late.status()[0].attempts)
+        assert (state(late), late.status()[0].held_bytes) == (State.ALLOCATING, 0)
+        assert late.release()
+        assert (state(late), late.allocation_status()) == (State.RELEASED, None)
+
+
+@everywhere
+@inside
+def test_a_size_beyond_the_card_fails_at_once(box, options):
+    with pytest.raises(NeverFitsError, match="can never fit"):
+        controller(options, "4TiB", interval=3600).keep()
+
+
+@everywhere
+@inside
+def test_memory_that_is_gone_after_a_released_block_is_taken_back_later(box, options):
+    rival = controller(options, "60%")
+    with controller(options, "60%", interval=0.05, max_allocation_retries=0) as held:
+        with held.released():
+            rival.keep()
+        assert state(held) is State.YIELDED
+        assert held.allocation_status().shortfall_bytes > 0
+        rival.release()
+        until(lambda: state(held).holds_memory)
+        assert held.allocation_status() is None
+
+
+@pytest.mark.parametrize("options", [PRETEND, *HARDWARE])  # gpusim's kernels compute nothing
+@inside
+def test_a_batch_computes_relu(box, options):
+    backend = find_backend(options.get("simulate"))
+    engine = backend.open_engine(backend.gpus()[0], HoldSettings.parse(options))
+    assert engine.values() == SEED_VALUES
+    assert 0.005 < engine.work(0.01) < 0.02
+    assert engine.values() == [0.0] * 17 + list(range(1, 16))
+    engine.close()

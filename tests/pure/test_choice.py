@@ -1,0 +1,80 @@
+import pytest
+
+from keep_gpu.box.choice import Request, choose, sight, wants
+from keep_gpu.box.occupancy import Card, Occupant, Rules, judge
+from keep_gpu.devices.base import GPU, GPUProcess, Reading
+from keep_gpu.units import Size
+from tests.support import GIB
+
+ME = {"uid": 1, "pid": 10}
+ALICES_JOB = Occupant(4711, 2, "alice", 61 * GIB, 3 * 3600)
+
+
+def card(index=0, used=0, processes=(), claims=(), **reading):
+    reading = {"utilization": 0, "free_bytes": (80 - used) * GIB, "processes": ()} | reading
+    gpu = GPU(index, f"GPU-{index}", "card", 80 * GIB)
+    return Card(gpu, Reading(**reading), tuple(processes), tuple(claims))
+
+
+def look(request, cards, now=0, before=None):
+    lasts = before or [None] * len(cards)
+    return [sight(request, each, last, now) for each, last in zip(cards, lasts, strict=True)]
+
+
+def chosen(request, sightings, ahead=(), now=0):
+    return [gpu.index for gpu in choose(request, sightings, ahead, now).gpus]
+
+
+def test_a_waiter_says_why():
+    request = Request(Rules(**ME, own_jobs=False, size=Size("bytes", 19.5 * GIB)), need=2)
+    cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [Occupant(5, 1)])]
+    assert choose(request, look(request, cards), [{"GPU-0"}, {"GPU-9"}], 0).reason == (
+        "need 2, 1 free; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; GPU 2: 6 GiB short; "
+        "1 request ahead"
+    )
+
+
+@pytest.mark.parametrize(
+    ("reading", "in_use"),
+    [
+        ({"used": 2}, True),
+        ({"used": 2, "graphics": (GPUProcess(3, 2 * GIB),), "utilization": 40}, False),
+        ({"used": 2, "graphics": (GPUProcess(3, None),)}, False),
+        ({"utilization": 90}, False),  # the list and the memory say that it has just ended
+    ],
+)
+def test_use_that_no_process_explains(reading, in_use):
+    assert bool(judge(card(**reading), Rules(**ME)).obstacle) == in_use
+    named = judge(card(**reading), Rules(**ME, unknown_use=False))
+    assert (named.obstacle, bool(named.warning)) == (None, in_use)
+
+
+def test_without_a_process_list_utilization_counts():
+    unlisted = Card(card().gpu, Reading(utilization=90, free_bytes=80 * GIB))
+    assert "90% busy" in judge(unlisted, Rules(**ME)).obstacle
+
+
+def test_the_emptiest_are_taken_first():
+    request = Request(Rules(**ME, share=True), need=2, emptiest_first=True)
+    assert chosen(request, look(request, [card(0, 30), card(1, 10), card(2, 20)])) == [1, 2]
+
+
+def test_a_gap_between_two_runs_is_not_taken_for_free():
+    request, seen = Request(Rules(**ME), need=1, settle_seconds=5), None
+    busy, empty = [card(0, 61, [ALICES_JOB])], [card()]
+    for now, cards in [(0, busy), (1, empty), (5, empty), (5.5, busy), (6, empty), (10.9, empty)]:
+        seen = look(request, cards, now, seen)
+        assert chosen(request, seen, now=now) == []
+    assert chosen(request, look(request, empty, 11, seen), now=11) == [0]
+    assert chosen(request, look(request, empty)) == [0]
+    assert chosen(request, look(request, [card(utilization=80)])) == []
+
+
+def test_a_large_request_keeps_a_free_gpu_for_ten_minutes_at_most():
+    large, small = Request(Rules(**ME), need=2), Request(Rules(**ME), need=1)
+    cards = [card(0, 61, [ALICES_JOB]), card(1)]
+    assert wants(look(large, cards), 600) == ["GPU-0", "GPU-1"]
+    assert wants(look(large, cards), 601) == ["GPU-0"]
+    # A later waiter also keeps the time itself, whatever the earlier one says.
+    assert chosen(small, look(small, cards), [{"GPU-1"}], now=600) == []
+    assert chosen(small, look(small, cards), [{"GPU-1"}], now=601) == [1]

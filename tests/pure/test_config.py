@@ -1,0 +1,79 @@
+import pytest
+
+from keep_gpu import SettingsError, config
+from tests.support import GIB
+
+PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = true\nnote = "é"\n'
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    for option in config.OPTIONS:
+        for variable in option.variables:
+            monkeypatch.delenv(variable, raising=False)
+
+    def read(data, **flags):
+        (tmp_path / "hold.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return config.settings_from(config.gather(flags, tmp_path / "hold.toml"))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN,
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("busy-threshold", "busy_threshold"),
+        PLAIN.replace("busy-threshold = 40", 'util-threshold = "40%"'),
+        PLAIN.replace('"0,1"', "[0, 1]"),
+        PLAIN.replace('"0,1"', '["0", "1"]'),
+        PLAIN.replace('"2h"', "02:00:00"),
+        PLAIN.replace('"20GiB"', str(20 * GIB)),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(read, data):
+    settings = read(data)
+    assert (settings.gpu_ids, settings.vram_to_keep.amount) == ((0, 1), 20 * GIB)
+    assert (settings.busy_threshold, settings.duration) == (40, 7200)
+    assert (settings.wait, settings.note) == (True, "é")
+
+
+def test_flags_beat_variables_which_beat_the_file(read, monkeypatch):
+    monkeypatch.setenv("KEEP_GPU_BUSY_THRESHOLD", "50")
+    monkeypatch.setenv("KEEP_GPU_GPUS", "3")
+    settings = read(PLAIN, gpus="all", wait=False)
+    assert (settings.gpu_ids, settings.wait) == (None, False)
+    assert (settings.busy_threshold, settings.duration) == (50, 7200)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("busy_treshold = 1", "unknown key 'busy_treshold'; did you mean 'busy-threshold'?"),
+        ('vram_to_keep = "1GiB"', "did you mean 'vram'?"),
+        ("vram = 20", "vram: '20' is ambiguous"),
+        ("for = 2", "for: '2' is ambiguous"),
+        ('engine = "toch"', "did you mean 'torch'?"),
+        ("name = [1]", "name: [1] is not a name"),
+        ("vram = 20GiB", "not valid TOML"),
+        ("[hold]\ncount = 1", "under no heading"),
+        ("max_retries = 1\nmax-retries = 2", "set twice"),
+        (b'note = "\xe9"', "save it as UTF-8"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_cause(read, data, words):
+    with pytest.raises(SettingsError, match=r"hold\.toml") as caught:
+        read(data)
+    assert words in str(caught.value)
+
+
+def test_a_bad_or_mistyped_variable_is_named(read, monkeypatch, caplog):
+    monkeypatch.setenv("KEEP_GPU_VRM", "1GiB")
+    read("")
+    assert "did you mean 'KEEP_GPU_VRAM'" in caplog.text
+    monkeypatch.setenv("KEEP_GPU_VRAM", "lots")
+    with pytest.raises(SettingsError, match=r"^KEEP_GPU_VRAM: 'lots'"):
+        read("")

@@ -1,0 +1,126 @@
+import os
+import pwd
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from keep_gpu import State
+from keep_gpu.service.supervisor import all_stuck
+from tests.service.manager import NOBODY, Manager, need_analyze
+from tests.support import GIB, holds_about, until
+
+
+@pytest.fixture
+def start_manager(box):
+    managers = []
+
+    def start(system):
+        managers.append(Manager(box, system))
+        return managers[-1]
+
+    yield start
+    for manager in managers:
+        manager.close()
+
+
+def test_a_system_service_from_install_to_uninstall(box, start_manager):
+    systemd, nobody = start_manager(system=True), pwd.getpwuid(NOBODY).pw_name
+    note = 'a "quoted" 100% $HOME\\ note\n'
+    options = ["--gpus", "1", "--vram", "20GiB", "--note", note]
+    systemd.keep_gpu("service", "install", *options, env={"SUDO_USER": nobody})
+    assert holds_about(box.used()[1], 20 * GIB)
+    assert systemd.show("UnitFileState") == "enabled"
+    assert systemd.show("StatusText") == "GPU 1 working, 20 GiB held"
+    (hold,) = systemd.keep_gpu("status", "--json").json["holds"]
+    assert (hold["name"], hold["user"], hold["note"]) == ("service", nobody, note)
+    assert f"is {nobody}'s" in systemd.keep_gpu("service", "install", "--gpus", "0", expect=2).err
+
+    pinged = systemd.show("WatchdogTimestampMonotonic")
+    until(lambda: systemd.show("WatchdogTimestampMonotonic") != pinged)
+    systemd.systemctl("kill", "--signal=STOP", "keep-gpu")
+    until(lambda: (systemd.show("NRestarts"), systemd.show("SubState")) == ("1", "running"))
+
+    config = systemd.path("/etc/keep-gpu/service.toml")
+    config.write_text(config.read_text().replace("20GiB", "30GiB"))
+    systemd.systemctl("restart", "keep-gpu")
+    assert holds_about(box.used()[1], 30 * GIB)
+
+    systemd.keep_gpu("stop", "service")
+    until(lambda: systemd.show("SubState") == "dead")
+    assert (systemd.show("Result"), box.used()) == ("success", [0, 0])
+
+    good = config.read_text()
+    for bad in (good + "vrm = 1\n", good.replace("30GiB", "300GiB")):
+        config.write_text(bad)
+        systemd.systemctl("start", "keep-gpu", expect=1)
+        assert (systemd.show("SubState"), systemd.show("ExecMainStatus")) == ("failed", "2")
+
+    systemd.keep_gpu("service", "uninstall")
+    assert not config.parent.exists()
+    assert not list(systemd.path("/etc/systemd/system").rglob("keep-gpu*"))
+
+
+def test_a_user_service_waits_for_a_late_driver_and_an_occupied_gpu(box, start_manager):
+    systemd, unit = start_manager(system=False), r"keep-gpu-a\x40b.service"
+    occupant = systemd.keep_gpu(
+        "start", "--gpus", "0", env={"XDG_STATE_HOME": "/run/u"}
+    ).out.strip()
+    options = ["--name", "a@b", "--gpus", "0", "--settle", "0.1", "--for", "1s"]
+    assert "Lingering is off" in systemd.keep_gpu("service", "install", *options).err
+    assert systemd.show("StatusText", unit).startswith("waiting: need 1, 0 free; GPU 0: ")
+
+    (box.folder / "environment").write_text("GPUSIM_STATE=/absent\n")
+    systemd.systemctl("restart", unit, expect=1)
+    until(lambda: int(systemd.show("NRestarts", unit)) > 6)  # past the usual start limit
+    (box.folder / "environment").unlink()
+    systemd.keep_gpu("stop", occupant)
+    until(lambda: systemd.show("SubState", unit) == "dead")
+    assert systemd.show("Result", unit) == "success"
+    assert "released: its time is up" in (box.folder / "service.log").read_text()
+
+
+@pytest.mark.box(gpus=0)
+@pytest.mark.parametrize("scope", ["--system", "--user"])
+def test_the_printed_unit_verifies_whatever_its_paths_hold(box, scope):
+    need_analyze()
+    odd = {"XDG_CONFIG_HOME": str(box.folder / 'a b%h$X"\n'), "CUDA_VISIBLE_DEVICES": "0, 1%"}
+    unit = box.folder / "keep-gpu.service"
+    unit.write_text(box.run("service", "print", scope, env=odd).out)
+    verify = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+    done = subprocess.run(verify, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert 'Environment="CUDA_VISIBLE_DEVICES=0, 1%%"' in unit.read_text()
+    assert ("ProtectSystem=strict" in unit.read_text()) == (scope == "--system")
+    assert (r'/a b%%h$$X\x22\x0a/keep-gpu/service.toml"' in unit.read_text()) == (scope == "--user")
+    assert not os.path.exists(odd["XDG_CONFIG_HOME"])
+
+
+@pytest.mark.parametrize("theirs", ["systemd/user/keep-gpu.service", "keep-gpu/service.toml"])
+def test_a_file_that_install_did_not_write_is_left_alone(box, theirs):
+    path, env = box.folder / "config" / theirs, {"XDG_CONFIG_HOME": str(box.folder / "config")}
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    for words in (["install", "--gpus", "0"], ["uninstall"]):
+        assert (
+            "not written by keep-gpu" in box.run("service", *words, "--user", env=env, expect=2).err
+        )
+    assert [each.read_text() for each in (box.folder / "config").rglob("*.*")] == ["mine"]
+
+
+def test_install_never_takes_a_whole_machine_by_accident(box):
+    env = {"XDG_CONFIG_HOME": str(box.folder / "config")}
+    assert "--gpus or --count" in box.run("service", "install", "--user", env=env, expect=2).err
+    assert (
+        "no GPU 7" in box.run("service", "install", "--user", "--gpus", "7", env=env, expect=2).err
+    )
+    assert not (box.folder / "config").exists()
+
+
+def test_the_watchdog_starves_only_when_every_controller_is_stuck():
+    def station(due, state=State.WORKING):
+        return SimpleNamespace(due=due, status=SimpleNamespace(state=state))
+
+    assert not all_stuck([], overdue_before=50)
+    assert not all_stuck([station(10), station(90)], overdue_before=50)
+    assert all_stuck([station(10), station(90, State.FAILED)], overdue_before=50)

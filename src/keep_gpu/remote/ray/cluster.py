@@ -1,0 +1,196 @@
+"""What we keep in Ray and read from it: nodes, named actors, placement groups and notes.
+
+For a hold NAME these are the keeper `NAME`, other actors and notes under `NAME/`, and the group
+`keep-gpu/NAME`. A hold's name has no slash, so they cannot collide.
+"""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node  # nothing public tells this
+from ray.exceptions import RayError
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from keep_gpu.errors import KeepGPUError, UnavailableError
+from keep_gpu.remote.ray.fit import Node, Resources
+from keep_gpu.remote.ray.request import Shape
+
+NAMESPACE = "keep-gpu"
+
+Actor = Any  # a handle, whose methods Ray makes at run time
+
+_GROUP_PREFIX = f"{NAMESPACE}/"  # Ray lists the groups of all namespaces, and does not say which
+_HEAD = "node:__internal_head__"
+
+# Nodes
+
+
+def _living() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
+def node_names() -> dict[str, str]:
+    """By id: the name given to `ray start` or else the host's, with the id added to tell twins."""
+    names = {
+        node["NodeID"]: node["NodeManagerHostname"]
+        if node["NodeName"] == node["NodeManagerAddress"]
+        else node["NodeName"]
+        for node in _living()
+    }
+    uses = Counter(names.values())
+    return {key: f"{name}/{key[:6]}" if uses[name] > 1 else name for key, name in names.items()}
+
+
+def nodes() -> list[Node]:
+    names = node_names()
+    free = available_resources_per_node()  # type: ignore[no-untyped-call]
+    return [
+        Node(names[key], _resources(node["Resources"]), _resources(free.get(key, {})))
+        for node in _living()
+        if (key := node["NodeID"]) in names
+    ]
+
+
+def _resources(amounts: dict[str, float]) -> Resources:
+    return Resources(amounts.get("GPU", 0), amounts.get("CPU", 0))  # zero is left out
+
+
+def head_id() -> str:
+    heads = [node["NodeID"] for node in _living() if _HEAD in node["Resources"]]
+    return str(heads[0] if heads else ray.get_runtime_context().get_node_id())
+
+
+# Actors
+
+
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    return ray.remote(kind)  # each call would upload the class again
+
+
+def start_actor(kind: type, name: str, *arguments: object, **options: Any) -> Actor:
+    """Raises `ValueError` if the name is taken."""
+    named = _actor_class(kind).options(name=name, namespace=NAMESPACE, num_cpus=0, **options)
+    return named.remote(*arguments)
+
+
+def on_head() -> dict[str, Any]:
+    """Options for an actor that must outlast any worker node, and takes no resources."""
+    affinity = NodeAffinitySchedulingStrategy(head_id(), soft=True)
+    return {"scheduling_strategy": affinity, "max_restarts": -1}
+
+
+def in_bundle(group: PlacementGroup, bundle: int) -> dict[str, Any]:
+    """Options that pin. Unpinned, a CPU-only actor can take the CPU that a GPU's actor needs."""
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
+
+
+def actor_names() -> set[str]:
+    listed: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    return {actor["name"] for actor in listed if actor["namespace"] == NAMESPACE}
+
+
+def find_actor(name: str) -> Actor | None:
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def why_dead(error: RayError, role: str) -> KeepGPUError:
+    """Ray reports a failed import as pages of text, which end with the cause."""
+    lines = str(error).strip().splitlines()
+    failed_imports = [line for line in lines if line.startswith(("ModuleNotFound", "ImportError"))]
+    if not failed_imports:
+        return KeepGPUError(f"the hold's {role} died: {lines[-1].strip()}")
+    return UnavailableError(
+        f"keep-gpu is not installed there, or is another version ({failed_imports[-1]}); "
+        "install it in the Python that runs Ray on that node"
+    )
+
+
+class _Lease:
+    """Only ever exists."""
+
+
+@contextmanager
+def lease(hold: str) -> Iterator[str]:
+    """A name that is in `actor_names()` until the block ends or this process dies.
+
+    Ray ends an actor with its owner, so this needs no heartbeat, which a busy program could miss.
+    """
+    name = f"{hold}/lease/{os.urandom(4).hex()}"
+    actor = start_actor(_Lease, name, **on_head())
+    try:
+        yield name
+    finally:
+        if ray.is_initialized():
+            ray.kill(actor)
+
+
+# Placement groups
+
+
+def create_group(hold: str, shape: Shape) -> PlacementGroup:
+    strategy = shape.strategy.upper().replace("-", "_")
+    group: PlacementGroup = ray.util.placement_group(
+        shape.bundles, strategy, name=_GROUP_PREFIX + hold, lifetime="detached"
+    )
+    return group
+
+
+def groups() -> dict[str, PlacementGroup]:
+    """By the name of the hold. Unlike Ray's lookup by name, this works from any namespace."""
+    return {
+        group["name"].removeprefix(_GROUP_PREFIX): PlacementGroup(
+            ray.PlacementGroupID(bytes.fromhex(key))
+        )
+        for key, group in ray.util.placement_group_table().items()
+        if group["name"].startswith(_GROUP_PREFIX) and group["state"] != "REMOVED"
+    }
+
+
+def placement(group: PlacementGroup) -> tuple[str, dict[int, str]]:
+    """Ray's state of the group, and the node id of each bundle, which is empty if it has none."""
+    table = ray.util.placement_group_table(group)
+    return table.get("state", "REMOVED"), table.get("bundles_to_node_id", {})
+
+
+# Notes, which outlive an actor's process
+
+
+def write_note(name: str, text: str) -> None:
+    internal_kv._internal_kv_put(name, text, namespace=NAMESPACE)
+
+
+def read_note(name: str) -> bytes | None:
+    note: bytes | None = internal_kv._internal_kv_get(name, namespace=NAMESPACE)
+    return note
+
+
+# Whole holds
+
+
+def hold_names() -> list[str]:
+    """Also of holds whose keeper was killed, so that they can be seen and stopped."""
+    return sorted({name for name in actor_names() if "/" not in name} | groups().keys())
+
+
+def clear(hold: str) -> None:
+    """Remove a hold's holders, its group with whatever runs in it, and its notes."""
+    for name in actor_names():
+        if name.startswith(f"{hold}/holder/") and (holder := find_actor(name)):
+            ray.kill(holder)
+    if group := groups().get(hold):
+        ray.util.remove_placement_group(group)
+    internal_kv._internal_kv_del(f"{hold}/", del_by_prefix=True, namespace=NAMESPACE)

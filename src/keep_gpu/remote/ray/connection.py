@@ -1,0 +1,79 @@
+"""Join a running cluster, or say within seconds why not. Ray itself would retry for minutes."""
+
+import logging
+import os
+import socket
+from typing import Any
+
+import ray
+from ray._private.services import canonicalize_bootstrap_address
+from ray.exceptions import AuthenticationError
+
+from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.remote.ray.cluster import NAMESPACE
+from keep_gpu.text import first_line
+
+_KNOCK_SECONDS = 4
+_ADVICE = "give the head's HOST:PORT with --address or RAY_ADDRESS"
+
+# The head speaks gRPC, so it answers HTTP/2's greeting with a frame of type SETTINGS.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_SETTINGS_FRAME = b"\x04"
+
+
+def connect(address: str | None, *, dedicated: bool = False) -> None:
+    """Never starts a cluster. `dedicated`: this process runs no Ray work of its own."""
+    if ray.is_initialized():
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    if address == "auto":
+        address = _discover()
+    _knock(address)
+    quiet: dict[str, Any] = {
+        "namespace": NAMESPACE,
+        "log_to_driver": False,
+        "logging_level": logging.ERROR,
+    }
+    try:
+        ray.init(address, **(quiet if dedicated else {}))
+    except AuthenticationError:
+        raise NotPermittedError(
+            f"the Ray cluster at {address} wants its token; put it in ~/.ray/auth_token or "
+            "RAY_AUTH_TOKEN, and set RAY_AUTH_MODE=token"
+        ) from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UnavailableError(
+            f"cannot join the Ray cluster at {address}: {first_line(error)}"
+        ) from error
+
+
+def _discover() -> str:
+    try:
+        return str(canonicalize_bootstrap_address("auto"))
+    except ConnectionError:
+        raise UnavailableError(f"no Ray cluster is running on this machine; {_ADVICE}") from None
+
+
+def _knock(address: str) -> None:
+    try:
+        with socket.create_connection(_split(address), _KNOCK_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+                return
+            head.sendall(_GREETING)
+            with head.makefile("rb") as reply:
+                if reply.read(4)[3:] == _SETTINGS_FRAME:
+                    return
+        cause = "something else listens there"
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    raise UnavailableError(f"no Ray cluster answers at {address}: {cause}; {_ADVICE}")
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise SettingsError(
+            f"{address!r} is not the address of a Ray head; write it like head-node:6379, and "
+            "run keep-gpu on one of the cluster's nodes"
+        )
+    return host.strip("[]"), int(port)

@@ -1,0 +1,126 @@
+"""Whether a hold fits a cluster, and if not, why. Pure: the nodes are given.
+
+Ray's own verdict is no use here: it says the same of three GPUs asked of two as of two busy ones.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from keep_gpu.remote.ray.request import Shape
+from keep_gpu.text import plural
+
+_MOST_NODES_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Resources:
+    gpus: float = 0
+    cpus: float = 0
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    total: Resources
+    free: Resources
+
+
+class Verdict(Enum):
+    FITS = "fits"
+    BUSY = "busy"  # too little is free
+    SPLIT = "split"  # enough is free, in the wrong places
+    NEVER = "never"  # not even if the cluster were idle
+
+
+@dataclass(frozen=True)
+class Fit:
+    verdict: Verdict
+    reason: str
+
+
+def fit(shape: Shape, nodes: Sequence[Node]) -> Fit:
+    totals, free = [node.total for node in nodes], [node.free for node in nodes]
+    if problem := _shortage(shape, totals, "in the cluster") or _misplacement(shape, totals):
+        return Fit(Verdict.NEVER, f"it can never fit this cluster: {problem} ({_sizes(nodes)})")
+    if problem := _shortage(shape, free, "free"):
+        busy = "GPUs" if _sum(free).gpus < shape.gpus else "CPUs"
+        return Fit(Verdict.BUSY, f"the {busy} are busy: {problem} ({_vacancies(nodes)})")
+    if problem := _misplacement(shape, free):
+        return Fit(
+            Verdict.SPLIT,
+            f"enough is free in total, but split across nodes: {problem} ({_vacancies(nodes)})",
+        )
+    return Fit(Verdict.FITS, f"it fits, but Ray has not placed it yet ({_vacancies(nodes)})")
+
+
+def _sum(nodes: Sequence[Resources]) -> Resources:
+    """A bundle takes whole GPUs and CPUs, so what fractional tasks leave over does not add up."""
+    return Resources(sum(int(node.gpus) for node in nodes), sum(int(node.cpus) for node in nodes))
+
+
+def _shortage(shape: Shape, nodes: Sequence[Resources], where: str) -> str | None:
+    there = _sum(nodes)
+    if there.gpus < shape.gpus:
+        return f"{plural(shape.gpus, 'GPU')} needed, {there.gpus:g} {where}"
+    if there.cpus < shape.cpus:
+        return f"{plural(shape.cpus, 'CPU')} needed, {there.cpus:g} {where}"
+    return None
+
+
+def _misplacement(shape: Shape, nodes: Sequence[Resources]) -> str | None:
+    """Why the bundles cannot be laid out, given that the sums suffice.
+
+    Counting is exact: the GPU bundles are all alike, and any CPU left over takes a CPU bundle.
+    """
+    if shape.strategy == "strict-pack":
+        if any(node.gpus >= shape.gpus and node.cpus >= shape.cpus for node in nodes):
+            return None
+        return f"strict-pack needs {_amounts(Resources(shape.gpus, shape.cpus))} on one node"
+    room = [_room_for_gpu_bundles(shape, node) for node in nodes]
+    if sum(room) < shape.gpus:
+        return (
+            f"each GPU needs {plural(shape.cpus_per_gpu, 'CPU')} on its own node, "
+            f"which leaves room for {sum(room)} of {shape.gpus}"
+        )
+    if shape.strategy == "strict-spread":
+        if (hosts := sum(map(bool, room))) < shape.gpus:
+            return f"strict-spread needs {shape.gpus} nodes with room for a GPU, and finds {hosts}"
+        usable = sum(bool(fits) or node.cpus >= 1 for fits, node in zip(room, nodes, strict=True))
+        if usable < (bundles := len(shape.bundles)):
+            return f"strict-spread needs a node for each of {bundles} bundles, and finds {usable}"
+    return None
+
+
+def _room_for_gpu_bundles(shape: Shape, node: Resources) -> int:
+    return int(min(node.gpus, node.cpus / shape.cpus_per_gpu) if shape.cpus_per_gpu else node.gpus)
+
+
+def _amounts(resources: Resources) -> str:
+    return f"{plural(int(resources.gpus), 'GPU')} and {plural(int(resources.cpus), 'CPU')}"
+
+
+def _sizes(nodes: Sequence[Node]) -> str:
+    return _listing([f"{node.name} has {_amounts(node.total)}" for node in _of_note(nodes)])
+
+
+def _vacancies(nodes: Sequence[Node]) -> str:
+    return _listing(
+        [
+            f"{node.name} has {node.free.gpus:g}/{node.total.gpus:g} GPUs "
+            f"and {node.free.cpus:g}/{node.total.cpus:g} CPUs free"
+            for node in _of_note(nodes)
+        ]
+    )
+
+
+def _of_note(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that offer anything, with those nearest to helping first."""
+    offering = [node for node in nodes if node.total != Resources()]
+    return sorted(offering, key=lambda node: (-node.free.gpus, -node.total.gpus, node.name))
+
+
+def _listing(lines: list[str]) -> str:
+    if (more := len(lines) - _MOST_NODES_NAMED) > 0:
+        lines = [*lines[:_MOST_NODES_NAMED], f"and {more} more"]
+    return "; ".join(lines) or "no node has a GPU or a CPU"

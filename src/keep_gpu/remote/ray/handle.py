@@ -1,0 +1,152 @@
+"""A hold that exists, from outside: look at it, borrow it, stop it."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
+from keep_gpu.processes import user_name
+from keep_gpu.remote.ray import cluster
+from keep_gpu.remote.ray.connection import connect
+from keep_gpu.remote.ray.keeper import EndedError
+from keep_gpu.remote.ray.records import RayHoldStatus, Slot
+from keep_gpu.text import did_you_mean, first_line, printable
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+
+_STATUS_SECONDS = 15
+_ORDER_SECONDS = 30
+_RETURN_SECONDS = 20
+_RETIRE_SECONDS = 2
+
+
+class RayHold:
+    """One hold on the cluster, and never a later one of the same name. Get it from `attach`."""
+
+    def __init__(self, name: str, keeper: cluster.Actor | None) -> None:
+        self.name = name
+        self._keeper = keeper
+
+    def status(self) -> RayHoldStatus:
+        """A fresh snapshot. Raises `NotObtainedError` once the hold has ended."""
+        try:
+            status: RayHoldStatus = self._ask("status", timeout=_STATUS_SECONDS)
+        except _NoAnswerError as error:
+            return RayHoldStatus(name=self.name, state="unresponsive", reason=str(error))
+        return status
+
+    @contextmanager
+    def lend(self) -> Iterator[list[Slot]]:
+        """Free the memory for a block, keep the reservation, and give one slot for each bundle.
+
+        The holders return when the block ends, or this process does. Raises `NotObtainedError`
+        if the hold is pending, is lent already or has lost a node.
+        """
+        borrower = f"{user_name(os.getuid())}'s pid {os.getpid()} on {socket.gethostname()}"
+        with ExitStack() as afterwards, cluster.lease(self.name) as lease:
+            slots = self._ask("lend", lease, borrower)
+            afterwards.callback(self._see_holders_back)
+            try:
+                yield slots
+            except KeyboardInterrupt:
+                afterwards.pop_all()  # the keeper needs no help, so do not keep the user waiting
+                raise
+            finally:
+                if ray.is_initialized():
+                    _retire_idle_workers(slots)
+                else:
+                    afterwards.pop_all()
+
+    def stop(self) -> None:
+        """End the hold, and return once its memory is free. Ends any work in its slots too."""
+        try:
+            self._ask("stop")
+            cleared = True
+        except EndedError:
+            return
+        except _NoAnswerError:
+            cleared = False
+        if self._keeper:
+            ray.kill(self._keeper)
+        if _until(lambda: self.name not in cluster.actor_names(), _STATUS_SECONDS) and not cleared:
+            cluster.clear(self.name)
+
+    def _see_holders_back(self) -> None:
+        with suppress(EndedError):
+            _until(lambda: self.status().state not in ("lent", "allocating"), _RETURN_SECONDS)
+            if (status := self.status()).state != "holding":
+                log.warning("%s is %s: %s", self.name, status.state, printable(status.reason))
+
+    def _ask(self, method: str, *arguments: object, timeout: float = _ORDER_SECONDS) -> Any:
+        try:
+            if self._keeper:
+                return ray.get(getattr(self._keeper, method).remote(*arguments), timeout=timeout)
+        except ActorDiedError:
+            pass
+        except RayTaskError as error:
+            if isinstance(error.cause, KeepGPUError):
+                raise error.cause from None
+            raise _NoAnswerError(f"the keeper of {self.name}: {first_line(error.cause)}") from error
+        except RayError:
+            raise _NoAnswerError(f"the keeper of {self.name} does not answer") from None
+        if self.name in cluster.groups() and self.name not in cluster.actor_names():
+            raise _NoAnswerError(
+                f"the keeper of {self.name} was killed; end it with `keep-gpu ray stop {self.name}`"
+            )
+        raise EndedError(f"{self.name} has ended")
+
+
+class _NoAnswerError(UnavailableError):
+    pass
+
+
+def attach(name: str, address: str | None = None) -> RayHold:
+    """The hold of this name. Raises `SettingsError` if there is none.
+
+    Uses this program's connection to Ray. Without one, it joins the cluster at `address`, else
+    at `RAY_ADDRESS`, else on this machine, and raises `UnavailableError` if that does not answer.
+    """
+    connect(address)
+    if name not in (names := cluster.hold_names()):
+        hint = did_you_mean(name, names) or "; `keep-gpu ray status` lists them"
+        raise SettingsError(f"the cluster has no hold named {name!r}{hint}")
+    return RayHold(name, cluster.find_actor(name))
+
+
+def statuses() -> list[RayHoldStatus]:
+    found = []
+    for name in cluster.hold_names():
+        with suppress(KeepGPUError):  # it has just ended
+            found.append(RayHold(name, cluster.find_actor(name)).status())
+    return found
+
+
+@ray.remote(max_calls=1, max_retries=0)
+def _last_task() -> None:
+    """Ray ends the worker that runs this."""
+
+
+def _retire_idle_workers(slots: list[Slot]) -> None:
+    """Ray keeps the worker of a task that got its GPU from `.options`, and so its GPU memory.
+
+    It gives a slot's next task to the worker that was last in use, so we send one to end it.
+    """
+    if tasks := [_last_task.options(**slot.options).remote() for slot in slots if slot.gpus]:
+        for late in ray.wait(tasks, num_returns=len(tasks), timeout=_RETIRE_SECONDS)[1]:
+            ray.cancel(late)  # the slot is still in use, or had no worker to end
+
+
+def _until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return met

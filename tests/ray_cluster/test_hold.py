@@ -1,0 +1,122 @@
+"""Getting a hold, or nothing at all."""
+
+import signal
+
+import pytest
+
+from tests.support import ALICE, GIB, holds_about
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+def test_a_hold_outlives_its_command_is_listed_and_stops(cluster):
+    note = "for \x1b[31mthe deadline"
+    options = ["--count=2", "--vram=20GiB", "--name=exp", "--for=4h", "--target=0"]
+    assert cluster.ray("hold", *options, "--note", note).out == "exp\n"
+    assert all(holds_about(used, 20 * GIB) for used in cluster.used()[:2])
+
+    (hold,) = cluster.ray("status", "--json").json["holds"]
+    assert (hold["name"], hold["state"], hold["note"]) == ("exp", "holding", note)
+    assert sorted((gpu["node"], gpu["state"], gpu["held_bytes"]) for gpu in hold["gpus"]) == [
+        ("a", "resting", 20 * GIB),
+        ("b", "resting", 20 * GIB),
+    ]
+    table = cluster.ray("status", "exp").out
+    assert "40 GiB on 2 GPUs of 2 nodes" in table
+    assert r"note: for \x1b[31mthe deadline" in table
+
+    on_the_machine = cluster.holds()
+    assert [name.partition("@")[0] for name in on_the_machine] == ["exp", "exp"]
+    assert all(each["note"] == note and each["expires_at"] for each in on_the_machine.values())
+
+    assert "already has a hold named 'exp'" in cluster.ray("hold", "--name=exp", expect=2).err
+    assert "did you mean 'exp'?" in cluster.ray("stop", "expp", expect=2).err
+    assert cluster.console("status('exp')")["state"] == "holding"
+
+    cluster.ray("stop", "exp")
+    assert not any(cluster.used())
+    assert cluster.console("status('exp')") is None
+    cluster.becomes_empty()
+
+
+def test_of_two_rivals_for_a_name_one_wins(cluster):
+    rivals = [cluster.start("ray", "hold", "--name=exp") for _ in range(2)]
+    assert sorted(rival.code for rival in rivals) == [0, 2]
+    assert cluster.console("status('exp')")["state"] == "holding"
+    assert sum(map(bool, cluster.used())) == 1
+
+
+def test_if_one_gpu_is_short_of_memory_none_is_held(cluster):
+    job = cluster.job(gpu=1, gib=70)
+    done = cluster.ray("hold", "--count=2", "--vram=20GiB", "--max-retries=1", expect=75)
+    assert "node b: GPU 1" in done.err
+    assert "short" in done.err
+    assert "--wait" not in done.err  # which would not help here
+    assert cluster.used()[0] == 0
+    job.kill()
+    cluster.becomes_empty()
+
+
+def test_a_gpu_that_another_user_has_outside_ray_is_left_alone(cluster, two_users):
+    cluster.job(gpu=1, user=ALICE)
+    done = cluster.ray("hold", "--count=2", "--wait", expect=75)
+    assert "node b: " in done.err
+    assert "Ray does not know of that work" in done.err
+    assert cluster.used()[0] == 0
+
+
+def test_what_can_never_fit_is_refused_but_may_wait_for_a_new_node(cluster):
+    refusal = cluster.ray("hold", "--count=3", expect=75).err
+    assert "it can never fit this cluster: 3 GPUs needed, 2 in the cluster" in refusal
+    assert cluster.leftovers() == []
+
+    waiter = cluster.start("ray", "hold", "--count=3", "--wait").says("can never fit")
+    assert not any(cluster.used())
+    cluster.add_nodes(c={"gpus": [2, 3], "cpus": 2})
+    assert waiter.code == 0
+    assert sum(holds_about(used, GIB) for used in cluster.used()) == 3
+
+
+def test_busy_gpus_are_refused_or_waited_for(cluster):
+    cluster.console("occupy('a', gpus=1)")
+    busy = (
+        "the GPUs are busy: 2 GPUs needed, 1 free "
+        "(b has 1/1 GPUs and 4/4 CPUs free; a has 0/1 GPUs and 4/4 CPUs free)"
+    )
+    waiter = cluster.start("ray", "hold", "--count=2", "--name=exp", "--wait")
+    assert busy in cluster.ray("hold", "--count=2", expect=75).err
+    waiter.says(busy)
+    hold = cluster.reads("exp", "pending")
+    assert hold["reason"] == busy
+    assert [(gpu["node"], gpu["held_bytes"]) for gpu in hold["gpus"]] == [(None, 0)] * 2
+    cluster.console("leave()")
+    assert waiter.code == 0
+    assert all(cluster.used()[:2])
+
+
+def test_split_resources_are_explained_and_a_timeout_leaves_nothing(cluster):
+    cluster.console("occupy('a', gpus=1); occupy('b', cpus=4)")
+    done = cluster.ray("hold", "--wait-timeout=1s", expect=75)
+    assert "gave up after waiting 1 s: enough is free in total, but split across nodes" in done.err
+    assert "b has 1/1 GPUs and 0/4 CPUs free; a has 0/1 GPUs and 4/4 CPUs free" in done.err
+    cluster.console("leave()")
+    cluster.becomes_empty()
+
+
+def test_a_wait_that_is_interrupted_killed_or_stopped_leaves_nothing(cluster):
+    names = ["SIGINT", "SIGTERM", "SIGKILL", "stopped"]
+    waiters = {n: cluster.start("ray", "hold", "--count=9", "--wait", "--name", n) for n in names}
+    for name in names:
+        waiters[name].says("is pending")
+    for name in names[:3]:
+        waiters[name].send(signal.Signals[name])
+    cluster.console("keep_gpu.ray.attach('stopped').stop()")
+
+    assert [waiters[name].code for name in names] == [130, 130, -signal.SIGKILL, 75]
+    for name in names[:2]:
+        assert waiters[name].err.splitlines()[1:] == ["Cancelled; nothing is held."]
+    cluster.becomes_empty()
+
+
+def test_a_wrong_token_is_not_permitted(cluster):
+    assert "token" in cluster.ray("status", env={"RAY_AUTH_TOKEN": "wrong"}, expect=77).err

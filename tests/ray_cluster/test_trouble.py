@@ -1,0 +1,94 @@
+"""A hold with no command running: time passes, and processes and nodes die."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from keep_gpu.box.records import timestamp
+from tests.support import GIB, holds_about, until
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+def holder_of(cluster, gpu):
+    return next((process["pid"] for process in cluster.gpu(gpu)["processes"]), None)
+
+
+def test_a_hold_expires_by_itself(cluster):
+    cluster.ray("hold", "--count=2", "--for=3s")
+    cluster.becomes_empty()
+
+
+def test_a_hold_degrades_when_a_node_dies_and_heals_when_one_joins(cluster):
+    cluster.ray("hold", "--count=2", "--vram=20GiB", "--name=exp", "--for=1h")
+    before, survivor = cluster.console("status('exp')"), holder_of(cluster, 0)
+    (bundle,) = [gpu["bundle"] for gpu in before["gpus"] if gpu["node"] == "b"]
+
+    cluster.remove_node("b")
+    hold = cluster.reads("exp", "degraded")
+    assert f"bundle {bundle} is missing: node b died" in hold["reason"]
+    gpus = {gpu["node"]: gpu for gpu in hold["gpus"]}
+    assert (gpus["b"]["state"], gpus["b"]["held_bytes"]) == ("missing", 0)
+    assert gpus["a"]["held_bytes"] == 20 * GIB
+    assert "exp is degraded" in cluster.console("error_of(lambda: borrow('exp'))")[1]
+
+    cluster.add_nodes(c={"gpus": [2], "cpus": 1})
+    until(lambda: holds_about(cluster.used()[2], 20 * GIB))  # with nobody asking the keeper
+    after = cluster.reads("exp", "holding")
+    assert {gpu["node"] for gpu in after["gpus"]} == {"a", "c"}
+    assert after["expires_at"] == before["expires_at"]
+    assert holder_of(cluster, 0) == survivor
+
+
+def test_a_killed_holder_is_replaced_and_a_killed_keeper_carries_on(cluster):
+    cluster.ray("hold", "--count=2", "--name=exp", "--for=1h")
+    expires_at = cluster.console("status('exp')")["expires_at"]
+    survivor, victim = holder_of(cluster, 0), holder_of(cluster, 1)
+    os.kill(cluster.console("pid_of('exp')"), signal.SIGKILL)
+    os.kill(victim, signal.SIGKILL)
+    until(lambda: holder_of(cluster, 1) not in (None, victim))
+    assert cluster.reads("exp", "holding")["expires_at"] == expires_at
+    assert holder_of(cluster, 0) == survivor
+
+
+def test_it_expires_on_time_although_lent_restarted_and_short_of_a_node(cluster):
+    cluster.ray("hold", "--count=2", "--name=exp", "--for=12s")
+    expires_at, keeper = cluster.console(
+        "borrow('exp'); status('exp')['expires_at'], pid_of('exp')"
+    )
+    os.kill(keeper, signal.SIGKILL)
+    cluster.kill_node("b")
+
+    def still_there():
+        assert not any(cluster.used()), "the restarted keeper forgot the loan"
+        return "exp" in cluster.console("actor_names()")
+
+    until(lambda: not still_there())
+    assert 0 <= time.time() - timestamp(expires_at) < 8
+    cluster.console("loan.close()")
+    cluster.becomes_empty()
+
+
+def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
+    cluster.ray("hold", "--name=exp")
+    cluster.console("ray.kill(ray.get_actor('exp', namespace='keep-gpu'))")
+    until(lambda: "exp" not in cluster.console("actor_names()"))
+    assert "keeper of exp was killed" in cluster.reads("exp", "unresponsive")["reason"]
+    cluster.ray("stop", "exp")
+    cluster.becomes_empty()
+
+
+def test_a_node_without_keep_gpu_is_named(cluster):
+    cluster.add_nodes(bare={"gpus": [2], "cpus": 1, "installed": False})
+    done = cluster.ray("hold", "--count=3", expect=69)
+    assert "node bare: keep-gpu is not installed there" in done.err
+    cluster.becomes_empty()
+
+
+def test_a_head_without_keep_gpu_is_named(new_cluster):
+    new_cluster.begin(gpus=[0], cpus=1, installed=False)
+    done = new_cluster.ray("hold", expect=69)
+    assert "head node head: keep-gpu is not installed there" in done.err
+    new_cluster.becomes_empty()

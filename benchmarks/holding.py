@@ -1,0 +1,168 @@
+"""What a hold costs, and how it behaves. Each function returns figures by label."""
+
+import json
+import signal
+import statistics
+import sys
+import time
+
+from benchmarks.rig import cpu_percent, machine, resident_mib, samples, seconds_until
+from tests.support import GIB, MIB
+
+START = "Start to memory held (s)"
+RESIDENT = "Resident memory (MiB)"
+CPU = "Host CPU while working (% of a core per GPU)"
+INTERRUPT = "Ctrl-C to memory freed (s)"
+TRAFFIC = "GPU memory traffic while working (GB/s)"
+LEFT = "Left on the card after release() (MiB)"
+SLOWDOWN = "A busy job's slowdown over 10 s"
+CPU_GROWTH = "Host CPU, 20 GPUs against 2"
+MEMORY_GROWTH = "Resident memory, 20 GPUs against 2"
+
+_RELEASE = """
+import sys, time
+from keep_gpu.single_gpu_controller.cuda_gpu_controller import CudaGPUController
+from keep_gpu.single_gpu_controller.rocm_gpu_controller import RocmGPUController
+vendor = RocmGPUController if sys.argv[1] == "amd" else CudaGPUController
+with vendor(rank=0, vram_to_keep="1GiB", **{"engine": each for each in sys.argv[2:]}):
+    time.sleep(3)
+print("released", flush=True)
+time.sleep(60)
+"""
+
+
+def start_holding(box, used, contender, gpus, gib=20):
+    hold = contender.start(box, gpus, gib)
+    return hold, seconds_until(lambda: min(used()) >= gib * GIB or not hold.alive)
+
+
+def cost(box, used, contender, gpus, gib=20, repeats=5):
+    """Medians. `used()` gives the bytes in use on each GPU."""
+    runs = []
+    for _ in range(repeats):
+        hold, started = start_holding(box, used, contender, gpus, gib)
+        time.sleep(1.5)
+        assert hold.alive, hold.err
+        run = {START: started, CPU: cpu_percent(hold.pid, 4) / gpus}
+        run[RESIDENT] = resident_mib(hold.pid)
+        hold.send(signal.SIGINT)
+        run[INTERRUPT] = seconds_until(lambda: max(used()) < gib * GIB)
+        hold.kill()
+        seconds_until(lambda: max(used()) < 64 * MIB)
+        runs.append(run)
+    return {label: statistics.median(run[label] for run in runs) for label in runs[0]}
+
+
+def left_after_release(box, used, contender, vendor="nvidia"):
+    engine = [contender.engine] if contender.engine else []
+    host = box.spawn(sys.executable, "-c", _RELEASE, vendor, *engine, env=contender.env)
+    host.says("released")
+    left = used()[0] / MIB
+    host.kill()
+    seconds_until(lambda: max(used()) < 64 * MIB)
+    return {LEFT: left}
+
+
+def traffic(contender):
+    with machine() as box:
+        hold, _ = start_holding(box, box.used, contender, 2)
+        time.sleep(1)
+        before, began = box.use_of(hold.pid), time.monotonic()
+        time.sleep(3)
+        moved = box.use_of(hold.pid)["traffic_bytes"] - before["traffic_bytes"]
+        return {TRAFFIC: moved / (time.monotonic() - began) / 1e9}
+
+
+def utilization(contender, sample_ms):
+    with machine(8, sample_ms=sample_ms) as box:
+        start_holding(box, box.used, contender, 8)
+        time.sleep(3)
+        seen = samples(lambda: box.machine.report()["gpus"], 15, sample_ms / 1000)
+    by_gpu = [[gpus[index]["utilization"] for gpus in seen] for index in range(8)]
+    return {
+        off_target(sample_ms): max(abs(statistics.fmean(each) - 30) for each in by_gpu),
+        lowest(sample_ms): min(map(min, by_gpu)),
+    }
+
+
+def off_target(sample_ms):
+    return f"Mean utilization off 30%, worst of 8 GPUs, {sample_ms} ms samples (points)"
+
+
+def lowest(sample_ms):
+    return f"Lowest sample, {sample_ms} ms samples (%)"
+
+
+def stops(sample_ms):
+    return f"Stops work after a busy job arrives, {sample_ms} ms samples (s)"
+
+
+def resumes(sample_ms):
+    return f"Resumes after its end, {sample_ms} ms samples (s)"
+
+
+def politeness(contender, sample_ms, repeats=3):
+    """The worst of several arrivals. Never stopping, or not within 5 s resuming, is infinite."""
+    runs = []
+    with machine(sample_ms=sample_ms) as box:
+        hold, _ = start_holding(box, box.used, contender, 2)
+        for repeat in range(repeats):
+            time.sleep(3 + 0.29 * repeat)  # so that arrivals fall at different phases
+            runs.append(_one_arrival(box, hold))
+    stopped, resumed, slowdown = map(max, zip(*runs, strict=True))
+    slower = f"{SLOWDOWN}, {sample_ms} ms samples"
+    return {stops(sample_ms): stopped, resumes(sample_ms): resumed, slower: slowdown}
+
+
+def _one_arrival(box, hold):
+    def busy():
+        return box.use_of(hold.pid)["busy_seconds"]
+
+    job = box.spawn(*box.job_argv(duty=1, seconds=10))
+    seconds_until(lambda: (box.use_of(job.pid) or {}).get("launches"))
+    arrived = worked_at = time.monotonic()
+    last = busy()
+    while job.alive:
+        if (now := busy()) > last:
+            last, worked_at = now, time.monotonic()
+        time.sleep(0.005)
+    stopped = worked_at - arrived if worked_at - arrived < 9 else float("inf")
+    resumed = seconds_until(lambda: busy() > last, timeout=5)
+    return stopped, resumed, json.loads(job.out.splitlines()[-1])["slowdown"]
+
+
+def growth(contender):
+    figures = []
+    for gpus in (2, 20):
+        with machine(gpus) as box:
+            figures.append(cost(box, box.used, contender, gpus, repeats=3))
+    few, many = figures
+    return {CPU_GROWTH: 10 * many[CPU] / few[CPU], MEMORY_GROWTH: many[RESIDENT] / few[RESIDENT]}
+
+
+def on_hardware(telemetry, contender):
+    """Every visible GPU of this machine, as its telemetry sees them."""
+    count = len(telemetry.gpus)
+    gib = max(1, min(20, *(each.free_bytes // GIB // 2 for each in telemetry.read())))
+
+    def mean(field, readings):
+        values = [getattr(each, field) for sample in readings for each in sample]
+        return None if None in values else statistics.fmean(values)
+
+    with machine(0) as box:
+        box.env |= telemetry.backend.mask(telemetry.gpus)
+        time.sleep(10)  # for the clocks to fall back after the contender before
+        idle_watts = mean("watts", samples(telemetry.read, 5, 0.25))
+        hold, _ = start_holding(box, telemetry.used, contender, count, gib)
+        time.sleep(3)
+        working = samples(telemetry.read, 10, 0.25)
+        hold.kill()
+        seconds_until(lambda: max(telemetry.used()) < 64 * MIB)
+        watts = mean("watts", working)
+        return {
+            "Held per GPU (GiB)": gib,
+            "Mean utilization (%)": mean("utilization", working),
+            "Power above idle (W per GPU)": watts and idle_watts and watts - idle_watts,
+            **cost(box, telemetry.used, contender, count, gib, repeats=3),
+            **left_after_release(box, telemetry.used, contender, telemetry.backend.vendor),
+        }

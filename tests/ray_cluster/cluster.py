@@ -86,7 +86,6 @@ class Cluster(Box):
             self._enter = ["nsenter", f"--net=/proc/{anchor.pid}/ns/net"]
         self.nodes = {}
         self._start_node("head", **head)
-        self.nodes["head"].says(" is up")
         self.console = self.open_console()
 
     def spawn(self, *argv, user=None, **options):
@@ -96,10 +95,8 @@ class Cluster(Box):
 
     def add_nodes(self, **nodes):
         """`add_nodes(a={"gpus": [0], "cpus": 4})`, where `gpus` are the simulated machine's."""
-        for name, shape in nodes.items():
+        for name, shape in nodes.items():  # in turn, or they would pick the same socket names
             self._start_node(name, **shape)
-        for name in nodes:
-            self.nodes[name].says(" is up")
         until(lambda: set(nodes) <= set(self.console("living_nodes()")))
 
     def _start_node(self, name, gpus=(), cpus=0, installed=True):
@@ -111,6 +108,7 @@ class Cluster(Box):
         self.nodes[name] = self.spawn(
             sys.executable, HERE / "node.py", name, len(gpus), cpus, env=env, stdin=subprocess.PIPE
         )
+        self.nodes[name].says(" is up")
 
     def kill_node(self, name):
         """As a power cut would: all its processes at once, with no goodbye."""

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from tests.support import ALICE, GIB, holds_about
+from tests.support import ALICE, GIB, holds_about, until
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.xdist_group("ray-hold")
 
 
 def test_a_hold_outlives_its_command_is_listed_and_stops(cluster):
@@ -25,9 +25,10 @@ def test_a_hold_outlives_its_command_is_listed_and_stops(cluster):
     assert "40 GiB on 2 GPUs of 2 nodes" in table
     assert r"note: for \x1b[31mthe deadline" in table
 
+    until(lambda: all(each["expires_at"] for each in cluster.holds().values()))
     on_the_machine = cluster.holds()
     assert [name.partition("@")[0] for name in on_the_machine] == ["exp", "exp"]
-    assert all(each["note"] == note and each["expires_at"] for each in on_the_machine.values())
+    assert all(each["note"] == note for each in on_the_machine.values())
 
     assert "already has a hold named 'exp'" in cluster.ray("hold", "--name=exp", expect=2).err
     assert "did you mean 'exp'?" in cluster.ray("stop", "expp", expect=2).err
@@ -118,5 +119,20 @@ def test_a_wait_that_is_interrupted_killed_or_stopped_leaves_nothing(cluster):
     cluster.becomes_empty()
 
 
-def test_a_wrong_token_is_not_permitted(cluster):
-    assert "token" in cluster.ray("status", env={"RAY_AUTH_TOKEN": "wrong"}, expect=77).err
+def test_another_of_rays_ports_is_not_taken_for_the_head(cluster):
+    address = f"127.0.0.1:{cluster.console('ray.nodes()[0]')['NodeManagerPort']}"
+    assert "not answer as Ray's head" in cluster.ray("status", "--address", address, expect=69).err
+
+
+def test_a_machine_that_is_no_node_is_told_so(cluster):
+    sockets = cluster.folder / "ray/session_latest/sockets"
+    hidden = sockets.rename(sockets.with_name("hidden"))
+    try:
+        assert "this machine is not a node" in cluster.ray("status", expect=69).err
+    finally:
+        hidden.rename(sockets)
+
+
+@pytest.mark.parametrize("token", ["wrong", ""])
+def test_without_the_clusters_token_nothing_is_permitted(cluster, token):
+    assert "put its token in" in cluster.ray("status", env={"RAY_AUTH_TOKEN": token}, expect=77).err

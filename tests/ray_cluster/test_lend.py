@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import GIB, ROOT, holds_about, until
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.xdist_group("ray-hold")
 
 
 def test_a_block_gets_the_memory_and_the_holders_return(cluster):
@@ -62,10 +62,11 @@ def test_the_holders_return_when_the_borrower_dies(cluster):
     cluster.ray("hold", "--count=2", "--name=exp", "--strategy=strict-spread", "--cpus-per-gpu=0")
     borrower = cluster.open_console()
     borrower("""
-        worker = Worker.options(**borrow("exp")[0].options).remote()
-        ray.get(worker.place.remote())
+        slots = borrow("exp")
+        worker = Worker.options(**slots[0].options).remote()
+        ray.get([worker.place.remote(), train.options(**slots[1].options).remote(70)])
     """)
-    assert not any(cluster.used())
+    assert sorted(used // GIB for used in cluster.used()[:2]) == [0, 70]
     borrower.process.kill()
     until(lambda: all(holds_about(used, GIB) for used in cluster.used()[:2]))
     cluster.reads("exp", "holding")

@@ -9,7 +9,7 @@ import pytest
 from keep_gpu.box.records import timestamp
 from tests.support import GIB, holds_about, until
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.xdist_group("ray-trouble")
 
 
 def holder_of(cluster, gpu):
@@ -51,6 +51,15 @@ def test_a_killed_holder_is_replaced_and_a_killed_keeper_carries_on(cluster):
     until(lambda: holder_of(cluster, 1) not in (None, victim))
     assert cluster.reads("exp", "holding")["expires_at"] == expires_at
     assert holder_of(cluster, 0) == survivor
+
+
+def test_a_gpu_that_is_stopped_on_its_own_machine_stays_free_until_a_loan_ends(cluster):
+    cluster.ray("hold", "--name=exp")
+    cluster.run("stop", *cluster.holds())
+    assert "stopped by" in cluster.reads("exp", "degraded")["reason"]
+    assert not any(cluster.used())
+    cluster.console("borrow('exp'); loan.close()")
+    assert any(holds_about(used, GIB) for used in cluster.used())
 
 
 def test_it_expires_on_time_although_lent_restarted_and_short_of_a_node(cluster):

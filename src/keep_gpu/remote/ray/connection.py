@@ -6,8 +6,10 @@ import socket
 from typing import Any
 
 import ray
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.services import canonicalize_bootstrap_address
-from ray.exceptions import AuthenticationError
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.exceptions import AuthenticationError, RayError
 
 from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.remote.ray.cluster import NAMESPACE
@@ -35,13 +37,14 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
         "logging_level": logging.ERROR,
     }
     try:
+        _check_membership(address)
         ray.init(address, **(quiet if dedicated else {}))
     except AuthenticationError:
         raise NotPermittedError(
-            f"the Ray cluster at {address} wants its token; put it in ~/.ray/auth_token or "
-            "RAY_AUTH_TOKEN, and set RAY_AUTH_MODE=token"
+            f"the Ray cluster at {address} does not let you in; put its token in ~/.ray/auth_token "
+            "or RAY_AUTH_TOKEN, or if it has none, set RAY_AUTH_MODE=disabled"
         ) from None
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RayError, RuntimeError, ValueError) as error:
         raise UnavailableError(
             f"cannot join the Ray cluster at {address}: {first_line(error)}"
         ) from error
@@ -67,6 +70,22 @@ def _knock(address: str) -> None:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
     raise UnavailableError(f"no Ray cluster answers at {address}: {cause}; {_ADVICE}")
+
+
+def _check_membership(address: str) -> None:
+    """Ray joins through a node's local socket, and aborts the process if that is not there."""
+    ensure_token_if_auth_enabled(create_token_if_missing=False)  # or asking aborts too
+    try:
+        nodes = GcsClient(address).get_all_node_info(timeout=_KNOCK_SECONDS).values()
+    except AuthenticationError:
+        raise
+    except RayError as error:
+        raise UnavailableError(f"{address} does not answer as Ray's head; {_ADVICE}") from error
+    if not any(os.path.exists(node.raylet_socket_name) for node in nodes):
+        raise UnavailableError(
+            f"this machine is not a node of the Ray cluster at {address}; run keep-gpu on one, or "
+            f"join with: ray start --address {address} --num-cpus 0 --num-gpus 0"
+        )
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # How long each state on the way to a hold may last before it is news. Ray's view of what is free
 # lags, so even a refusal takes a moment.
 _PATIENCE_SECONDS = {"pending": 2, "allocating": 10, "unresponsive": 0}
+_PLACING_SECONDS = 15  # for a group that should fit
 _KEEPER_SECONDS = 120
 
 
@@ -38,7 +39,7 @@ def obtain(shape: Shape, settings: HoldSettings) -> RayHoldStatus:
     with cluster.lease(request.name) as lease:
         hold = RayHold(request.name, _start_keeper(request, lease))
         try:
-            return _wait_until_held(hold, settings, began)
+            return _wait_until_held(hold, request, began)
         except BaseException:
             hold.stop()
             raise
@@ -70,22 +71,29 @@ def _start_keeper(request: Request, lease: str) -> cluster.Actor:
     return keeper
 
 
-def _wait_until_held(hold: RayHold, settings: HoldSettings, began: float) -> RayHoldStatus:
+def _wait_until_held(hold: RayHold, request: Request, began: float) -> RayHoldStatus:
     since: dict[str, float] = {}
     told = None
     while (status := hold.status()).state in _PATIENCE_SECONDS:
         now = time.monotonic()
         if status.state == "unresponsive" and hold.name not in cluster.actor_names():
             raise UnavailableError(f"the keeper of {hold.name} was killed")
-        if now - since.setdefault(status.state, now) >= _PATIENCE_SECONDS[status.state]:
+        if _is_news(status.state, now - since.setdefault(status.state, now), request.shape):
             if status.state != "allocating":
-                _check_may_wait(settings, now - began, status.reason)
+                _check_may_wait(request.settings, now - began, status.reason)
             # The amounts change all the time on a busy cluster, and are not worth a new line.
             if (gist := (status.state, status.reason.partition(":")[0])) != told:
                 told = gist
                 log.info("%s is %s: %s", hold.name, status.state, status.reason)
         time.sleep(POLL_SECONDS)
     return status
+
+
+def _is_news(state: str, seconds: float, shape: Shape) -> bool:
+    if seconds < _PATIENCE_SECONDS[state]:
+        return False
+    may_be_placing = state == "pending" and seconds < _PLACING_SECONDS
+    return not (may_be_placing and fit(shape, cluster.nodes()).verdict is Verdict.FITS)
 
 
 def _check_may_wait(settings: HoldSettings, waited: float, reason: str) -> None:

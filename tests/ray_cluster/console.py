@@ -69,6 +69,12 @@ def pid_of(name):
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
+def node_of(name):
+    actor = ray.get_actor(name, namespace="keep-gpu")
+    where = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    return node_names()[ray.get(where)]
+
+
 def leftovers():
     """Whatever Ray itself still knows of, asked without keep-gpu."""
     groups = ray.util.placement_group_table().values()

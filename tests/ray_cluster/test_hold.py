@@ -109,6 +109,7 @@ def test_a_wait_that_is_interrupted_killed_or_stopped_leaves_nothing(cluster):
     waiters = {n: cluster.start("ray", "hold", "--count=9", "--wait", "--name", n) for n in names}
     for name in names:
         waiters[name].says("is pending")
+    assert cluster.console("[node_of(name) for name in actor_names()]") == ["head"] * 8
     for name in names[:3]:
         waiters[name].send(signal.Signals[name])
     cluster.console("keep_gpu.ray.attach('stopped').stop()")

@@ -16,10 +16,7 @@ from ray._private.state import available_resources_per_node  # nothing public te
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from keep_gpu.errors import KeepGPUError, UnavailableError
 from keep_gpu.remote.ray.fit import Node, Resources
@@ -30,7 +27,7 @@ NAMESPACE = "keep-gpu"
 Actor = Any  # a handle, whose methods Ray makes at run time
 
 _GROUP_PREFIX = f"{NAMESPACE}/"  # Ray lists the groups of all namespaces, and does not say which
-_HEAD = "node:__internal_head__"
+_HEAD = "node:__internal_head__"  # a resource that only the head has
 
 # Nodes
 
@@ -65,9 +62,9 @@ def _resources(amounts: dict[str, float]) -> Resources:
     return Resources(amounts.get("GPU", 0), amounts.get("CPU", 0))  # zero is left out
 
 
-def head_id() -> str:
-    heads = [node["NodeID"] for node in _living() if _HEAD in node["Resources"]]
-    return str(heads[0] if heads else ray.get_runtime_context().get_node_id())
+def head_name() -> str:
+    heads = {node["NodeID"] for node in _living() if _HEAD in node["Resources"]}
+    return next((name for key, name in node_names().items() if key in heads), "?")
 
 
 # Actors
@@ -85,9 +82,11 @@ def start_actor(kind: type, name: str, *arguments: object, **options: Any) -> Ac
 
 
 def on_head() -> dict[str, Any]:
-    """Options for an actor that must outlast any worker node, and takes no resources."""
-    affinity = NodeAffinitySchedulingStrategy(head_id(), soft=True)
-    return {"scheduling_strategy": affinity, "max_restarts": -1}
+    """Options for an actor that must outlast any worker node.
+
+    Soft node affinity would not do: Ray ignores it for an actor that asks for no resources.
+    """
+    return {"resources": {_HEAD: 0.001}, "scheduling_strategy": "DEFAULT", "max_restarts": -1}
 
 
 def in_bundle(group: PlacementGroup, bundle: int) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def _start_keeper(request: Request, lease: str) -> cluster.Actor:
         ray.get(keeper.__ray_ready__.remote(), timeout=_KEEPER_SECONDS)
     except BaseException as error:
         RayHold(request.name, keeper).stop()
-        head = f"head node {cluster.node_names()[cluster.head_id()]}"
+        head = f"head node {cluster.head_name()}"
         if isinstance(error, ActorDiedError):
             raise UnavailableError(f"{head}: {cluster.why_dead(error, 'keeper')}") from error
         if isinstance(error, TimeoutError):

@@ -100,7 +100,7 @@ class BaseGPUController(Holder):
                 case Step.CLOSE:
                     reservation.close()
                 case Step.GIVE_UP:
-                    advice = "ask for less, or wait for the memory (--wait)"
+                    advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
                 case Step.STAY:
                     remarks.make(plan, facts, observer.arrivals.own)

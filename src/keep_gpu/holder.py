@@ -14,9 +14,10 @@ from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, KeepGPUError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import Hold
 from keep_gpu.policy import Loan
-from keep_gpu.settings import HoldSettings
+from keep_gpu.settings import HoldSettings, checked
 from keep_gpu.station import Station, blank_status
 from keep_gpu.status import GPUStatus, State
+from keep_gpu.units import parse_duration
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -102,6 +103,13 @@ class Holder(ABC):
         finally:
             if self._hold is hold:
                 hold.lending.take_back()
+
+    def extend(self, duration: str | float) -> None:
+        """Add to the time left. A hold without an expiry gets one, this far from now."""
+        hold = self._hold
+        if hold is None or hold.ending:
+            raise SettingsError("there is no hold to extend; call keep() first")
+        hold.extend(checked("duration", parse_duration, duration))
 
     def allocation_status(self) -> KeepGPUError | None:
         """Why memory that should be held is not, or `None`."""

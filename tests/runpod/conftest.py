@@ -6,24 +6,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 
 import pytest
 
 from tests.runpod.fake import KEY, FakeRunPod
-
-pytest.importorskip("httpx", reason="optional: needs the runpod extra")
-pytest.importorskip("dotenv", reason="optional: needs the runpod extra")
+from tests.support import until
 
 PATIENCE_SECONDS = 60
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
 
 
 class Command:
@@ -84,6 +74,8 @@ class Command:
 
 @pytest.fixture
 def runpod():
+    pytest.importorskip("httpx")
+    pytest.importorskip("dotenv")
     fake = FakeRunPod()
     yield fake
     fake.close()
@@ -119,11 +111,16 @@ def run(start):
 
 
 @pytest.fixture
-def client(runpod):
+def make_client(runpod):
     from keep_gpu.remote.runpod.account import Account
     from keep_gpu.remote.runpod.client import Client
 
-    return Client(Account(KEY, runpod.url))
+    return lambda url=runpod.url, **options: Client(Account(KEY, url), **options)
+
+
+@pytest.fixture
+def client(make_client):
+    return make_client()
 
 
 @pytest.fixture

@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.remote.runpod.account import Account
 from tests.runpod.fake import KEY, Reply, problem
 
 
 @pytest.fixture
 def load(monkeypatch, runpod, tmp_path):
+    from keep_gpu.remote.runpod.account import Account
+
     monkeypatch.setenv("RUNPOD_API_KEY", "another-account")
     monkeypatch.setenv("RUNPOD_API_BASE_URL", runpod.url)
 

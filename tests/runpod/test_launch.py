@@ -4,14 +4,12 @@ import signal
 import pytest
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.remote.runpod.account import Account
-from keep_gpu.remote.runpod.client import Client
 from keep_gpu.remote.runpod.launch import Launch
 from keep_gpu.remote.runpod.offers import Wanted
 from keep_gpu.remote.runpod.pods import PodRequest
 from keep_gpu.remote.runpod.stock import Stock
-from tests.runpod.conftest import until
 from tests.runpod.fake import DROP, HANG, HTML, KEY, NO_CAPACITY, Done, Reply, problem
+from tests.support import until
 
 ASKING = ("launch", "--max-price", "0.60", "--image", "ubuntu", "--interval", "10ms")
 LAUNCH = (*ASKING, "--yes")
@@ -116,12 +114,12 @@ def test_nothing_within_the_cap_is_75(runpod, run, options):
     [DROP, HANG, problem(500, "oops"), Reply(504, HTML), Reply(201, HTML), Reply(201, {"a": 1})],
     ids=["dropped", "timeout", "500", "gateway", "not JSON", "no id"],
 )
-def test_a_pod_whose_reply_was_lost_is_found(runpod, client, reply):
+def test_a_pod_whose_reply_was_lost_is_found(runpod, client, make_client, reply):
     runpod.add_pod("ours-not")
     runpod.page_size, runpod.unlisted_looks = 1, 2
     runpod.fail("create", Done(reply))
     runpod.fail("list", problem(503, "down"))
-    impatient = Client(client.account, timeout_seconds=1)
+    impatient = make_client(timeout_seconds=1)
     launch, offers = new_launch(impatient), Stock(client, WANTED).look().offers
     assert launch.until_running(launch.create(offers)).id == "pod2"
     with pytest.raises(KeepGPUError, match="already asked"):
@@ -138,8 +136,15 @@ def test_an_unclear_create_stops_even_a_wait(runpod, run):
     assert "keep-gpu runpod pods" in result.err
 
 
-def test_a_refused_connection_leaves_no_doubt(runpod, client, closed_port_url):
-    launch = new_launch(Client(Account(KEY, closed_port_url)))
+def test_a_long_retry_after_does_not_keep_an_unclear_create_untold(runpod, run):
+    runpod.fail("create", Done(problem(503, "down", Retry_After="3600")))
+    result = run(*LAUNCH)
+    assert (result.code, runpod.seen("list")) == (1, [])
+    assert f"A pod named {runpod.pods['pod1']['name']} may exist" in result.err
+
+
+def test_a_refused_connection_leaves_no_doubt(client, make_client, closed_port_url):
+    launch = new_launch(make_client(closed_port_url))
     with pytest.raises(KeepGPUError, match="no reply") as caught:
         launch.create(Stock(client, WANTED).look().offers)
     assert (caught.value.exit_code, launch.whereabouts) == (69, "No pod was created.")
@@ -171,11 +176,13 @@ def test_a_pod_that_fails_is_followed_through_faults_and_reported(runpod, run):
     assert "keep-gpu runpod terminate pod1" in result.err
 
 
-def test_a_pod_that_never_starts_is_not_followed_for_ever(runpod, client):
+@pytest.mark.parametrize("fault", [None, problem(429, "slow down", Retry_After="3600")])
+def test_a_pod_that_never_starts_is_not_followed_for_ever(runpod, client, fault):
     runpod.next_status.clear()
+    runpod.fail("get", fault)
     launch = new_launch(client)
     with pytest.raises(KeepGPUError, match="not running after"):
-        launch.until_running(launch.create(Stock(client, WANTED).look().offers), timeout=0.05)
+        launch.until_running(launch.create(Stock(client, WANTED).look().offers), timeout=0.3)
     assert launch.may_be_billing
 
 

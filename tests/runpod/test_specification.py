@@ -13,6 +13,7 @@ SPECIFICATION = Path(__file__).resolve().parents[3] / "shared/facts/runpod-opena
 
 class Specification:
     def __init__(self):
+        self._validator = pytest.importorskip("jsonschema").Draft202012Validator
         self._document = json.loads(SPECIFICATION.read_text(encoding="utf-8"))
 
     def check(self, request):
@@ -41,9 +42,7 @@ class Specification:
         return self._document["components"][section][name]
 
     def _validate(self, value, schema):
-        from jsonschema import Draft202012Validator
-
-        Draft202012Validator(schema | {"components": self._document["components"]}).validate(value)
+        self._validator(schema | {"components": self._document["components"]}).validate(value)
 
 
 @pytest.mark.skipif(not SPECIFICATION.exists(), reason="optional: needs ../shared")

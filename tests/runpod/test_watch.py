@@ -5,13 +5,11 @@ from email.utils import formatdate
 
 import pytest
 
-from keep_gpu.remote.runpod.account import Account
-from keep_gpu.remote.runpod.client import Client
 from keep_gpu.remote.runpod.errors import TemporaryError
 from keep_gpu.remote.runpod.offers import Wanted
 from keep_gpu.remote.runpod.stock import Stock
-from tests.runpod.conftest import until
-from tests.runpod.fake import DROP, HANG, HTML, KEY, Reply, problem
+from tests.runpod.fake import DROP, HANG, HTML, Reply, problem
+from tests.support import until
 
 WATCH = ("watch", "--interval", "20ms")
 
@@ -93,7 +91,7 @@ def test_one_line_for_each_change_and_one_notice_for_each_offer(runpod, start, t
 
 def test_a_watch_rides_out_faults(runpod, start):
     runpod.offer("L4")
-    faults = [problem(500, "oops"), Reply(200, HTML), Reply(403, HTML), Reply(502, HTML), DROP]
+    faults = [problem(500, "oops"), *(Reply(each, HTML) for each in (200, 400, 403, 502)), DROP]
     runpod.fail("SECURE", *faults)
     watch = start(*WATCH, "--json")
     watch.expect("NVIDIA L4")
@@ -105,12 +103,12 @@ def test_a_watch_rides_out_faults(runpod, start):
     assert watch.err.count("still watching") == len(faults) + 1
 
 
-def test_a_timeout_in_one_cloud_does_not_hide_the_other(runpod):
+def test_a_timeout_in_one_cloud_does_not_hide_the_other(runpod, make_client):
     runpod.offer("RTX 4090")
-    runpod.fail("SECURE", HANG)
-    surveys = Stock(Client(Account(KEY, runpod.url), timeout_seconds=0.5), Wanted()).watch(0.01)
-    assert "secure" in next(surveys).silent
-    assert len(next(survey for survey in surveys if not survey.silent).offers) == 2
+    runpod.fail("SECURE", *[HANG] * 100)  # on a busy machine, both may time out for a while
+    surveys = Stock(make_client(timeout_seconds=0.5), Wanted()).watch(0.01, timeout=40)
+    survey = next(survey for survey in surveys if survey.offers)
+    assert (survey.silent, [offer.cloud for offer in survey.fresh]) == (("secure",), ["community"])
 
 
 def test_a_watch_honours_retry_after(runpod, client):

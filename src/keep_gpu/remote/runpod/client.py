@@ -118,6 +118,8 @@ class Client:
     def _request(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: object = None
     ) -> object:
+        if self.quiet_seconds > _LONGEST_RETRY_PAUSE_SECONDS:  # meanwhile a pod may be billing
+            raise TemporaryError("the pause that RunPod asked for is not over", maybe_done=False)
         time.sleep(self.quiet_seconds)
         try:
             response = self._http.request(method, path, params=query, json=body)
@@ -145,8 +147,10 @@ class Client:
                 f"RunPod rejects the key: {said}; check {self.account.key_source}", status
             )
         turned_away = response.is_client_error and status != 408
-        # Without JSON it is a gateway speaking, whose 403 or 404 says nothing about key or pod.
-        if turned_away and status != 429 and (reply is not None or status not in (403, 404)):
+        # Without JSON it is a gateway speaking, which knows nothing about key, stock or pod. It
+        # is believed only when it objects to a pod that we ask for.
+        objects = response.request.method == "POST" and status not in (403, 404)
+        if turned_away and status != 429 and (reply is not None or objects):
             return RefusedError(message, status)
         if quiet := _retry_after(response.headers.get("Retry-After", "")):
             self._quiet_until = time.monotonic() + quiet

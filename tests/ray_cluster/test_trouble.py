@@ -89,6 +89,18 @@ def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
     cluster.becomes_empty()
 
 
+def test_every_holder_knows_the_expiry_and_none_moves_it(cluster):
+    """That is what frees the memory on time if the keeper is gone."""
+    cluster.ray("hold", "--name=exp", "--for=1h")
+    expires_at = timestamp(cluster.console("status('exp')")["expires_at"])
+    for step in ("None", "borrow('exp'); loan.close()"):
+        cluster.console(step)
+        until(lambda: any(each["expires_at"] for each in cluster.holds().values()))
+        cluster.console("status('exp'), status('exp')")  # each tells the holder the time left
+        (local,) = cluster.holds().values()
+        assert abs(timestamp(local["expires_at"]) - expires_at) < 30
+
+
 def test_a_node_without_keep_gpu_is_named(cluster):
     cluster.add_nodes(bare={"gpus": [2], "cpus": 1, "installed": False})
     done = cluster.ray("hold", "--count=3", expect=69)

@@ -1,28 +1,25 @@
 """The actor in a GPU bundle: the ordinary controller, on the one GPU that Ray shows it."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import ray
 
 from keep_gpu.coordinator import GlobalGPUController
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.text import first_line
 
-
-class _Controller(GlobalGPUController):
-    def expire_in(self, seconds: float) -> None:
-        """Set the expiry, once. It is known only when the other GPUs are held too."""
-        if (hold := self._hold) and hold.held and hold.expiry.timestamp is None:
-            hold.extend(seconds)
+_HELD = (State.WORKING, State.RESTING, State.YIELDED)
 
 
 class Holder:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
-        self._controller: _Controller | None = None
+        self._controller: GlobalGPUController | None = None
+        self._expiring = False
 
     def keep(self, seconds_left: float | None) -> GPUStatus | KeepGPUError:
         """Begin at the first call, and at each one say how it is going.
@@ -34,9 +31,12 @@ class Holder:
             controller = self._controller = self._controller or self._begin()
         except KeepGPUError as error:
             return _retold(error)
-        if seconds_left is not None:
-            controller.expire_in(seconds_left)
         (status,) = controller.status()
+        # Once, as extensions add up, and no sooner, as the controller's clock starts when it holds.
+        if seconds_left and status.state in _HELD and not self._expiring:
+            self._expiring = True
+            with suppress(SettingsError):  # it has just been stopped on its own machine
+                controller.extend(seconds_left)
         if status.state is State.FAILED:
             return _retold(controller.allocation_status() or KeepGPUError(status.reason))
         return status
@@ -45,13 +45,13 @@ class Holder:
         if self._controller:
             self._controller.release()
 
-    def _begin(self) -> _Controller:
+    def _begin(self) -> GlobalGPUController:
         if (visible := len(find_backend().gpus())) > 1:
             raise UnavailableError(
                 f"Ray shows this holder {visible} GPUs instead of its own; start Ray on that node "
                 "without RAY_EXPERIMENTAL_NOSET_*_VISIBLE_DEVICES"
             )
-        controller = _Controller([0], **self._options)
+        controller = GlobalGPUController([0], **self._options)
         controller.keep(block=False)
         return controller
 
@@ -59,7 +59,6 @@ class Holder:
 def _retold(error: KeepGPUError) -> KeepGPUError:
     """With the GPU numbered as on its node, and without advice that is for one machine only."""
     message = re.sub(r"\bGPU 0\b", f"GPU {ray.get_gpu_ids()[0]}", first_line(error))
-    message = message.removesuffix(", or wait for the memory (--wait)")
     if type(error) is NotObtainedError:
         message += "\nRay does not know of that work, so cannot wait for it. --share holds anyway."
     return type(error)(message)

@@ -3,8 +3,6 @@
 import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from keep_gpu.remote.ray.fit import Node, Resources, Verdict, fit
 from keep_gpu.remote.ray.request import STRATEGIES, Request, Shape
@@ -91,18 +89,22 @@ def can_be_laid_out(shape, nodes):
     return False
 
 
-@given(
-    st.builds(
-        Shape, st.integers(1, 3), st.integers(0, 2), st.integers(0, 2), st.sampled_from(STRATEGIES)
-    ),
-    st.lists(
-        st.builds(Resources, st.integers(0, 3), st.sampled_from([0, 0.5, 1, 1.5, 2, 3, 6])),
-        max_size=4,
-    ),
-)
-def test_counting_agrees_with_trying_every_layout(shape, free):
-    nodes = [Node(str(n), Resources(3, 6), each) for n, each in enumerate(free)]
-    assert (fit(shape, nodes).verdict is Verdict.FITS) == can_be_laid_out(shape, free)
+def test_counting_agrees_with_trying_every_layout():
+    hypothesis = pytest.importorskip("hypothesis")
+    st = hypothesis.strategies
+    few, cpus = st.integers(0, 2), st.sampled_from([0, 0.5, 1, 1.5, 2, 3, 6])
+
+    # Trying every layout is slow, and slower on a busy machine.
+    @hypothesis.settings(deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow])
+    @hypothesis.given(
+        st.builds(Shape, st.integers(1, 3), few, few, st.sampled_from(STRATEGIES)),
+        st.lists(st.builds(Resources, st.integers(0, 3), cpus), max_size=4),
+    )
+    def check(shape, free):
+        nodes = [Node(str(n), Resources(3, 6), each) for n, each in enumerate(free)]
+        assert (fit(shape, nodes).verdict is Verdict.FITS) == can_be_laid_out(shape, free)
+
+    check()
 
 
 def test_holders_of_a_long_name_get_valid_and_distinct_local_names():

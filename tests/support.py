@@ -22,6 +22,10 @@ ROOT = Path(__file__).resolve().parent.parent
 KEEP_GPU = [sys.executable, "-m", "keep_gpu"]
 ALICE, BOB = 60001, 60002  # uids without accounts
 
+# A shell starts background commands with these ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
 
 def until(condition, timeout=60, what=None):
     """Wait for `condition()` to be true, and return its value."""
@@ -30,6 +34,19 @@ def until(condition, timeout=60, what=None):
         assert time.monotonic() < deadline, f"timed out: {what() if what else condition}"
         time.sleep(0.02)
     return value
+
+
+def steadily(condition, seconds=1):
+    """Wait until `condition()` has been true at every look for this long."""
+    failed_at = time.monotonic()
+
+    def lasted():
+        nonlocal failed_at
+        if not condition():
+            failed_at = time.monotonic()
+        return time.monotonic() - failed_at >= seconds
+
+    until(lasted)
 
 
 def need_gpusim():

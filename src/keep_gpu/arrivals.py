@@ -21,7 +21,6 @@ class Arrivals:
             if reading.processes is not None:
                 self._before = reading.pids | {os.getpid()}
         elif reading.processes is not None:
-            self._before &= reading.pids | {os.getpid()}
             self._owners = {
                 pid: self._owners[pid] if pid in self._owners else processes.owner(pid)
                 for pid in sorted(reading.pids - self._before)

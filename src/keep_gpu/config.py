@@ -71,7 +71,12 @@ def gather(flags: Mapping[str, object], file: Path | None = None) -> Values:
     """Every option that was set. Flags beat variables, which beat the file."""
     if file is None and os.environ.get("KEEP_GPU_CONFIG"):
         file = Path(os.environ["KEEP_GPU_CONFIG"])
-    return (read_file(file) if file else {}) | _read_environment() | check_flags(flags)
+    values: Values = {}
+    for layer in (read_file(file) if file else {}, _read_environment(), check_flags(flags)):
+        if "wait-timeout" in layer:
+            values.pop("wait", None)  # a timeout means waiting, whatever a weaker layer says
+        values |= layer
+    return values
 
 
 def settings_from(values: Mapping[str, object]) -> HoldSettings:

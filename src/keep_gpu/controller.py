@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from abc import abstractmethod
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu import policy
 from keep_gpu.devices import detect
-from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.devices.base import Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, SettingsError
 from keep_gpu.holder import Holder, candidates
 from keep_gpu.observer import Observer
@@ -30,24 +29,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class BaseGPUController(Holder):
+class BaseGPUController(Holder, ABC):
     """Holds one GPU on a thread of its own. `rank` is its ordinal, as in `cuda:1`."""
 
     def __init__(self, rank: int = 0, **options: Unpack[HoldOptions]) -> None:
+        for name in options.keys() & {"gpu_ids", "count"}:
+            raise SettingsError(f"{name} is for GlobalGPUController; name this one's GPU with rank")
         rank = checked("rank", whole_number(0), rank)
         settings = HoldSettings.parse({**options, "gpu_ids": [rank]})
         pretend = settings.simulate
         backend = detect.simulated_backend(pretend) if pretend else self.find_backend()
-        super().__init__(settings, backend, candidates(settings, backend))
-
-    @classmethod
-    def loop_on(
-        cls, settings: HoldSettings, backend: Backend, gpu: GPU
-    ) -> Callable[[Station], None]:
-        """The loop of a controller that serves one GPU of a coordinator's hold."""
-        controller = cls.__new__(cls)  # its settings are checked, and its GPU found, already
-        Holder.__init__(controller, settings, backend, [gpu])
-        return controller._run
+        super().__init__(settings, backend, candidates(settings, backend), self.run_gpu)
 
     @staticmethod
     @abstractmethod
@@ -62,34 +54,37 @@ class BaseGPUController(Holder):
         """A snapshot of what the GPU is doing, and why."""
         return self._statuses()[0]
 
-    def _loop_for(self, gpu: GPU) -> Callable[[Station], None]:
-        return self._run
-
-    def _run(self, station: Station) -> None:
-        """The thread's whole life. However it ends, it frees first and reports last."""
-        reservation = Reservation(self._backend, station.gpu, self.settings)
+    @classmethod
+    def run_gpu(cls, settings: HoldSettings, backend: Backend, station: Station) -> None:
+        """The whole life of one GPU's thread. However it ends, it frees first and reports last."""
+        reservation = Reservation(backend, station.gpu, settings)
         try:
-            with closing(Observer(self._backend, station, self.settings)) as observer:
-                self._loop(station, reservation, observer)
+            with closing(Observer(backend, station, settings)) as observer:
+                cls._loop(settings, station, reservation, observer)
             reservation.close()
         except Exception as error:
             log.debug("%s failed", station.gpu, exc_info=True)
             memory = reservation.memory
-            with suppress(Exception):  # the first error is the one to tell
-                reservation.close()
             failure = error if isinstance(error, KeepGPUError) else DeviceError(first_line(error))
             reason = str(failure)
+            with suppress(Exception):  # the first error is the one to tell
+                reservation.close()
+            if reservation.stranded:
+                reason += "; its memory may stay taken until this process exits"
             failure.args = (f"{station.gpu}: {reason}",)
             station.error = failure
             station.report_end(State.FAILED, reason, memory)
         else:
             station.report_end(State.RELEASED, station.orders.stop or "", reservation.memory)
 
-    def _loop(self, station: Station, reservation: Reservation, observer: Observer) -> None:
+    @staticmethod
+    def _loop(
+        settings: HoldSettings, station: Station, reservation: Reservation, observer: Observer
+    ) -> None:
         plan, pacer, remarks = Plan(), Pacer(station.wait), Remarks(station)
         while not (orders := station.orders).stop:
             facts = observer.look(reservation, pacer, orders.loan)
-            plan = policy.decide(self.settings, plan, facts, time.monotonic())
+            plan = policy.decide(settings, plan, facts, time.monotonic())
             if plan.step is Step.STAY or facts.memory.attempts > station.status.attempts:
                 station.report_plan(orders, plan, reservation, pacer.measured_duty)
             match plan.step:
@@ -103,6 +98,7 @@ class BaseGPUController(Holder):
                     advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
                 case Step.STAY:
+                    station.stranger = facts.stranger
                     remarks.make(plan, facts, observer.arrivals.own)
                     longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
                     pacer.run(reservation.engine, plan.duty, min(plan.pause, longest))

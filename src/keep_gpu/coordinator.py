@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from keep_gpu.controller import CudaGPUController, RocmGPUController
-from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.controller import BaseGPUController
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold import Hold
 from keep_gpu.holder import Holder, candidates
 from keep_gpu.settings import GPUSelector, HoldOptions, HoldSettings
-from keep_gpu.station import Station
 from keep_gpu.status import GPUStatus
 
 if TYPE_CHECKING:
@@ -35,19 +32,13 @@ class GlobalGPUController(Holder):
     ) -> None:
         settings = HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count})
         backend = find_backend(settings.simulate)
-        super().__init__(settings, backend, candidates(settings, backend))
+        super().__init__(
+            settings, backend, candidates(settings, backend), BaseGPUController.run_gpu
+        )
 
     def status(self) -> tuple[GPUStatus, ...]:
         """A snapshot of each GPU: those held, or until they are chosen, the candidates."""
         return tuple(self._statuses())
-
-    def _loop_for(self, gpu: GPU) -> Callable[[Station], None]:
-        return _vendor_loop(self.settings, self._backend, gpu)
-
-
-def _vendor_loop(settings: HoldSettings, backend: Backend, gpu: GPU) -> Callable[[Station], None]:
-    vendor = RocmGPUController if backend.vendor == "amd" else CudaGPUController
-    return vendor.loop_on(settings, backend, gpu)
 
 
 def begin_hold(
@@ -59,7 +50,7 @@ def begin_hold(
         settings,
         backend,
         candidates(settings, backend),
-        functools.partial(_vendor_loop, settings, backend),
+        BaseGPUController.run_gpu,
         dedicated=True,
         command=command,
         on_change=on_change,

@@ -3,13 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.policy import Loan
 from keep_gpu.station import Station
 from keep_gpu.status import State
-
-LoopFor = Callable[[GPU], Callable[[Station], None]]
 
 
 class Crew:
@@ -17,11 +14,11 @@ class Crew:
         self.stations: list[Station] = []
         self._changed = changed
 
-    def start(self, stations: Sequence[Station], loop_for: LoopFor) -> None:
+    def start(self, stations: Sequence[Station], loop: Callable[[Station], None]) -> None:
         started = []
         try:
             for station in stations:
-                station.start(loop_for(station.gpu))
+                station.start(loop)
                 started.append(station)
         finally:
             self.stations = started  # only a thread that has started will ever report

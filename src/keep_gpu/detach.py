@@ -1,5 +1,6 @@
 """Carry on in the background, out of reach of the terminal and of logout."""
 
+import fcntl
 import json
 import os
 import sys
@@ -43,6 +44,13 @@ class Child:
         return int(exit_code), str(message)
 
 
+def _above_stderr(descriptor: int) -> int:
+    """If the caller closed a standard stream, a new descriptor takes its number."""
+    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(descriptor)
+    return moved
+
+
 def fork(log: Path) -> Parent | Child:
     """Each side gets the other. Call it before any thread starts or any driver loads."""
     try:
@@ -52,14 +60,15 @@ def fork(log: Path) -> Parent | Child:
         raise SettingsError(
             f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of yours"
         ) from None
-    reading, writing = os.pipe()
+    output, reading, writing = map(_above_stderr, (output, *os.pipe()))
     sys.stdout.flush()
     if pid := os.fork():
         os.close(writing)
         os.close(output)
         return Child(pid, reading)
     os.setsid()
-    for source, target in [(os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)]:
+    nothing = _above_stderr(os.open(os.devnull, os.O_RDONLY))
+    for source, target in [(nothing, 0), (output, 1), (output, 2)]:
         os.dup2(source, target)
     # An inherited pipe or lock would keep the caller's pipeline or `flock` waiting for days.
     os.closerange(3, writing)

@@ -1,6 +1,7 @@
 """One hold, from the queue to its end: listed on the machine, started all or nothing, watched."""
 
 import atexit
+import functools
 import logging
 import os
 import re
@@ -12,7 +13,7 @@ from dataclasses import asdict
 
 from keep_gpu.box import desk
 from keep_gpu.box.admission import Admission
-from keep_gpu.crew import Crew, LoopFor
+from keep_gpu.crew import Crew
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import (
     DeviceError,
@@ -34,6 +35,8 @@ from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)
 
+Loop = Callable[[HoldSettings, Backend, Station], None]  # what each GPU's thread runs
+
 _QUEUE_SECONDS = 0.2
 _BORROWER_SECONDS = 0.5
 _LONGEST_SLEEP_SECONDS = 3600
@@ -51,7 +54,7 @@ class Hold:
         settings: HoldSettings,
         backend: Backend,
         candidates: Sequence[GPU],
-        loop_for: LoopFor,
+        loop: Loop,
         *,
         dedicated: bool = False,
         command: str | None = None,
@@ -66,7 +69,7 @@ class Hold:
         self.error: KeepGPUError | None = None
         self.queued = self.held = self.ended = False
         self.cancel_job: Callable[[], None] | None = None  # what `stop` does while our job runs
-        self._backend, self._candidates, self._loop_for = backend, candidates, loop_for
+        self._backend, self._candidates, self._loop = backend, candidates, loop
         self._on_change = on_change
         self._began = time.monotonic()
         self._changed = threading.Condition()
@@ -75,6 +78,7 @@ class Hold:
         self._admission: Admission | None = None
         self._crewless = (State.ALLOCATING, "looking at the GPUs")  # the status until a crew starts
         self._stop_reason: str | None = None
+        self._stop_after_loan: str | None = None
         self._freed = False
         self._reception = Reception(self)
         self._server = desk.open_desk(self._reception)
@@ -111,6 +115,10 @@ class Hold:
 
     def request_stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
+        self._announce()
+
+    def stop_after_loan(self, reason: str) -> None:
+        self._stop_after_loan = reason
         self._announce()
 
     def release(self, reason: str, timeout: float) -> None:
@@ -183,7 +191,10 @@ class Hold:
         with closing(admission):
             lost_races = 0
             while not self._stop_reason:
-                if gpus := admission.attempt():
+                gpus = admission.attempt(abandoned=lambda: self.ending)
+                if self.ending:
+                    break
+                if gpus:
                     if self._start(gpus):
                         return not self._stop_reason
                     admission.rejoin()
@@ -217,15 +228,8 @@ class Hold:
     def _start(self, gpus: list[GPU]) -> bool:
         """Reserve on all GPUs at once. False if a job beat us to it and we are to wait on."""
         crew = self._crew
-        for gpu in gpus:
-            if gpu.exclusive and not self._for_job:
-                log.warning(
-                    "%s is in exclusive-process mode: no other process can start on it during "
-                    "the hold",
-                    gpu,
-                )
         stations = [Station(gpu, self.name, self.dedicated, self._announce) for gpu in gpus]
-        crew.start(stations, self._loop_for)
+        crew.start(stations, functools.partial(self._loop, self.settings, self._backend))
         self._wait_for(lambda: self._stop_reason or crew.error or crew.all_started)
         if self._stop_reason or not (error := crew.error):
             return True
@@ -239,6 +243,14 @@ class Hold:
 
     def _watch(self) -> None:
         self.expiry.start()
+        for station in self._crew.stations:
+            if station.gpu.exclusive and not self._for_job:
+                stays = station.status.engine == "torch"
+                log.warning(
+                    "%s is in exclusive-process mode: no other process can start on it %s",
+                    station.gpu,
+                    "until this one exits" if stays else "during the hold",
+                )
         self._notify("obtained", self._crew.stations)
         self.held = True
         self._announce()
@@ -255,20 +267,23 @@ class Hold:
             if self.expiry.take_notice():
                 self._notify("expiring", self._crew.active)
             # A job's claim lasts for its whole life, so a hold outlives its time while lent.
-            if self.expiry.seconds_left == 0 and not self.lending.has_borrower():
-                self._stop_reason = "its time is up"
+            ending = "its time is up" if self.expiry.seconds_left == 0 else self._stop_after_loan
+            if ending and not self.lending.has_borrower():
+                self._stop_reason = ending
                 return
             self.lending.check_borrower()
             with self._changed:
                 if not self._stop_reason and len(self._crew.failed) == len(mourned):
                     lent = self.lending.borrower is not None
                     longest = _BORROWER_SECONDS if lent else _LONGEST_SLEEP_SECONDS
-                    pause = self.expiry.seconds_to_next_event()
+                    pause = 0 if self._stop_after_loan else self.expiry.seconds_to_next_event()
                     self._changed.wait(min(longest, pause or longest * lent))
 
     def _notify(self, event: str, stations: Sequence[Station]) -> None:
         gpus = [asdict(station.status) for station in stations]
-        self.notifier.send(event, {**self._reception.describe(), "pid": os.getpid(), "gpus": gpus})
+        details = self._reception.describe() | {"pid": os.getpid(), "gpus": gpus}
+        del details["state"]  # the event says what has become of it
+        self.notifier.send(event, details)
 
 
 _live: set[Hold] = set()

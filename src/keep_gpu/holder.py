@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.errors import AllocationError, KeepGPUError, ReleaseTimeoutError, SettingsError
-from keep_gpu.hold import Hold
+from keep_gpu.errors import (
+    AllocationError,
+    DeviceError,
+    KeepGPUError,
+    SettingsError,
+)
+from keep_gpu.hold import Hold, Loop
 from keep_gpu.policy import Loan
 from keep_gpu.settings import HoldSettings, checked
-from keep_gpu.station import Station, blank_status
+from keep_gpu.station import blank_status
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.units import parse_duration
 
@@ -32,17 +36,15 @@ def candidates(settings: HoldSettings, backend: Backend) -> list[GPU]:
     return detect.select(backend.gpus(), settings.gpu_ids)
 
 
-class Holder(ABC):
-    def __init__(self, settings: HoldSettings, backend: Backend, gpus: Sequence[GPU]) -> None:
+class Holder:
+    def __init__(
+        self, settings: HoldSettings, backend: Backend, gpus: Sequence[GPU], loop: Loop
+    ) -> None:
         self.settings = settings
-        self._backend, self._gpus = backend, gpus
+        self._backend, self._gpus, self._loop_of_gpu = backend, gpus, loop
         self._last: Hold | None = None
         self._last_pid = 0
         self._beginning = threading.RLock()
-
-    @abstractmethod
-    def _loop_for(self, gpu: GPU) -> Callable[[Station], None]:
-        """What the thread for this GPU runs."""
 
     @property
     def _hold(self) -> Hold | None:
@@ -64,25 +66,30 @@ class Holder(ABC):
             hold = self._hold
             if hold is None or hold.ending:
                 self.release()
-                hold = Hold(self.settings, self._backend, self._gpus, self._loop_for)
+                hold = Hold(self.settings, self._backend, self._gpus, self._loop_of_gpu)
                 self._last, self._last_pid = hold, os.getpid()
         if block:
             try:
                 hold.wait_until_held()
             except BaseException:
-                with suppress(ReleaseTimeoutError):
+                with suppress(KeepGPUError):
                     self.release()
                 raise
 
     def release(self, timeout: float = RELEASE_SECONDS) -> bool:
         """End the hold and return once its memory is free. False if there was none to end.
 
-        Raises `ReleaseTimeoutError` if the driver has not let go after `timeout` seconds.
+        Raises `ReleaseTimeoutError` if the driver has not let go after `timeout` seconds, and
+        `DeviceError` if it fails to.
         """
         hold = self._hold
         if hold is None or hold.ended:
             return False
+        holding = [station for station in hold.stations if station.status.held_bytes]
         hold.release("released by its program", timeout)
+        for station in holding:
+            if isinstance(station.error, DeviceError):
+                raise station.error
         return True
 
     @contextmanager

@@ -56,6 +56,12 @@ class Notifier:
             target=self._see_out, args=(process, output), name="keep-gpu-notify", daemon=True
         ).start()
 
+    def wait(self, timeout: float) -> None:
+        """For a process whose exit would end its commands too, as a service's does."""
+        deadline = time.monotonic() + timeout
+        while self.pids and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def _see_out(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
         with output:
             try:

@@ -8,7 +8,7 @@ from keep_gpu.settings import NEVER_BACK_OFF, HoldSettings
 from keep_gpu.status import State
 from keep_gpu.text import printable
 
-WORKING_CHECK_SECONDS = 1 / 3
+WORKING_CHECK_SECONDS = 0.25
 ARRIVAL_CHECK_SECONDS = 0.03
 
 _ROUNDING_POINTS = 1  # the telemetry gives whole percents

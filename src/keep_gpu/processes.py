@@ -16,6 +16,7 @@ class Process:
     pid: int
     start_ticks: int
     parent: int = field(compare=False)
+    group: int = field(compare=False)
     zombie: bool = field(compare=False)
 
     @property
@@ -41,7 +42,9 @@ def find(pid: int) -> Process | None:
         return None
     # A main thread that has exited reads as a zombie while other threads still run.
     zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
-    return Process(pid, parent=int(fields[1]), start_ticks=int(fields[19]), zombie=zombie)
+    return Process(
+        pid, parent=int(fields[1]), group=int(fields[2]), start_ticks=int(fields[19]), zombie=zombie
+    )
 
 
 def status_field(pid: int, name: str) -> str | None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from keep_gpu import processes
+from keep_gpu.box.records import UNRESPONSIVE
 from keep_gpu.box.sockets import Peer
 from keep_gpu.box.wire import Message
-from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.errors import KeepGPUError, NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.lending import Borrower
 from keep_gpu.policy import Loan
 from keep_gpu.settings import PARSERS
-from keep_gpu.status import State
+from keep_gpu.status import GPUStatus, State
 from keep_gpu.text import printable
 from keep_gpu.units import format_time, parse_duration
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _LONGEST_TEXT = 1000
 _STOP_SECONDS = 25
+_STUCK_SECONDS = 30
 
 
 class Reception:
@@ -45,11 +47,16 @@ class Reception:
             "expires_at": hold.expiry.timestamp and format_time(hold.expiry.timestamp),
             "for_job": hold.command is not None,
             "simulated": statuses[0].simulated,
-            "gpus": [
-                asdict(replace(status, reason=printable(status.reason, _LONGEST_TEXT)))
-                for status in statuses
-            ],
+            "gpus": [self._describe_gpu(status) for status in statuses],
         }
+
+    def _describe_gpu(self, status: GPUStatus) -> Message:
+        described = asdict(status) | {"reason": printable(status.reason, _LONGEST_TEXT)}
+        overdue = time.monotonic() - _STUCK_SECONDS
+        stuck = {each.gpu.uuid for each in self._hold.stations if each.due < overdue}
+        if status.state.holds_memory and status.uuid in stuck:
+            described |= {"state": UNRESPONSIVE, "reason": "its thread is stuck in the driver"}
+        return described
 
     def wants(self) -> list[str]:
         return self._hold.wants
@@ -74,12 +81,21 @@ class Reception:
         return {}
 
     def _stop(self, peer: Peer) -> Message:
-        if self._hold.cancel_job:
-            self._hold.cancel_job()
+        hold, reason = self._hold, f"stopped by {processes.user_name(peer.uid)}"
+        if hold.lending.has_borrower():  # its memory is free, and its claim protects the job
+            hold.stop_after_loan(reason)
+            return {"after_job": True}
+        if hold.cancel_job:
+            hold.cancel_job()
         else:
-            self._hold.request_stop(f"stopped by {processes.user_name(peer.uid)}")
-        self._hold.wait_until_freed(_STOP_SECONDS)
-        return {"exiting": self._hold.dedicated}
+            hold.request_stop(reason)
+        try:
+            hold.wait_until_freed(_STOP_SECONDS)
+        except ReleaseTimeoutError:
+            if hold.lending.command:
+                raise KeepGPUError(f"{self.name}'s job has had TERM, and is still ending") from None
+            raise
+        return {"exiting": hold.dedicated}
 
     def _extend(self, seconds: float) -> Message:
         if self._hold.command:
@@ -91,6 +107,11 @@ class Reception:
         if not self._hold.held or self._hold.command:
             why = "belongs to another job" if self._hold.command else "has no GPUs yet"
             raise NotObtainedError(f"{self.name} {why}")
+        for station in self._hold.stations:
+            if station.stranger and not (station.status.held_bytes or self._hold.settings.share):
+                raise NotObtainedError(
+                    f"{self.name} has yielded {station.gpu} to {station.stranger}"
+                )
         runner = processes.find(peer.pid) if peer.pid else None
         if runner is None:
             raise SettingsError(f"{self.name} cannot see this process, so cannot lend to it")

@@ -23,7 +23,10 @@ class Remarks:
         if not plan.capped:
             self._uncapped_at = time.monotonic()
         elif time.monotonic() - self._uncapped_at > _CAP_NOTICE_SECONDS * self._station.dedicated:
-            self._once("cap", f"the target is not met: {plan.reason}")
+            self._once(
+                "cap",
+                f"the target is not met: {plan.reason}; a lower busy threshold raises the cap",
+            )
         if own_job and facts.memory.held_bytes:
             name = self._station.hold_name
             self._once(

@@ -7,7 +7,7 @@ from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Readin
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.policy import Memory
 from keep_gpu.settings import HoldSettings
-from keep_gpu.units import MIB, format_bytes
+from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
 
 TYPICAL_CONTEXT_BYTES = 512 * MIB
 
@@ -29,6 +29,8 @@ class Reservation:
         self._backend, self._gpu, self._settings = backend, gpu, settings
         self.engine: Engine | None = None
         self.memory = Memory()
+        self.stranded = False  # freeing failed, and no context could take the memory along
+        self._least_bytes = MIB  # of `all`; to take it back, half of what it was
         self.context_bytes = 0  # estimated from what was free before and after it opened
 
     def attempt(self, reading: Reading) -> None:
@@ -49,7 +51,11 @@ class Reservation:
                 raise
             self._fail(str(error))
             return
-        size = wanted.on(gpu.total_bytes, engine.free_bytes())
+        free = engine.free_bytes()
+        size = wanted.on(gpu.total_bytes, free)
+        if wanted.kind == "all" and free - ALL_MARGIN_BYTES < self._least_bytes:
+            self._fall_short(self._least_bytes + ALL_MARGIN_BYTES, free)
+            return
         try:
             engine.reserve(size)
         except OutOfMemoryError:
@@ -58,6 +64,7 @@ class Reservation:
             self._fall_short(size, engine.free_bytes())
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
+            self._least_bytes = max(self._least_bytes, size // 2)
 
     def _open(self, reading: Reading) -> Engine:
         self.engine = self._backend.open_engine(self._gpu, self._settings)
@@ -96,5 +103,7 @@ class Reservation:
     def close(self) -> None:
         engine, self.engine = self.engine, None
         if engine:
+            self.stranded = not engine.closes_context  # until we know better
             engine.close()
+            self.stranded = False
         self.memory = Memory(ever_held=self.memory.ever_held)

@@ -41,6 +41,7 @@ class Station:
         self.status = blank_status(gpu, State.ALLOCATING, "reserving memory")
         self.error: KeepGPUError | None = None
         self.context_bytes = 0
+        self.stranger: str | None = None  # another user's process that has come since
         self.due = time.monotonic()  # when the thread should next be heard from
         self._obeyed: Orders | None = None
         self._changed = changed

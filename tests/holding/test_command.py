@@ -1,12 +1,13 @@
 """`keep-gpu` in the foreground, on real libraries."""
 
+import os
 import signal
 import sys
 
 import pytest
 
 import keep_gpu
-from tests.support import CONTEXT, GIB, KEEP_GPU, MIB, ROOT, holds_about, until
+from tests.support import CONTEXT, GIB, KEEP_GPU, MIB, ROOT, holds_about, steadily, until
 from tests.terminal import Terminal
 
 both_vendors = pytest.mark.parametrize(
@@ -20,7 +21,7 @@ def test_holds_works_rests_for_a_job_and_releases(box, vendor):
     hold = box.hold("--vram", "20GiB", "--gpus", "0,1")
     assert [holds_about(used, 20 * GIB) for used in box.used()[:2]] == [True, True]
     assert box.used()[2] == 0
-    until(lambda: all(27 <= box.gpu(index)["utilization"] <= 33 for index in (0, 1)))
+    steadily(lambda: all(24 <= box.gpu(index)["utilization"] <= 36 for index in (0, 1)))
 
     job = box.job(0, duty=1)
     hold.says("GPU 0: resting, 20 GiB held")
@@ -57,7 +58,7 @@ def test_a_signal_releases_and_exits_0(box, number):
 
 
 @pytest.mark.box(torch=True)
-@pytest.mark.parametrize("module", ["typer", "keep_gpu.hold", "torch._C", "pynvml"])
+@pytest.mark.parametrize("module", ["keep_gpu.cli.app", "keep_gpu.hold", "torch._C", "pynvml"])
 def test_a_signal_during_start_up_is_no_different(box, module):
     program = f"""
 import os, signal, sys
@@ -71,6 +72,14 @@ main()"""
     hold = box.spawn(sys.executable, "-c", program, "--engine", "torch")
     assert (hold.code, box.used()) == (0, [0, 0])
     assert "Traceback" not in hold.err
+
+
+def test_a_signal_sent_to_a_stopped_hold_is_not_lost(box):
+    for _ in range(4):  # any thread may get it
+        hold = box.hold("--target", "0")
+        hold.send(signal.SIGSTOP)
+        os.waitpid(hold.pid, os.WUNTRACED)
+        assert hold.send(signal.SIGTERM).send(signal.SIGCONT).code == 0
 
 
 def test_under_nohup_a_hang_up_is_ignored(box):
@@ -238,8 +247,10 @@ def test_list_gpus_shows_who_is_there_and_opens_no_context(box):
         (job.pid, 10 * GIB + CONTEXT)
     ]
     assert not taken["free"]
-    box.machine.fault("exclusive")  # a context on GPU 1 would now be refused
-    assert f"pid {job.pid}" in box.run("list-gpus").out
+    listing = box.start("list-gpus")
+    while listing.alive:  # a context would show for at least 0.2 s
+        assert box.used() == [0, 10 * GIB + CONTEXT]
+    assert f"pid {job.pid}" in listing.out
 
 
 @pytest.mark.box(gpus=0)

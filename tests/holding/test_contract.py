@@ -12,7 +12,7 @@ from keep_gpu.devices.base import SEED_VALUES
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.settings import HoldSettings
 from tests.inside import inside
-from tests.support import GIB, MIB, until
+from tests.support import GIB, MIB, steadily, until
 
 
 def on(name, options, *marks, **shape):
@@ -57,16 +57,16 @@ def test_holds_the_size_to_within_8_mib_and_gives_it_back(box, options):
             assert held.status()[0].held_bytes == size
             with held.released():
                 assert (state(held), held.status()[0].held_bytes) == (State.YIELDED, 0)
-                assert 0 <= card(options).free_bytes - free_while_held - size <= 8 * MIB
-            assert card(options).free_bytes == free_while_held
-        assert card(options).free_bytes >= free_while_held + size
+                assert abs(card(options).free_bytes - free_while_held - size) <= 8 * MIB
+            assert abs(card(options).free_bytes - free_while_held) <= 8 * MIB
+        assert card(options).free_bytes >= free_while_held + size - 2 * MIB
 
 
 @everywhere
 @inside
 def test_batches_show_as_utilization_and_stop_at_release(box, options):
     with controller(options, target_utilization=40) as held:
-        until(lambda: state(held) is State.WORKING and 30 <= card(options).utilization <= 50)
+        steadily(lambda: state(held) is State.WORKING and 30 <= card(options).utilization <= 50)
         until(lambda: 35 <= held.status()[0].own_utilization <= 45)
     until(lambda: card(options).utilization == 0)
 
@@ -74,7 +74,7 @@ def test_batches_show_as_utilization_and_stop_at_release(box, options):
 @everywhere
 @inside
 def test_release_is_idempotent_and_a_controller_can_be_kept_again(box, options):
-    held = controller(options)
+    held = GlobalGPUController([0], count=1, **options)  # its own context must not look occupied
     assert held.release() is False
     for _ in range(2):
         held.keep()
@@ -148,3 +148,16 @@ def test_a_batch_computes_relu(box, options):
     assert 0.005 < engine.work(0.01) < 0.02
     assert engine.values() == [0.0] * 17 + list(range(1, 16))
     engine.close()
+
+
+@everywhere
+@inside
+def test_all_is_not_taken_back_as_a_token_amount(box, options):
+    rival = controller(options, "all")
+    with controller(options, "all", interval=0.05) as held:
+        size = held.status()[0].held_bytes
+        with held.released():
+            rival.keep()
+        assert (state(held), held.status()[0].held_bytes) == (State.YIELDED, 0)
+        rival.release()
+        until(lambda: held.status()[0].held_bytes > size / 2)

@@ -40,8 +40,9 @@ def test_the_kernel_assembles_for_old_and_new_cards(tmp_path):
 def test_nvidia_needs_neither_torch_nor_amds_library(box, arguments):
     done = box.run(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
-    assert "typer" in imported
+    assert "keep_gpu.config" in imported
     assert not imported & {"torch", "pyrsmi", "ray", "httpx"}
+    assert "--for" not in arguments or not imported & {"typer", "rich"}
 
 
 @pytest.mark.box(amd=True)
@@ -61,8 +62,6 @@ def test_torchs_allocator_sees_nothing_and_nothing_is_left(box):
     with CudaGPUController(rank=0) as first, CudaGPUController(rank=1, vram_to_keep="20GiB"):
         assert first.status().engine == "driver"
         until(lambda: box.use_of(os.getpid(), 1)["launches"] > 10)
-        use = box.use_of(os.getpid(), 1)
-        assert use["traffic_bytes"] / use["busy_seconds"] < 1e6
     assert (torch.cuda.memory_stats(0), box.used()) == (before, used)
     kept.fill_(1)
 

@@ -1,6 +1,7 @@
 """Every fault in gpusim's table, through the real command."""
 
 import signal
+import sys
 
 import pytest
 
@@ -28,7 +29,8 @@ def test_a_gpu_lost_at_rest_is_noticed(box):
     assert hold.code == 1
 
 
-def test_a_gpu_lost_before_the_start_is_a_row_skipped_or_refused(box):
+@both_vendors
+def test_a_gpu_lost_before_the_start_is_a_row_skipped_or_refused(box, vendor):
     box.machine.fault("lost", 0)
     broken, sound = box.run("list-gpus", "--json").json["gpus"]
     assert "lost" in broken["error"]
@@ -116,3 +118,14 @@ def test_garbled_names_and_wide_handles_do_not_matter(box, vendor):
     assert [(gpu["error"], gpu["utilization"], gpu["free"]) for gpu in listed] == [
         (None, 0, True)
     ] * 2
+
+
+def test_one_figure_that_a_card_refuses_does_not_cost_the_others(box):
+    program = """
+import pynvml, keep_gpu.__main__
+def refuse(handle):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_DATA)
+pynvml.nvmlDeviceGetPowerUsage = refuse
+keep_gpu.__main__.main()"""
+    box.job(0)
+    box.spawn(sys.executable, "-c", program, "--count", "1").says("GPU 1: working")

@@ -12,6 +12,7 @@ import pytest
 from keep_gpu import (
     AllocationError,
     CudaGPUController,
+    DeviceError,
     GlobalGPUController,
     ReleaseTimeoutError,
     RocmGPUController,
@@ -20,7 +21,7 @@ from keep_gpu import (
     UnavailableError,
 )
 from tests.inside import inside
-from tests.support import CONTEXT, GIB, holds_about, until
+from tests.support import CONTEXT, GIB, holds_about, steadily, until
 
 every_engine = pytest.mark.parametrize(
     "engine",
@@ -49,6 +50,7 @@ def test_bad_settings_raise_before_any_thread_starts(box):
         ({"relu_iterations": 0}, "relu_iterations"),
         ({"rank": 2}, "there is no GPU 2"),
         ({"rank": -1}, "rank"),
+        ({"gpu_ids": [1]}, "name this one's GPU with rank"),
         ({"vram": "1GiB"}, "no setting 'vram'"),
     ]:
         with pytest.raises(SettingsError, match=words):
@@ -212,3 +214,69 @@ gc.collect()"""
     host = box.spawn(sys.executable, "-c", program).says("holding")
     box.machine.fault("lost", 0)
     assert (host.code, host.out) == (0, "holding\nfailed DeviceError\n")
+
+
+@every_engine
+@inside
+def test_no_stream_of_the_hosts_is_ours(box, engine):
+    import torch
+
+    values = torch.ones(8, device="cuda")
+    with guest(engine, rank=0):
+        for _ in range(33):  # torch deals its streams from a pool of 32
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+                values.add_(1)
+                launches = box.use_of(os.getpid())["launches"]  # a captured launch does not count
+                until(lambda before=launches: box.use_of(os.getpid())["launches"] > before, 20)
+
+
+@pytest.mark.box(torch=True, faults=["host-pids"])
+@inside
+def test_the_hosts_own_context_is_not_a_strangers_in_a_container(box):
+    import torch
+
+    kept = torch.empty(10 * GIB, dtype=torch.uint8, device="cuda:0")
+    box.job(1)
+    with GlobalGPUController() as held:
+        assert [status.index for status in held.status()] == [kept.device.index]
+
+
+@pytest.mark.box(torch=True)
+@inside
+def test_an_interrupt_on_the_way_into_released_leaves_the_memory_held(box):
+    import torch
+
+    torch.ones(1, device="cuda")
+    with CudaGPUController(target_utilization=0) as held:
+        torch.cuda._sleep(int(4e9))  # the free waits for this
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt), held.released():
+            pass
+        torch.cuda.synchronize()
+        steadily(lambda: held.status().held_bytes == GIB, 0.3)
+
+
+@pytest.mark.box(faults=["telemetry-hangs"])
+@inside
+def test_hung_telemetry_does_not_hold_up_a_release_during_the_start(box):
+    held = GlobalGPUController()
+    held.keep(block=False)
+    assert held.release(timeout=1.5)  # the telemetry is given up on only after 2 s
+
+
+@inside
+def test_a_release_that_the_driver_fails_says_so(box):
+    held = CudaGPUController(target_utilization=0, interval=3600)
+    held.keep()
+    box.machine.fault("lost", 0)
+    with pytest.raises(DeviceError, match="GPU 0"):
+        held.release()
+    assert (held.status().state, box.used()) == (State.FAILED, [0, 0])
+
+
+@inside
+def test_a_program_can_give_its_hold_an_expiry(box):
+    with CudaGPUController() as held:
+        held.extend("10ms")
+        until(lambda: held.status().reason == "its time is up")

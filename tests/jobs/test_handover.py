@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import CONTEXT, GIB, KEEP_GPU, holds_about, until
+from tests.support import ALICE, BOB, CONTEXT, GIB, KEEP_GPU, holds_about, steadily, until
 
 UNTIL_GO = 'echo waiting for go; until [ -e go ]; do sleep 0.02; done; echo going >&2; exec "$@"'
 
@@ -84,18 +84,49 @@ def test_a_hold_that_cannot_take_its_memory_back_keeps_trying(box):
     hold.says("60 GiB held", times=2)
 
 
-def test_a_lent_hold_outlives_its_time_and_borrowers_queue(box):
+@pytest.mark.parametrize("ending", [["extend", "exp", "1ms"], ["stop", "exp"], ["stop", "--all"]])
+def test_a_lent_hold_keeps_its_claim_until_the_job_ends(box, ending):
     hold = box.hold("--gpus", "0", "--name", "exp")
-    first = box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
-    second = box.start("run", "--hold", "exp", "--wait", "--", "sh", "-c", "echo second; sleep 170")
-    second.says("waiting: exp is already lent")
+    box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
+    box.run(*ending)
+    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
     go(box)
-    assert first.code == 0
-    second.says("second\n")
-    box.run("extend", "exp", "1ms")
-    assert box.holds()["exp"]["state"] == "running"
-    second.send(signal.SIGTERM)
-    assert hold.says("its time is up").code == 0
+    assert hold.code == 0
+
+
+def test_borrowers_are_served_in_order(box):
+    box.hold("--gpus", "0", "--name", "exp")
+    box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
+    borrow = ["run", "--hold", "exp", "--wait", "sh", "-c"]
+    runs = [box.start(*borrow, f"echo {n} >> order").says("waiting: exp") for n in range(4)]
+    go(box)
+    assert [run.code for run in runs] == [0] * 4
+    assert (box.folder / "order").read_text().split() == ["0", "1", "2", "3"]
+
+
+def test_a_stopped_lender_does_not_hold_up_the_job(box):
+    hold = box.hold("--gpus", "0", "--name", "exp")
+    job = gated(*box.job_argv(gib=2, seconds=1))
+    run = box.start("run", "--hold", "exp", *job).says("waiting for go")
+    hold.send(signal.SIGSTOP)
+    go(box)
+    assert (run.code, "peak 2.49 GiB" in run.err) == (0, True)
+
+
+@pytest.mark.box(faults=["host-pids"])
+def test_a_hold_in_a_container_does_not_yield_to_its_own_new_context(box):
+    hold = box.hold("--gpus", "0", "--name", "exp", "--yield-to", "anyone", "--settle", "0.1")
+    box.run("run", "--hold", "exp", "--", *box.job_argv(seconds=1))
+    steadily(lambda: holds_about(box.used()[0], GIB), 0.5)
+    assert f"pid {hold.pid + 3_000_000}" not in hold.err
+
+
+def test_a_gpu_yielded_to_another_user_is_not_lent(box, two_users):
+    hold = box.hold("--gpus", "0", "--name", "exp", "--yield-to", "anyone", user=ALICE)
+    box.job(0, user=BOB)
+    hold.says("yielded")
+    refused = box.run("run", "--hold", "exp", "true", user=ALICE, expect=75)
+    assert f"has yielded GPU 0 to {BOB}'s" in refused.err
 
 
 @pytest.mark.box(gpus=1)

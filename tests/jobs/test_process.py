@@ -35,9 +35,9 @@ def outcome(box):
 
 def test_streams_arguments_descriptors_and_the_exit_code_pass_through(box):
     job = r"""cat; echo "$@"; cat <&5; printf '\377err' >&2; exit 7"""
-    script = f'echo in | "$@" run sh -c {shlex.quote(job)} sh --debug -h 5<<< extra'
+    script = f'echo in | "$@" run sh -c {shlex.quote(job)} sh --debug -- -h 5<<< extra'
     done = box.spawn("bash", "-c", script, "bash", *KEEP_GPU)
-    assert (done.code, done.out) == (7, "in\n--debug -h\nextra\n")
+    assert (done.code, done.out) == (7, "in\n--debug -- -h\nextra\n")
     assert done.err.startswith("\ufffderr\nkeep-gpu: failed (exit 7)")
 
 
@@ -103,7 +103,7 @@ def test_no_descendant_is_left_on_the_gpu(box, ending, expected):
     stubborn = f"trap '' TERM; exec {shlex.join(map(str, box.job_argv()))}"
     scrubbed = "env -i $(env | grep -E '^(GPUSIM|LD)_')"
     script = f"{scrubbed} setsid -f sh -c {shlex.quote(stubborn)}; exec sleep 170"
-    limit = "3s" if ending == "timeout" else "1h"
+    limit = "5s" if ending == "timeout" else "1h"
     options = ["--name", "job", "--timeout", limit, "--kill-after", "0.2", "--report", "r.json"]
     run = box.start("run", *options, "sh", "-c", script)
     if ending == "signal":
@@ -113,6 +113,7 @@ def test_no_descendant_is_left_on_the_gpu(box, ending, expected):
         assert "Left the job" in box.run("stop", "--all").err
         box.run("stop", "job")
     assert (run.code, outcome(box), box.used()) == (expected[1], expected, [0, 0])
+    assert "started" in run.out
 
 
 def test_a_job_that_ignores_its_timeout_is_killed(box):
@@ -147,3 +148,20 @@ def test_a_full_disk_does_not_change_the_jobs_result(box):
     assert "No space left" in box.run("run", "--report", "/dev/full", "true").err
     with open("/dev/full", "w") as full:
         box.run("run", "sh", "-c", "head -c 1M /dev/zero >&2 && exit 3", stderr=full, expect=3)
+
+
+def test_a_child_of_the_job_gets_the_groups_term_only_once(box):
+    script = f"{shlex.join([sys.executable, '-c', COUNT_SIGNALS])}; echo after"
+    run = box.start("run", "--kill-after", "1", "--", "bash", "-c", script).says("ready")
+    os.killpg(run.pid, signal.SIGTERM)
+    assert (run.code, run.out) == (143, "ready\ngot 1\n")
+
+
+def test_a_reader_that_has_stopped_reading_keeps_neither_the_gpu_nor_the_report(box):
+    hold = box.hold("--gpus", "0", "--name", "exp")
+    options = ["--hold", "exp", "--timeout", "0.5", "--report", "r.json"]
+    run = box.start("run", *options, "sh", "-c", "exec yes >&2", stderr=subprocess.PIPE)
+    hold.says("1 GiB held", times=2)
+    until((box.folder / "r.json").exists)
+    assert outcome(box) == ("timeout", 124)
+    until(lambda: not run.send(signal.SIGTERM).alive)

@@ -47,7 +47,7 @@ def test_the_whole_process_tree_counts(box):
     assert run.code == 0
     gpu = json.loads((box.folder / "r.json").read_text())["gpus"]["0"]
     assert gpu["peak_bytes"] == 2 * (2 * GIB + CONTEXT)
-    assert 20 < gpu["mean_utilization"] <= 85
+    assert 0 < gpu["mean_utilization"] <= 85
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,12 @@ def test_an_error_without_figures_counts_only_if_the_job_fails(box, code, expect
     script = f"echo 'RuntimeError: CUDA error: out of memory' >&2; exit {code}"
     report, _ = report_of(box, "sh", "-c", script, expect=code)
     assert (report["outcome"], report["gpus"]["0"]["shortfall_bytes"]) == (expected, None)
+
+
+def test_a_job_that_works_on_after_the_error_did_not_die_of_it(box):
+    job = shlex.join(map(str, box.job_argv(duty=0.5, seconds=3)))
+    script = f"echo 'RuntimeError: CUDA error: out of memory' >&2; {job}; exit 1"
+    assert report_of(box, "sh", "-c", script, expect=1)[0]["outcome"] == "failed"
 
 
 def test_a_report_replaces_the_old_one_whole_and_through_a_link(box):

@@ -1,6 +1,9 @@
 import pytest
+import typer
 
 from keep_gpu import SettingsError, config
+from keep_gpu.cli.flags import read_plain
+from keep_gpu.cli.options import hold_options
 from tests.support import GIB
 
 PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = true\nnote = "é"\n'
@@ -77,3 +80,33 @@ def test_a_bad_or_mistyped_variable_is_named(read, monkeypatch, caplog):
     monkeypatch.setenv("KEEP_GPU_VRAM", "lots")
     with pytest.raises(SettingsError, match=r"^KEEP_GPU_VRAM: 'lots'"):
         read("")
+
+
+def test_a_timeout_means_waiting_whatever_the_file_says(read):
+    assert read("wait = false", **{"wait-timeout": "1h"}).wait
+    assert not read('wait-timeout = "1h"', wait=False).wait
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "--vram 20GiB --gpu-ids=0,1 --wait --no-wait --share --config a.toml",
+        "--note --wait --note= --busy-threshold -1 --job-id=a=b --config=",
+    ],
+)
+def test_a_plain_command_line_reads_as_typer_reads_it(line):
+    app, seen = typer.Typer(), []
+
+    @app.command()
+    @hold_options()
+    def command(flags):
+        seen.append(vars(flags))
+
+    app(line.split(), standalone_mode=False)
+    assert seen == [vars(read_plain(line.split())[0])]
+
+
+@pytest.mark.parametrize("line", ["--help", "--vram", "--vra 1GiB", "--wait=1", "status", "-- x"])
+def test_any_other_command_line_is_left_to_typer(line):
+    assert read_plain(line.split()) is None

@@ -96,6 +96,7 @@ def test_an_error_that_was_outlived_for_long_does_not_count():
     [
         "\nDuring handling of the above exception, another exception occurred:\n\nValueError: x\n",
         "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n====\n",
+        "Exception ignored in: <function Trainer.__del__>\nAttributeError: model\n",
         "[rank0]: RuntimeError: a peer has gone\n",
     ],
 )

@@ -24,6 +24,11 @@ def start_manager(box):
         manager.close()
 
 
+def contained(box):
+    """Should a guard fail, the developer's own files and systemd must be out of reach."""
+    return {"XDG_CONFIG_HOME": str(box.folder / "config"), "PATH": str(box.folder)}
+
+
 def test_a_system_service_from_install_to_uninstall(box, start_manager):
     systemd, nobody = start_manager(system=True), pwd.getpwuid(NOBODY).pw_name
     note = 'a "quoted" 100% $HOME\\ note\n'
@@ -98,7 +103,7 @@ def test_the_printed_unit_verifies_whatever_its_paths_hold(box, scope):
 
 @pytest.mark.parametrize("theirs", ["systemd/user/keep-gpu.service", "keep-gpu/service.toml"])
 def test_a_file_that_install_did_not_write_is_left_alone(box, theirs):
-    path, env = box.folder / "config" / theirs, {"XDG_CONFIG_HOME": str(box.folder / "config")}
+    path, env = box.folder / "config" / theirs, contained(box)
     path.parent.mkdir(parents=True)
     path.write_text("mine")
     for words in (["install", "--gpus", "0"], ["uninstall"]):
@@ -109,7 +114,7 @@ def test_a_file_that_install_did_not_write_is_left_alone(box, theirs):
 
 
 def test_install_never_takes_a_whole_machine_by_accident(box):
-    env = {"XDG_CONFIG_HOME": str(box.folder / "config")}
+    env = contained(box)
     assert "--gpus or --count" in box.run("service", "install", "--user", env=env, expect=2).err
     assert (
         "no GPU 7" in box.run("service", "install", "--user", "--gpus", "7", env=env, expect=2).err
@@ -124,3 +129,10 @@ def test_the_watchdog_starves_only_when_every_controller_is_stuck():
     assert not all_stuck([], overdue_before=50)
     assert not all_stuck([station(10), station(90)], overdue_before=50)
     assert all_stuck([station(10), station(90, State.FAILED)], overdue_before=50)
+
+
+def test_a_service_lets_its_last_notification_finish(box):
+    command = "grep -q lost && sleep 0.5 && touch told"
+    service = box.start("service", "run", "--gpus", "0", "--notify", command).says(" holds ")
+    box.machine.fault("lost", 0)
+    assert (service.code, (box.folder / "told").exists()) == (1, True)

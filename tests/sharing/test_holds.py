@@ -62,6 +62,7 @@ def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
     failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", expect=75)
     assert "keep-gpu: GPU 0: attempt 1 of 1: 11.42 GiB short" in failed.err
+    assert not list(box.folder.glob("keep-gpu/*"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
 
 

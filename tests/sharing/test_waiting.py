@@ -132,4 +132,6 @@ def test_notify_hears_of_each_event_and_cannot_harm_the_hold(box):
         ("obtained", "n", 1),
     ]
     assert "the notify command exited with 3" in hold.err
-    box.run("--for", "0.1s", "--notify", "sleep 170")
+    box.run("--for", "0.1s", "--notify", "until [ -e go ]; do sleep 0.02; done; touch done")
+    (box.folder / "go").touch()  # the hold has come and gone, and the command still runs
+    until((box.folder / "done").exists)

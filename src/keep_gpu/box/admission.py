@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from keep_gpu.box import choice, claims, queue
@@ -12,6 +12,7 @@ from keep_gpu.box.occupancy import Rules, survey
 from keep_gpu.box.server import Server
 from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Panel
+from keep_gpu.devices.torch_loader import torch_footprint
 from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, UnavailableError
 from keep_gpu.reservation import check_fit
 from keep_gpu.settings import HoldSettings
@@ -103,9 +104,9 @@ class Admission:
         """For later waiters. A request that has stopped looking keeps nothing from them."""
         return self._wants if time.monotonic() - self._looked_at < _HUNG_SECONDS else []
 
-    def attempt(self) -> list[GPU]:
+    def attempt(self, abandoned: Callable[[], bool]) -> list[GPU]:
         """Claim the GPUs and return them; or return none, with `reason` saying why."""
-        chosen = self._look()
+        chosen = self._look(abandoned)
         self.reason = chosen.reason
         self.outrun = bool(chosen.gpus) and not self._claim(chosen.gpus)
         if not chosen.gpus or self.outrun:
@@ -120,12 +121,12 @@ class Admission:
                 log.warning("%s: %s", gpu, warning)
         return chosen.gpus
 
-    def _look(self) -> Choice:
+    def _look(self, abandoned: Callable[[], bool]) -> Choice:
         holds = self._register.look()
-        readings = self._panel.read(Detail.FULL)
+        readings = self._panel.read(Detail.FULL, abandoned)
         self._looked_at = now = time.monotonic()
         for gpu, reading in zip(self._gpus, readings, strict=True):
-            card = survey(gpu, reading, holds.get(gpu.uuid, []))
+            card = survey(gpu, reading, holds.get(gpu.uuid, []), torch_footprint(gpu))
             self._sightings[gpu] = choice.sight(self._request, card, self._sightings.get(gpu), now)
         sightings = list(self._sightings.values())
         self._wants = choice.wants(sightings, now)

@@ -16,7 +16,6 @@ from keep_gpu.text import did_you_mean
 FOLDER = "hold/"
 
 _STATUS_SECONDS = 0.7
-_ORDER_SECONDS = 30
 _EXIT_SECONDS = 2
 
 
@@ -33,7 +32,7 @@ class Entry:
     def is_own(self) -> bool:
         return self.record.uid == os.getuid()
 
-    def order(self, op: str, **arguments: object) -> Message:
+    def order(self, op: str, patience: float = 30, **arguments: object) -> Message:
         """Have the hold do something, and raise its own error if it refuses."""
         hold = self.record
         if hold.state == UNRESPONSIVE:
@@ -43,7 +42,7 @@ class Entry:
                 f"{hold.name} does not answer: its process (pid {hold.pid or '?'}) is stopped or "
                 "hung; resume it with kill -CONT, or end it with kill -KILL"
             )
-        answer = client.ask([self.socket], {"op": op, **arguments}, _ORDER_SECONDS).get(self.socket)
+        answer = client.ask([self.socket], {"op": op, **arguments}, patience).get(self.socket)
         if answer is None or (answer.hung_up and self.socket not in sockets.listening(FOLDER)):
             raise EndedError(f"{hold.name} has just ended")
         if answer.message is None:
@@ -52,15 +51,19 @@ class Entry:
             raise _ERRORS.get(str(answer.message.get("kind")), KeepGPUError)(problem)
         return answer.message
 
-    def stop(self) -> None:
-        """End the hold, and return once its memory is free."""
+    def stop(self) -> bool:
+        """End the hold, and return once its memory is free. False if a job keeps it alive."""
         process = processes.find(self.record.pid) if self.record.pid else None
         with suppress(EndedError):
-            if self.order("stop").get("exiting") and process:
+            reply = self.order("stop")
+            if reply.get("after_job"):
+                return False
+            if reply.get("exiting") and process:
                 # The torch engine's context goes only with its process.
                 deadline = time.monotonic() + _EXIT_SECONDS
                 while process.is_running() and time.monotonic() < deadline:
                     time.sleep(0.005)
+        return True
 
 
 class EndedError(errors.NotObtainedError):

@@ -1,5 +1,6 @@
 """Who is on a GPU, and whether they stand in a request's way. `judge` is pure."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Card:
     reading: Reading
     processes: tuple[Occupant, ...] = ()
     claims: tuple[Occupant, ...] = ()
+    own_bytes: int = 0  # what the viewer's own process takes, where no list shows it
 
     @property
     def broken(self) -> str | None:
@@ -60,11 +62,11 @@ class Card:
         used = None
         if reading.free_bytes is not None and not self.gpu.integrated:
             graphics = sum(each.used_bytes or 0 for each in reading.graphics)
-            used = self.gpu.total_bytes - reading.free_bytes - graphics
+            used = self.gpu.total_bytes - reading.free_bytes - graphics - self.own_bytes
             if used >= IN_USE_BYTES:
                 return f"{format_bytes(used)} is in use by processes that cannot be seen"
         # Utilization lags by a second or two, so an empty list and empty memory outweigh it.
-        listed = reading.processes is not None or reading.machine_pids == ()
+        listed = reading.processes is not None or reading.machine_pids == () or self.own_bytes > 0
         trust_list = bool(reading.graphics) or (listed and used is not None)
         if not trust_list and (reading.utilization or 0) >= IN_USE_UTILIZATION:
             return f"it is {reading.utilization:.0f}% busy with processes that cannot be seen"
@@ -72,11 +74,18 @@ class Card:
 
     @property
     def vacant(self) -> bool:
-        return not (self.processes or self.claims or self.unlisted_use or self.broken)
+        return not (
+            self.processes or self.claims or self.own_bytes or self.unlisted_use or self.broken
+        )
 
 
-def survey(gpu: GPU, reading: Reading, holds: Sequence[HoldRecord]) -> Card:
-    """Put names to what the telemetry and the claims show."""
+def survey(
+    gpu: GPU, reading: Reading, holds: Sequence[HoldRecord], own_torch_bytes: int | None = None
+) -> Card:
+    """Put names to what the telemetry and the claims show.
+
+    `own_torch_bytes` is set if this process has a context there, which must not read as another's.
+    """
     names = {hold.pid: hold.name for hold in holds}
     listed = tuple(_process(each, names.get(each.pid)) for each in reading.processes or ())
     claims = tuple(
@@ -90,7 +99,13 @@ def survey(gpu: GPU, reading: Reading, holds: Sequence[HoldRecord]) -> Card:
         )
         for hold in holds
     )
-    return Card(gpu, reading, listed, claims)
+    if own_torch_bytes is None or os.getpid() in reading.pids:
+        return Card(gpu, reading, listed, claims)
+    own_bytes = own_torch_bytes + TYPICAL_CONTEXT_BYTES
+    unknown = (each for each in listed if each.uid is None)
+    us = min(unknown, key=lambda each: abs((each.used_bytes or 0) - own_bytes), default=None)
+    others = tuple(each for each in listed if each is not us)
+    return Card(gpu, reading, others, claims, (us and us.used_bytes) or own_bytes)
 
 
 def _process(listed: GPUProcess, hold: str | None) -> Occupant:

@@ -1,102 +1,53 @@
-"""Put the commands together, run one, and turn its errors into a message and an exit code."""
+"""Run one command, and turn its errors into a message and an exit code."""
 
 import contextlib
 import logging
 import os
 import sys
 import traceback
-from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+from keep_gpu.cli import output
+from keep_gpu.cli.flags import read_plain
 
-from keep_gpu import __version__
-from keep_gpu.cli import output, signals
-from keep_gpu.cli.options import Flags, hold_options
-from keep_gpu.errors import SettingsError
-
-# Each module's `command` is a function, or a Typer with commands of its own.
-COMMANDS = {
-    "start": "start",
-    "run": "run",
-    "status": "status",
-    "stop": "stop",
-    "extend": "extend",
-    "list-gpus": "list_gpus",
-    "doctor": "doctor",
-    "service": "service",
-    "ray": "ray",
-    "runpod": "runpod",
-}
-# These end a hold or a job in good order on a signal. The others are simply interrupted.
-_HANDLE_SIGNALS = {"start", "run", "service"}
+_JOB_OPTIONS = ("hold", "timeout", "kill-after", "report")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"keep-gpu {__version__}")
-        raise typer.Exit
-
-
-@hold_options()
-def _root(
-    context: typer.Context,
-    flags: Flags,
-    debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks, with any command.")
-    ] = False,
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Hold GPUs politely, and hand them to your job.
-
-    Without a command, hold in the foreground until Ctrl-C: keep-gpu --vram 20GiB --gpus 0,1
-    """
-    command = context.invoked_subcommand
-    if command is None:
+def _dispatch(arguments: list[str]) -> None:
+    """Each branch imports only what it runs."""
+    first, rest = arguments[:1], arguments[1:]
+    if "_KEEP_GPU_COMPLETE" not in os.environ and (plain := read_plain(arguments)):
         from keep_gpu.cli.hold import hold
 
-        hold(flags)
-    elif flags.typed or flags.file:
-        option = next(iter(flags.typed), "config")
-        raise SettingsError(f"options go after the command: keep-gpu {command} --{option} ...")
-    elif command not in _HANDLE_SIGNALS:
-        signals.interrupt()
+        return hold(plain[0])
+    if first == ["start"] and (plain := read_plain(rest)):
+        from keep_gpu.cli.background import start
+
+        return start(plain[0])
+    if first == ["run"] and "--" in rest[:-1]:
+        from keep_gpu.cli.job import NOT_FOR_JOBS, run_job
+
+        split = rest.index("--")
+        if plain := read_plain(rest[:split], NOT_FOR_JOBS, _JOB_OPTIONS):
+            own = {key.replace("-", "_"): value for key, value in plain[1].items()}
+            return run_job(plain[0], rest[split + 1 :], **own)
+    from keep_gpu.cli.commands import build
+
+    build(arguments)(arguments, prog_name="keep-gpu")
+    return None
 
 
-def _build(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback(invoke_without_command=True)(_root)
-    for name in _needed(arguments):
-        command = import_module(f"keep_gpu.cli.{COMMANDS[name]}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            # Whatever follows the job's program belongs to the job.
-            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
-    return app
-
-
-def _needed(arguments: list[str]) -> list[str]:
-    """The commands to load. Loading them all would slow and swell every hold."""
-    if "_KEEP_GPU_COMPLETE" in os.environ:
-        return list(COMMANDS)
-    if arguments and arguments[0] in COMMANDS:
-        return arguments[:1]
-    mistyped = bool(arguments) and not arguments[0].startswith("-")
-    return list(COMMANDS) if mistyped or {*arguments} & {"-h", "--help", *COMMANDS} else []
+def _asks_for_debug(arguments: list[str]) -> bool:
+    """`--debug` may stand anywhere, except that after a job's program it is the job's."""
+    if "--debug" not in arguments:
+        return False
+    before = arguments[: arguments.index("--debug")]
+    return before[:1] != ["run"] or read_plain(before[1:], own=_JOB_OPTIONS) is not None
 
 
 def run() -> NoReturn:
     arguments = sys.argv[1:]
-    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    debug = "--debug" in (ours[:1] if "run" in ours and ours == arguments else ours)
+    debug = _asks_for_debug(arguments)
     if debug:
         arguments.remove("--debug")
     output.log_to_stderr(debug)
@@ -104,7 +55,7 @@ def run() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = 0
     try:
-        _build(arguments)(arguments, prog_name="keep-gpu")
+        _dispatch(arguments)
     except SystemExit as ending:
         code = int(ending.code or 0)
     except KeyboardInterrupt:

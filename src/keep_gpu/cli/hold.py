@@ -7,7 +7,7 @@ from contextlib import suppress
 from keep_gpu import config
 from keep_gpu.cli import output, signals
 from keep_gpu.cli.attend import SignalledError, attend, in_background
-from keep_gpu.cli.options import Flags
+from keep_gpu.cli.flags import Flags
 from keep_gpu.coordinator import begin_hold
 from keep_gpu.hold import Hold
 from keep_gpu.settings import HoldSettings

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from keep_gpu import config
+from keep_gpu.cli.flags import Flags as Flags
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 
@@ -28,18 +29,6 @@ _Config = Annotated[
 
 def backend_for(simulate: str | None) -> Backend:
     return find_backend(config.settings_from(config.check_flags({"simulate": simulate})).simulate)
-
-
-class Flags:
-    """The hold options that were typed on the command line."""
-
-    def __init__(self, typed: dict[str, object], file: Path | None) -> None:
-        self.typed = {key: value for key, value in typed.items() if value is not None}
-        self.file = file
-
-    def gather(self) -> config.Values:
-        """These, over the KEEP_GPU_* variables, over the config file."""
-        return config.gather(self.typed, self.file)
 
 
 def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -1,23 +1,15 @@
 """`keep-gpu run`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keep_gpu import config
-from keep_gpu.cli import output, signals
-from keep_gpu.cli.options import Flags, hold_options
-from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.jobs.report import ReportFile
-from keep_gpu.jobs.run import SIGNALS, Job, Run
-from keep_gpu.settings import checked
-from keep_gpu.units import parse_seconds
-
-_WITH_HOLD = {"wait", "wait-timeout", "target"}
+from keep_gpu.cli.flags import Flags
+from keep_gpu.cli.job import KILL_AFTER, NOT_FOR_JOBS, run_job
+from keep_gpu.cli.options import hold_options
 
 
-@hold_options(without={"for", "yield-to"})
+@hold_options(without=NOT_FOR_JOBS)
 def command(
     flags: Flags,
     argv: Annotated[
@@ -31,7 +23,7 @@ def command(
     ] = None,
     kill_after: Annotated[
         str, typer.Option(metavar="TIME", help="From TERM to KILL, when ending the job.")
-    ] = "10s",
+    ] = KILL_AFTER,
     report: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also write the report here, as JSON.")
     ] = None,
@@ -40,29 +32,4 @@ def command(
 
     It takes one GPU unless told otherwise, and runs no batches unless --target is given.
     """
-    if hold is not None and (surplus := sorted(flags.typed.keys() - _WITH_HOLD)):
-        raise SettingsError(f"--{surplus[0]} does not go with --hold, which has its own settings")
-    values = {"target": 0} | flags.gather()
-    job = Job(
-        tuple(argv),
-        config.settings_from(values),
-        hold,
-        timeout=None if timeout is None else checked("--timeout", parse_seconds, timeout),
-        kill_after=checked("--kill-after", parse_seconds, kill_after),
-        gpus_given="gpus" in values,
-    )
-    file = None if report is None else ReportFile(Path(report))
-    output.hide_state_changes()
-    signals.catch(*SIGNALS)
-    run = Run(job, signals.wait, signals.wake)
-    try:
-        run.execute()
-    except KeepGPUError as error:
-        output.say(output.complaint(error))
-    if file:
-        try:
-            file.write(run.report)
-        except OSError as error:
-            run.report.notes.append(f"could not write {file.path}: {error.strerror}")
-    output.say("\n" * run.mid_line + f"keep-gpu: {run.report}")
-    raise typer.Exit(run.report.exit_code or 0)
+    run_job(flags, argv, hold, timeout, kill_after, report)

@@ -104,3 +104,5 @@ def run(flags: Flags) -> None:
         hold_to_the_end(settings, supervisor.update, supervisor.refresh_seconds)
     except NeverFitsError as error:
         raise SettingsError(str(error)) from error  # so that systemd does not try again
+    finally:
+        supervisor.finish()

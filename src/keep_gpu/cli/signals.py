@@ -1,10 +1,16 @@
 """Signals as messages: a handler only queues one, and the command acts on it when it is ready."""
 
+import math
 import signal
+import time
 from queue import Empty, SimpleQueue
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WAKE = 0
+
+# A signal that the kernel gives to another thread, as it may after Ctrl-Z, does not wake this
+# one, and its handler runs only once this one is back in Python.
+_LONGEST_BLOCK_SECONDS = 0.25
 
 _queue: SimpleQueue[int] = SimpleQueue()  # its `put` is safe inside a handler
 _caught: set[int] = set()
@@ -28,10 +34,14 @@ def wake() -> None:
 
 def wait(timeout: float | None = None) -> int:
     """The next signal, or `WAKE` if woken or out of time."""
-    try:
-        return _queue.get(timeout=timeout)
-    except Empty:
-        return WAKE
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        left = max(0.0, deadline - time.monotonic())
+        try:
+            return _queue.get(timeout=min(left, _LONGEST_BLOCK_SECONDS))
+        except Empty:
+            if left <= _LONGEST_BLOCK_SECONDS:
+                return WAKE
 
 
 def interrupt() -> None:
@@ -40,3 +50,9 @@ def interrupt() -> None:
         signal.signal(number, signal.default_int_handler)
     if wait(0):
         raise KeyboardInterrupt
+
+
+def let_go() -> None:
+    """From here on, those signals end the process as they would any other."""
+    for number in _caught:
+        signal.signal(number, signal.SIG_DFL)

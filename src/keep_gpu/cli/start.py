@@ -1,81 +1,11 @@
 """`keep-gpu start`"""
 
-import logging
-import os
-import signal
-from dataclasses import replace
-from pathlib import Path
-
-import typer
-
-from keep_gpu import config, detach
-from keep_gpu.box.desk import new_name
-from keep_gpu.cli import output
-from keep_gpu.cli.attend import SignalledError, in_background
-from keep_gpu.cli.hold import hold_to_the_end, summary
-from keep_gpu.cli.options import Flags, hold_options
-from keep_gpu.hold import Hold
-from keep_gpu.settings import HoldSettings
-from keep_gpu.text import printable
+from keep_gpu.cli.background import start
+from keep_gpu.cli.flags import Flags
+from keep_gpu.cli.options import hold_options
 
 
 @hold_options()
 def command(flags: Flags) -> None:
     """Hold in the background. Returns once the memory is held, or the request is queued."""
-    settings = config.settings_from(flags.gather())
-    name = settings.name or new_name()
-    log = detach.log_path(name)
-    other = detach.fork(log)
-    if isinstance(other, detach.Parent):
-        _be_the_hold(replace(settings, name=name), other)
-    else:
-        _report(other, name, log)
-
-
-class _Warnings(logging.Handler):
-    """What the hold warns of as it starts, such as a skipped GPU, is for the terminal too."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append(f"warning: {printable(record.getMessage())}\n")
-
-
-def _be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:
-    logger, warnings = logging.getLogger("keep_gpu"), _Warnings()
-    logger.addHandler(warnings)
-
-    def tell(exit_code: int, message: str) -> None:
-        logger.removeHandler(warnings)
-        parent.tell(exit_code, "".join(warnings.lines) + message)
-
-    def tell_once_started(hold: Hold) -> None:
-        if hold.held:
-            tell(0, summary(hold))
-        elif hold.queued:
-            tell(0, f"{hold.name} is waiting: {hold.statuses()[0].reason}")
-
-    try:
-        hold_to_the_end(settings, on_change=tell_once_started)
-    except Exception as error:
-        tell(output.exit_code(error), output.complaint(error))
-        raise
-    tell(1, "keep-gpu: the hold was stopped before it had started")
-
-
-def _report(child: detach.Child, name: str, log: Path) -> None:
-    try:
-        exit_code, message = in_background(child.hear)
-    except SignalledError:
-        os.kill(child.pid, signal.SIGTERM)
-        os.waitpid(child.pid, 0)
-        output.say("Cancelled; nothing is held.")
-        return
-    output.say(message)
-    if exit_code:
-        os.waitpid(child.pid, 0)  # so that nothing is left on the card when we return
-        raise typer.Exit(exit_code)
-    output.say(f"It logs to {log}. End it with: keep-gpu stop {name}")
-    print(name)
+    start(flags)

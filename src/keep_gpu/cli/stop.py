@@ -22,8 +22,9 @@ def command(
     failures = []
     for entry in entries:
         try:
-            entry.stop()
-            output.say(f"Stopped {entry.record.label}.")
+            label = entry.record.label
+            lent = f"{label} is lent to a job, and will end when that does."
+            output.say(f"Stopped {label}." if entry.stop() else lent)
         except KeepGPUError as error:
             failures.append(error)
     for failure in failures[:-1]:

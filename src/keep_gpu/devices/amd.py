@@ -1,21 +1,23 @@
 """AMD GPUs: counted by torch, which applies ROCm's masks, and matched to SMI by PCI address."""
 
-import ctypes
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import CDLL, byref, c_int, c_uint, c_void_p
 from typing import Any
 
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.torch_loader import load_torch
-from keep_gpu.errors import UnavailableError
+from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.text import first_line
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 _CAPTURE_MODE_RELAXED = 2
+_STREAM_NON_BLOCKING = 1
 
 
 def is_installed() -> bool:
@@ -70,8 +72,9 @@ class AmdBackend(Backend):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
         from keep_gpu.devices.torch_engine import TorchEngine
 
-        _relax_capture_mode()
-        return TorchEngine(gpu, settings.relu_iterations)
+        # Relaxed, this thread's allocations and waits do not spoil another's graph capture.
+        _call_runtime("ThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
+        return TorchEngine(gpu, settings.relu_iterations, _private_stream())
 
     def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
         # HIP's mask picks from what ROCr's leaves, and CUDA's stands in where it is unset.
@@ -101,10 +104,23 @@ def _uuid(card: Any) -> str | None:
     return f"GPU-{raw.decode()}" if re.fullmatch(rb"(?!0+$)[0-9a-fA-F]{16}", raw) else None
 
 
-def _relax_capture_mode() -> None:
-    """Keep this thread from spoiling another's graph capture, in whichever runtime torch loaded."""
-    loaded = ctypes.CDLL(None)
-    for runtime in ("hip", "cuda"):
-        if exchange := getattr(loaded, f"{runtime}ThreadExchangeStreamCaptureMode", None):
-            exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
-            return
+@contextmanager
+def _private_stream() -> Iterator[int]:
+    stream = c_void_p()
+    _call_runtime("StreamCreateWithFlags", byref(stream), c_uint(_STREAM_NON_BLOCKING))
+    try:
+        yield stream.value or 0
+    finally:
+        _call_runtime("StreamDestroy", stream)
+
+
+def _call_runtime(name: str, *arguments: object) -> None:
+    """Call the GPU runtime that torch has loaded, for what torch does not expose."""
+    loaded = CDLL(None)
+    if not (
+        function := getattr(loaded, f"hip{name}", None) or getattr(loaded, f"cuda{name}", None)
+    ):
+        # Torch did not load it globally, but the lookup also follows its module's dependencies.
+        function = getattr(CDLL(load_torch("ROCm")._C.__file__), f"hip{name}")
+    if status := function(*arguments):
+        raise DeviceError(f"hip{name} failed with error {status}")

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import io
 import logging
 import sys
 import threading
@@ -31,6 +30,22 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 _starting = threading.Lock()
 _addresses: dict[str, int] = {}  # SMI's own index, by PCI address
+_unanswered: set[int] = set()  # indices that have not given their address yet
+_refused: set[int] = set()
+_LOST = Reading(error="the GPU is lost (AMD SMI gets no answer from it)", lost=True)
+
+
+class _Muted:
+    """A stdout that drops what this thread writes, and passes on what the host program does."""
+
+    def __init__(self) -> None:
+        self._stdout, self._thread = sys.stdout, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else self._stdout.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stdout, name)
 
 
 @functools.cache
@@ -49,7 +64,7 @@ def _start() -> str | None:
             if hasattr(rocml.rocm_lib, name):
                 getattr(rocml.rocm_lib, name).argtypes = types
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # amdsmi prints its import errors
+        with contextlib.redirect_stdout(_Muted()):  # amdsmi prints its import errors
             rocml.smi_initialize()
     except Exception as error:
         return f"AMD SMI does not start: {first_line(error)}"
@@ -64,8 +79,12 @@ def _learn_addresses() -> None:
         if (pci := rocml.smi_get_device_pci_id(index)) >= 0:
             domain = pci >> (32 if _package() else 16)
             _addresses.setdefault(pci_address(domain, pci >> 8 & 0xFF, pci >> 3 & 0x1F), index)
+        else:
+            _refused.add(index)
+        _unanswered.discard(index)
 
     count = rocml.smi_get_device_count()
+    _unanswered.update(range(count))
     threads = [threading.Thread(target=learn, args=(each,), daemon=True) for each in range(count)]
     deadline = time.monotonic() + _ADDRESS_PATIENCE_SECONDS
     for thread in threads:
@@ -96,12 +115,14 @@ def read(gpu: GPU, detail: Detail) -> Reading:
         return Reading(error="PyTorch before 2.8 gives no PCI address to match AMD SMI's GPUs by")
     index = _addresses.get(gpu.pci_address)
     if index is None:
-        return Reading(error=f"AMD SMI reports no GPU at {gpu.pci_address}")
+        if _unanswered:
+            return Reading(error="the telemetry does not answer")
+        return _LOST if _refused else Reading(error=f"AMD SMI has no GPU at {gpu.pci_address}")
     utilization = _number(rocml.smi_get_device_utilization(index), below=101)
     total = _number(rocml.smi_get_device_memory_total(index))
     used = _number(rocml.smi_get_device_memory_used(index))
     if utilization is None and used is None and rocml.smi_get_device_pci_id(index) < 0:
-        return Reading(error="the GPU is lost (AMD SMI gets no answer from it)", lost=True)
+        return _LOST
     processes = _processes(index)
     watts = rocml.smi_get_device_average_power(index) if detail is Detail.FULL else None
     return Reading(

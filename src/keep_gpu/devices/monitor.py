@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 
 from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
@@ -10,6 +10,7 @@ from keep_gpu.text import first_line
 
 HUNG_SECONDS = 2.0
 _STALE_SECONDS = 0.5
+_STEP_SECONDS = 0.05
 
 
 class Monitor:
@@ -61,10 +62,17 @@ class Panel:
     def __init__(self, backend: Backend, gpus: Sequence[GPU]) -> None:
         self._monitors = [Monitor(backend, gpu) for gpu in gpus]
 
-    def read(self, detail: Detail) -> list[Reading]:
+    def read(self, detail: Detail, abandoned: Callable[[], bool] = lambda: False) -> list[Reading]:
+        """Once `abandoned()`, a GPU that is slow to answer reads as unknown."""
         for monitor in self._monitors:
             monitor.ask(detail)
-        return [monitor.read(detail, HUNG_SECONDS) or Reading() for monitor in self._monitors]
+        readings = []
+        for monitor in self._monitors:
+            patience = _STEP_SECONDS
+            while (reading := monitor.read(detail, patience)) is None and not abandoned():
+                patience += _STEP_SECONDS
+            readings.append(reading or Reading())
+        return readings
 
     def close(self) -> None:
         for monitor in self._monitors:

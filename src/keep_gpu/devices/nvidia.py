@@ -4,7 +4,8 @@ import ctypes
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from keep_gpu.devices import cuda_driver as cu
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
@@ -59,7 +60,7 @@ class NvidiaBackend(Backend):
         from keep_gpu.devices.torch_engine import TorchEngine
 
         cu.relax_capture_mode()
-        return TorchEngine(gpu, settings.relu_iterations)
+        return TorchEngine(gpu, settings.relu_iterations, _private_stream())
 
     def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
         return {MASK: ",".join(gpu.uuid for gpu in gpus)}  # right in any device order
@@ -69,6 +70,15 @@ class NvidiaBackend(Backend):
 
         major, minor = divmod(cu.get("cuDriverGetVersion"), 1000)
         return {"nvidia_driver": driver_version(), "cuda_driver": f"{major}.{minor // 10}"}
+
+
+@contextmanager
+def _private_stream() -> Iterator[int]:
+    stream = cu.get("cuStreamCreate", cu.STREAM_NON_BLOCKING)
+    try:
+        yield stream
+    finally:
+        cu.call("cuStreamDestroy_v2", stream)
 
 
 def _why_not_started(error: cu.DriverError) -> str:

@@ -11,12 +11,6 @@ from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
 
 MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
 
-_UNKNOWABLE = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_INSUFFICIENT_SIZE,  # a list that grew while it was being read
-)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _LONGEST_SAMPLE_SECONDS = 1.2
 
@@ -38,6 +32,7 @@ class NvmlReader:
     def __init__(self, gpu: GPU) -> None:
         self._gpu = gpu
         self._handle: Any = None
+        self._last_error: Any = None
 
     def __call__(self, detail: Detail) -> Reading:
         try:
@@ -66,6 +61,8 @@ class NvmlReader:
         rates = self._query(pynvml.nvmlDeviceGetUtilizationRates)
         processes = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
         memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
+        if rates is None and processes is None and memory is None:
+            raise self._last_error
         graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses) if full else None
         milliwatts = self._query(pynvml.nvmlDeviceGetPowerUsage) if full else None
         return Reading(
@@ -81,9 +78,10 @@ class NvmlReader:
         try:
             return function(self._handle)
         except pynvml.NVMLError as error:
-            if error.value in _UNKNOWABLE:
-                return None
-            raise
+            if error.value in _LOST:
+                raise
+            self._last_error = error  # cards refuse one figure in many ways, and give the others
+            return None
 
     def _processes(self, function: Callable[[Any], Any]) -> tuple[GPUProcess, ...] | None:
         listed = self._query(function)

@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _ROW = 2**16
 _ROW_STRIDE = 8
 _MOST_ROWS = 2**14
 _LAUNCH_SECONDS = 0.0025
+_MOST_LAUNCHES = 8  # so that a batch stays short even if a timing was wrong
 
 _POLL_SECONDS = 0.001
 _SMALLEST_EXACT_BYTES = 10 * MIB  # torch serves anything from 1 MiB up to this with 20 MiB
@@ -81,19 +82,29 @@ class TorchEngine(Engine):
     name = "torch"
     closes_context = False
 
-    def __init__(self, gpu: GPU, most_launches: int | None) -> None:
+    def __init__(
+        self, gpu: GPU, most_launches: int | None, private_stream: AbstractContextManager[int]
+    ) -> None:
+        """`private_stream` makes a stream in the current context, and later destroys it.
+
+        Torch's own streams come from a small pool. The host would sooner or later get the same
+        one, and capture our batches into its graph.
+        """
         self._gpu = gpu
-        self._most_launches = most_launches or math.inf
+        self._most_launches = min(most_launches or _MOST_LAUNCHES, _MOST_LAUNCHES)
         self._reserved: _Memory | None = None
         self._rows_in_flight = 0
         self._row_seconds: deque[float] = deque(maxlen=32)
-        with _translated():
-            _cuda.set_device(gpu.index)  # both are this thread's alone
-            _cuda.set_stream(_cuda.Stream())
+        with _translated(), ExitStack() as undo:
+            _cuda.set_device(gpu.index)  # the device and the stream are this thread's alone
+            self.free_bytes()  # older runtimes open the context only now
+            _cuda.set_stream(_cuda.ExternalStream(undo.enter_context(private_stream)))
+            undo.callback(_cuda.set_stream, _cuda.default_stream())
             self._began, self._done = (_cuda.Event(enable_timing=True) for _ in range(2))
             self._scratch = _Memory(gpu, [MIB])
             self._floats().zero_()
             self._floats()[: len(SEED_VALUES)] = torch.tensor(SEED_VALUES, device="cpu")
+            self._undo = undo.pop_all()
 
     def _floats(self) -> torch.Tensor:
         return self._scratch.tensors[0].view(torch.float32)
@@ -130,13 +141,13 @@ class TorchEngine(Engine):
             while len(self._row_seconds) < 3:  # the first launches are slow: they load the kernel
                 self._launch(launches=1, rows=256)
                 self._finish()
-            # Other processes' time slices stretch a batch, so the fastest one shows our own cost.
-            row_seconds = min(self._row_seconds)
+            # Other processes' time slices stretch a batch, so the fast ones show our own cost.
+            row_seconds = sorted(self._row_seconds)[len(self._row_seconds) // 8]
             rows_wanted = seconds / row_seconds
             longest = min(_MOST_ROWS, _LAUNCH_SECONDS / row_seconds)
             launches = math.ceil(rows_wanted / longest)
             rows = math.ceil(rows_wanted / launches)
-            launches = int(min(launches, self._most_launches))
+            launches = min(launches, self._most_launches)
             self._launch(launches, rows)
             return launches * rows * row_seconds
 
@@ -164,3 +175,4 @@ class TorchEngine(Engine):
     def close(self) -> None:
         self.free()
         self._give_back(self._scratch)
+        self._undo.close()

@@ -1,7 +1,10 @@
-"""Load torch late, and say plainly when it cannot drive this vendor's GPUs."""
+"""Deal with torch without importing it before it is needed."""
 
+import sys
+from contextlib import suppress
 from typing import Any, Literal
 
+from keep_gpu.devices.base import GPU
 from keep_gpu.errors import UnavailableError
 from keep_gpu.text import first_line
 
@@ -17,3 +20,13 @@ def load_torch(platform: Literal["CUDA", "ROCm"]) -> Any:
             f"PyTorch {torch.__version__} is a {build} build; install a {platform} build"
         )
     return torch
+
+
+def torch_footprint(gpu: GPU) -> int | None:
+    """What this process's torch has reserved on a GPU, or `None` if it has no context there."""
+    torch: Any = sys.modules.get("torch")
+    with suppress(AttributeError):  # not imported, or still being
+        if not gpu.simulated and torch.cuda.is_initialized():
+            has_context = torch._C._cuda_hasPrimaryContext(gpu.index)
+            return int(torch.cuda.memory_reserved(gpu.index)) if has_context else None
+    return None

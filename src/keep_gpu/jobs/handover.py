@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+import threading
+from queue import SimpleQueue
 
 from keep_gpu import processes
 from keep_gpu.box.admission import GRANTED_BY
@@ -36,6 +38,7 @@ class Handover:
         self._panel = Panel(lender.backend, self.gpus)
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
+        self._vacated: SimpleQueue[Meter] = SimpleQueue()
         for gpu, loan, start in zip(self.gpus, lent, self._panel.read(Detail.BASIC), strict=True):
             meter = Meter(gpu, start, lender.pid, loan.context_bytes * (not gpu.exclusive), _is_job)
             self._meters.append(meter)
@@ -48,22 +51,36 @@ class Handover:
         granted = filter(None, [os.environ.get(GRANTED_BY), str(self._lender.pid)])
         return self._lender.backend.mask(self.gpus) | {GRANTED_BY: ",".join(granted)}
 
+    @property
+    def lone_process_works(self) -> bool:
+        """Whether the job is one process, which the last sample showed at work on a GPU."""
+        pids = {pid for meter in self._meters for pid in meter.pids}
+        return len(pids) == 1 and any(meter.at_work for meter in self._meters)
+
     def sample(self) -> float:
         """Take a reading, and return the time until the next is due."""
+        while not self._vacated.empty():  # first, so that no older reading meets the new baseline
+            self._vacated.get().keeper_left()
         for meter, reading in zip(self._meters, self._panel.read(Detail.SHARES), strict=True):
             meter.add(reading)
         for meter in [each for each in self._to_vacate if each.job_shows]:
             self._to_vacate.remove(meter)
-            try:
-                self._lender.vacate(meter.gpu.uuid)
-            except KeepGPUError as error:
-                log.debug("%s: the keeper did not leave: %s", meter.gpu, error)
-            else:
-                meter.keeper_left()
+            # A lender that is slow or stopped must not hold up signals and the timeout.
+            threading.Thread(target=self._vacate, args=(meter,), daemon=True).start()
         return _ARRIVAL_SECONDS if self._to_vacate else _SAMPLE_SECONDS
+
+    def _vacate(self, meter: Meter) -> None:
+        try:
+            self._lender.vacate(meter.gpu.uuid)
+        except KeepGPUError as error:
+            log.debug("%s: the keeper did not leave: %s", meter.gpu, error)
+        else:
+            self._vacated.put(meter)
 
     def reports(self) -> dict[str, GPUReport]:
         self._panel.close()
+        while not self._vacated.empty():
+            self._vacated.get().keeper_left()
         for meter in self._to_vacate:
             meter.keeper_left()  # it would have, had the job come
         return {str(each.gpu.index): each.report(self._keeper_works) for each in self._meters}

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Pause = Callable[[float | None], None]  # sleeps until woken, and raises if the run is cancelled
 
 _ASK_AGAIN_SECONDS = 0.25
+_RETURN_SECONDS = 5  # the hold also notices by itself that the job has gone
 
 
 class Lender(Protocol):
@@ -118,4 +119,4 @@ class BorrowedHold:
     def end(self) -> None:
         if self._lent:
             with suppress(directory.EndedError):
-                self._entry.order("return")
+                self._entry.order("return", _RETURN_SECONDS)

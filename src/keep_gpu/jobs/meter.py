@@ -25,12 +25,14 @@ class Meter:
         """`keeper_bytes` is an estimate, for where the keeper is not listed."""
         self.gpu = gpu
         self.job_shows = False
+        self.pids: set[int] = set()  # the job's, at the last reading
+        self.at_work = False  # it ran kernels or took more memory just then
         self.keeper_bytes = start.bytes_of(keeper_pid) or keeper_bytes
         self._keeper_pid, self._is_job = keeper_pid, is_job
         self._per_process = start.bytes_of(keeper_pid) is not None
         self._start = start
         self._free_without_job = start.free_bytes
-        self._own_peak = self._total_peak = 0
+        self._own_bytes = self._own_peak = self._total_peak = 0
         self._samples = 0
         self._own_busy = self._total_busy = 0.0
         self._shares_match = self._shared = False
@@ -46,6 +48,8 @@ class Meter:
         own_bytes = sum(reading.bytes_of(pid) or 0 for pid in own)
         self._per_process |= bool(own_bytes)
         self._own_peak = max(self._own_peak, own_bytes)
+        self.at_work = own_bytes > self._own_bytes or any(map((reading.shares or {}).get, own))
+        self.pids, self._own_bytes = own, own_bytes
         total_bytes = 0
         if self._free_without_job is not None and reading.free_bytes is not None:
             total_bytes = self._free_without_job - reading.free_bytes

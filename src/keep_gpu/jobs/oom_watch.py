@@ -1,9 +1,10 @@
 """Follow a job's stderr in bounded memory, and judge whether out-of-memory is what ended it.
 
 A job may print such an error and carry on. So an error counts only while it is recent, little
-has followed it from the same process, and no unrelated exception has.
+has followed it from the same process, no unrelated exception has, and the GPU has fallen quiet.
 """
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -16,13 +17,17 @@ _FIGURE_LINES = 8  # cudaMallocAsync puts its figures on the lines that follow
 # How long an error stays the suspect. An exception's launcher may take a while to wind down.
 _PRINTED_LIMITS = (5.0, 20)  # seconds, and lines
 _RAISED_LIMITS = (120.0, 500)
+_TELEMETRY_LAG_SECONDS = 2.5
 
 _HINTS = (b"ut of memory", b"OOM when", b"Allocation on device", b"!handles_")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What launchers put before a rank's lines: `[rank0]: `, `[1,0]<stderr>:`, `(Worker pid=7) `, `0: `.
 _SOURCE = re.compile(r"(?:(?:\[[^\]]{0,60}\](?:<\w+>)?:?|\([^)]{0,60}pid=[^)]{0,60}\)|\s*\d+:) ?)*")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?::|$)")
-_CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause")
+_CHAINED = re.compile(
+    r"During handling of the above|The above exception was the direct cause"
+    r"|Exception ignored|Exception in thread"  # the noise of an interpreter that is going down
+)
 _WARNING = re.compile(r"Warning: |^W\d{4} |^\[W\d")
 # Exceptions that follow from one rank's death.
 _AFTERMATH = re.compile(
@@ -43,6 +48,7 @@ class _Suspect:
 class OomWatch:
     def __init__(self) -> None:
         self._partial = b""
+        self.worked_at = -math.inf  # when a job of one process was last seen at work on its GPU
         self._suspects: dict[str, _Suspect] = {}  # by source
 
     def feed(self, chunk: bytes, now: float) -> None:
@@ -98,5 +104,8 @@ class OomWatch:
     def verdict(self, now: float) -> list[oom.Refusal]:
         """The refusals that can have ended a job which failed at `now`."""
         self.feed(b"\n", now)
-        refusals = (oom.parse(suspect.text) for suspect in self._suspects.values())
+        recent = self.worked_at - _TELEMETRY_LAG_SECONDS
+        refusals = (
+            oom.parse(each.text) for each in self._suspects.values() if each.seen_at > recent
+        )
         return [refusal for refusal in refusals if refusal]

@@ -16,7 +16,7 @@ from keep_gpu.jobs.witness import Witness
 from keep_gpu.processes import Process
 
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2)
+FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_PATIENCE_SECONDS = 10
@@ -74,7 +74,12 @@ class JobProcess:
 
     def forward(self, number: int) -> None:
         with suppress(OSError):
-            if not self._witness.saw(number) or os.getpgid(self._main.pid) != os.getpgrp():
+            to_the_group = self._witness.saw(number)
+            if to_the_group and number == signal.SIGTERM:
+                self._terminated.update(
+                    each for each in self.members() if each.group == os.getpgrp()
+                )
+            if not to_the_group or os.getpgid(self._main.pid) != os.getpgrp():
                 self._main.send_signal(number)
 
     def members(self) -> list[Process]:
@@ -87,7 +92,7 @@ class JobProcess:
         return [each for each in found if not each.zombie]
 
     def terminate(self) -> None:
-        """Send TERM to each process that has not had it from us."""
+        """Send TERM to each process that has not had it."""
         for member in self.members():
             if member not in self._terminated:
                 self._terminated.add(member)

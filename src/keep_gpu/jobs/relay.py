@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _STDERR = 2
 _CHUNK_BYTES = 64 * 1024
+_CLOSE_SECONDS = 2
 _LINGER_SECONDS = 0.2  # for a `tee` of the job's, which ends just after it
 
 # Should we be killed, or the job leave something running, its stderr must still have a reader,
@@ -88,14 +89,20 @@ class Relay:
         return len(chunk)
 
     def close(self) -> None:
-        """After the job's end, pass on what is left."""
+        """After the job's end, pass on what is left, as far as our own reader keeps up."""
         if self._thread.ident is None:  # the job never started
             self.start()
         os.write(self._end, b"x")
-        self._thread.join()
-        if not self._still_open:
+        self._thread.join(_CLOSE_SECONDS)
+        poller = select.poll()
+        poller.register(self._source, select.POLLHUP)
+        if poller.poll(0):  # no writer is left
             self._standby.kill()
             self._standby.wait()
+
+    def drain(self) -> None:
+        """After `close`, wait for a slow reader however long it takes."""
+        self._thread.join()
 
 
 def _write(data: bytes) -> None:

@@ -69,10 +69,11 @@ class Run:
         self._relay: Relay | None = None
         self.report = JobReport(simulated=bool(job.settings.simulate))
 
-    @property
-    def mid_line(self) -> bool:
-        """Whether the job's stderr stopped without a line break."""
-        return self._relay is not None and not self._relay.ends_in_newline
+    def drain(self) -> bool:
+        """Wait until the job's stderr is all passed on. False if it ended in mid-line."""
+        if self._relay:
+            self._relay.drain()
+        return self._relay is None or self._relay.ends_in_newline
 
     def execute(self) -> None:
         """Fill `report`, however the run ends. Raises only if the job could not be started."""
@@ -146,6 +147,8 @@ class Run:
                 sample_at = now + _LONGEST_PAUSE_SECONDS
                 with _best_effort("a sample", logging.DEBUG):
                     sample_at = now + handover.sample()
+                    if handover.lone_process_works:
+                        self._watch.worked_at = now
             else:
                 self._hear(process, min(sample_at, kill_at if forced else timeout_at) - now)
         ended_at = time.monotonic()

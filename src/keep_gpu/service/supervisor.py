@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from keep_gpu.hold import Hold
+from keep_gpu.notify import Notifier
 from keep_gpu.station import Station
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.text import printable
 from keep_gpu.units import format_bytes
 
 _LONGEST_REFRESH_SECONDS = 5.0
+_NOTIFY_SECONDS = 15
 
 
 class Supervisor:
@@ -25,8 +27,10 @@ class Supervisor:
         self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6 or float("inf")
         self.refresh_seconds = min(self._watchdog_seconds / 4, _LONGEST_REFRESH_SECONDS)
         self._ready = False
+        self._notifier = Notifier(None)
 
     def update(self, hold: Hold) -> None:
+        self._notifier = hold.notifier
         lines = [f"STATUS={printable(status_line(hold.statuses()), 1000)}"]
         if not self._ready and (hold.held or hold.queued):
             self._ready = True
@@ -36,6 +40,10 @@ class Supervisor:
         if self._address:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
                 sender.sendto("\n".join(lines).encode(), self._address)
+
+    def finish(self) -> None:
+        """Our exit ends everything in the unit, so let a last notification leave first."""
+        self._notifier.wait(min(_NOTIFY_SECONDS, self._watchdog_seconds / 2))
 
 
 def status_line(statuses: Sequence[GPUStatus]) -> str:

@@ -1,0 +1,90 @@
+"""The commands, put together for typer."""
+
+import os
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from keep_gpu import __version__
+from keep_gpu.cli import signals
+from keep_gpu.cli.flags import Flags
+from keep_gpu.cli.options import hold_options
+from keep_gpu.errors import SettingsError
+
+# Each module's `command` is a function, or a Typer with commands of its own.
+COMMANDS = {
+    "start": "start",
+    "run": "run",
+    "status": "status",
+    "stop": "stop",
+    "extend": "extend",
+    "list-gpus": "list_gpus",
+    "doctor": "doctor",
+    "service": "service",
+    "ray": "ray",
+    "runpod": "runpod",
+}
+# These end a hold or a job in good order on a signal. The others are simply interrupted.
+_HANDLE_SIGNALS = {"start", "run", "service"}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"keep-gpu {__version__}")
+        raise typer.Exit
+
+
+@hold_options()
+def _root(
+    context: typer.Context,
+    flags: Flags,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks, with any command.")
+    ] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Hold GPUs politely, and hand them to your job.
+
+    Without a command, hold in the foreground until Ctrl-C: keep-gpu --vram 20GiB --gpus 0,1
+    """
+    command = context.invoked_subcommand
+    if command is None:
+        from keep_gpu.cli.hold import hold
+
+        hold(flags)
+    elif flags.typed or flags.file:
+        option = next(iter(flags.typed), "config")
+        raise SettingsError(f"options go after the command: keep-gpu {command} --{option} ...")
+    elif command not in _HANDLE_SIGNALS:
+        signals.interrupt()
+
+
+def build(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for name in _needed(arguments):
+        command = import_module(f"keep_gpu.cli.{COMMANDS[name]}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            # Whatever follows the job's program belongs to the job.
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
+
+
+def _needed(arguments: list[str]) -> list[str]:
+    """The commands to load. Loading them all would slow every one."""
+    if "_KEEP_GPU_COMPLETE" in os.environ:
+        return list(COMMANDS)
+    if arguments and arguments[0] in COMMANDS:
+        return arguments[:1]
+    mistyped = bool(arguments) and not arguments[0].startswith("-")
+    return list(COMMANDS) if mistyped or {*arguments} & {"-h", "--help", *COMMANDS} else []

@@ -64,7 +64,10 @@ def compare(contenders, measure):
 
 
 def holding_misses(others):
-    results = compare([*others, rig.ours("driver"), rig.ours("torch")], simulate)
+    contenders = [*others, rig.ours("driver"), rig.ours("torch")]
+    with rig.machine() as box:
+        starts = holding.start_times(box, box.used, contenders, 2)
+    results = compare(contenders, lambda each: starts[each.name] | simulate(each))
     theirs = results[others[0].name] if others else None
     for engine in ("driver", "torch"):
         figures = results[engine]

@@ -36,14 +36,27 @@ def start_holding(box, used, contender, gpus, gib=20):
     return hold, seconds_until(lambda: min(used()) >= gib * GIB or not hold.alive)
 
 
+def start_times(box, used, contenders, gpus, gib=20, rounds=11):
+    """Medians by contender. They take turns, since a machine's speed drifts over minutes."""
+    times = {contender.name: [] for contender in contenders}
+    for _ in range(rounds):
+        for contender in contenders:
+            hold, seconds = start_holding(box, used, contender, gpus, gib)
+            assert hold.alive, hold.err
+            times[contender.name].append(seconds)
+            hold.kill()
+            seconds_until(lambda: max(used()) < 64 * MIB)
+    return {name: {START: statistics.median(each)} for name, each in times.items()}
+
+
 def cost(box, used, contender, gpus, gib=20, repeats=5):
     """Medians. `used()` gives the bytes in use on each GPU."""
     runs = []
     for _ in range(repeats):
-        hold, started = start_holding(box, used, contender, gpus, gib)
+        hold, _ = start_holding(box, used, contender, gpus, gib)
         time.sleep(1.5)
         assert hold.alive, hold.err
-        run = {START: started, CPU: cpu_percent(hold.pid, 4) / gpus}
+        run = {CPU: cpu_percent(hold.pid, 4) / gpus}
         run[RESIDENT] = resident_mib(hold.pid)
         hold.send(signal.SIGINT)
         run[INTERRUPT] = seconds_until(lambda: max(used()) < gib * GIB)
@@ -163,6 +176,7 @@ def on_hardware(telemetry, contender):
             "Held per GPU (GiB)": gib,
             "Mean utilization (%)": mean("utilization", working),
             "Power above idle (W per GPU)": watts and idle_watts and watts - idle_watts,
+            **start_times(box, telemetry.used, [contender], count, gib, 3)[contender.name],
             **cost(box, telemetry.used, contender, count, gib, repeats=3),
             **left_after_release(box, telemetry.used, contender, telemetry.backend.vendor),
         }

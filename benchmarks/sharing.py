@@ -55,7 +55,9 @@ def yielding():
 
 def running():
     with machine() as box:
-        added = [_timed(box, *KEEP_GPU, "run", "true") - _timed(box, "true") for _ in range(9)]
+        added = [
+            _timed(box, *KEEP_GPU, "run", "--", "true") - _timed(box, "true") for _ in range(9)
+        ]
         run = box.start("run", "--", *box.job_argv(duty=0.5)).says("started")
         time.sleep(1)
         cpu = cpu_percent(run.pid, 10)

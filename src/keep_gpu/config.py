@@ -5,8 +5,8 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.settings import PARSERS, HoldSettings, checked
@@ -17,8 +17,7 @@ log = logging.getLogger(__name__)
 Values = dict[str, object]  # by option key, checked but still as the user wrote them
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     key: str  # the long flag without its dashes, and the key in a file
     setting: str
     metavar: str | None  # None: a switch

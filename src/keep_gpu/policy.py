@@ -1,7 +1,7 @@
 """What one GPU's thread does next. Pure: no I/O, no threads, no clock."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from keep_gpu.devices.base import Reading
 from keep_gpu.settings import NEVER_BACK_OFF, HoldSettings
@@ -23,8 +23,7 @@ class Step(Enum):
     GIVE_UP = auto()
 
 
-@dataclass(frozen=True)
-class Loan:
+class Loan(NamedTuple):
     """An order to give the memory up to a job."""
 
     reason: str
@@ -36,8 +35,7 @@ class Loan:
         return cls(f"handed to {printable(command, 80)}", target)
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     """How our reservation stands."""
 
     context_open: bool = False
@@ -49,8 +47,7 @@ class Memory:
     problem: str = ""  # with the last attempt
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     memory: Memory
     reading: Reading
     own_duty: tuple[float, float] = (0, 0)  # the least and the most that the reading may include
@@ -60,8 +57,7 @@ class Facts:
     loan: Loan | None = None
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     state: State = State.ALLOCATING
     reason: str = "reserving memory"
     step: Step = Step.STAY

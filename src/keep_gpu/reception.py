@@ -118,7 +118,7 @@ class Reception:
         command = str(request["command"])
         loan = Loan.to_job(command, PARSERS["target_utilization"](request["target"]))
         lent = self._hold.lending.lend(loan, command, Borrower(runner, str(request["mark"])))
-        return {"gpus": [asdict(each) for each in lent]}
+        return {"gpus": [each._asdict() for each in lent]}
 
     def _borrower(self, peer: Peer) -> Borrower:
         borrower = self._hold.lending.borrower

@@ -1,7 +1,6 @@
 """One GPU's context and memory: open, reserve, free, close, and say what was missing."""
 
 import time
-from dataclasses import replace
 
 from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
@@ -68,7 +67,7 @@ class Reservation:
 
     def _open(self, reading: Reading) -> Engine:
         self.engine = self._backend.open_engine(self._gpu, self._settings)
-        self.memory = replace(self.memory, context_open=True)
+        self.memory = self.memory._replace(context_open=True)
         if reading.free_bytes is not None:
             taken = reading.free_bytes - self.engine.free_bytes()
             self.context_bytes = max(self.context_bytes, taken)
@@ -87,8 +86,7 @@ class Reservation:
         self._fail(problem, shortfall)
 
     def _fail(self, problem: str, shortfall: int | None = None) -> None:
-        self.memory = replace(
-            self.memory,
+        self.memory = self.memory._replace(
             attempts=self.memory.attempts + 1,
             attempted_at=time.monotonic(),
             shortfall_bytes=shortfall,

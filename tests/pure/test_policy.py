@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from keep_gpu import State
@@ -8,7 +6,7 @@ from keep_gpu.policy import Facts, Loan, Memory, Plan, Step, decide
 from keep_gpu.settings import HoldSettings
 
 HELD = Memory(context_open=True, held_bytes=1, ever_held=True)
-GIVEN_UP = replace(HELD, held_bytes=0)
+GIVEN_UP = HELD._replace(held_bytes=0)
 
 
 def plan(total=0, own=0, *, memory=HELD, last=None, now=0, settings=None, reading=None, **facts):
@@ -86,7 +84,7 @@ def test_retries_are_spaced_and_bounded():
     assert (waiting.step, waiting.pause) == (Step.STAY, 6)
     assert waiting.reason == "attempt 2 of 3: 1 GiB short"
     assert plan(memory=failed, settings=settings, now=110).step is Step.RESERVE
-    assert plan(memory=replace(failed, attempts=3), settings=settings).step is Step.GIVE_UP
+    assert plan(memory=failed._replace(attempts=3), settings=settings).step is Step.GIVE_UP
 
 
 def test_memory_is_yielded_at_once_and_taken_back_after_the_settle_time():
@@ -104,7 +102,7 @@ def test_memory_is_not_taken_back_from_under_another_user():
 
 
 def test_taking_back_is_never_given_up():
-    decided = plan(memory=replace(GIVEN_UP, attempts=1000), now=10)
+    decided = plan(memory=GIVEN_UP._replace(attempts=1000), now=10)
     assert (decided.state, decided.step) == (State.YIELDED, Step.RESERVE)
 
 

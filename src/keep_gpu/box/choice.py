@@ -1,7 +1,7 @@
 """Which GPUs a request may take now, and if none, why. Pure: time and the queue are given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from keep_gpu.box.occupancy import Card, Rules, Verdict, judge
 from keep_gpu.devices.base import GPU
@@ -11,16 +11,14 @@ from keep_gpu.text import plural
 LONGEST_KEEP_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     rules: Rules
     need: int | None  # None: whichever are to be had, and at least one
     emptiest_first: bool = False
     settle_seconds: float = 0
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     """What a run of looks has shown of one GPU."""
 
     card: Card
@@ -29,11 +27,10 @@ class Sighting:
     settled_at: float
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     gpus: list[GPU]  # empty unless the request is met in full
+    passed_over: dict[GPU, str]
     reason: str = ""
-    passed_over: dict[GPU, str] = field(default_factory=dict)
 
 
 def sight(request: Request, card: Card, last: Sighting | None, now: float) -> Sighting:
@@ -79,10 +76,10 @@ def choose(
     if request.emptiest_first:
         ready.sort(key=lambda card: card.gpu.total_bytes - (card.reading.free_bytes or 0))
     if len(ready) >= (request.need or 1):
-        return Choice([card.gpu for card in ready[: request.need]], passed_over=passed_over)
+        return Choice([card.gpu for card in ready[: request.need]], passed_over)
     parts = [f"need {request.need or 1}, {len(ready)} free"]
     parts += [f"{gpu}: {why}" for gpu, why in passed_over.items()]
     ours = {each.card.gpu.uuid for each in sightings}
     if rivals := sum(1 for wanted in ahead if wanted & ours):
         parts.append(f"{plural(rivals, 'request')} ahead")
-    return Choice([], "; ".join(parts), passed_over)
+    return Choice([], passed_over, "; ".join(parts))

@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from keep_gpu import errors, processes
 from keep_gpu.box import claims, client, sockets
@@ -23,8 +24,7 @@ def socket_name(hold_name: str) -> str:
     return f"{FOLDER}{os.getuid()}/{hold_name}"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     socket: str
     record: HoldRecord
 
@@ -106,7 +106,7 @@ def _with_claims(entries: list[Entry]) -> list[Entry]:
             gpu = HeldGPU(uuid=claims.uuid_in(name), state=UNRESPONSIVE, reason=reason)
             claimed.setdefault(answer.peer.pid, []).append(gpu)
     return [
-        replace(entry, record=replace(entry.record, gpus=tuple(claimed.get(entry.record.pid, ()))))
+        entry._replace(record=replace(entry.record, gpus=tuple(claimed.get(entry.record.pid, ()))))
         if entry.record.state == UNRESPONSIVE
         else entry
         for entry in entries

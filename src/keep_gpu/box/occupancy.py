@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from keep_gpu import processes
 from keep_gpu.box.records import HoldRecord, timestamp
@@ -18,8 +18,7 @@ IN_USE_UTILIZATION = 10
 _EMPTY_SLACK_BYTES = 64 * MIB
 
 
-@dataclass(frozen=True)
-class Occupant:
+class Occupant(NamedTuple):
     """A compute process, or a hold's claim."""
 
     pid: int | None
@@ -41,8 +40,7 @@ class Occupant:
         )
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     gpu: GPU
     reading: Reading
     processes: tuple[Occupant, ...] = ()
@@ -115,8 +113,7 @@ def _process(listed: GPUProcess, hold: str | None) -> Occupant:
     return Occupant(listed.pid, uid, user, listed.used_bytes, age, hold)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
+class Rules(NamedTuple):
     """What stands in one request's way. Another user always does, unless it shares."""
 
     uid: int
@@ -140,8 +137,7 @@ class Rules:
         return process.uid != self.uid or (self.own_jobs and process.pid not in self.granted_by)
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     obstacle: str | None = None
     warning: str | None = None
     will_pass: bool = True  # false: even the present occupants' leaving would not help

@@ -9,7 +9,7 @@ import socket
 import struct
 import weakref
 import zlib
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _LISTENING = b"00010000"
 _CREDENTIALS = struct.Struct("iII")
@@ -26,8 +26,7 @@ def _close_all() -> None:
 os.register_at_fork(after_in_child=_close_all)
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(NamedTuple):
     pid: int | None  # None: in another pid namespace
     uid: int
 

@@ -3,7 +3,6 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
@@ -31,20 +30,23 @@ def pause(seconds: float | None) -> None:
 
 def in_background(work: Callable[[], T]) -> T:
     """Run something that may sit in a driver or an import, and still hear signals."""
-    outcome: Future[T] = Future()
+    results: list[T] = []
+    errors: list[Exception] = []
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            results.append(work())
         except Exception as error:
-            outcome.set_exception(error)
+            errors.append(error)
         signals.wake()
 
     pause(0)
     threading.Thread(target=run, name="keep-gpu-start", daemon=True).start()
-    while not outcome.done():
+    while not results:
+        if errors:
+            raise errors[0]
         pause(None)
-    return outcome.result()
+    return results[0]
 
 
 def attend(hold: Hold, refresh_seconds: float | None = None) -> Iterator[None]:

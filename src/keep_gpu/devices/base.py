@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
@@ -28,8 +28,7 @@ class GPU:
         return f"{'simulated ' * self.simulated}GPU {self.index}"
 
 
-@dataclass(frozen=True)
-class GPUProcess:
+class GPUProcess(NamedTuple):
     pid: int
     used_bytes: int | None
 
@@ -42,8 +41,7 @@ class Detail(Enum):
     FULL = auto()  # graphics processes and power
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """What the telemetry says of one GPU. Unknown is `None`, never 0."""
 
     utilization: float | None = None

@@ -1,7 +1,6 @@
 """Account for what a job uses of one GPU, from a series of readings."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from keep_gpu.box.occupancy import survey
 from keep_gpu.devices.base import GPU, Reading
@@ -58,7 +57,7 @@ class Meter:
         if present or not self.job_shows:  # those who come after it has left are not to blame
             ours = own | {self._keeper_pid}
             others = tuple(each for each in reading.processes or () if each.pid not in ours)
-            self._neighbours = replace(reading, processes=others)
+            self._neighbours = reading._replace(processes=others)
             self._shared |= self._per_process and bool(others)
         self.job_shows |= present
         if reading.utilization is not None:

@@ -32,7 +32,7 @@ def contained(box):
 def test_a_system_service_from_install_to_uninstall(box, start_manager):
     systemd, nobody = start_manager(system=True), pwd.getpwuid(NOBODY).pw_name
     note = 'a "quoted" 100% $HOME\\ note\n'
-    options = ["--gpus", "1", "--vram", "20GiB", "--note", note]
+    options = ["--gpus", "1", "--vram", "20GiB", "--note", note, "--settle", "0.1"]
     systemd.keep_gpu("service", "install", *options, env={"SUDO_USER": nobody})
     assert holds_about(box.used()[1], 20 * GIB)
     assert systemd.show("UnitFileState") == "enabled"
@@ -49,7 +49,7 @@ def test_a_system_service_from_install_to_uninstall(box, start_manager):
     config = systemd.path("/etc/keep-gpu/service.toml")
     config.write_text(config.read_text().replace("20GiB", "30GiB"))
     systemd.systemctl("restart", "keep-gpu")
-    assert holds_about(box.used()[1], 30 * GIB)
+    until(lambda: holds_about(box.used()[1], 30 * GIB))  # queued counts as started
 
     systemd.keep_gpu("stop", "service")
     until(lambda: systemd.show("SubState") == "dead")

@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.mailbox import Mailbox
 from keep_gpu.policy import Loan, Memory, Plan
 from keep_gpu.reservation import Reservation
 from keep_gpu.status import GPUStatus, State
@@ -45,7 +45,7 @@ class Station:
         self.due = time.monotonic()  # when the thread should next be heard from
         self._obeyed: Orders | None = None
         self._changed = changed
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._bell: Mailbox[None] = Mailbox()
 
     # For the hold
 
@@ -76,7 +76,7 @@ class Station:
         self.due = time.monotonic() + seconds
         try:
             self._bell.get(timeout=seconds)
-        except Empty:
+        except TimeoutError:
             return False
         return True
 

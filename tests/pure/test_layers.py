@@ -7,7 +7,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "src/keep_gpu"
 # From the bottom up. A module imports from its own layer and those before it.
 LAYERS = [
-    "errors text units settings config status processes notify expiry detach",
+    "errors text units settings config status processes notify expiry detach mailbox",
     "devices",
     "policy pacer reservation arrivals station observer remarks crew lending",
     "box",

@@ -3,7 +3,8 @@
 import math
 import signal
 import time
-from queue import Empty, SimpleQueue
+
+from keep_gpu.mailbox import Mailbox
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WAKE = 0
@@ -12,7 +13,7 @@ WAKE = 0
 # one, and its handler runs only once this one is back in Python.
 _LONGEST_BLOCK_SECONDS = 0.25
 
-_queue: SimpleQueue[int] = SimpleQueue()  # its `put` is safe inside a handler
+_queue: Mailbox[int] = Mailbox()
 _caught: set[int] = set()
 
 
@@ -36,10 +37,10 @@ def wait(timeout: float | None = None) -> int:
     """The next signal, or `WAKE` if woken or out of time."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
-        left = max(0.0, deadline - time.monotonic())
+        left = deadline - time.monotonic()
         try:
             return _queue.get(timeout=min(left, _LONGEST_BLOCK_SECONDS))
-        except Empty:
+        except TimeoutError:
             if left <= _LONGEST_BLOCK_SECONDS:
                 return WAKE
 

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 
 from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
+from keep_gpu.mailbox import Mailbox
 from keep_gpu.text import first_line
 
 HUNG_SECONDS = 2.0
@@ -17,8 +17,8 @@ class Monitor:
     """Keeps at most one question to a GPU open, and never waits longer than it is told to."""
 
     def __init__(self, backend: Backend, gpu: GPU) -> None:
-        self._questions: SimpleQueue[Detail | None] = SimpleQueue()
-        self._answers: SimpleQueue[tuple[float, Reading]] = SimpleQueue()
+        self._questions: Mailbox[Detail | None] = Mailbox()
+        self._answers: Mailbox[tuple[float, Reading]] = Mailbox()
         self._asked_at: float | None = None
         name = f"keep-gpu-telemetry-{gpu.index}"
         reader = backend.reader(gpu)
@@ -43,8 +43,8 @@ class Monitor:
         assert self._asked_at is not None
         waited = time.monotonic() - self._asked_at
         try:
-            answered_at, reading = self._answers.get(timeout=max(0.0, patience - waited))
-        except Empty:
+            answered_at, reading = self._answers.get(timeout=patience - waited)
+        except TimeoutError:
             hung = max(waited, patience) >= HUNG_SECONDS
             return Reading(error="the telemetry does not answer") if hung else None
         self._asked_at = None

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import threading
-from queue import SimpleQueue
+from collections import deque
 
 from keep_gpu import processes
 from keep_gpu.box.admission import GRANTED_BY
@@ -38,7 +38,7 @@ class Handover:
         self._panel = Panel(lender.backend, self.gpus)
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
-        self._vacated: SimpleQueue[Meter] = SimpleQueue()
+        self._vacated: deque[Meter] = deque()  # filled by other threads
         for gpu, loan, start in zip(self.gpus, lent, self._panel.read(Detail.BASIC), strict=True):
             meter = Meter(gpu, start, lender.pid, loan.context_bytes * (not gpu.exclusive), _is_job)
             self._meters.append(meter)
@@ -59,8 +59,8 @@ class Handover:
 
     def sample(self) -> float:
         """Take a reading, and return the time until the next is due."""
-        while not self._vacated.empty():  # first, so that no older reading meets the new baseline
-            self._vacated.get().keeper_left()
+        while self._vacated:  # first, so that no older reading meets the new baseline
+            self._vacated.popleft().keeper_left()
         for meter, reading in zip(self._meters, self._panel.read(Detail.SHARES), strict=True):
             meter.add(reading)
         for meter in [each for each in self._to_vacate if each.job_shows]:
@@ -75,12 +75,12 @@ class Handover:
         except KeepGPUError as error:
             log.debug("%s: the keeper did not leave: %s", meter.gpu, error)
         else:
-            self._vacated.put(meter)
+            self._vacated.append(meter)
 
     def reports(self) -> dict[str, GPUReport]:
         self._panel.close()
-        while not self._vacated.empty():
-            self._vacated.get().keeper_left()
+        while self._vacated:
+            self._vacated.popleft().keeper_left()
         for meter in self._to_vacate:
             meter.keeper_left()  # it would have, had the job come
         return {str(each.gpu.index): each.report(self._keeper_works) for each in self._meters}

@@ -1,0 +1,34 @@
+"""A queue with one reader, which any thread or signal handler may write to.
+
+`queue.SimpleQueue` promises that too. But up to Python 3.12, a timeout that runs out at the wrong
+moment makes its `get` block for ever. `queue.Queue` can deadlock inside a signal handler.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._flag = threading.Lock()  # unlocked: something may have come
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        with suppress(RuntimeError):  # it is already unlocked
+            self._flag.release()
+
+    def get(self, timeout: float = math.inf) -> T:
+        """The oldest item. Raises `TimeoutError` if none comes in time."""
+        deadline = time.monotonic() + timeout
+        while not self._items:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            self._flag.acquire(timeout=min(left, threading.TIMEOUT_MAX))
+        return self._items.popleft()

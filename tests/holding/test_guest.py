@@ -101,8 +101,13 @@ def test_the_hosts_own_kernels_are_other_work(box, engine):
 
     with guest(engine, rank=0, target_utilization=100) as held:
         assert "capped" in held.status().reason
-        torch.cuda._sleep(int(4e9))  # two seconds
-        until(lambda: held.status().state is State.RESTING)
+
+        def rests_beside_a_kernel():
+            torch.cuda._sleep(int(1e9))  # half a second
+            torch.cuda.synchronize()
+            return held.status().state is State.RESTING
+
+        until(rests_beside_a_kernel)
         until(lambda: held.status().state is State.WORKING)
 
 

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from queue import Empty
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -20,15 +20,19 @@ class Mailbox(Generic[T]):
         self._flag = threading.Lock()  # unlocked: something may have come
 
     def put(self, item: T) -> None:
-        self._items.append(item)
-        with suppress(RuntimeError):  # it is already unlocked
-            self._flag.release()
+        try:
+            self._items.append(item)
+        finally:  # with no Python call on the way, so that Ctrl-C cannot leave the reader asleep
+            try:  # noqa: SIM105
+                self._flag.release()
+            except RuntimeError:
+                pass  # it is already unlocked
 
     def get(self, timeout: float = math.inf) -> T:
-        """The oldest item. Raises `TimeoutError` if none comes in time."""
+        """The oldest item. Raises `Empty` if none comes in time."""
         deadline = time.monotonic() + timeout
         while not self._items:
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
+                raise Empty
             self._flag.acquire(timeout=min(left, threading.TIMEOUT_MAX))
         return self._items.popleft()

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from queue import Empty
 from typing import Any
 
 from keep_gpu.devices.base import GPU
@@ -76,7 +77,7 @@ class Station:
         self.due = time.monotonic() + seconds
         try:
             self._bell.get(timeout=seconds)
-        except TimeoutError:
+        except Empty:
             return False
         return True
 

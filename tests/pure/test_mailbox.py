@@ -1,4 +1,5 @@
 import threading
+from queue import Empty
 
 import pytest
 
@@ -11,7 +12,7 @@ def test_a_timeout_that_runs_out_at_any_moment_ends_the_wait(timeout):
     for number in range(2000):
         mailbox.put(number)
         assert mailbox.get(timeout) == number
-        with pytest.raises(TimeoutError):
+        with pytest.raises(Empty):
             mailbox.get(timeout)
 
 

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from queue import Empty
 
 from keep_gpu.mailbox import Mailbox
 
@@ -40,7 +41,7 @@ def wait(timeout: float | None = None) -> int:
         left = deadline - time.monotonic()
         try:
             return _queue.get(timeout=min(left, _LONGEST_BLOCK_SECONDS))
-        except TimeoutError:
+        except Empty:
             if left <= _LONGEST_BLOCK_SECONDS:
                 return WAKE
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from queue import Empty
 
 from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
 from keep_gpu.mailbox import Mailbox
@@ -44,7 +45,7 @@ class Monitor:
         waited = time.monotonic() - self._asked_at
         try:
             answered_at, reading = self._answers.get(timeout=patience - waited)
-        except TimeoutError:
+        except Empty:
             hung = max(waited, patience) >= HUNG_SECONDS
             return Reading(error="the telemetry does not answer") if hung else None
         self._asked_at = None

@@ -218,6 +218,7 @@ def test_a_terminal_gets_a_live_table_and_its_cursor_back(box):
     terminal.shows("GPU  STATE    HELD    OURS  OTHERS  LEFT").shows("working  20 GiB  30%")
     terminal.type("\x03").shows("released  0 B")
     assert terminal.process.code == 0
+    assert terminal.screen.rpartition("released  0 B")[2].split()[2] == "-"  # no time is left
     assert "\x1b[?25h" in terminal.screen
 
 
@@ -259,3 +260,9 @@ def test_version_help_and_completion(box):
     assert "list-gpus" in box.run("--help").out
     asked = {"_KEEP_GPU_COMPLETE": "complete_bash", "COMP_WORDS": "keep-gpu sta", "COMP_CWORD": "1"}
     assert box.run(env=asked).out.split() == ["start", "status"]
+
+
+@pytest.mark.box(torch=True)
+def test_the_torch_engine_is_quiet_without_numpy(box):
+    (box.folder / "numpy.py").write_text("raise ModuleNotFoundError('no numpy', name='numpy')")
+    assert "Warning" not in box.run("--engine", "torch", "--for", "0.1s").err

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 from typing import NoReturn
 
 from keep_gpu.cli import output
@@ -51,6 +52,7 @@ def run() -> NoReturn:
     if debug:
         arguments.remove("--debug")
     output.log_to_stderr(debug)
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's; we need none
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = 0

@@ -65,7 +65,7 @@ def _table(hold: Hold) -> str:
             output.size(status.held_bytes),
             output.percent(status.own_utilization),
             output.percent(status.other_utilization),
-            "-" if left is None else format_duration(left),
+            "-" if left is None or status.state.ended else format_duration(left),
             status.engine or "-",
             "" if waiting else status.reason,
         ]

@@ -8,7 +8,6 @@ import math
 import threading
 import time
 from collections import deque
-from queue import Empty
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -28,11 +27,11 @@ class Mailbox(Generic[T]):
             except RuntimeError:
                 pass  # it is already unlocked
 
-    def get(self, timeout: float = math.inf) -> T:
-        """The oldest item. Raises `Empty` if none comes in time."""
+    def get(self, timeout: float = math.inf) -> T | None:
+        """The oldest item, or `None` if none comes in time. Raising would cost every batch."""
         deadline = time.monotonic() + timeout
         while not self._items:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise Empty
-            self._flag.acquire(timeout=min(left, threading.TIMEOUT_MAX))
+            if timeout <= 0 or not self._flag.acquire(True, min(timeout, threading.TIMEOUT_MAX)):
+                return None
+            timeout = deadline - time.monotonic()
         return self._items.popleft()

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from queue import Empty
 from typing import Any
 
 from keep_gpu.devices.base import GPU
@@ -46,7 +45,7 @@ class Station:
         self.due = time.monotonic()  # when the thread should next be heard from
         self._obeyed: Orders | None = None
         self._changed = changed
-        self._bell: Mailbox[None] = Mailbox()
+        self._bell: Mailbox[Orders] = Mailbox()
 
     # For the hold
 
@@ -62,7 +61,7 @@ class Station:
 
     def _order(self, orders: Orders) -> None:
         self.orders = orders
-        self._bell.put(None)
+        self._bell.put(orders)
 
     @property
     def up_to_date(self) -> bool:
@@ -75,11 +74,7 @@ class Station:
         """Sleep. True if new orders cut the sleep short."""
         seconds = max(seconds, 0.0)
         self.due = time.monotonic() + seconds
-        try:
-            self._bell.get(timeout=seconds)
-        except Empty:
-            return False
-        return True
+        return self._bell.get(seconds) is not None
 
     def _report(self, obeyed: Orders, **changes: Any) -> None:
         """Publish a status. Each change of state, and each early attempt, is one log line."""

@@ -1,5 +1,4 @@
 import threading
-from queue import Empty
 
 import pytest
 
@@ -12,8 +11,7 @@ def test_a_timeout_that_runs_out_at_any_moment_ends_the_wait(timeout):
     for number in range(2000):
         mailbox.put(number)
         assert mailbox.get(timeout) == number
-        with pytest.raises(Empty):
-            mailbox.get(timeout)
+        assert mailbox.get(timeout) is None
 
 
 def test_every_writers_items_arrive_in_order():

@@ -3,7 +3,6 @@
 import math
 import signal
 import time
-from queue import Empty
 
 from keep_gpu.mailbox import Mailbox
 
@@ -39,11 +38,10 @@ def wait(timeout: float | None = None) -> int:
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
         left = deadline - time.monotonic()
-        try:
-            return _queue.get(timeout=min(left, _LONGEST_BLOCK_SECONDS))
-        except Empty:
-            if left <= _LONGEST_BLOCK_SECONDS:
-                return WAKE
+        if (number := _queue.get(min(left, _LONGEST_BLOCK_SECONDS))) is not None:
+            return number
+        if left <= _LONGEST_BLOCK_SECONDS:
+            return WAKE
 
 
 def interrupt() -> None:

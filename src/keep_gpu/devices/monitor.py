@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from queue import Empty
 
 from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
 from keep_gpu.mailbox import Mailbox
@@ -43,11 +42,10 @@ class Monitor:
         self.ask(detail)
         assert self._asked_at is not None
         waited = time.monotonic() - self._asked_at
-        try:
-            answered_at, reading = self._answers.get(timeout=patience - waited)
-        except Empty:
+        if (answer := self._answers.get(patience - waited)) is None:
             hung = max(waited, patience) >= HUNG_SECONDS
             return Reading(error="the telemetry does not answer") if hung else None
+        answered_at, reading = answer
         self._asked_at = None
         if waited > patience and time.monotonic() - answered_at > _STALE_SECONDS:
             return self.read(detail, patience)

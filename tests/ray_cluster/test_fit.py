@@ -89,22 +89,15 @@ def can_be_laid_out(shape, nodes):
     return False
 
 
-def test_counting_agrees_with_trying_every_layout():
-    hypothesis = pytest.importorskip("hypothesis")
-    st = hypothesis.strategies
-    few, cpus = st.integers(0, 2), st.sampled_from([0, 0.5, 1, 1.5, 2, 3, 6])
-
-    # Trying every layout is slow, and slower on a busy machine.
-    @hypothesis.settings(deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow])
-    @hypothesis.given(
-        st.builds(Shape, st.integers(1, 3), few, few, st.sampled_from(STRATEGIES)),
-        st.lists(st.builds(Resources, st.integers(0, 3), cpus), max_size=4),
-    )
-    def check(shape, free):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_counting_agrees_with_trying_every_layout(strategy):
+    kinds = [Resources(gpus, cpus) for gpus in (0, 1, 2) for cpus in (0, 1.5, 2, 4)]
+    shapes = [Shape(*sizes, strategy) for sizes in itertools.product((1, 2), (0, 1, 2), (0, 1, 2))]
+    for free in itertools.combinations_with_replacement(kinds, 3):
         nodes = [Node(str(n), Resources(3, 6), each) for n, each in enumerate(free)]
-        assert (fit(shape, nodes).verdict is Verdict.FITS) == can_be_laid_out(shape, free)
-
-    check()
+        for shape in shapes:
+            fits = fit(shape, nodes).verdict is Verdict.FITS
+            assert fits == can_be_laid_out(shape, free), (shape, free)
 
 
 def test_holders_of_a_long_name_get_valid_and_distinct_local_names():

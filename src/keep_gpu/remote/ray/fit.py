@@ -86,6 +86,8 @@ def _misplacement(shape: Shape, nodes: Sequence[Resources]) -> str | None:
     if shape.strategy == "strict-spread":
         if (hosts := sum(map(bool, room))) < shape.gpus:
             return f"strict-spread needs {shape.gpus} nodes with room for a GPU, and finds {hosts}"
+        if (hosts := sum(node.cpus >= 1 for node in nodes)) < shape.cpu_bundles:
+            return f"strict-spread needs {shape.cpu_bundles} nodes with a CPU, and finds {hosts}"
         usable = sum(bool(fits) or node.cpus >= 1 for fits, node in zip(room, nodes, strict=True))
         if usable < (bundles := len(shape.bundles)):
             return f"strict-spread needs a node for each of {bundles} bundles, and finds {usable}"

@@ -47,16 +47,19 @@ class Reception:
             "expires_at": hold.expiry.timestamp and format_time(hold.expiry.timestamp),
             "for_job": hold.command is not None,
             "simulated": statuses[0].simulated,
-            "gpus": [self._describe_gpu(status) for status in statuses],
+            "gpus": self._describe_gpus(statuses),
         }
 
-    def _describe_gpu(self, status: GPUStatus) -> Message:
-        described = asdict(status) | {"reason": printable(status.reason, _LONGEST_TEXT)}
+    def _describe_gpus(self, statuses: list[GPUStatus]) -> list[Message]:
         overdue = time.monotonic() - _STUCK_SECONDS
         stuck = {each.gpu.uuid for each in self._hold.stations if each.due < overdue}
-        if status.state.holds_memory and status.uuid in stuck:
-            described |= {"state": UNRESPONSIVE, "reason": "its thread is stuck in the driver"}
-        return described
+        gpus = []
+        for status in statuses:
+            described = asdict(status) | {"reason": printable(status.reason, _LONGEST_TEXT)}
+            if status.state.holds_memory and status.uuid in stuck:
+                described |= {"state": UNRESPONSIVE, "reason": "its thread is stuck in the driver"}
+            gpus.append(described)
+        return gpus
 
     def wants(self) -> list[str]:
         return self._hold.wants

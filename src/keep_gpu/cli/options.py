@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from keep_gpu import config
-from keep_gpu.cli.flags import Flags as Flags
+from keep_gpu.cli.flags import Flags
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 

@@ -9,7 +9,8 @@ import typer
 from keep_gpu import config
 from keep_gpu.box.records import timestamp
 from keep_gpu.cli import output, signals
-from keep_gpu.cli.options import Flags, Json, hold_options
+from keep_gpu.cli.flags import Flags
+from keep_gpu.cli.options import Json, hold_options
 from keep_gpu.errors import SettingsError
 from keep_gpu.remote.ray import require_ray
 from keep_gpu.remote.ray.records import RayHoldStatus

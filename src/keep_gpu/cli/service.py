@@ -9,8 +9,9 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output, signals
+from keep_gpu.cli.flags import Flags
 from keep_gpu.cli.hold import hold_to_the_end
-from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.cli.options import hold_options
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import NeverFitsError, SettingsError, UnavailableError
 from keep_gpu.holder import candidates

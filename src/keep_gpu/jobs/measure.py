@@ -1,7 +1,6 @@
 """`measure()`: the job report for a block of a Python program, from torch's exact counters."""
 
 import gc
-import logging
 import sys
 import time
 import traceback
@@ -15,10 +14,8 @@ from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Panel
 from keep_gpu.errors import UnavailableError
 from keep_gpu.jobs import oom
+from keep_gpu.jobs.effort import best_effort
 from keep_gpu.jobs.report import GPUReport, JobReport, Outcome
-from keep_gpu.text import first_line
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -41,7 +38,7 @@ def measure(*, cleanup: bool = False) -> Iterator[JobReport]:
     Without a GPU it gives the outcome and the runtime.
     """
     report, baselines = JobReport(), []
-    with _best_effort():
+    with best_effort("measuring"):
         baselines = _begin()
     _open.extend(baselines)
     began = time.monotonic()
@@ -53,23 +50,15 @@ def measure(*, cleanup: bool = False) -> Iterator[JobReport]:
         raise
     finally:
         report.outcome = _outcome(failure)
-        with _best_effort():
+        with best_effort("measuring"):
             _synchronize(baselines)  # kernels still queued are part of the block's time
         report.runtime_seconds = time.monotonic() - began
         _open[:] = [each for each in _open if each not in baselines]
-        with _best_effort():
+        with best_effort("measuring"):
             _finish(report, baselines, failure)
             if cleanup:
                 _clean_up(report, baselines, failure)
         failure = None  # it refers to this frame, and the cycle would keep its tensors alive
-
-
-@contextmanager
-def _best_effort() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning("measuring failed: %s", first_line(error))
 
 
 def _cuda() -> Any:

@@ -6,12 +6,13 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.jobs import oom
+from keep_gpu.jobs.effort import best_effort
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.lenders import BorrowedHold, Lender, OwnHold
 from keep_gpu.jobs.oom_watch import OomWatch
@@ -26,9 +27,7 @@ from keep_gpu.jobs.relay import Relay
 from keep_gpu.jobs.report import JobReport, Outcome
 from keep_gpu.lending import JOB_MARK
 from keep_gpu.settings import HoldSettings
-from keep_gpu.text import first_line, plural
-
-log = logging.getLogger(__name__)
+from keep_gpu.text import plural
 
 SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that `wait` must deliver
 TIMEOUT_EXIT_CODE = 124
@@ -43,10 +42,10 @@ _INTERRUPT_SECONDS = 60
 class Job:
     argv: tuple[str, ...]
     settings: HoldSettings  # a target above 0 keeps the keeper filling idle phases
-    hold: str | None = None  # the name of one to borrow
-    timeout: float | None = None
-    kill_after: float = 10
-    gpus_given: bool = False  # even as `all`; with neither that nor a count, the job gets one
+    hold: str | None  # the name of one to borrow
+    timeout: float | None
+    kill_after: float
+    gpus_given: bool  # even as `all`; with neither that nor a count, the job gets one
 
 
 class _CancelledError(Exception):
@@ -91,7 +90,7 @@ class Run:
                     report.waited_seconds = round(time.monotonic() - began, 3)
                     ended_at = self._attend(process, handover, relay)
             finally:
-                with _best_effort("ending the hand-over"):
+                with best_effort("ending the hand-over"):
                     lender.end()
         except (_CancelledError, KeepGPUError) as error:
             report.waited_seconds = round(time.monotonic() - began, 3)
@@ -101,7 +100,7 @@ class Run:
                 raise
             report.outcome, report.exit_code = "cancelled", 128 + error.number
             return
-        with _best_effort("the report"):
+        with best_effort("the report"):
             self._account(handover, ended_at)
 
     def _lender(self) -> Lender:
@@ -145,7 +144,7 @@ class Run:
                 process.kill()
             elif now >= sample_at:
                 sample_at = now + _LONGEST_PAUSE_SECONDS
-                with _best_effort("a sample", logging.DEBUG):
+                with best_effort("a sample", logging.DEBUG):
                     sample_at = now + handover.sample()
                     if handover.lone_process_works:
                         self._watch.worked_at = now
@@ -190,12 +189,3 @@ class Run:
         report.gpus = handover.reports()
         if report.outcome == "failed" and (refusals := self._watch.verdict(ended_at)):
             oom.record(report, refusals, list(report.gpus))
-
-
-@contextmanager
-def _best_effort(what: str, level: int = logging.WARNING) -> Iterator[None]:
-    """Nothing that goes wrong around a job changes its result."""
-    try:
-        yield
-    except Exception as error:
-        log.log(level, "%s failed: %s", what, first_line(error), exc_info=level == logging.DEBUG)

@@ -37,24 +37,28 @@ def _living() -> list[dict[str, Any]]:
 
 
 def node_names() -> dict[str, str]:
+    return _names(_living())
+
+
+def _names(living: list[dict[str, Any]]) -> dict[str, str]:
     """By id: the name given to `ray start` or else the host's, with the id added to tell twins."""
     names = {
         node["NodeID"]: node["NodeManagerHostname"]
         if node["NodeName"] == node["NodeManagerAddress"]
         else node["NodeName"]
-        for node in _living()
+        for node in living
     }
     uses = Counter(names.values())
     return {key: f"{name}/{key[:6]}" if uses[name] > 1 else name for key, name in names.items()}
 
 
 def nodes() -> list[Node]:
-    names = node_names()
+    living = _living()
+    names = _names(living)
     free = available_resources_per_node()  # type: ignore[no-untyped-call]
     return [
-        Node(names[key], _resources(node["Resources"]), _resources(free.get(key, {})))
-        for node in _living()
-        if (key := node["NodeID"]) in names
+        Node(name, _resources(node["Resources"]), _resources(free.get(key, {})))
+        for node, (key, name) in zip(living, names.items(), strict=True)
     ]
 
 
@@ -63,8 +67,9 @@ def _resources(amounts: dict[str, float]) -> Resources:
 
 
 def head_name() -> str:
-    heads = {node["NodeID"] for node in _living() if _HEAD in node["Resources"]}
-    return next((name for key, name in node_names().items() if key in heads), "?")
+    living = _living()
+    names = _names(living)
+    return next((names[node["NodeID"]] for node in living if _HEAD in node["Resources"]), "?")
 
 
 # Actors

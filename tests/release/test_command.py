@@ -1,0 +1,136 @@
+"""Scripts, config files and units written for the release."""
+
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.release.names import GPU_REPORT, GPU_STATUS, HOLD, JOB_REPORT, LISTED_GPU, missing
+from tests.support import GIB, until
+
+# A flag that ends in = takes a value.
+EVERY_HOLD = """count= vram= name= job-id= note= wait-timeout= settle= share no-share target=
+    busy-threshold= util-threshold= interval= max-retries= engine= config="""
+LOCAL = f"{EVERY_HOLD} gpus= gpu-ids= notify= simulate="
+LASTING = f"{LOCAL} for= yield-to="
+OFFERS = "gpu-type= min-vram= max-price= cloud= count= interval= notify= json env-file="
+FLAGS = {
+    "": f"{LASTING} wait no-wait debug version install-completion show-completion",
+    "start": f"{LASTING} wait no-wait",
+    "run": f"{LOCAL} wait no-wait hold= timeout= kill-after= report=",
+    "status": "json",
+    "stop": "all",
+    "extend": "",
+    "list-gpus": "json simulate=",
+    "doctor": "gpus= json simulate=",
+    "service install": f"{LASTING} system user run-as=",
+    "service print": f"{LASTING} system user run-as=",
+    "service uninstall": "name= system user",
+    "service run": LASTING,
+    "ray hold": f"""{EVERY_HOLD} for= yield-to= wait no-wait cpus-per-gpu= cpu-bundles= strategy=
+        address=""",
+    "ray status": "json address=",
+    "ray stop": "address=",
+    "runpod watch": f"{OFFERS} once",
+    "runpod launch": f"{OFFERS} image= command= env= disk= name= wait wait-timeout= dry-run yes -y",
+    "runpod pods": "json env-file=",
+    "runpod terminate": "yes -y env-file=",
+}
+VARIABLES = """GPUS GPU_IDS COUNT VRAM FOR NAME JOB_ID NOTE WAIT WAIT_TIMEOUT SETTLE SHARE YIELD_TO
+    TARGET BUSY_THRESHOLD UTIL_THRESHOLD INTERVAL MAX_RETRIES ENGINE SIMULATE"""
+
+
+def obtained(box):
+    """That event, once `cat >> events` has written it."""
+    text = "".join(path.read_text() for path in box.folder.glob("events"))
+    events = map(json.loads, text.split("\n")[:-1])
+    return next((event for event in events if event["event"] == "obtained"), None)
+
+
+@pytest.mark.box(gpus=0)
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(box, command):
+    """The whole line is parsed before help is shown, and then nothing runs."""
+    flags = [each if each == "-y" else f"--{each}" for each in FLAGS[command].split()]
+    box.run(*command.split(), "-h", "--help", *(each.replace("=", "=?") for each in flags))
+
+
+@pytest.mark.box(gpus=0)
+def test_help_does_not_excuse_an_unknown_flag(box):
+    """Or `test_flags` would prove nothing."""
+    box.run("start", "-h", "--help", "--no-such-flag", expect=2)
+
+
+@pytest.mark.box(gpus=0)
+def test_variables(box):
+    """One that is no longer read would be ignored, and the hold would end well."""
+    (box.folder / "brief.toml").write_text('simulate = 1\nfor = "0.01s"\n')
+    env = {"KEEP_GPU_CONFIG": "brief.toml"}
+    box.run(env=env)
+    for name in VARIABLES.split():
+        assert box.start(env=env | {f"KEEP_GPU_{name}": "?" * 100_000}).code == 2, name
+
+
+def test_exit_codes(box):
+    box.run("--for", "0.01s")
+    box.run("stop", "absent", expect=2)
+    box.run("--vram", "1TiB", expect=75)
+    box.run("run", "--gpus", "0", "--", "sh", "-c", "exit 7", expect=7)
+    box.run("run", "--gpus", "0", "--timeout", "0.1", "--", "sleep", "170", expect=124)
+    box.run("--gpus", "0", env={"GPUSIM_STATE": "/absent"}, expect=69)
+    hold = box.start("--gpus", "0", "--name", "a")
+    until(lambda: box.holds().get("a", {}).get("state") == "holding")
+    box.machine.fault("lost", 0)
+    assert hold.code == 1
+
+
+def test_json_keys(box):
+    doctor = box.start("doctor", "--simulate", "1", "--json")  # takes seconds, so runs meanwhile
+    box.run("run", "--gpus", "0", "--report", "report.json", "--", "true")
+    box.run("start", "--gpu-ids", "1", "--job-id", "a", env={"KEEP_GPU_NOTIFY": "cat >> events"})
+    report = json.loads((box.folder / "report.json").read_text())
+    hold, event = box.holds()["a"], until(lambda: obtained(box))
+    gpu = box.run("list-gpus", "--json").json["gpus"][1]
+    assert doctor.code in (0, 1)  # on a busy machine it may miss its target
+    trial = """engine gpu skipped asked_bytes taken_bytes returned_bytes left_bytes
+        target_utilization mean_utilization idle_watts working_watts problems"""
+    masks = "ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER"
+    for keys, found in [
+        (f"{HOLD} pid uid user state", hold),
+        ("index uuid state reason held_bytes engine", hold["gpus"][0]),
+        (LISTED_GPU, gpu),
+        ("pid used_bytes user hold", gpu["processes"][0]),
+        (f"{HOLD} event time pid", event),
+        (GPU_STATUS, event["gpus"][0]),
+        (JOB_REPORT, report),
+        (GPU_REPORT, report["gpus"]["0"]),
+        ("ok error simulated versions masks gpus engines", doctor.json),
+        ("keep_gpu python system torch nvidia_ml_py pyrsmi", doctor.json["versions"]),
+        (masks, doctor.json["masks"]),
+        (LISTED_GPU, doctor.json["gpus"][0]),
+        (trial, doctor.json["engines"][0]),
+    ]:
+        assert not missing(keys, found)
+    assert (report["version"], report["outcome"], report["exit_code"]) == (1, "completed", 0)
+
+
+@pytest.mark.box(gpus=0)
+def test_an_installed_service_still_starts(box):
+    """service.toml is as the release's `service install` wrote it, with every key."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := str(box.folder / "systemd"))
+        systemd.settimeout(60)
+        env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "30000000"}
+        config = Path(__file__).with_name("service.toml")
+        service = box.start("service", "run", "--config", config, env=env)
+        awaited = {b"READY=1", b"WATCHDOG=1"}  # the unit has Type=notify and WatchdogSec=
+        while awaited:
+            awaited -= set(systemd.recv(4096).split())
+    until(lambda: obtained(box))
+    until(lambda: box.holds()["nightly"]["expires_at"])
+    hold = box.holds()["nightly"]
+    assert (hold["note"], hold["simulated"]) == ('a "quoted" note', True)
+    assert [(gpu["index"], gpu["held_bytes"]) for gpu in hold["gpus"]] == [(1, 2 * GIB)]
+    box.run("stop", "nightly")
+    assert service.code == 0  # or systemd would restart it

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keep_gpu.devices.base import Detail
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.monitor import Panel
+from keep_gpu.devices.monitor import Monitors
 from tests.support import KEEP_GPU, Box
 
 
@@ -53,11 +53,11 @@ class Telemetry:
     def __init__(self):
         self.backend = find_backend()
         self.gpus = self.backend.gpus()
-        self._panel = Panel(self.backend, self.gpus)
+        self._monitors = Monitors(self.backend, self.gpus)
         self._free_at_first = [each.free_bytes for each in self.read()]
 
     def read(self):
-        return self._panel.read(Detail.FULL)
+        return self._monitors.read(Detail.FULL)
 
     def used(self):
         pairs = zip(self._free_at_first, self.read(), strict=True)

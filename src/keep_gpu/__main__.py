@@ -1,6 +1,6 @@
 """The `keep-gpu` command."""
 
-from keep_gpu.cli import signals
+from keep_gpu.system import signals
 
 
 def main() -> None:

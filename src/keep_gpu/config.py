@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.settings import PARSERS, HoldSettings, checked
-from keep_gpu.text import did_you_mean
+from keep_gpu.system.text import did_you_mean
 
 log = logging.getLogger(__name__)
 

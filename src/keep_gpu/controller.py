@@ -8,20 +8,20 @@ from abc import ABC, abstractmethod
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from keep_gpu import policy
+from keep_gpu.api import Holder, candidates
+from keep_gpu.control import policy
+from keep_gpu.control.controller import GPUController
+from keep_gpu.control.observer import Observer
+from keep_gpu.control.pacer import Pacer
+from keep_gpu.control.policy import Plan, Step
+from keep_gpu.control.remarks import Remarks
+from keep_gpu.control.reservation import Reservation
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, SettingsError
-from keep_gpu.holder import Holder, candidates
-from keep_gpu.observer import Observer
-from keep_gpu.pacer import Pacer
-from keep_gpu.policy import Plan, Step
-from keep_gpu.remarks import Remarks
-from keep_gpu.reservation import Reservation
 from keep_gpu.settings import HoldOptions, HoldSettings, checked, whole_number
-from keep_gpu.station import Station
 from keep_gpu.status import GPUStatus, State
-from keep_gpu.text import first_line
+from keep_gpu.system.text import first_line
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,7 +55,7 @@ class BaseGPUController(Holder, ABC):
         return self._statuses()[0]
 
     @classmethod
-    def run_gpu(cls, settings: HoldSettings, backend: Backend, station: Station) -> None:
+    def run_gpu(cls, settings: HoldSettings, backend: Backend, station: GPUController) -> None:
         """The whole life of one GPU's thread. However it ends, it frees first and reports last."""
         reservation = Reservation(backend, station.gpu, settings)
         try:
@@ -79,7 +79,7 @@ class BaseGPUController(Holder, ABC):
 
     @staticmethod
     def _loop(
-        settings: HoldSettings, station: Station, reservation: Reservation, observer: Observer
+        settings: HoldSettings, station: GPUController, reservation: Reservation, observer: Observer
     ) -> None:
         plan, pacer, remarks = Plan(), Pacer(station.wait), Remarks(station)
         while not (orders := station.orders).stop:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from keep_gpu.api import Holder, candidates
 from keep_gpu.controller import BaseGPUController
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.hold import Hold
-from keep_gpu.holder import Holder, candidates
+from keep_gpu.hold.hold import Hold
 from keep_gpu.settings import GPUSelector, HoldOptions, HoldSettings
 from keep_gpu.status import GPUStatus
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keep_gpu import __version__
-from keep_gpu.box.listing import ListedGPU
 from keep_gpu.coordinator import GlobalGPUController
-from keep_gpu.devices import amd
+from keep_gpu.devices.amd import backend as amd
 from keep_gpu.devices.base import GPU, Backend, Detail, Reading
-from keep_gpu.devices.monitor import Panel
+from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.machine.snapshot import ListedGPU
 from keep_gpu.units import MIB, format_bytes
 
 SIZE_BYTES = 256 * MIB
@@ -74,14 +74,14 @@ def pick(candidates: list[GPU], listed: list[ListedGPU]) -> GPU:
 
 def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
     """The driver engine goes first, because torch's context stays until this process exits."""
-    with closing(Panel(backend, [gpu])) as panel:
-        idle_watts = _mean([each.watts for each in _watch(panel, 3)])
+    with closing(Monitors(backend, [gpu])) as monitors:
+        idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
         trials = [
             Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts) for name in backend.engines
         ]
         for trial in trials:
             try:
-                _try(trial, panel, len(backend.gpus()) if gpu.simulated else None)
+                _try(trial, monitors, len(backend.gpus()) if gpu.simulated else None)
             except UnavailableError as error:
                 trial.skipped = str(error)
             except KeepGPUError as error:
@@ -91,9 +91,9 @@ def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
     return trials
 
 
-def _try(trial: Trial, panel: Panel, simulate: int | None) -> None:
+def _try(trial: Trial, monitors: Monitors, simulate: int | None) -> None:
     def free() -> int | None:
-        return panel.read(Detail.BASIC)[0].free_bytes
+        return monitors.read(Detail.BASIC)[0].free_bytes
 
     engine: Any = "auto" if simulate else trial.engine
     controller = GlobalGPUController(
@@ -107,7 +107,7 @@ def _try(trial: Trial, panel: Panel, simulate: int | None) -> None:
     before = free()
     with controller:
         time.sleep(_SETTLE_SECONDS)
-        readings = _watch(panel, _SAMPLES)
+        readings = _watch(monitors, _SAMPLES)
         held = free()
         with controller.released():  # keeps the context, and so tells the memory from it
             lent = free()
@@ -121,11 +121,11 @@ def _try(trial: Trial, panel: Panel, simulate: int | None) -> None:
         trial.left_bytes = max(0, before - after)
 
 
-def _watch(panel: Panel, samples: int) -> list[Reading]:
+def _watch(monitors: Monitors, samples: int) -> list[Reading]:
     readings = []
     for _ in range(samples):
         time.sleep(_SAMPLE_SECONDS)
-        readings += panel.read(Detail.FULL)
+        readings += monitors.read(Detail.FULL)
     return readings
 
 

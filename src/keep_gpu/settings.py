@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, get_args
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.text import did_you_mean
+from keep_gpu.system.text import did_you_mean
 from keep_gpu.units import GIB, Size, parse_duration, parse_seconds, parse_size
 
 EngineName = Literal["auto", "driver", "torch"]

@@ -58,7 +58,7 @@ def test_a_signal_releases_and_exits_0(box, number):
 
 
 @pytest.mark.box(torch=True)
-@pytest.mark.parametrize("module", ["keep_gpu.cli.app", "keep_gpu.hold", "torch._C", "pynvml"])
+@pytest.mark.parametrize("module", ["keep_gpu.cli.app", "keep_gpu.hold.hold", "torch._C", "pynvml"])
 def test_a_signal_during_start_up_is_no_different(box, module):
     program = f"""
 import os, signal, sys

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from keep_gpu import AllocationError, GlobalGPUController, NeverFitsError, State
-from keep_gpu.box.listing import list_gpus
 from keep_gpu.devices.base import SEED_VALUES
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.machine.snapshot import list_gpus
 from keep_gpu.settings import HoldSettings
 from tests.inside import inside
 from tests.support import GIB, MIB, steadily, until

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController
-from keep_gpu.devices.driver_engine import PTX_PATH
+from keep_gpu.devices.nvidia.driver_engine import PTX_PATH
 from tests.inside import inside
 from tests.support import CONTEXT, GIB, holds_about, until
 
@@ -49,7 +49,7 @@ def test_nvidia_needs_neither_torch_nor_amds_library(box, arguments):
 def test_amd_loads_no_nvidia_library_of_ours_and_refuses_the_driver_engine(box):
     done = box.run("--engine", "driver", env={"PYTHONPROFILEIMPORTTIME": "1"}, expect=2)
     assert "the driver engine is for NVIDIA" in done.err
-    assert "keep_gpu.devices.nvml" not in done.err
+    assert "keep_gpu.devices.nvidia.nvml" not in done.err
 
 
 @pytest.mark.box(torch=True)
@@ -84,7 +84,7 @@ def test_an_exclusive_card_shares_its_one_context_with_the_host(box):
 def test_auto_falls_back_to_torch_and_says_why_once(box):
     # Text that is not PTX is refused as a missing JIT compiler refuses everything.
     program = """
-import pathlib, keep_gpu.__main__, keep_gpu.devices.driver_engine as engine
+import pathlib, keep_gpu.__main__, keep_gpu.devices.nvidia.driver_engine as engine
 engine.PTX_PATH = pathlib.Path("/proc/version")
 keep_gpu.__main__.main()"""
     strict = box.spawn(sys.executable, "-c", program, "--engine", "driver")

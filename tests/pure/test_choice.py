@@ -1,8 +1,8 @@
 import pytest
 
-from keep_gpu.box.choice import Request, choose, sight, wants
-from keep_gpu.box.occupancy import Card, Occupant, Rules, judge
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
+from keep_gpu.machine.admission.choice import Demand, choose, sight, wants
+from keep_gpu.machine.admission.occupancy import Card, Occupant, Rules, assess
 from keep_gpu.units import Size
 from tests.support import GIB
 
@@ -26,7 +26,7 @@ def chosen(request, sightings, ahead=(), now=0):
 
 
 def test_a_waiter_says_why():
-    request = Request(Rules(**ME, own_jobs=False, size=Size("bytes", 19.5 * GIB)), need=2)
+    request = Demand(Rules(**ME, own_jobs=False, size=Size("bytes", 19.5 * GIB)), need=2)
     cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [Occupant(5, 1)])]
     assert choose(request, look(request, cards), [{"GPU-0"}, {"GPU-9"}], 0).reason == (
         "need 2, 1 free; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; GPU 2: 6 GiB short; "
@@ -44,23 +44,23 @@ def test_a_waiter_says_why():
     ],
 )
 def test_use_that_no_process_explains(reading, in_use):
-    assert bool(judge(card(**reading), Rules(**ME)).obstacle) == in_use
-    named = judge(card(**reading), Rules(**ME, unknown_use=False))
+    assert bool(assess(card(**reading), Rules(**ME)).obstacle) == in_use
+    named = assess(card(**reading), Rules(**ME, unknown_use=False))
     assert (named.obstacle, bool(named.warning)) == (None, in_use)
 
 
 def test_without_a_process_list_utilization_counts():
     unlisted = Card(card().gpu, Reading(utilization=90, free_bytes=80 * GIB))
-    assert "90% busy" in judge(unlisted, Rules(**ME)).obstacle
+    assert "90% busy" in assess(unlisted, Rules(**ME)).obstacle
 
 
 def test_the_emptiest_are_taken_first():
-    request = Request(Rules(**ME, share=True), need=2, emptiest_first=True)
+    request = Demand(Rules(**ME, share=True), need=2, emptiest_first=True)
     assert chosen(request, look(request, [card(0, 30), card(1, 10), card(2, 20)])) == [1, 2]
 
 
 def test_a_gap_between_two_runs_is_not_taken_for_free():
-    request, seen = Request(Rules(**ME), need=1, settle_seconds=5), None
+    request, seen = Demand(Rules(**ME), need=1, settle_seconds=5), None
     busy, empty = [card(0, 61, [ALICES_JOB])], [card()]
     for now, cards in [(0, busy), (1, empty), (5, empty), (5.5, busy), (6, empty), (10.9, empty)]:
         seen = look(request, cards, now, seen)
@@ -71,7 +71,7 @@ def test_a_gap_between_two_runs_is_not_taken_for_free():
 
 
 def test_a_large_request_keeps_a_free_gpu_for_ten_minutes_at_most():
-    large, small = Request(Rules(**ME), need=2), Request(Rules(**ME), need=1)
+    large, small = Demand(Rules(**ME), need=2), Demand(Rules(**ME), need=1)
     cards = [card(0, 61, [ALICES_JOB]), card(1)]
     assert wants(look(large, cards), 600) == ["GPU-0", "GPU-1"]
     assert wants(look(large, cards), 601) == ["GPU-0"]

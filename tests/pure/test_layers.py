@@ -7,11 +7,11 @@ from tests.support import ROOT
 PACKAGE = ROOT / "src/keep_gpu"
 # From the bottom up. A module imports from its own layer and those before it.
 LAYERS = [
-    "errors text units settings config status processes notify expiry detach mailbox",
+    "errors units system settings config status",
     "devices",
-    "policy pacer reservation arrivals station observer remarks crew lending",
-    "box",
-    "hold reception holder",
+    "control",
+    "machine",
+    "hold api",
     "controller",
     "coordinator single_gpu_controller global_gpu_controller",
     "jobs remote ray service doctor",

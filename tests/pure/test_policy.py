@@ -1,8 +1,8 @@
 import pytest
 
 from keep_gpu import State
+from keep_gpu.control.policy import Facts, Loan, Memory, Plan, Step, decide
 from keep_gpu.devices.base import GPUProcess, Reading
-from keep_gpu.policy import Facts, Loan, Memory, Plan, Step, decide
 from keep_gpu.settings import HoldSettings
 
 HELD = Memory(context_open=True, held_bytes=1, ever_held=True)

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from keep_gpu import processes
+from keep_gpu.system import processes
 from tests.support import Box, until
 
 HERE = Path(__file__).parent

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from keep_gpu.box.records import timestamp
+from keep_gpu.machine.ipc.records import timestamp
 from tests.support import GIB, holds_about, until
 
 pytestmark = pytest.mark.xdist_group("ray-trouble")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController, NotObtainedError, State
-from keep_gpu.box.records import timestamp
+from keep_gpu.machine.ipc.records import timestamp
 from tests.inside import inside
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, until
 from tests.terminal import Terminal

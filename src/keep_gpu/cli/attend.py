@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
-from keep_gpu.cli import signals
+from keep_gpu.api import RELEASE_SECONDS
 from keep_gpu.errors import ReleaseTimeoutError
-from keep_gpu.hold import Hold
-from keep_gpu.holder import RELEASE_SECONDS
+from keep_gpu.hold.hold import Hold
+from keep_gpu.system import signals
 
 T = TypeVar("T")
 

@@ -6,16 +6,17 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from keep_gpu import config, detach
-from keep_gpu.box.desk import new_name
+from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.attend import SignalledError, in_background
 from keep_gpu.cli.flags import Flags
 from keep_gpu.cli.hold import hold_to_the_end, summary
 from keep_gpu.errors import SettingsError
-from keep_gpu.hold import Hold
+from keep_gpu.hold.hold import Hold
+from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
-from keep_gpu.text import printable
+from keep_gpu.system import detach
+from keep_gpu.system.text import printable
 
 
 def start(flags: Flags) -> None:

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from keep_gpu import __version__
-from keep_gpu.cli import signals
 from keep_gpu.cli.flags import Flags
 from keep_gpu.cli.options import hold_options
 from keep_gpu.errors import SettingsError
+from keep_gpu.system import signals
 
 # Each module's `command` is a function, or a Typer with commands of its own.
 COMMANDS = {

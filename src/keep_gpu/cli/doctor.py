@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from keep_gpu import doctor
-from keep_gpu.box.listing import ListedGPU, list_gpus
 from keep_gpu.cli import output
 from keep_gpu.cli.list_gpus import table
 from keep_gpu.cli.options import Json, Simulate, backend_for
 from keep_gpu.devices.detect import select
 from keep_gpu.errors import KeepGPUError, UnavailableError
+from keep_gpu.machine.snapshot import ListedGPU, list_gpus
 from keep_gpu.settings import checked, parse_gpus
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 
 
 def command(

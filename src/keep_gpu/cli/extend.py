@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.box import directory, records
 from keep_gpu.cli import output
+from keep_gpu.machine import holds
+from keep_gpu.machine.ipc import records
 from keep_gpu.units import format_duration, parse_duration
 
 
@@ -16,7 +17,7 @@ def command(
 ) -> None:
     """Add time to a hold. One without an expiry gets one."""
     seconds = parse_duration(by)
-    entry = directory.find(name)
+    entry = holds.find(name)
     expires_at = records.time_text(entry.order("extend", seconds=seconds).get("expires_at"))
     label = entry.record.label
     if expires_at:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from keep_gpu import config
-from keep_gpu.cli import output, signals
+from keep_gpu.cli import output
 from keep_gpu.cli.attend import SignalledError, attend, in_background
 from keep_gpu.cli.flags import Flags
 from keep_gpu.coordinator import begin_hold
-from keep_gpu.hold import Hold
+from keep_gpu.hold.hold import Hold
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import State
-from keep_gpu.text import printable
+from keep_gpu.system import signals
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from keep_gpu import config
-from keep_gpu.cli import output, signals
+from keep_gpu.cli import output
 from keep_gpu.cli.flags import Flags
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.jobs.report import ReportFile
 from keep_gpu.jobs.run import SIGNALS, Job, Run
 from keep_gpu.settings import checked
+from keep_gpu.system import signals
 from keep_gpu.units import parse_seconds
 
 NOT_FOR_JOBS = {"for", "yield-to"}

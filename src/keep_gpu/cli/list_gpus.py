@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from keep_gpu.box.listing import ListedGPU, ListedProcess, list_gpus
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, Simulate, backend_for
+from keep_gpu.machine.snapshot import ListedGPU, ListedProcess, list_gpus
 
 
 def command(as_json: Json = False, simulate: Simulate = None) -> None:

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.text import first_line, printable
+from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
@@ -115,4 +115,4 @@ def log_to_stderr(debug: bool) -> None:
 def hide_state_changes() -> None:
     """For commands in which a hold is only the means. Warnings and --debug still show."""
     if not logging.getLogger("keep_gpu").isEnabledFor(logging.DEBUG):
-        logging.getLogger("keep_gpu.station").setLevel(logging.WARNING)
+        logging.getLogger("keep_gpu.control.controller").setLevel(logging.WARNING)

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 from keep_gpu import config
-from keep_gpu.box.records import timestamp
-from keep_gpu.cli import output, signals
+from keep_gpu.cli import output
 from keep_gpu.cli.flags import Flags
 from keep_gpu.cli.options import Json, hold_options
 from keep_gpu.errors import SettingsError
+from keep_gpu.machine.ipc.records import timestamp
 from keep_gpu.remote.ray import require_ray
 from keep_gpu.remote.ray.records import RayHoldStatus
 from keep_gpu.remote.ray.request import STRATEGIES, Shape
+from keep_gpu.system import signals
 from keep_gpu.units import format_duration
 
 command = typer.Typer(

@@ -8,17 +8,18 @@ from typing import Annotated
 import typer
 
 from keep_gpu import config
-from keep_gpu.cli import output, signals
+from keep_gpu.api import candidates
+from keep_gpu.cli import output
 from keep_gpu.cli.flags import Flags
 from keep_gpu.cli.hold import hold_to_the_end
 from keep_gpu.cli.options import hold_options
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import NeverFitsError, SettingsError, UnavailableError
-from keep_gpu.holder import candidates
 from keep_gpu.service import install as installer
 from keep_gpu.service.supervisor import Supervisor
 from keep_gpu.service.unit import DEFAULT_NAME, Service, unit_text
 from keep_gpu.settings import checked, parse_name
+from keep_gpu.system import signals
 
 command = typer.Typer(help="Hold GPUs as a systemd service.", no_args_is_help=True)
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.box import directory
-from keep_gpu.box.listing import numbered
-from keep_gpu.box.records import HeldGPU, HoldRecord, timestamp
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json
+from keep_gpu.machine import holds
+from keep_gpu.machine.ipc.records import HeldGPU, HoldRecord, timestamp
+from keep_gpu.machine.snapshot import numbered
 from keep_gpu.units import format_duration
 
 
@@ -19,15 +19,15 @@ def command(
     as_json: Json = False,
 ) -> None:
     """List everybody's holds on this machine."""
-    entries = directory.holds()
+    entries = holds.holds()
     if name is not None:
-        entries = directory.named(entries, name)
-    holds = numbered([entry.record for entry in entries])
+        entries = holds.named(entries, name)
+    records = numbered([entry.record for entry in entries])
     if as_json:
-        output.print_json({"holds": [asdict(hold) for hold in holds]})
-    elif holds:
+        output.print_json({"holds": [asdict(hold) for hold in records]})
+    elif records:
         header = ["NAME", "USER", "PID", "AGE", "LEFT", "GPU", "STATE", "HELD", "ENGINE", "WHY"]
-        print(output.table(header, [row for hold in holds for row in _rows(hold)]))
+        print(output.table(header, [row for hold in records for row in _rows(hold)]))
     else:
         output.say("No holds on this machine.")
 

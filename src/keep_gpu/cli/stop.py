@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.box import directory
 from keep_gpu.cli import output
 from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.machine import holds
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     """End a hold, and return once its memory is free."""
     if everything == (name is not None):
         raise SettingsError("give either a hold's name or --all")
-    entries = [directory.find(name)] if name is not None else _own_holds()
+    entries = [holds.find(name)] if name is not None else _own_holds()
     failures = []
     for entry in entries:
         try:
@@ -33,8 +33,8 @@ def command(
         raise failures[-1]
 
 
-def _own_holds() -> list[directory.Entry]:
-    own = [entry for entry in directory.holds() if entry.is_own]
+def _own_holds() -> list[holds.Entry]:
+    own = [entry for entry in holds.holds() if entry.is_own]
     if not own:
         output.say("You have no holds.")
     jobs = [entry for entry in own if entry.record.for_job and entry.record.state == "running"]

@@ -4,9 +4,9 @@ import functools
 import os
 from collections.abc import Sequence
 
-from keep_gpu.devices import amd
+from keep_gpu.devices.amd import backend as amd
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.devices.nvidia import NvidiaBackend
+from keep_gpu.devices.nvidia.backend import NvidiaBackend
 from keep_gpu.devices.simulated import SimulatedBackend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.settings import GPUSelector

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from keep_gpu.devices.base import GPU, Backend, Detail, Reader, Reading
-from keep_gpu.mailbox import Mailbox
-from keep_gpu.text import first_line
+from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.text import first_line
 
 HUNG_SECONDS = 2.0
 _STALE_SECONDS = 0.5
@@ -55,7 +55,7 @@ class Monitor:
         self._questions.put(None)
 
 
-class Panel:
+class Monitors:
     """Monitors for several GPUs, read side by side."""
 
     def __init__(self, backend: Backend, gpus: Sequence[GPU]) -> None:

@@ -1,4 +1,4 @@
-"""The lent GPUs during a job: its view of them, the keeper's retreat, and the accounts."""
+"""The lent GPUs during a job: its view of them, the lender's retreat, and the accounts."""
 
 import functools
 import logging
@@ -6,19 +6,19 @@ import os
 import threading
 from collections import deque
 
-from keep_gpu import processes
-from keep_gpu.box.admission import GRANTED_BY
 from keep_gpu.devices.base import GPU, Detail
-from keep_gpu.devices.monitor import Panel
+from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.hold.loans import LentGPU
 from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.jobs.report import GPUReport
-from keep_gpu.lending import LentGPU
+from keep_gpu.machine.admission.admission import GRANTED_BY
+from keep_gpu.system import processes
 
 log = logging.getLogger(__name__)
 
-# A peak of half a second is seen twice. Until the keeper has left, the job is watched for closely.
+# A peak of half a second is seen twice. Until the lender has left, the job is watched for closely.
 _SAMPLE_SECONDS = 0.2
 _ARRIVAL_SECONDS = 0.1
 
@@ -29,22 +29,24 @@ def _is_job(pid: int) -> bool:
 
 
 class Handover:
-    def __init__(self, lender: Lender, lent: list[LentGPU], keeper_works: bool) -> None:
+    def __init__(self, lender: Lender, lent: list[LentGPU], lender_works: bool) -> None:
         if not lent:
             raise NotObtainedError("the hold ended before it could hand its GPUs over")
-        self._lender, self._keeper_works = lender, keeper_works
+        self._lender, self._lender_works = lender, lender_works
         visible = {gpu.uuid: gpu for gpu in lender.backend.gpus()}
         self.gpus = [_usable(visible, each) for each in lent]
-        self._panel = Panel(lender.backend, self.gpus)
+        self._monitors = Monitors(lender.backend, self.gpus)
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
         self._vacated: deque[Meter] = deque()  # filled by other threads
-        for gpu, loan, start in zip(self.gpus, lent, self._panel.read(Detail.BASIC), strict=True):
+        for gpu, loan, start in zip(
+            self.gpus, lent, self._monitors.read(Detail.BASIC), strict=True
+        ):
             meter = Meter(gpu, start, lender.pid, loan.context_bytes * (not gpu.exclusive), _is_job)
             self._meters.append(meter)
-            if gpu.exclusive and keeper_works:
+            if gpu.exclusive and lender_works:
                 log.warning("%s takes one process only, so its idle phases cannot be filled", gpu)
-            if loan.closes_context and not (gpu.exclusive or keeper_works):
+            if loan.closes_context and not (gpu.exclusive or lender_works):
                 self._to_vacate.append(meter)
 
     def environment(self) -> dict[str, str]:
@@ -60,8 +62,8 @@ class Handover:
     def sample(self) -> float:
         """Take a reading, and return the time until the next is due."""
         while self._vacated:  # first, so that no older reading meets the new baseline
-            self._vacated.popleft().keeper_left()
-        for meter, reading in zip(self._meters, self._panel.read(Detail.SHARES), strict=True):
+            self._vacated.popleft().lender_left()
+        for meter, reading in zip(self._meters, self._monitors.read(Detail.SHARES), strict=True):
             meter.add(reading)
         for meter in [each for each in self._to_vacate if each.job_shows]:
             self._to_vacate.remove(meter)
@@ -73,17 +75,17 @@ class Handover:
         try:
             self._lender.vacate(meter.gpu.uuid)
         except KeepGPUError as error:
-            log.debug("%s: the keeper did not leave: %s", meter.gpu, error)
+            log.debug("%s: the lender did not leave: %s", meter.gpu, error)
         else:
             self._vacated.append(meter)
 
     def reports(self) -> dict[str, GPUReport]:
-        self._panel.close()
+        self._monitors.close()
         while self._vacated:
-            self._vacated.popleft().keeper_left()
+            self._vacated.popleft().lender_left()
         for meter in self._to_vacate:
-            meter.keeper_left()  # it would have, had the job come
-        return {str(each.gpu.index): each.report(self._keeper_works) for each in self._meters}
+            meter.lender_left()  # it would have, had the job come
+        return {str(each.gpu.index): each.report(self._lender_works) for each in self._meters}
 
 
 def _usable(visible: dict[str, GPU], lent: LentGPU) -> GPU:

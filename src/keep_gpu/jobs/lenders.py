@@ -7,15 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from keep_gpu.box import directory
+from keep_gpu.api import RELEASE_SECONDS
+from keep_gpu.control.policy import Loan
 from keep_gpu.coordinator import begin_hold
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import NotObtainedError, NotPermittedError
-from keep_gpu.hold import Hold
-from keep_gpu.holder import RELEASE_SECONDS
-from keep_gpu.lending import LentGPU
-from keep_gpu.policy import Loan
+from keep_gpu.hold.hold import Hold
+from keep_gpu.hold.loans import LentGPU
+from keep_gpu.machine import holds
 from keep_gpu.settings import MOST_SIMULATED, HoldSettings
 from keep_gpu.units import format_duration
 
@@ -36,7 +36,7 @@ class Lender(Protocol):
         """Wait for the GPUs, and return once their memory is free."""
 
     def vacate(self, uuid: str) -> None:
-        """Close the keeper's context."""
+        """Close the lender's context."""
 
     def end(self) -> None: ...
 
@@ -77,7 +77,7 @@ class OwnHold:
 
 class BorrowedHold:
     def __init__(self, name: str, settings: HoldSettings, command: str, mark: str) -> None:
-        self._entry = directory.find(name)
+        self._entry = holds.find(name)
         record = self._entry.record
         if not self._entry.is_own:
             raise NotPermittedError(f"{name} is {record.user}'s hold; you can borrow only your own")
@@ -95,7 +95,7 @@ class BorrowedHold:
                 reply = self._entry.order(
                     "lend", command=self._command, mark=self._mark, target=target
                 )
-            except directory.EndedError:
+            except holds.EndedError:
                 raise
             except NotObtainedError as refusal:
                 if not self._settings.wait:
@@ -118,5 +118,5 @@ class BorrowedHold:
 
     def end(self) -> None:
         if self._lent:
-            with suppress(directory.EndedError):
+            with suppress(holds.EndedError):
                 self._entry.order("return", _RETURN_SECONDS)

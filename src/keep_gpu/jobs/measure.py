@@ -11,11 +11,11 @@ from typing import Any
 
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Detail
-from keep_gpu.devices.monitor import Panel
+from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import UnavailableError
 from keep_gpu.jobs import oom
-from keep_gpu.jobs.effort import best_effort
 from keep_gpu.jobs.report import GPUReport, JobReport, Outcome
+from keep_gpu.system.best_effort import best_effort
 
 
 @dataclass(eq=False)
@@ -73,8 +73,10 @@ def _begin() -> list[_Baseline]:
         gpus = backend.gpus()
     except UnavailableError:
         return []
-    with closing(Panel(backend, gpus)) as panel:  # torch's own figure would open a context on each
-        readings = panel.read(Detail.BASIC)
+    with closing(
+        Monitors(backend, gpus)
+    ) as monitors:  # torch's own figure would open a context on each
+        readings = monitors.read(Detail.BASIC)
     cuda, baselines = _cuda(), []
     for gpu, reading in zip(gpus, readings, strict=True):
         allocated, headroom = 0, reading.free_bytes

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from keep_gpu.box.occupancy import survey
 from keep_gpu.devices.base import GPU, Reading
 from keep_gpu.jobs.report import GPUReport
+from keep_gpu.machine.admission.occupancy import survey
 from keep_gpu.units import MIB
 
 _SHOWS_BYTES = 64 * MIB  # less than any context
@@ -17,18 +17,18 @@ class Meter:
         self,
         gpu: GPU,
         start: Reading,
-        keeper_pid: int,
+        lender_pid: int,
         keeper_bytes: int,
         is_job: Callable[[int], bool],
     ) -> None:
-        """`keeper_bytes` is an estimate, for where the keeper is not listed."""
+        """`keeper_bytes` is an estimate, for where the lender is not listed."""
         self.gpu = gpu
         self.job_shows = False
         self.pids: set[int] = set()  # the job's, at the last reading
         self.at_work = False  # it ran kernels or took more memory just then
-        self.keeper_bytes = start.bytes_of(keeper_pid) or keeper_bytes
-        self._keeper_pid, self._is_job = keeper_pid, is_job
-        self._per_process = start.bytes_of(keeper_pid) is not None
+        self.keeper_bytes = start.bytes_of(lender_pid) or keeper_bytes
+        self._lender_pid, self._is_job = lender_pid, is_job
+        self._per_process = start.bytes_of(lender_pid) is not None
         self._start = start
         self._free_without_job = start.free_bytes
         self._own_bytes = self._own_peak = self._total_peak = 0
@@ -37,7 +37,7 @@ class Meter:
         self._shares_match = self._shared = False
         self._neighbours = Reading()
 
-    def keeper_left(self) -> None:
+    def lender_left(self) -> None:
         if self._free_without_job is not None:
             self._free_without_job += self.keeper_bytes
         self.keeper_bytes = 0
@@ -55,7 +55,7 @@ class Meter:
             self._total_peak = max(self._total_peak, total_bytes)
         present = bool(own) or (not self._per_process and total_bytes >= _SHOWS_BYTES)
         if present or not self.job_shows:  # those who come after it has left are not to blame
-            ours = own | {self._keeper_pid}
+            ours = own | {self._lender_pid}
             others = tuple(each for each in reading.processes or () if each.pid not in ours)
             self._neighbours = reading._replace(processes=others)
             self._shared |= self._per_process and bool(others)
@@ -67,8 +67,8 @@ class Meter:
             self._own_busy += min(100, sum(shares[pid] for pid in shares if self._is_job(pid)))
             self._total_busy += reading.utilization * present
 
-    def report(self, keeper_works: bool) -> GPUReport:
-        """`keeper_works`: its batches are in the device's total utilization."""
+    def report(self, lender_works: bool) -> GPUReport:
+        """`lender_works`: its batches are in the device's total utilization."""
         report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self.keeper_bytes)
         if self._per_process:
             report.method = "per-process"
@@ -81,6 +81,6 @@ class Meter:
             report.set_peak(self._total_peak, self._free_without_job)
         if self._samples and self._per_process and (self._shares_match or not self.job_shows):
             report.mean_utilization = round(self._own_busy / self._samples, 1)
-        elif self._samples and report.method and not (self._shared or keeper_works):
+        elif self._samples and report.method and not (self._shared or lender_works):
             report.mean_utilization = round(self._total_busy / self._samples, 1)
         return report

@@ -10,10 +10,10 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from keep_gpu import processes
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.jobs.witness import Witness
-from keep_gpu.processes import Process
+from keep_gpu.jobs.group_signals import GroupSignals
+from keep_gpu.system import processes
+from keep_gpu.system.processes import Process
 
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -55,7 +55,7 @@ class JobProcess:
         # Orphans come to us instead of init, so that none slips out of the job.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._helpers = helpers
-        self._witness = Witness(FORWARDED)
+        self._group_signals = GroupSignals(FORWARDED)
         self._terminated: set[Process] = set()
 
     def start(
@@ -74,7 +74,7 @@ class JobProcess:
 
     def forward(self, number: int) -> None:
         with suppress(OSError):
-            to_the_group = self._witness.saw(number)
+            to_the_group = self._group_signals.saw(number)
             if to_the_group and number == signal.SIGTERM:
                 self._terminated.update(
                     each for each in self.members() if each.group == os.getpgrp()
@@ -84,7 +84,9 @@ class JobProcess:
 
     def members(self) -> list[Process]:
         """Those still running. Orphans that have ended are reaped on the way."""
-        found = processes.descendants([os.getpid()], skip={*self._helpers, *self._witness.pids})
+        found = processes.descendants(
+            [os.getpid()], skip={*self._helpers, *self._group_signals.pids}
+        )
         for each in found:
             if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:
                 with suppress(ChildProcessError):
@@ -107,7 +109,7 @@ class JobProcess:
             time.sleep(0.01)
 
     def close(self) -> None:
-        self._witness.close()
+        self._group_signals.close()
 
 
 def _send(process: Process, number: int) -> None:

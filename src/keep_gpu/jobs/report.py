@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes, format_duration
 
 Outcome = Literal["completed", "failed", "oom", "timeout", "cancelled"]

@@ -11,8 +11,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.hold.loans import JOB_MARK
 from keep_gpu.jobs import oom
-from keep_gpu.jobs.effort import best_effort
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.lenders import BorrowedHold, Lender, OwnHold
 from keep_gpu.jobs.oom_watch import OomWatch
@@ -25,9 +25,9 @@ from keep_gpu.jobs.process import (
 )
 from keep_gpu.jobs.relay import Relay
 from keep_gpu.jobs.report import JobReport, Outcome
-from keep_gpu.lending import JOB_MARK
 from keep_gpu.settings import HoldSettings
-from keep_gpu.text import plural
+from keep_gpu.system.best_effort import best_effort
+from keep_gpu.system.text import plural
 
 SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that `wait` must deliver
 TIMEOUT_EXIT_CODE = 124
@@ -41,7 +41,7 @@ _INTERRUPT_SECONDS = 60
 @dataclass(frozen=True)
 class Job:
     argv: tuple[str, ...]
-    settings: HoldSettings  # a target above 0 keeps the keeper filling idle phases
+    settings: HoldSettings  # a target above 0 keeps the lender filling idle phases
     hold: str | None  # the name of one to borrow
     timeout: float | None
     kill_after: float

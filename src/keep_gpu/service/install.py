@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
-from keep_gpu.processes import user_name
 from keep_gpu.service.unit import MARK, Service, config_text, unit_text
+from keep_gpu.system.processes import user_name
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from keep_gpu.hold import Hold
-from keep_gpu.notify import Notifier
-from keep_gpu.station import Station
+from keep_gpu.control.controller import GPUController
+from keep_gpu.hold.hold import Hold
 from keep_gpu.status import GPUStatus, State
-from keep_gpu.text import printable
+from keep_gpu.system.notify import Notifier
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes
 
 _LONGEST_REFRESH_SECONDS = 5.0
@@ -57,7 +57,7 @@ def status_line(statuses: Sequence[GPUStatus]) -> str:
     )
 
 
-def all_stuck(stations: Sequence[Station], overdue_before: float) -> bool:
+def all_stuck(stations: Sequence[GPUController], overdue_before: float) -> bool:
     """A restart gives up every GPU, so one stuck thread is not enough."""
     active = [each for each in stations if not each.status.state.ended]
     return bool(active) and all(each.due < overdue_before for each in active)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tomli_w
 
-from keep_gpu.devices.amd import MASKS
+from keep_gpu.devices.amd.backend import MASKS
 
 DEFAULT_NAME = "service"
 MARK = "# Written by `keep-gpu service install`."

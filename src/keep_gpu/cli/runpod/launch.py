@@ -14,13 +14,13 @@ from keep_gpu.cli import output
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
-from keep_gpu.notify import Notifier
 from keep_gpu.remote.runpod.launch import POLL_SECONDS, Launch
 from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
 from keep_gpu.remote.runpod.pods import Pod, PodRequest, unique_name
 from keep_gpu.remote.runpod.stock import Stock
 from keep_gpu.settings import checked, parse_name
-from keep_gpu.text import plural, printable
+from keep_gpu.system.notify import Notifier
+from keep_gpu.system.text import plural, printable
 from keep_gpu.units import parse_bytes, parse_seconds
 
 

@@ -11,7 +11,7 @@ from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.remote.runpod.errors import RefusedError
 from keep_gpu.remote.runpod.pods import Pod, total_price
-from keep_gpu.text import plural
+from keep_gpu.system.text import plural
 
 _WHERE_TO_LOOK = "`keep-gpu runpod pods` lists the ids"
 

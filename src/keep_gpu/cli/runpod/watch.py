@@ -12,10 +12,10 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import NotObtainedError
-from keep_gpu.notify import Notifier
 from keep_gpu.remote.runpod.offers import Offer, changes
 from keep_gpu.remote.runpod.stock import Stock, Survey
 from keep_gpu.settings import checked
+from keep_gpu.system.notify import Notifier
 from keep_gpu.units import format_duration, parse_seconds
 
 _NOTHING = "no matching GPU is in stock"

@@ -13,7 +13,7 @@ from ray.exceptions import AuthenticationError, RayError
 
 from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.remote.ray.cluster import NAMESPACE
-from keep_gpu.text import first_line
+from keep_gpu.system.text import first_line
 
 _KNOCK_SECONDS = 4
 _ADVICE = "give the head's HOST:PORT with --address or RAY_ADDRESS"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from keep_gpu.remote.ray.request import Shape
-from keep_gpu.text import plural
+from keep_gpu.system.text import plural
 
 _MOST_NODES_NAMED = 8
 

@@ -12,12 +12,12 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
-from keep_gpu.processes import user_name
 from keep_gpu.remote.ray import cluster
 from keep_gpu.remote.ray.connection import connect
 from keep_gpu.remote.ray.keeper import EndedError
 from keep_gpu.remote.ray.records import RayHoldStatus, Slot
-from keep_gpu.text import did_you_mean, first_line, printable
+from keep_gpu.system.processes import user_name
+from keep_gpu.system.text import did_you_mean, first_line, printable
 
 log = logging.getLogger(__name__)
 

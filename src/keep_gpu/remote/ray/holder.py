@@ -10,7 +10,7 @@ from keep_gpu.coordinator import GlobalGPUController
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.status import GPUStatus, State
-from keep_gpu.text import first_line
+from keep_gpu.system.text import first_line
 
 _HELD = (State.WORKING, State.RESTING, State.YIELDED)
 

@@ -15,8 +15,8 @@ import ray
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError
 from keep_gpu.remote.ray import cluster
+from keep_gpu.remote.ray.bundle import GPUBundle, dismiss, hear_from
 from keep_gpu.remote.ray.fit import fit
-from keep_gpu.remote.ray.post import Post, dismiss, hear_from
 from keep_gpu.remote.ray.records import (
     MISSING,
     HoldState,
@@ -57,7 +57,7 @@ class Keeper:
             request.name, request.shape
         )
         actors = cluster.actor_names()
-        self._posts = [Post(request, bundle, actors) for bundle in request.shape.gpu_bundles]
+        self._bundles = [GPUBundle(request, each, actors) for each in request.shape.gpu_bundles]
         self._nodes: dict[int, str] = {}  # where each bundle was last seen
         self._lost: list[int] = []
         self._ending: KeepGPUError | None = None
@@ -92,7 +92,7 @@ class Keeper:
             if self._lost or not self._tenure.obtained:
                 raise NotObtainedError(f"{status.name} is {status.state}: {status.reason}")
             self._record(replace(self._tenure, loan=lease, borrower=borrower))
-            dismiss(self._posts)
+            dismiss(self._bundles)
             return [self._slot(*each) for each in enumerate(self._request.shape.bundles)]
 
     def _slot(self, bundle: int, amounts: dict[str, float]) -> Slot:
@@ -130,8 +130,8 @@ class Keeper:
         names = cluster.node_names()
         self._nodes |= {bundle: names[key] for bundle, key in node_ids.items() if key in names}
         self._lost = sorted(bundle for bundle, key in node_ids.items() if key not in names)
-        self._tend_posts()
-        gpus = [self._gpu(post) for post in self._posts]
+        self._tend_bundles()
+        gpus = [self._gpu(bundle) for bundle in self._bundles]
         missing = [f"bundle {each} is missing: {self._loss(each)}" for each in self._lost]
         state, reason = summarize(gpus, missing, self._tenure.borrower)
         if not self._tenure.obtained:
@@ -147,19 +147,19 @@ class Keeper:
         if tenure.loan and tenure.loan not in cluster.actor_names():
             self._record(replace(tenure, loan=None, borrower=None))
 
-    def _tend_posts(self) -> None:
-        for post in self._posts:
-            if self._tenure.loan or post.bundle in self._lost:
-                post.reset()
+    def _tend_bundles(self) -> None:
+        for bundle in self._bundles:
+            if self._tenure.loan or bundle.number in self._lost:
+                bundle.reset()
         if not self._tenure.loan:
-            placed = [post for post in self._posts if post.bundle not in self._lost]
+            placed = [bundle for bundle in self._bundles if bundle.number not in self._lost]
             hear_from(placed, self._group, self._seconds_left)
 
     def _all_or_nothing(self, state: HoldState, reason: str) -> None:
         """Until every GPU has been held once, any trouble is the end. Afterwards it is repaired."""
-        for post in self._posts:
-            if post.failure:
-                raise type(post.failure)(f"node {self._nodes[post.bundle]}: {post.failure}")
+        for bundle in self._bundles:
+            if bundle.failure:
+                raise type(bundle.failure)(f"node {self._nodes[bundle.number]}: {bundle.failure}")
         if state == "degraded":
             raise NotObtainedError(reason)
         if state == "holding":
@@ -171,22 +171,22 @@ class Keeper:
         self._tenure = tenure
 
     def _clear(self) -> None:
-        dismiss(self._posts)
+        dismiss(self._bundles)
         cluster.clear(self._request.name)
 
     # What it tells
 
     def _pending(self) -> RayHoldStatus:
         gpus = [
-            RayGPUStatus(bundle=post.bundle, state=State.WAITING, reason="not placed yet")
-            for post in self._posts
+            RayGPUStatus(bundle=bundle.number, state=State.WAITING, reason="not placed yet")
+            for bundle in self._bundles
         ]
         return self._describe("pending", fit(self._request.shape, cluster.nodes()).reason, gpus)
 
-    def _gpu(self, post: Post) -> RayGPUStatus:
-        gpu = post.status(self._nodes.get(post.bundle))
-        if post.bundle in self._lost:
-            return replace(gpu, state=MISSING, reason=self._loss(post.bundle))
+    def _gpu(self, bundle: GPUBundle) -> RayGPUStatus:
+        gpu = bundle.status(self._nodes.get(bundle.number))
+        if bundle.number in self._lost:
+            return replace(gpu, state=MISSING, reason=self._loss(bundle.number))
         if self._tenure.loan:
             return replace(gpu, state=State.YIELDED, reason="lent")
         return gpu

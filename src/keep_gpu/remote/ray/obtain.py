@@ -7,9 +7,8 @@ import time
 import ray
 from ray.exceptions import ActorDiedError
 
-from keep_gpu.box.desk import new_name
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError, UnavailableError
-from keep_gpu.processes import user_name
+from keep_gpu.machine.registration import new_name
 from keep_gpu.remote.ray import cluster
 from keep_gpu.remote.ray.fit import Verdict, fit
 from keep_gpu.remote.ray.handle import POLL_SECONDS, RayHold
@@ -17,6 +16,7 @@ from keep_gpu.remote.ray.keeper import Keeper
 from keep_gpu.remote.ray.records import RayHoldStatus
 from keep_gpu.remote.ray.request import Request, Shape
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system.processes import user_name
 from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from keep_gpu.status import State
-from keep_gpu.text import plural
+from keep_gpu.system.text import plural
 from keep_gpu.units import format_bytes
 
 HoldState = Literal["pending", "allocating", "holding", "lent", "degraded", "unresponsive"]

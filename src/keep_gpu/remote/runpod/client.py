@@ -17,7 +17,7 @@ from keep_gpu.remote.runpod.account import Account
 from keep_gpu.remote.runpod.errors import BadReplyError, RefusedError, TemporaryError
 from keep_gpu.remote.runpod.offers import Catalog, Offer
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
-from keep_gpu.text import first_line, printable
+from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)

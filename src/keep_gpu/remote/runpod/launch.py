@@ -13,7 +13,7 @@ from keep_gpu.remote.runpod.money import format_price
 from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
 from keep_gpu.remote.runpod.stock import Survey
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration
 
 if TYPE_CHECKING:

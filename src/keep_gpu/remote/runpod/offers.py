@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.remote.runpod.money import format_price
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 
 CLOUDS = ("secure", "community")  # in the order that a launch tries them
 

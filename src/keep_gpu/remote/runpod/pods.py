@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 
 from keep_gpu.remote.runpod.money import format_price, rounded
 from keep_gpu.remote.runpod.offers import Offer
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 
 
 def unique_name(stem: str) -> str:

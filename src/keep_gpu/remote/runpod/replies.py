@@ -11,7 +11,7 @@ from keep_gpu.remote.runpod.errors import BadReplyError
 from keep_gpu.remote.runpod.money import rounded
 from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer
 from keep_gpu.remote.runpod.pods import Pod
-from keep_gpu.text import printable
+from keep_gpu.system.text import printable
 from keep_gpu.units import GIB, format_time
 
 T = TypeVar("T")

@@ -1,0 +1,175 @@
+"""What one GPU's thread does next. Pure: no I/O, no threads, no clock."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from keep_gpu.devices.base import Reading
+from keep_gpu.settings import NEVER_BACK_OFF, HoldSettings
+from keep_gpu.status import State
+from keep_gpu.system.text import printable
+
+WORKING_CHECK_SECONDS = 0.25
+ARRIVAL_CHECK_SECONDS = 0.03
+
+_ROUNDING_POINTS = 1  # the telemetry gives whole percents
+_VISIBILITY_MARGIN_POINTS = 5
+
+
+class Step(Enum):
+    STAY = auto()
+    RESERVE = auto()
+    FREE = auto()
+    CLOSE = auto()  # the context too
+    GIVE_UP = auto()
+
+
+class Loan(NamedTuple):
+    """An order to give the memory up to a job."""
+
+    reason: str
+    target: float = 0  # utilization to keep up meanwhile
+    close: bool = False
+
+    @classmethod
+    def to_job(cls, command: str, target: float) -> "Loan":
+        return cls(f"handed to {printable(command, 80)}", target)
+
+
+class Memory(NamedTuple):
+    """How our reservation stands."""
+
+    context_open: bool = False
+    held_bytes: int = 0
+    ever_held: bool = False
+    attempts: int = 0  # that have failed in a row
+    attempted_at: float = 0
+    shortfall_bytes: int | None = None
+    problem: str = ""  # with the last attempt
+
+
+class Facts(NamedTuple):
+    memory: Memory
+    reading: Reading
+    own_duty: tuple[float, float] = (0, 0)  # the least and the most that the reading may include
+    others_share: float | None = None  # from per-process figures, where they can be trusted
+    visitor: str | None = None  # a process that we yield to
+    stranger: str | None = None  # another user's process, which arrived after us
+    loan: Loan | None = None
+
+
+class Plan(NamedTuple):
+    state: State = State.ALLOCATING
+    reason: str = "reserving memory"
+    step: Step = Step.STAY
+    duty: float = 0  # percent of the time in which to run batches
+    other: float | None = None  # our estimate of other work
+    pause: float = 0  # until the next look
+    crowded_at: float | None = None  # when we last saw a process that keeps us yielded
+    capped: bool = False  # the duty is below the target, so that a job can be seen
+
+
+def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:
+    if facts.loan:
+        return _lend(settings, last, facts, facts.loan)
+    if not facts.memory.ever_held:
+        return _first_reservation(settings, facts.memory, now)
+    if facts.visitor or not facts.memory.held_bytes:
+        return _yield(settings, last, facts, now)
+    return _keep_busy(settings, last, facts, settings.target_utilization)
+
+
+def _first_reservation(settings: HoldSettings, memory: Memory, now: float) -> Plan:
+    if not memory.attempts:
+        return Plan(step=Step.RESERVE)
+    most = settings.max_allocation_retries + 1
+    reason = f"attempt {memory.attempts} of {most}: {memory.problem}"
+    if memory.attempts >= most:
+        return Plan(State.ALLOCATING, reason, Step.GIVE_UP)
+    return _retry(State.ALLOCATING, reason, memory.attempted_at + settings.interval - now)
+
+
+def _retry(state: State, reason: str, seconds_left: float) -> Plan:
+    if seconds_left > 0:
+        return Plan(state, reason, pause=seconds_left)
+    return Plan(state, reason, Step.RESERVE)
+
+
+def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: Loan) -> Plan:
+    if facts.memory.held_bytes:
+        return Plan(State.YIELDED, loan.reason, Step.FREE)
+    if loan.close and facts.memory.context_open:
+        return Plan(State.YIELDED, loan.reason, Step.CLOSE)
+    if loan.target and facts.memory.context_open:
+        busy = _keep_busy(settings, last, facts, loan.target)
+        return Plan(State.YIELDED, loan.reason, duty=busy.duty, other=busy.other, pause=busy.pause)
+    return Plan(
+        State.YIELDED, loan.reason, other=facts.reading.utilization, pause=settings.interval
+    )
+
+
+def _yield(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:
+    memory, other = facts.memory, facts.reading.utilization
+    pause = min(settings.interval, WORKING_CHECK_SECONDS)
+    if crowd := facts.visitor or (None if settings.share else facts.stranger):
+        step = Step.FREE if memory.held_bytes else Step.STAY
+        reason = f"making room for {crowd}"
+        return Plan(State.YIELDED, reason, step, other=other, pause=pause, crowded_at=now)
+    if last.crowded_at is not None and now - last.crowded_at < settings.settle:
+        reason = "the GPU is clear, and will be taken back if it stays so"
+        return Plan(State.YIELDED, reason, other=other, pause=pause, crowded_at=last.crowded_at)
+    if not memory.attempts:
+        return Plan(State.YIELDED, "taking the memory back", Step.RESERVE)
+    reason = f"cannot take the memory back yet: {memory.problem}"
+    return _retry(State.YIELDED, reason, memory.attempted_at + settings.interval - now)
+
+
+def _keep_busy(settings: HoldSettings, last: Plan, facts: Facts, target: float) -> Plan:
+    other = estimate_other_work(last.other, facts)
+    threshold = settings.busy_threshold
+    duty, capped = 0.0, False
+    if not target:
+        reason = "holding memory only"
+    elif threshold == NEVER_BACK_OFF:
+        duty, reason = target, f"running batches {target:g}% of the time, whatever else runs"
+    elif other is None and facts.reading.shows_one_process:
+        duty, reason = target, "utilization is unknown, but no other process is on the GPU"
+    elif other is None:
+        cause = facts.reading.error or "other processes may be on the GPU"
+        reason = f"utilization is unknown: {cause}"
+    elif other >= threshold:
+        reason = f"other work uses {other:.0f}%, and the busy threshold is {threshold:g}%"
+    elif target - other < _ROUNDING_POINTS:
+        reason = f"other work uses {other:.0f}%, which meets the target of {target:g}%"
+    else:
+        duty, reason = target - other, f"topping utilization up to {target:g}%"
+        if facts.others_share is None and duty > (cap := duty_cap(threshold, target)):
+            duty, capped = cap, True
+            reason = f"batches are capped at {cap:g}% of the time, so that an arriving job shows"
+    pause = min(settings.interval, WORKING_CHECK_SECONDS) if duty else settings.interval
+    if settings.yield_to != "none":
+        pause = min(pause, ARRIVAL_CHECK_SECONDS)
+    state = State.WORKING if duty else State.RESTING
+    return Plan(state, reason, duty=duty, other=other, pause=pause, capped=capped)
+
+
+def duty_cap(threshold: float, target: float) -> float:
+    """The most duty that still leaves room, below 100%, for enough other work to stop us."""
+    if threshold == NEVER_BACK_OFF:
+        return 100
+    return max(_VISIBILITY_MARGIN_POINTS, 100 - min(threshold, target) - _VISIBILITY_MARGIN_POINTS)
+
+
+def estimate_other_work(previous: float | None, facts: Facts) -> float | None:
+    """Total utilization less our own.
+
+    A reading covers an unknown stretch of the recent past, so our part of it is known only as a
+    range, and other work likewise. The estimate moves only as far as that range forces it to.
+    Subtracting our present duty instead would make each correction look like new work.
+    """
+    total = facts.reading.utilization
+    if total is None:
+        return None
+    own_least, own_most = facts.own_duty
+    least = total - own_most - (_ROUNDING_POINTS if own_most else 0)
+    bounded = min(max(previous or 0, least), total - own_least)
+    return max(bounded, facts.others_share or 0, 0)

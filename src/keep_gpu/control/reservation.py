@@ -1,0 +1,107 @@
+"""One GPU's context and memory: open, reserve, free, close, and say what was missing."""
+
+import time
+
+from keep_gpu.control.policy import Memory
+from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
+from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
+from keep_gpu.settings import HoldSettings
+from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
+
+TYPICAL_CONTEXT_BYTES = 512 * MIB
+
+
+def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
+    """Refuse a size that this card could not hold even if it were empty."""
+    size = settings.vram_to_keep.on(gpu.total_bytes, free_bytes=0)
+    if (shortfall := size + context_bytes - gpu.total_bytes) > 0:
+        context = f", of which a context takes {format_bytes(context_bytes)}" * bool(context_bytes)
+        raise NeverFitsError(
+            f"{format_bytes(size)} can never fit: the card has {format_bytes(gpu.total_bytes)}"
+            f"{context}; ask for less, or for 'all'",
+            shortfall,
+        )
+
+
+class Reservation:
+    def __init__(self, backend: Backend, gpu: GPU, settings: HoldSettings) -> None:
+        self._backend, self._gpu, self._settings = backend, gpu, settings
+        self.engine: Engine | None = None
+        self.memory = Memory()
+        self.stranded = False  # freeing failed, and no context could take the memory along
+        self._least_bytes = MIB  # of `all`; to take it back, half of what it was
+        self.context_bytes = 0  # estimated from what was free before and after it opened
+
+    def attempt(self, reading: Reading) -> None:
+        """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
+        gpu, wanted = self._gpu, self._settings.vram_to_keep
+        unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
+        if wanted.kind == "all" and unified:
+            raise SettingsError("its memory is the system's own, so 'all' is refused; give a size")
+        try:
+            engine = self.engine or self._open(reading)
+        except OutOfMemoryError:
+            # Not even the context fits, so it is missing too.
+            size = wanted.on(gpu.total_bytes, free_bytes=0)
+            self._fall_short(size, reading.free_bytes, TYPICAL_CONTEXT_BYTES)
+            return
+        except NotObtainedError as error:
+            if not self.memory.ever_held:
+                raise
+            self._fail(str(error))
+            return
+        free = engine.free_bytes()
+        size = wanted.on(gpu.total_bytes, free)
+        if wanted.kind == "all" and free - ALL_MARGIN_BYTES < self._least_bytes:
+            self._fall_short(self._least_bytes + ALL_MARGIN_BYTES, free)
+            return
+        try:
+            engine.reserve(size)
+        except OutOfMemoryError:
+            if not self.memory.ever_held:
+                check_fit(gpu, self._settings, min(self.context_bytes, TYPICAL_CONTEXT_BYTES))
+            self._fall_short(size, engine.free_bytes())
+        else:
+            self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
+            self._least_bytes = max(self._least_bytes, size // 2)
+
+    def _open(self, reading: Reading) -> Engine:
+        self.engine = self._backend.open_engine(self._gpu, self._settings)
+        self.memory = self.memory._replace(context_open=True)
+        if reading.free_bytes is not None:
+            taken = reading.free_bytes - self.engine.free_bytes()
+            self.context_bytes = max(self.context_bytes, taken)
+        return self.engine
+
+    def _fall_short(self, size: int, free: int | None, context: int = 0) -> None:
+        shortfall = None
+        if free is None:
+            problem = f"not even a context fits, let alone {format_bytes(size)}"
+        elif size + context <= free:
+            problem = f"{format_bytes(size)} was refused although {format_bytes(free)} is free"
+        else:
+            shortfall = size + context - free
+            asked = f"{format_bytes(size)}{' and a context' * bool(context)}"
+            problem = f"{format_bytes(shortfall)} short ({asked} wanted, {format_bytes(free)} free)"
+        self._fail(problem, shortfall)
+
+    def _fail(self, problem: str, shortfall: int | None = None) -> None:
+        self.memory = self.memory._replace(
+            attempts=self.memory.attempts + 1,
+            attempted_at=time.monotonic(),
+            shortfall_bytes=shortfall,
+            problem=problem,
+        )
+
+    def free(self) -> None:
+        if self.engine:
+            self.engine.free()
+        self.memory = Memory(context_open=self.engine is not None, ever_held=self.memory.ever_held)
+
+    def close(self) -> None:
+        engine, self.engine = self.engine, None
+        if engine:
+            self.stranded = not engine.closes_context  # until we know better
+            engine.close()
+            self.stranded = False
+        self.memory = Memory(ever_held=self.memory.ever_held)

@@ -1,0 +1,1 @@
+"""AMD GPUs: ROCm through torch, and AMD SMI."""

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: the CUDA driver, NVML, and the engine that needs no torch."""

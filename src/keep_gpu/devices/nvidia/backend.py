@@ -1,0 +1,129 @@
+"""NVIDIA GPUs: counted by the CUDA driver, which applies the mask and order that torch sees."""
+
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from keep_gpu.devices.base import GPU, Backend, Engine, Reader
+from keep_gpu.devices.nvidia import cuda_driver as cu
+from keep_gpu.devices.nvidia.driver_engine import DriverEngine
+from keep_gpu.devices.pytorch.loader import load_torch
+from keep_gpu.errors import UnavailableError
+from keep_gpu.settings import HoldSettings
+from keep_gpu.system.text import first_line
+
+log = logging.getLogger(__name__)
+
+MASK = "CUDA_VISIBLE_DEVICES"
+
+# Statuses from here to there mean a sick GPU or context, which torch would fare no better with.
+_DEVICE_FAULTS = range(700, 800)
+
+
+class NvidiaBackend(Backend):
+    vendor = "nvidia"
+    engines = ("driver", "torch")
+
+    def __init__(self) -> None:
+        self._fallback_untold = threading.Lock()
+        try:
+            cu.call("cuInit", 0)
+        except OSError as error:
+            raise UnavailableError(f"no NVIDIA driver ({first_line(error)})") from None
+        except cu.DriverError as error:
+            raise UnavailableError(_why_not_started(error)) from None
+
+    def gpus(self) -> list[GPU]:
+        try:
+            return [_describe(index) for index in range(cu.get("cuDeviceGetCount"))]
+        except cu.DriverError as error:
+            raise UnavailableError(_why_not_started(error)) from None
+
+    def reader(self, gpu: GPU) -> Reader:
+        from keep_gpu.devices.nvidia.nvml import NvmlReader
+
+        return NvmlReader(gpu)
+
+    def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
+        if settings.engine != "torch":
+            try:
+                return DriverEngine(gpu)
+            except cu.DriverError as error:
+                if settings.engine == "driver" or error.status in _DEVICE_FAULTS:
+                    raise
+                if self._fallback_untold.acquire(blocking=False):
+                    log.warning("using torch, because the driver engine cannot start: %s", error)
+        load_torch("CUDA")
+        from keep_gpu.devices.pytorch.engine import TorchEngine
+
+        cu.relax_capture_mode()
+        return TorchEngine(gpu, settings.relu_iterations, _private_stream())
+
+    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+        return {MASK: ",".join(gpu.uuid for gpu in gpus)}  # right in any device order
+
+    def versions(self) -> dict[str, str | None]:
+        from keep_gpu.devices.nvidia.nvml import driver_version
+
+        major, minor = divmod(cu.get("cuDriverGetVersion"), 1000)
+        return {"nvidia_driver": driver_version(), "cuda_driver": f"{major}.{minor // 10}"}
+
+
+@contextmanager
+def _private_stream() -> Iterator[int]:
+    stream = cu.get("cuStreamCreate", cu.STREAM_NON_BLOCKING)
+    try:
+        yield stream
+    finally:
+        cu.call("cuStreamDestroy_v2", stream)
+
+
+def _why_not_started(error: cu.DriverError) -> str:
+    if error.status == cu.Status.NO_DEVICE:
+        if MASK in os.environ:
+            return f"{MASK}={os.environ[MASK]!r} leaves no NVIDIA GPU visible"
+        return "the NVIDIA driver finds no GPU"
+    if error.status in (cu.Status.SYSTEM_DRIVER_MISMATCH, cu.Status.COMPAT_NOT_SUPPORTED):
+        return f"the NVIDIA driver and its library differ in version: {error}"
+    if error.status == cu.Status.NOT_INITIALIZED:
+        return f"CUDA does not start, as in a child forked after its parent used it: {error}"
+    return f"the NVIDIA driver does not start: {error}"
+
+
+def _describe(index: int) -> GPU:
+    try:
+        device = cu.get("cuDeviceGet", index)
+        uuid = _uuid(device)
+        mode = cu.get("cuDeviceGetAttribute", cu.ATTRIBUTE_COMPUTE_MODE, device)
+        return GPU(
+            index=index,
+            uuid=uuid,
+            name=_text("cuDeviceGetName", device),
+            total_bytes=cu.get("cuDeviceTotalMem_v2", device),
+            pci_address=None if uuid.startswith("MIG") else _text("cuDeviceGetPCIBusId", device),
+            integrated=bool(cu.get("cuDeviceGetAttribute", cu.ATTRIBUTE_INTEGRATED, device)),
+            exclusive=mode == cu.COMPUTE_MODE_EXCLUSIVE,
+        )
+    except cu.DriverError as error:
+        return GPU(index, f"unknown-{index}", "unknown", 0, error=str(error))
+
+
+def _text(function: str, device: int) -> str:
+    buffer = ctypes.create_string_buffer(256)
+    cu.call(function, buffer, len(buffer), device)
+    return buffer.value.decode(errors="replace")
+
+
+def _uuid(device: int) -> str:
+    card, instance = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
+    cu.call("cuDeviceGetUuid", card, device)
+    try:
+        cu.call("cuDeviceGetUuid_v2", instance, device)  # differs only under MIG
+    except cu.DriverError:  # before CUDA 11.4
+        instance = card
+    digits = instance.raw.hex()
+    groups = (digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])
+    return "-".join(("GPU" if instance.raw == card.raw else "MIG", *groups))

@@ -1,0 +1,109 @@
+"""The featherweight engine: a context of its own on an NVIDIA GPU, without torch."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ctypes import c_float, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+
+from keep_gpu.devices.base import GPU, SEED_VALUES, Engine, OutOfMemoryError
+from keep_gpu.devices.nvidia import cuda_driver as cu
+from keep_gpu.errors import NotObtainedError
+
+PTX_PATH = Path(__file__).with_name("relu.ptx")
+
+_Values = c_float * len(SEED_VALUES)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    """Tell the driver's refusals from its failures."""
+    try:
+        yield
+    except cu.DriverError as error:
+        if error.status == cu.Status.OUT_OF_MEMORY:
+            raise OutOfMemoryError(str(error)) from None
+        if error.status == cu.Status.DEVICE_UNAVAILABLE:
+            raise NotObtainedError(f"its compute mode admits no further context: {error}") from None
+        raise
+
+
+class DriverEngine(Engine):
+    name = "driver"
+
+    def __init__(self, gpu: GPU) -> None:
+        self._reserved: int | None = None
+        self._undo = ExitStack()
+        cu.relax_capture_mode()
+        try:
+            with _refusals():
+                self._open_context(gpu)
+                self._prepare_kernel()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_context(self, gpu: GPU) -> None:
+        device = cu.get("cuDeviceGet", gpu.index)
+        if gpu.exclusive:  # the one context that the card allows must also serve the host's torch
+            context = cu.get("cuDevicePrimaryCtxRetain", device)
+            self._undo.callback(cu.call, "cuDevicePrimaryCtxRelease_v2", device)
+            cu.call("cuCtxSetCurrent", context)
+            self._later("cuCtxSetCurrent", None)
+        else:
+            context = cu.get("cuCtxCreate_v2", cu.CONTEXT_BLOCKING_SYNC, device)
+            self._undo.callback(cu.call, "cuCtxDestroy_v2", context)
+
+    def _prepare_kernel(self) -> None:
+        module = cu.get("cuModuleLoadData", PTX_PATH.read_bytes())
+        self._later("cuModuleUnload", module)
+        self._kernel = cu.get("cuModuleGetFunction", module, b"keep_gpu_relu")
+        self._values = c_uint64(cu.get("cuMemAlloc_v2", ctypes.sizeof(_Values)))
+        self._later("cuMemFree_v2", self._values)
+        self._stream = cu.get("cuStreamCreate", cu.STREAM_NON_BLOCKING)
+        self._later("cuStreamDestroy_v2", self._stream)
+        self._done = cu.get("cuEventCreate", cu.EVENT_BLOCKING_SYNC | cu.EVENT_DISABLE_TIMING)
+        self._later("cuEventDestroy_v2", self._done)
+        cu.call("cuMemcpyHtoD_v2", self._values, _Values(*SEED_VALUES), ctypes.sizeof(_Values))
+        self._nanoseconds = c_uint64()
+        self._parameters = (c_void_p * 2)(*map(ctypes.addressof, (self._values, self._nanoseconds)))
+
+    def _later(self, name: str, handle: object) -> None:
+        """Undo a step at `close`. A broken context refuses, and takes it all along when it goes."""
+
+        def undo() -> None:
+            with suppress(cu.DriverError):
+                cu.call(name, handle)
+
+        self._undo.callback(undo)
+
+    def free_bytes(self) -> int:
+        return cu.get("cuMemGetInfo_v2", c_size_t())
+
+    def reserve(self, size_bytes: int) -> None:
+        with _refusals():
+            self._reserved = cu.get("cuMemAlloc_v2", size_bytes)
+
+    def free(self) -> None:
+        if self._reserved is not None:
+            cu.call("cuEventSynchronize", self._done)  # sleeps, where the free itself might spin
+            cu.call("cuMemFree_v2", self._reserved)
+            self._reserved = None
+
+    def work(self, seconds: float) -> float:
+        cu.call("cuEventSynchronize", self._done)
+        self._nanoseconds.value = int(seconds * 1e9)
+        shape = (1, 1, 1, len(SEED_VALUES), 1, 1)
+        cu.call("cuLaunchKernel", self._kernel, *shape, 0, self._stream, self._parameters, None)
+        cu.call("cuEventRecord", self._done, self._stream)
+        return seconds
+
+    def values(self) -> list[float]:
+        cu.call("cuEventSynchronize", self._done)
+        copy = _Values()
+        cu.call("cuMemcpyDtoH_v2", copy, self._values, ctypes.sizeof(copy))
+        return list(copy)
+
+    def close(self) -> None:
+        with self._undo:
+            self.free()

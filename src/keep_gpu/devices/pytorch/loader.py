@@ -1,0 +1,32 @@
+"""Deal with torch without importing it before it is needed."""
+
+import sys
+from contextlib import suppress
+from typing import Any, Literal
+
+from keep_gpu.devices.base import GPU
+from keep_gpu.errors import UnavailableError
+from keep_gpu.system.text import first_line
+
+
+def load_torch(platform: Literal["CUDA", "ROCm"]) -> Any:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"PyTorch does not load: {first_line(error)}") from error
+    build = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "CPU-only"
+    if build != platform:
+        raise UnavailableError(
+            f"PyTorch {torch.__version__} is a {build} build; install a {platform} build"
+        )
+    return torch
+
+
+def torch_footprint(gpu: GPU) -> int | None:
+    """What this process's torch has reserved on a GPU, or `None` if it has no context there."""
+    torch: Any = sys.modules.get("torch")
+    with suppress(AttributeError):  # not imported, or still being
+        if not gpu.simulated and torch.cuda.is_initialized():
+            has_context = torch._C._cuda_hasPrimaryContext(gpu.index)
+            return int(torch.cuda.memory_reserved(gpu.index)) if has_context else None
+    return None

@@ -1,0 +1,1 @@
+"""One hold across its GPUs, from the queue to its end."""

@@ -1,0 +1,1 @@
+"""Who may take which GPU, and when."""

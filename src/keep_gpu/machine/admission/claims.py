@@ -1,0 +1,74 @@
+"""Claims on GPUs. Each is a socket in one of the GPU's numbered slots.
+
+Binding is atomic, so two holds never win one slot, and a claim needs no answer to be seen:
+it outlasts a hung holder and ends with a dead one.
+"""
+
+import errno
+import time
+from collections.abc import Callable
+
+from keep_gpu.machine.ipc import client, sockets
+from keep_gpu.machine.ipc.records import HoldRecord, read_record
+from keep_gpu.machine.ipc.server import Server
+
+FOLDER = "gpu/"
+
+_SLOTS = 256
+_PATIENCE_SECONDS = 0.3
+
+
+def uuid_in(name: str) -> str:
+    return name.removeprefix(FOLDER).partition("/")[0]
+
+
+def _holders(names: list[str]) -> dict[str, HoldRecord]:
+    answers = client.ask(names, {"op": "status"}, _PATIENCE_SECONDS)
+    return {name: read_record(answer, "?") for name, answer in answers.items()}
+
+
+class ClaimReader:
+    """Who has claimed what. Each claimant is asked once, however often we look."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], HoldRecord] = {}
+
+    def look(self) -> dict[str, list[HoldRecord]]:
+        """The holds on each GPU, by UUID."""
+        present = sockets.listening(FOLDER)
+        self._known = {key: hold for key, hold in self._known.items() if key in present.items()}
+        new = [name for name, inode in present.items() if (name, inode) not in self._known]
+        self._known |= {(name, present[name]): hold for name, hold in _holders(new).items()}
+        claims: dict[str, list[HoldRecord]] = {}
+        for (name, _), hold in self._known.items():
+            claims.setdefault(uuid_in(name), []).append(hold)
+        return claims
+
+
+def claim(server: Server, uuid: str, blocks: Callable[[HoldRecord], bool]) -> str | None:
+    """Claim a GPU unless a hold that `blocks` us has. Returns the name to drop at release."""
+    folder = f"{FOLDER}{uuid}/"
+    for slot in range(_SLOTS):
+        name = f"{folder}{slot}"
+        try:
+            server.listen(name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            if any(map(blocks, _holder_in(name))):
+                return None
+            continue
+        # Slots before ours may have been taken again since, and later ones by earlier sharers.
+        rivals = _holders([other for other in sockets.listening(folder) if other != name])
+        if not any(map(blocks, rivals.values())):
+            return name
+        server.drop(name)
+        return None
+    return None
+
+
+def _holder_in(name: str) -> list[HoldRecord]:
+    if not (found := _holders([name])):
+        time.sleep(0.02)  # bound, but not yet listening; or just gone
+        found = _holders([name])
+    return list(found.values())

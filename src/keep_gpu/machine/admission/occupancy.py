@@ -1,0 +1,182 @@
+"""Who is on a GPU, and whether they stand in a request's way. `assess` is pure."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keep_gpu.control.reservation import TYPICAL_CONTEXT_BYTES
+from keep_gpu.devices.base import GPU, GPUProcess, Reading
+from keep_gpu.machine.ipc.records import HoldRecord, timestamp
+from keep_gpu.system import processes
+from keep_gpu.units import MIB, Size, format_bytes, format_duration
+
+# Without a process list, this much means that somebody is there. Idle cards show a little.
+IN_USE_BYTES = 384 * MIB
+IN_USE_UTILIZATION = 10
+
+_EMPTY_SLACK_BYTES = 64 * MIB
+
+
+class Occupant(NamedTuple):
+    """A compute process, or a hold's claim."""
+
+    pid: int | None
+    uid: int | None
+    user: str | None = None
+    used_bytes: int | None = None
+    age_seconds: float | None = None
+    hold: str | None = None
+
+    def __str__(self) -> str:
+        whose = f"{self.user}'s " if self.user else ""
+        pid = f"pid {self.pid or '?'}"
+        who = f"{whose}hold {self.hold} ({pid})" if self.hold else f"{whose}{pid}"
+        what = f"used {format_bytes(self.used_bytes)}" if self.used_bytes else "been there"
+        if self.age_seconds is not None:
+            return f"{who} has {what} for {format_duration(self.age_seconds)}"
+        return (
+            f"{who} uses {format_bytes(self.used_bytes)}" if self.used_bytes else f"{who} is there"
+        )
+
+
+class Card(NamedTuple):
+    gpu: GPU
+    reading: Reading
+    processes: tuple[Occupant, ...] = ()
+    claims: tuple[Occupant, ...] = ()
+    own_bytes: int = 0  # what the viewer's own process takes, where no list shows it
+
+    @property
+    def broken(self) -> str | None:
+        return self.gpu.error or (self.reading.error if self.reading.lost else None)
+
+    @property
+    def unlisted_use(self) -> str | None:
+        """Signs of somebody whom the process list does not show. Graphics do not count."""
+        reading = self.reading
+        if self.processes or any(each.used_bytes is None for each in reading.graphics):
+            return None
+        used = None
+        if reading.free_bytes is not None and not self.gpu.integrated:
+            graphics = sum(each.used_bytes or 0 for each in reading.graphics)
+            used = self.gpu.total_bytes - reading.free_bytes - graphics - self.own_bytes
+            if used >= IN_USE_BYTES:
+                return f"{format_bytes(used)} is in use by processes that cannot be seen"
+        # Utilization lags by a second or two, so an empty list and empty memory outweigh it.
+        listed = reading.processes is not None or reading.machine_pids == () or self.own_bytes > 0
+        trust_list = bool(reading.graphics) or (listed and used is not None)
+        if not trust_list and (reading.utilization or 0) >= IN_USE_UTILIZATION:
+            return f"it is {reading.utilization:.0f}% busy with processes that cannot be seen"
+        return None
+
+    @property
+    def vacant(self) -> bool:
+        return not (
+            self.processes or self.claims or self.own_bytes or self.unlisted_use or self.broken
+        )
+
+
+def survey(
+    gpu: GPU, reading: Reading, holds: Sequence[HoldRecord], own_torch_bytes: int | None = None
+) -> Card:
+    """Put names to what the telemetry and the claims show.
+
+    `own_torch_bytes` is set if this process has a context there, which must not read as another's.
+    """
+    names = {hold.pid: hold.name for hold in holds}
+    listed = tuple(_process(each, names.get(each.pid)) for each in reading.processes or ())
+    claims = tuple(
+        Occupant(
+            pid=hold.pid,
+            uid=hold.uid,
+            user=hold.user,
+            used_bytes=reading.bytes_of(hold.pid) if hold.pid else None,
+            age_seconds=time.time() - timestamp(hold.started_at) if hold.started_at else None,
+            hold=hold.name,
+        )
+        for hold in holds
+    )
+    if own_torch_bytes is None or os.getpid() in reading.pids:
+        return Card(gpu, reading, listed, claims)
+    own_bytes = own_torch_bytes + TYPICAL_CONTEXT_BYTES
+    unknown = (each for each in listed if each.uid is None)
+    us = min(unknown, key=lambda each: abs((each.used_bytes or 0) - own_bytes), default=None)
+    others = tuple(each for each in listed if each is not us)
+    return Card(gpu, reading, others, claims, (us and us.used_bytes) or own_bytes)
+
+
+def _process(listed: GPUProcess, hold: str | None) -> Occupant:
+    uid, process = processes.owner(listed.pid), processes.find(listed.pid)
+    user = None if uid is None else processes.user_name(uid)
+    age = process.age_seconds if process else None
+    return Occupant(listed.pid, uid, user, listed.used_bytes, age, hold)
+
+
+class Rules(NamedTuple):
+    """What stands in one request's way. Another user always does, unless it shares."""
+
+    uid: int
+    pid: int
+    granted_by: frozenset[int] = frozenset()  # the holds that were handed to the job we are in
+    share: bool = False
+    own_holds: bool = True
+    own_jobs: bool = True
+    unknown_use: bool = True
+    needs_telemetry: bool = True
+    size: Size | None = None  # None: a lack of memory is left to the retries
+
+    def claim_blocks(self, pid: int | None, uid: int | None) -> bool:
+        if self.share:
+            return False
+        return uid != self.uid or (self.own_holds and pid not in self.granted_by)
+
+    def process_blocks(self, process: Occupant) -> bool:
+        if self.share or process.uid is None or process.pid == self.pid:
+            return False
+        return process.uid != self.uid or (self.own_jobs and process.pid not in self.granted_by)
+
+
+class Assessment(NamedTuple):
+    obstacle: str | None = None
+    warning: str | None = None
+    will_pass: bool = True  # false: even the present occupants' leaving would not help
+    blocker: Occupant | None = None
+
+
+def assess(card: Card, rules: Rules) -> Assessment:
+    if card.broken:
+        return Assessment(card.broken, will_pass=False)
+    blockers = [each for each in card.claims if rules.claim_blocks(each.pid, each.uid)]
+    blockers += [
+        each
+        for each in card.processes
+        if rules.process_blocks(each) and all(each.pid != other.pid for other in blockers)
+    ]
+    if blockers:
+        shown = sorted(blockers, key=lambda each: -(each.used_bytes or 0))[:2]
+        more = f" and {len(blockers) - 2} more" if len(blockers) > 2 else ""
+        return Assessment(", ".join(map(str, shown)) + more, blocker=shown[0])
+    if card.reading.error:
+        doubt = f"cannot tell whether it is free: {card.reading.error}"
+        return (
+            Assessment(doubt, will_pass=False)
+            if rules.needs_telemetry
+            else Assessment(warning=doubt)
+        )
+    unknown = next((each for each in card.processes if each.uid is None), None)
+    use = f"{unknown}, and its owner cannot be known" if unknown else card.unlisted_use
+    if use and rules.unknown_use and not rules.share:
+        return Assessment(use)
+    if short := _shortfall(card, rules):
+        return Assessment(f"{format_bytes(short)} short", will_pass=not card.vacant)
+    return Assessment(warning=None if rules.share else use)
+
+
+def _shortfall(card: Card, rules: Rules) -> int:
+    total, free = card.gpu.total_bytes, card.reading.free_bytes
+    if rules.size is None or free is None:
+        return 0
+    needed = rules.size.on(total, free - TYPICAL_CONTEXT_BYTES) + TYPICAL_CONTEXT_BYTES
+    # A context's size is a guess, so an empty card is always worth a try.
+    return max(0, min(needed, total - _EMPTY_SLACK_BYTES) - free)

@@ -1,0 +1,123 @@
+"""The keeper's side of one GPU bundle: start its holder, hear from it, and replace it if it fails.
+
+Nothing here waits long for a holder, which may be starting, hung or on a dead node.
+"""
+
+import os
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+
+from keep_gpu.api import RELEASE_SECONDS
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.remote.ray import cluster
+from keep_gpu.remote.ray.holder import Holder
+from keep_gpu.remote.ray.records import UNRESPONSIVE, RayGPUStatus
+from keep_gpu.remote.ray.request import Request
+from keep_gpu.status import GPUStatus, State
+from keep_gpu.system.text import first_line
+
+_ANSWER_SECONDS = 0.3
+_SILENCE_SECONDS = 10
+_RETRY_SECONDS = 10  # between the starts of two holders, since each is a new process
+
+_STARTING = "its holder starts once no other task or actor uses the bundle"
+
+
+class GPUBundle:
+    def __init__(self, request: Request, number: int, actors: Collection[str]) -> None:
+        """Adopts the holder among `actors` that an earlier life of the keeper started."""
+        self.number = number
+        self.failure: KeepGPUError | None = None  # kept until a successor has the memory
+        self._options = request.controller_options(number)
+        self._prefix = f"{request.name}/holder/{number}/"
+        mine = [name for name in actors if name.startswith(self._prefix)]
+        self._holder: cluster.Actor | None = cluster.find_actor(mine[0]) if mine else None
+        self._heard: GPUStatus | None = None
+        self._heard_at = self._retry_at = 0.0
+        self._question: Any = None
+
+    def status(self, node: str | None) -> RayGPUStatus:
+        gpu = RayGPUStatus(bundle=self.number, node=node, state=State.ALLOCATING, reason=_STARTING)
+        if self.failure:
+            return replace(gpu, state=State.FAILED, reason=first_line(self.failure))
+        if (heard := self._heard) is None:
+            return gpu
+        gpu = replace(gpu, uuid=heard.uuid)
+        silent = time.monotonic() - self._heard_at > _SILENCE_SECONDS
+        if silent and heard.state is not State.ALLOCATING:  # importing torch can take that long
+            return replace(gpu, state=UNRESPONSIVE, reason="its holder is silent", held_bytes=None)
+        return replace(gpu, state=heard.state, reason=heard.reason, held_bytes=heard.held_bytes)
+
+    def ask(self, group: PlacementGroup, seconds_left: float | None) -> Any:
+        """The question that is out to the holder, or `None` between holders."""
+        if self._holder is None and time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            # Ray frees a dead actor's name a little later, so each holder gets a new one.
+            name = self._prefix + os.urandom(4).hex()
+            pin = cluster.in_bundle(group, self.number)
+            self._holder = cluster.start_actor(
+                Holder, name, self._options, num_gpus=1, lifetime="detached", **pin
+            )
+        if self._holder and self._question is None:
+            self._question = self._holder.keep.remote(seconds_left)
+        return self._question
+
+    def listen(self) -> None:
+        """Take the answer, which must have come."""
+        question, self._question = self._question, None
+        try:
+            answer = ray.get(question)
+        except ActorUnavailableError:
+            return  # Ray does not know yet whether it is dead
+        except RayTaskError as error:
+            answer = KeepGPUError(f"unexpected error in its holder: {first_line(error.cause)}")
+        except RayError as error:
+            answer = cluster.why_dead(error, "holder")
+        if isinstance(answer, KeepGPUError):
+            self.failure = answer
+            self._kill()
+        else:
+            self._heard, self._heard_at = answer, time.monotonic()
+            if answer.state is not State.ALLOCATING:
+                self.failure = None
+
+    def ask_to_release(self) -> Any:
+        """`None` if there is no holder to wait for."""
+        return self._holder.release.remote() if self._holder and self._heard else None
+
+    def reset(self) -> None:
+        """Have no holder, and start one at the next `ask`."""
+        self._kill()
+        self.failure, self._retry_at = None, 0.0
+
+    def _kill(self) -> None:
+        if self._holder:
+            ray.kill(self._holder)
+        self._holder = self._heard = self._question = None
+
+
+def hear_from(
+    bundles: Sequence[GPUBundle], group: PlacementGroup, seconds_left: float | None
+) -> None:
+    asked = {
+        question: bundle for bundle in bundles if (question := bundle.ask(group, seconds_left))
+    }
+    for question in _answered(list(asked), _ANSWER_SECONDS):
+        asked[question].listen()
+
+
+def dismiss(bundles: Sequence[GPUBundle]) -> None:
+    """Return once the memory is free. A holder that does not let go in time is killed anyway."""
+    _answered([call for bundle in bundles if (call := bundle.ask_to_release())], RELEASE_SECONDS)
+    for bundle in bundles:
+        bundle.reset()
+
+
+def _answered(calls: list[Any], timeout: float) -> list[Any]:
+    return list(ray.wait(calls, num_returns=len(calls), timeout=timeout)[0]) if calls else []

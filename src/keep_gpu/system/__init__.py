@@ -1,0 +1,1 @@
+"""What any program needs of its operating system. Nothing here knows of GPUs."""

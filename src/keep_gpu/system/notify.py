@@ -1,0 +1,76 @@
+"""Tell the user's own command about an event, without ever depending on it."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping
+from typing import IO
+
+from keep_gpu.system.text import printable
+from keep_gpu.units import format_time
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 60
+
+
+class Notifier:
+    """Runs a shell command for each event, with the event as one line of JSON on its stdin."""
+
+    def __init__(self, command: str | None) -> None:
+        self._command = command
+        self.pids: set[int] = set()  # of the commands still running
+
+    def send(self, event: str, details: Mapping[str, object]) -> None:
+        """Start the command and return. It may outlive this process."""
+        if not self._command:
+            return
+        import tempfile  # most holds never notify
+
+        line = json.dumps({"event": event, "time": format_time(time.time()), **details})
+        try:
+            # Files, not pipes: a command that reads nothing or prints a lot blocks nobody.
+            with tempfile.TemporaryFile() as stdin, contextlib.ExitStack() as cleanup:
+                stdin.write(f"{line}\n".encode())
+                stdin.seek(0)
+                output = cleanup.enter_context(tempfile.TemporaryFile())
+                process = subprocess.Popen(
+                    self._command,
+                    shell=True,
+                    stdin=stdin,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                cleanup.pop_all()
+        except OSError as error:
+            log.warning("the notify command did not start: %s", error)
+            return
+        self.pids.add(process.pid)
+        threading.Thread(
+            target=self._see_out, args=(process, output), name="keep-gpu-notify", daemon=True
+        ).start()
+
+    def wait(self, timeout: float) -> None:
+        """For a process whose exit would end its commands too, as a service's does."""
+        deadline = time.monotonic() + timeout
+        while self.pids and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _see_out(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
+        with output:
+            try:
+                if process.wait(TIMEOUT_SECONDS):
+                    output.seek(max(0, output.tell() - 200))
+                    said = printable(output.read(200).decode(errors="replace").strip())
+                    log.warning("the notify command exited with %d. %s", process.returncode, said)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                log.warning("the notify command was ended after %d s", TIMEOUT_SECONDS)
+        self.pids.discard(process.pid)

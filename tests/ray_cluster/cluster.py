@@ -140,6 +140,14 @@ class Cluster(Box):
         """Run `keep-gpu ray` to its end."""
         return self.run("ray", *arguments, **options)
 
+    def discoverable(self):
+        """Record the head as `ray start` does, and return the variables that make Ray look for it.
+
+        Without that record, Ray would pick any cluster whose processes it sees on this machine.
+        """
+        (self.folder / "ray/ray_current_cluster").write_text(self.env["RAY_ADDRESS"])
+        return {"RAY_ADDRESS": ""}
+
     def reads(self, name, state):
         """Wait until the hold has this state, and return its status."""
         seen = []

@@ -70,6 +70,14 @@ def test_a_large_cluster_is_cut_short_after_the_nodes_with_free_gpus():
     assert reason.endswith("; and 92 more)")
 
 
+def test_unknown_free_amounts_are_not_taken_for_idle_or_busy():
+    nodes = [Node("a", Resources(2, 4), free=None)]
+    outcome = fit(Shape(2), nodes)
+    assert outcome.verdict is Verdict.UNKNOWN
+    assert outcome.reason.endswith("does not tell what is free (a has 2 GPUs and 4 CPUs)")
+    assert fit(Shape(3), nodes).verdict is Verdict.NEVER
+
+
 def test_an_empty_cluster():
     assert fit(Shape(1), []).reason.endswith("0 in the cluster (no node has a GPU or a CPU)")
 

@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node  # nothing public tells this
 from ray.exceptions import RayError
-from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from keep_gpu.errors import KeepGPUError, UnavailableError
+from keep_gpu.remote.ray import compat
 from keep_gpu.remote.ray.fit import Node, Resources
 from keep_gpu.remote.ray.request import Shape
 
@@ -55,10 +54,14 @@ def _names(living: list[dict[str, Any]]) -> dict[str, str]:
 def nodes() -> list[Node]:
     living = _living()
     names = _names(living)
-    free = available_resources_per_node()  # type: ignore[no-untyped-call]
+    free = compat.free_resources()
     return [
-        Node(name, _resources(node["Resources"]), _resources(free.get(key, {})))
-        for node, (key, name) in zip(living, names.items(), strict=True)
+        Node(
+            name=names[node["NodeID"]],
+            total=_resources(node["Resources"]),
+            free=None if free is None else _resources(free.get(node["NodeID"], {})),
+        )
+        for node in living
     ]
 
 
@@ -174,12 +177,11 @@ def placement(group: PlacementGroup) -> tuple[str, dict[int, str]]:
 
 
 def write_note(name: str, text: str) -> None:
-    internal_kv._internal_kv_put(name, text, namespace=NAMESPACE)
+    compat.store_put(NAMESPACE, name, text)
 
 
 def read_note(name: str) -> bytes | None:
-    note: bytes | None = internal_kv._internal_kv_get(name, namespace=NAMESPACE)
-    return note
+    return compat.store_get(NAMESPACE, name)
 
 
 # Whole holds
@@ -197,4 +199,4 @@ def clear(hold: str) -> None:
             ray.kill(holder)
     if group := groups().get(hold):
         ray.util.remove_placement_group(group)
-    internal_kv._internal_kv_del(f"{hold}/", del_by_prefix=True, namespace=NAMESPACE)
+    compat.store_discard(NAMESPACE, f"{hold}/")

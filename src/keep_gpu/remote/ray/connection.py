@@ -6,15 +6,14 @@ import socket
 from typing import Any
 
 import ray
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.services import canonicalize_bootstrap_address
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError, RayError
 
 from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.remote.ray import compat
 from keep_gpu.remote.ray.cluster import NAMESPACE
 from keep_gpu.system.text import first_line
 
+_AUTO = "auto"  # Ray's word for the cluster on this machine
 _KNOCK_SECONDS = 4
 _ADVICE = "give the head's HOST:PORT with --address or RAY_ADDRESS"
 
@@ -27,17 +26,16 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
     """Never starts a cluster. `dedicated`: this process runs no Ray work of its own."""
     if ray.is_initialized():
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "auto"
-    if address == "auto":
-        address = _discover()
-    _knock(address)
+    address = _resolve(address)
     quiet: dict[str, Any] = {
         "namespace": NAMESPACE,
         "log_to_driver": False,
         "logging_level": logging.ERROR,
     }
     try:
-        _check_membership(address)
+        if address != _AUTO:
+            _knock(address)
+            _check_membership(address)
         ray.init(address, **(quiet if dedicated else {}))
     except AuthenticationError:
         raise NotPermittedError(
@@ -50,9 +48,13 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
         ) from error
 
 
-def _discover() -> str:
+def _resolve(address: str | None) -> str:
+    """The head's HOST:PORT, or `auto` if only `ray.init` can find it."""
+    for given in (address, os.environ.get("RAY_ADDRESS")):
+        if given and given != _AUTO:
+            return given
     try:
-        return str(canonicalize_bootstrap_address("auto"))
+        return compat.local_address() or _AUTO
     except ConnectionError:
         raise UnavailableError(f"no Ray cluster is running on this machine; {_ADVICE}") from None
 
@@ -74,14 +76,13 @@ def _knock(address: str) -> None:
 
 def _check_membership(address: str) -> None:
     """Ray joins through a node's local socket, and aborts the process if that is not there."""
-    ensure_token_if_auth_enabled(create_token_if_missing=False)  # or asking aborts too
     try:
-        nodes = GcsClient(address).get_all_node_info(timeout=_KNOCK_SECONDS).values()
+        sockets = compat.node_sockets(address, _KNOCK_SECONDS)
     except AuthenticationError:
         raise
     except RayError as error:
         raise UnavailableError(f"{address} does not answer as Ray's head; {_ADVICE}") from error
-    if not any(os.path.exists(node.raylet_socket_name) for node in nodes):
+    if sockets is not None and not any(map(os.path.exists, sockets)):
         raise UnavailableError(
             f"this machine is not a node of the Ray cluster at {address}; run keep-gpu on one, or "
             f"join with: ray start --address {address} --num-cpus 0 --num-gpus 0"

@@ -23,7 +23,7 @@ class Resources:
 class Node:
     name: str
     total: Resources
-    free: Resources
+    free: Resources | None  # None if Ray does not tell
 
 
 class Verdict(Enum):
@@ -31,6 +31,7 @@ class Verdict(Enum):
     BUSY = "busy"  # too little is free
     SPLIT = "split"  # enough is free, in the wrong places
     NEVER = "never"  # not even if the cluster were idle
+    UNKNOWN = "unknown"  # it would fit an idle cluster, and what is free is not known
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,15 @@ class Fit:
 
 
 def fit(shape: Shape, nodes: Sequence[Node]) -> Fit:
-    totals, free = [node.total for node in nodes], [node.free for node in nodes]
+    totals = [node.total for node in nodes]
     if problem := _shortage(shape, totals, "in the cluster") or _misplacement(shape, totals):
         return Fit(Verdict.NEVER, f"it can never fit this cluster: {problem} ({_sizes(nodes)})")
+    free = [node.free for node in nodes if node.free is not None]
+    if len(free) < len(nodes):
+        return Fit(
+            Verdict.UNKNOWN,
+            f"Ray has not placed it, and does not tell what is free ({_sizes(nodes)})",
+        )
     if problem := _shortage(shape, free, "free"):
         busy = "GPUs" if _sum(free).gpus < shape.gpus else "CPUs"
         return Fit(Verdict.BUSY, f"the {busy} are busy: {problem} ({_vacancies(nodes)})")
@@ -112,14 +119,20 @@ def _vacancies(nodes: Sequence[Node]) -> str:
             f"{node.name} has {node.free.gpus:g}/{node.total.gpus:g} GPUs "
             f"and {node.free.cpus:g}/{node.total.cpus:g} CPUs free"
             for node in _of_note(nodes)
+            if node.free is not None
         ]
     )
 
 
 def _of_note(nodes: Sequence[Node]) -> list[Node]:
     """The nodes that offer anything, with those nearest to helping first."""
+
+    def rank(node: Node) -> tuple[float, float, str]:
+        free_gpus = 0 if node.free is None else node.free.gpus
+        return -free_gpus, -node.total.gpus, node.name
+
     offering = [node for node in nodes if node.total != Resources()]
-    return sorted(offering, key=lambda node: (-node.free.gpus, -node.total.gpus, node.name))
+    return sorted(offering, key=rank)
 
 
 def _listing(lines: list[str]) -> str:

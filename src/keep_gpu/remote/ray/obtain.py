@@ -9,7 +9,7 @@ from ray.exceptions import ActorDiedError
 
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.machine.registration import new_name
-from keep_gpu.remote.ray import cluster
+from keep_gpu.remote.ray import cluster, compat
 from keep_gpu.remote.ray.fit import Verdict, fit
 from keep_gpu.remote.ray.handle import POLL_SECONDS, RayHold
 from keep_gpu.remote.ray.keeper import Keeper
@@ -30,6 +30,7 @@ _KEEPER_SECONDS = 120
 
 def obtain(shape: Shape, settings: HoldSettings) -> RayHoldStatus:
     """Return once every GPU is held. If this raises, or the process dies, nothing is left."""
+    compat.require_store()  # or the keeper would fail, but only after taking the memory
     began = time.monotonic()
     request = Request(settings.name or new_name(), user_name(os.getuid()), shape, settings)
     if request.name in cluster.hold_names():
@@ -93,7 +94,8 @@ def _is_news(state: str, seconds: float, shape: Shape) -> bool:
     if seconds < _PATIENCE_SECONDS[state]:
         return False
     may_be_placing = state == "pending" and seconds < _PLACING_SECONDS
-    return not (may_be_placing and fit(shape, cluster.nodes()).verdict is Verdict.FITS)
+    may_fit = (Verdict.FITS, Verdict.UNKNOWN)
+    return not (may_be_placing and fit(shape, cluster.nodes()).verdict in may_fit)
 
 
 def _check_may_wait(settings: HoldSettings, waited: float, reason: str) -> None:

@@ -59,7 +59,7 @@ def test_free_gpus_only_where_no_cpu_is_free_are_split():
 def test_halves_of_gpus_do_not_add_up():
     nodes = [node("a", 1, 4, free=(0.5, 4)), node("b", 1, 4, free=(0.5, 4))]
     outcome = fit(Shape(1), nodes)
-    assert outcome.verdict is Verdict.BUSY
+    assert outcome.verdict is Verdict.GPUS_BUSY
     assert "a has 0.5/1 GPUs" in outcome.reason
 
 

@@ -93,6 +93,7 @@ def test_busy_gpus_are_refused_or_waited_for(cluster):
     cluster.console("leave()")
     assert waiter.code == 0
     assert all(cluster.used()[:2])
+    assert waiter.err.count(busy) == 1
 
 
 def test_split_resources_are_explained_and_a_timeout_leaves_nothing(cluster):

@@ -3,7 +3,7 @@
 A hold is a placement group, a holder actor in each of its GPU bundles, and one keeper actor that
 looks after both when no command is running. Commands and programs only ever talk to the keeper.
 
-`request`, `fit` and `records` are pure, and work without Ray.
+`request`, `fit`, `delay` and `records` are pure, and work without Ray.
 """
 
 from importlib.util import find_spec

@@ -28,7 +28,8 @@ class Node:
 
 class Verdict(Enum):
     FITS = "fits"
-    BUSY = "busy"  # too little is free
+    GPUS_BUSY = "gpus busy"  # too few GPUs are free
+    CPUS_BUSY = "cpus busy"  # enough GPUs are free, but too few CPUs
     SPLIT = "split"  # enough is free, in the wrong places
     NEVER = "never"  # not even if the cluster were idle
     UNKNOWN = "unknown"  # it would fit an idle cluster, and what is free is not known
@@ -51,8 +52,9 @@ def fit(shape: Shape, nodes: Sequence[Node]) -> Fit:
             f"Ray has not placed it, and does not tell what is free ({_sizes(nodes)})",
         )
     if problem := _shortage(shape, free, "free"):
-        busy = "GPUs" if _sum(free).gpus < shape.gpus else "CPUs"
-        return Fit(Verdict.BUSY, f"the {busy} are busy: {problem} ({_vacancies(nodes)})")
+        if _sum(free).gpus < shape.gpus:
+            return Fit(Verdict.GPUS_BUSY, f"the GPUs are busy: {problem} ({_vacancies(nodes)})")
+        return Fit(Verdict.CPUS_BUSY, f"the CPUs are busy: {problem} ({_vacancies(nodes)})")
     if problem := _misplacement(shape, free):
         return Fit(
             Verdict.SPLIT,

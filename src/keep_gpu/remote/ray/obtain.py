@@ -10,6 +10,7 @@ from ray.exceptions import ActorDiedError
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.machine.registration import new_name
 from keep_gpu.remote.ray import cluster, compat
+from keep_gpu.remote.ray.delay import Delay
 from keep_gpu.remote.ray.fit import Verdict, fit
 from keep_gpu.remote.ray.handle import POLL_SECONDS, RayHold
 from keep_gpu.remote.ray.keeper import Keeper
@@ -21,10 +22,6 @@ from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)
 
-# How long each state on the way to a hold may last before it is news. Ray's view of what is free
-# lags, so even a refusal takes a moment.
-_PATIENCE_SECONDS = {"pending": 2, "allocating": 10, "unresponsive": 0}
-_PLACING_SECONDS = 15  # for a group that should fit
 _KEEPER_SECONDS = 120
 
 
@@ -73,29 +70,24 @@ def _start_keeper(request: Request, lease: str) -> cluster.Actor:
 
 
 def _wait_until_held(hold: RayHold, request: Request, began: float) -> RayHoldStatus:
-    since: dict[str, float] = {}
-    told = None
-    while (status := hold.status()).state in _PATIENCE_SECONDS:
-        now = time.monotonic()
-        if status.state == "unresponsive" and hold.name not in cluster.actor_names():
+    entered: dict[str, float] = {}  # when each state was first seen
+    told: Delay | None = None
+    while True:
+        status = hold.status()
+        delay = Delay.of(status, lambda: fit(request.shape, cluster.nodes()))
+        if delay is None:
+            return status
+        if delay.state == "unresponsive" and hold.name not in cluster.actor_names():
             raise UnavailableError(f"the keeper of {hold.name} was killed")
-        if _is_news(status.state, now - since.setdefault(status.state, now), request.shape):
-            if status.state != "allocating":
-                _check_may_wait(request.settings, now - began, status.reason)
-            # The amounts change all the time on a busy cluster, and are not worth a new line.
-            if (gist := (status.state, status.reason.partition(":")[0])) != told:
-                told = gist
-                log.info("%s is %s: %s", hold.name, status.state, status.reason)
+        now = time.monotonic()
+        entered.setdefault(delay.state, now)
+        if now - entered[delay.state] >= delay.usual_seconds:
+            if delay.state != "allocating":
+                _check_may_wait(request.settings, now - began, delay.reason)
+            if delay != told:
+                log.info("%s is %s: %s", hold.name, delay.state, delay.reason)
+                told = delay
         time.sleep(POLL_SECONDS)
-    return status
-
-
-def _is_news(state: str, seconds: float, shape: Shape) -> bool:
-    if seconds < _PATIENCE_SECONDS[state]:
-        return False
-    may_be_placing = state == "pending" and seconds < _PLACING_SECONDS
-    may_fit = (Verdict.FITS, Verdict.UNKNOWN)
-    return not (may_be_placing and fit(shape, cluster.nodes()).verdict in may_fit)
 
 
 def _check_may_wait(settings: HoldSettings, waited: float, reason: str) -> None:

@@ -23,7 +23,7 @@ def _in_stock(runpod):
 
 
 def new_launch(client):
-    return Launch(client, PodRequest("ours", "ubuntu", 20), WANTED, poll_seconds=0.001)
+    return Launch(client, PodRequest("ours", "ubuntu", 20), WANTED, interval=0.001)
 
 
 def tried(runpod):

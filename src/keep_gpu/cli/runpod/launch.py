@@ -1,11 +1,8 @@
 """`keep-gpu runpod launch`"""
 
-import contextlib
-import itertools
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -13,11 +10,11 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
-from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
-from keep_gpu.remote.runpod.launch import POLL_SECONDS, Launch
-from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
+from keep_gpu.errors import SettingsError
+from keep_gpu.remote.runpod.billing import accounted_for
+from keep_gpu.remote.runpod.launch import Launch
+from keep_gpu.remote.runpod.offers import Offer, Wanted
 from keep_gpu.remote.runpod.pods import Pod, PodRequest, unique_name
-from keep_gpu.remote.runpod.stock import Stock
 from keep_gpu.settings import checked, parse_name
 from keep_gpu.system.notify import Notifier
 from keep_gpu.system.text import plural, printable
@@ -62,35 +59,26 @@ def launch(
     wanted = shared.parse_wanted(gpu_type, min_vram, max_price, cloud, count)
     request = _parse_request(name, image, disk, command, env or [])
     seconds = checked("--interval", parse_seconds, interval)
-    timeout = math.inf
-    if wait_timeout is not None:
-        wait, timeout = True, checked("--wait-timeout", parse_seconds, wait_timeout)
+    wait_seconds = _parse_wait(wait, wait_timeout)
     client = shared.connect(env_file)
     if not (yes or dry_run):
         shared.require_terminal("spend money")
 
-    stock = Stock(client, wanted)
-    attempt = Launch(client, request, wanted, poll_seconds=min(seconds, POLL_SECONDS))
-    with _accounted_for(attempt):
-        surveys = stock.watch(seconds, timeout) if wait and not dry_run else iter([stock.look()])
-        first = next(surveys)
-        offers = launch_order(first.offers)
-        plan = client.account.redact(_plan(request, wanted, offers, wait))
-        if dry_run and as_json:
+    def plan(offers: list[Offer]) -> str:
+        return client.account.redact(_plan(request, wanted, offers, wait_seconds is not None))
+
+    def show_plan(offers: list[Offer]) -> None:
+        if as_json:
             output.print_json(shared.offers_json(offers))
-        elif dry_run:
-            print(plan)
-        if not offers and not wait:
-            raise NotObtainedError("no matching GPU is in stock; --wait waits for one")
-        if dry_run:
-            return
-        if not yes:
-            _confirm(plan, wanted)
-        if wait:
-            pod = attempt.create_when_possible(itertools.chain([first], surveys))
         else:
-            pod = attempt.create(offers)
-        pod = attempt.until_running(pod)
+            print(plan(offers))
+
+    attempt = Launch(client, request, wanted, interval=seconds, wait_seconds=wait_seconds)
+    with accounted_for(attempt, tell=output.say):
+        if dry_run:
+            attempt.dry_run(show_plan)
+            return
+        pod = attempt.run(approve=lambda offers: yes or _confirmed(plan(offers), wanted))
         Notifier(notify).send("launched", {"pod": pod.as_json()})
         if as_json:
             output.print_json({"pod": pod.as_json()})
@@ -98,26 +86,11 @@ def launch(
             print(_summary(pod))
 
 
-@contextlib.contextmanager
-def _accounted_for(attempt: Launch) -> Iterator[None]:
-    """However the launch ends early, a pod that may be billing does not go unmentioned."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        try:
-            attempt.settle()
-        except KeepGPUError as error:
-            output.say(f"keep-gpu: {error}")
-        finally:
-            output.say(f"Interrupted. {attempt.whereabouts}")
-        raise
-    except Exception as error:
-        if attempt.may_be_billing:
-            if isinstance(error, KeepGPUError):
-                # Always exit code 1: the others suggest that nothing happened.
-                raise KeepGPUError(f"{error}\n{attempt.whereabouts}") from None
-            output.say(attempt.whereabouts)
-        raise
+def _parse_wait(wait: bool, wait_timeout: str | None) -> float | None:
+    if wait_timeout is not None:
+        seconds: float = checked("--wait-timeout", parse_seconds, wait_timeout)
+        return seconds
+    return math.inf if wait else None
 
 
 def _parse_request(
@@ -164,10 +137,9 @@ def _plan(request: PodRequest, wanted: Wanted, offers: list[Offer], wait: bool) 
     return "\n".join(map(printable, lines))
 
 
-def _confirm(plan: str, wanted: Wanted) -> None:
+def _confirmed(plan: str, wanted: Wanted) -> bool:
     output.say(f"{plan}\n\nBilling goes on until the pod is terminated, even after keep-gpu ends.")
-    if not shared.confirmed(f"Launch one pod at up to {shared.price(wanted.max_price)}?"):
-        raise KeepGPUError("not confirmed, so no pod was created")
+    return shared.confirmed(f"Launch one pod at up to {shared.price(wanted.max_price)}?")
 
 
 def _summary(pod: Pod) -> str:

@@ -1,6 +1,5 @@
 """`keep-gpu runpod pods` and `keep-gpu runpod terminate`"""
 
-import re
 from typing import Annotated
 
 import typer
@@ -8,12 +7,9 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
-from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.remote.runpod.errors import RefusedError
 from keep_gpu.remote.runpod.pods import Pod, total_price
+from keep_gpu.remote.runpod.termination import Termination
 from keep_gpu.system.text import plural
-
-_WHERE_TO_LOOK = "`keep-gpu runpod pods` lists the ids"
 
 
 def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
@@ -42,19 +38,10 @@ def terminate(
     env_file: shared.EnvFile = None,
 ) -> None:
     """End a pod and its billing, and delete its disk."""
-    client = shared.connect(env_file)
-    shown = repr(client.account.redact(pod_id))
-    if not re.fullmatch(r"[\w-]+", pod_id, re.ASCII):
-        raise SettingsError(f"{shown} is not a pod's id; {_WHERE_TO_LOOK}")
+    termination = Termination(shared.connect(env_file), pod_id)
     if not yes:
         shared.require_terminal("terminate")
-    try:
-        pod = client.persist(lambda: client.pod(pod_id))
-        if not yes and not shared.confirmed(f"Terminate pod {pod} and delete its disk?"):
-            raise KeepGPUError("not confirmed, so the pod was left as it is")
-        client.terminate(pod_id)
-    except RefusedError as error:
-        if error.status == 404:
-            raise KeepGPUError(f"the account has no pod {shown}; {_WHERE_TO_LOOK}") from None
-        raise
+    termination.run(
+        approve=lambda pod: yes or shared.confirmed(f"Terminate pod {pod} and delete its disk?")
+    )
     print(f"Pod {pod_id} is terminated.")

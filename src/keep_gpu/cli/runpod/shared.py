@@ -1,6 +1,5 @@
 """The options, the connection and the question that the RunPod commands share."""
 
-import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,12 +59,7 @@ def connect(env_file: str | None) -> "Client":
             'in a checkout of keep-gpu, run: pip install ".[runpod]"'
         ) from None
     account = Account.load(None if env_file is None else Path(env_file))
-
-    def hide_key(record: logging.LogRecord) -> bool:
-        record.msg, record.args = account.redact(record.getMessage()), ()
-        return True
-
-    notify.log.addFilter(hide_key)  # it quotes a failed command, which inherited the key
+    account.redact_log(notify.log)  # it quotes a failed command, which inherited the key
     return Client(account)
 
 

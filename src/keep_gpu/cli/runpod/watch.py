@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -13,7 +13,7 @@ from keep_gpu.cli import output
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import NotObtainedError
 from keep_gpu.remote.runpod.offers import Offer, changes
-from keep_gpu.remote.runpod.stock import Stock, Survey
+from keep_gpu.remote.runpod.stock import Stock, Survey, announced
 from keep_gpu.settings import checked
 from keep_gpu.system.notify import Notifier
 from keep_gpu.units import format_duration, parse_seconds
@@ -44,7 +44,11 @@ def watch(
     wanted = shared.parse_wanted(gpu_type, min_vram, max_price, cloud, count)
     seconds = checked("--interval", parse_seconds, interval)
     stock = Stock(shared.connect(env_file), wanted)
-    surveys = _announced([stock.look()] if once else stock.watch(seconds), Notifier(notify))
+    notifier = Notifier(notify)
+    surveys = announced(
+        [stock.look()] if once else stock.watch(seconds),
+        announce=lambda offers: notifier.send("available", shared.offers_json(offers)),
+    )
     if once:
         _print_once(next(surveys).offers, wanted.count, as_json)
         return
@@ -55,15 +59,6 @@ def watch(
                     show(_screen(survey, wanted.count, seconds))
         else:
             _print_changes(surveys, as_json)
-
-
-def _announced(surveys: Iterable[Survey], notifier: Notifier) -> Iterator[Survey]:
-    before: list[Offer] = []
-    for survey in surveys:
-        if new := [offer for what, offer in changes(before, survey.offers) if what == "available"]:
-            notifier.send("available", shared.offers_json(new))
-        before = survey.offers
-        yield survey
 
 
 def _print_once(offers: list[Offer], count: int, as_json: bool) -> None:

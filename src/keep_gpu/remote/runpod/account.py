@@ -65,6 +65,15 @@ class Account:
     def redact(self, text: str) -> str:
         return text.replace(self.key, "[key]") if len(self.key) >= _SHORTEST_SECRET else text
 
+    def redact_log(self, logger: logging.Logger) -> None:
+        """Keep the key out of all that this logger writes from now on."""
+
+        def hide_key(record: logging.LogRecord) -> bool:
+            record.msg, record.args = self.redact(record.getMessage()), ()
+            return True
+
+        logger.addFilter(hide_key)
+
 
 def _checked_url(url: str) -> str:
     url = url.strip().rstrip("/").removesuffix("/v2")

@@ -1,9 +1,10 @@
 """Create at most one pod, see that it stays within the cap, and always know what to say of it."""
 
 import contextlib
+import itertools
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from keep_gpu.remote.runpod.errors import RefusedError, RequestError, TemporaryE
 from keep_gpu.remote.runpod.money import format_price
 from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
-from keep_gpu.remote.runpod.stock import Survey
+from keep_gpu.remote.runpod.stock import Stock, Survey
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration
 
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 3.0
 START_TIMEOUT_SECONDS = 30 * 60.0
+_LONGEST_POLL_SECONDS = 3.0  # between two looks at a pod, which is billing meanwhile
 _LOOKS = 10  # a new pod may take a while to be listed
 
 
@@ -34,18 +35,50 @@ class Launch:
         client: "Client",
         request: PodRequest,
         wanted: Wanted,
-        poll_seconds: float = POLL_SECONDS,
+        *,
+        interval: float,
+        wait_seconds: float | None = None,
     ) -> None:
+        """With `wait_seconds`, which may be infinite, it looks for stock every `interval`."""
         if wanted.max_price is None:
             raise SettingsError("a launch needs a price cap")
         self._client = client
         self._request = request
         self._count = wanted.count
         self._max_price = wanted.max_price
-        self._poll_seconds = poll_seconds
+        self._stock = Stock(client, wanted)
+        self._interval = interval
+        self._wait_seconds = wait_seconds
+        self._poll_seconds = min(interval, _LONGEST_POLL_SECONDS)
         self._pod: Pod | None = None
         self._in_doubt = False  # a request to create may be out, and its result is unknown
         self._terminated = False
+
+    def dry_run(self, show: Callable[[list[Offer]], None]) -> None:
+        """Show the offers in the order of trying, and fail if `run` would for lack of them."""
+        offers = launch_order(self._stock.look().offers)
+        show(offers)
+        self._require_stock(offers)
+
+    def run(self, approve: Callable[[list[Offer]], bool]) -> Pod:
+        """Return the pod once it runs. Call this inside `billing.accounted_for`.
+
+        `approve` is asked once, before any wait, with the offers that are in stock then.
+        """
+        if self._wait_seconds is None:
+            surveys = iter([self._stock.look()])
+        else:
+            surveys = self._stock.watch(self._interval, self._wait_seconds)
+        first = next(surveys)
+        offers = launch_order(first.offers)
+        self._require_stock(offers)
+        if not approve(offers):
+            raise KeepGPUError("not confirmed, so no pod was created")
+        if self._wait_seconds is None:
+            pod = self.create(offers)
+        else:
+            pod = self._create_when_possible(itertools.chain([first], surveys))
+        return self.until_running(pod)
 
     def create(self, offers: Sequence[Offer]) -> Pod:
         """Try the offers in turn. Raises `NotObtainedError` if later may be different."""
@@ -62,20 +95,6 @@ class Launch:
                 log.info("%s: %s", offer, error)
                 refusals.append(error)
         raise _why_none(refusals)
-
-    def create_when_possible(self, surveys: Iterable[Survey]) -> Pod:
-        waiting = False
-        for survey in surveys:
-            try:
-                if survey.fresh and not self._client.quiet_seconds:
-                    return self.create(survey.fresh)
-            except (NotObtainedError, TemporaryError) as error:
-                log.info("%s; still waiting", error)
-            else:
-                if not waiting:
-                    log.info("waiting for a matching GPU; Ctrl-C stops")
-            waiting = True
-        raise NotObtainedError("no matching GPU was to be had within --wait-timeout")
 
     def until_running(self, pod: Pod, timeout: float = START_TIMEOUT_SECONDS) -> Pod:
         """Follow the new pod, checking each cost that is reported: the first may not be final."""
@@ -127,6 +146,24 @@ class Launch:
                 "with `keep-gpu runpod pods`; `keep-gpu runpod terminate ID` ends it."
             )
         return "No pod was created."
+
+    def _require_stock(self, offers: Sequence[Offer]) -> None:
+        if not offers and self._wait_seconds is None:
+            raise NotObtainedError("no matching GPU is in stock; --wait waits for one")
+
+    def _create_when_possible(self, surveys: Iterable[Survey]) -> Pod:
+        waiting = False
+        for survey in surveys:
+            try:
+                if survey.fresh and not self._client.quiet_seconds:
+                    return self.create(survey.fresh)
+            except (NotObtainedError, TemporaryError) as error:
+                log.info("%s; still waiting", error)
+            else:
+                if not waiting:
+                    log.info("waiting for a matching GPU; Ctrl-C stops")
+            waiting = True
+        raise NotObtainedError("no matching GPU was to be had within --wait-timeout")
 
     def _ask_for(self, offer: Offer) -> Pod:
         self._in_doubt = True

@@ -80,7 +80,7 @@ class Cluster(Box):
 
     def begin(self, **head):
         keep_on_loopback(self)
-        # Each part lives by its stdin, so that none outlasts a test run that is killed.
+        # Each process ends when its stdin closes, so none outlasts a test run that is killed.
         if _may_unshare():
             anchor = self.spawn(*_LOOPBACK_ONLY, "cat", stdin=subprocess.PIPE).says("ready")
             self._enter = ["nsenter", f"--net=/proc/{anchor.pid}/ns/net"]

@@ -64,7 +64,7 @@ def test_halves_of_gpus_do_not_add_up():
 
 
 def test_a_large_cluster_is_cut_short_after_the_nodes_with_free_gpus():
-    nodes = [node(f"n{n:03}", 8, 64, free=(n == 99, 64)) for n in range(100)]
+    nodes = [node(f"n{n:03}", 8, 64, free=(1 if n == 99 else 0, 64)) for n in range(100)]
     reason = fit(Shape(2), nodes).reason
     assert "(n099 has 1/8 GPUs" in reason
     assert reason.endswith("; and 92 more)")

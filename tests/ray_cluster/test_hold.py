@@ -44,7 +44,7 @@ def test_of_two_rivals_for_a_name_one_wins(cluster):
     rivals = [cluster.start("ray", "hold", "--name=exp") for _ in range(2)]
     assert sorted(rival.code for rival in rivals) == [0, 2]
     assert cluster.console("status('exp')")["state"] == "holding"
-    assert sum(map(bool, cluster.used())) == 1
+    assert len([used for used in cluster.used() if used]) == 1
 
 
 def test_if_one_gpu_is_short_of_memory_none_is_held(cluster):
@@ -71,7 +71,8 @@ def test_what_can_never_fit_is_refused_but_may_wait_for_a_new_node(cluster):
     assert "it can never fit this cluster: 3 GPUs needed, 2 in the cluster" in refusal
     assert cluster.leftovers() == []
 
-    waiter = cluster.start("ray", "hold", "--count=3", "--wait").says("can never fit")
+    waiter = cluster.start("ray", "hold", "--count=3", "--name=exp", "--wait")
+    assert "can never fit" in cluster.reads("exp", "pending")["reason"]
     assert not any(cluster.used())
     cluster.add_nodes(c={"gpus": [2, 3], "cpus": 2})
     assert waiter.code == 0
@@ -86,10 +87,10 @@ def test_busy_gpus_are_refused_or_waited_for(cluster):
     )
     waiter = cluster.start("ray", "hold", "--count=2", "--name=exp", "--wait")
     assert busy in cluster.ray("hold", "--count=2", expect=75).err
-    waiter.says(busy)
     hold = cluster.reads("exp", "pending")
     assert hold["reason"] == busy
     assert [(gpu["node"], gpu["held_bytes"]) for gpu in hold["gpus"]] == [(None, 0)] * 2
+    waiter.says(busy)  # this line is under test, and no state shows when it is due
     cluster.console("leave()")
     assert waiter.code == 0
     assert all(cluster.used()[:2])
@@ -109,7 +110,7 @@ def test_a_wait_that_is_interrupted_killed_or_stopped_leaves_nothing(cluster):
     names = ["SIGINT", "SIGTERM", "SIGKILL", "stopped"]
     waiters = {n: cluster.start("ray", "hold", "--count=9", "--wait", "--name", n) for n in names}
     for name in names:
-        waiters[name].says("is pending")
+        cluster.reads(name, "pending")
     assert cluster.console("[node_of(name) for name in actor_names()]") == ["head"] * 8
     for name in names[:3]:
         waiters[name].send(signal.Signals[name])
@@ -117,7 +118,9 @@ def test_a_wait_that_is_interrupted_killed_or_stopped_leaves_nothing(cluster):
 
     assert [waiters[name].code for name in names] == [130, 130, -signal.SIGKILL, 75]
     for name in names[:2]:
-        assert waiters[name].err.splitlines()[1:] == ["Cancelled; nothing is held."]
+        *news, last = waiters[name].err.splitlines()
+        assert last == "Cancelled; nothing is held."
+        assert len(news) <= 1  # why it waits, if it has waited long enough to say
     cluster.becomes_empty()
 
 

@@ -69,7 +69,7 @@ class FakeRunPod:
         self.pods = {}
         self.requests = []
         self.page_size = None
-        self.next_status = {"PROVISIONING": "STARTING", "STARTING": "RUNNING"}  # a step a look
+        self.next_status = {"PROVISIONING": "STARTING", "STARTING": "RUNNING"}  # one step per GET
         self.costs = deque()  # what it costs at each step, if not the list price
         self.unlisted_looks = 0  # how many listings miss the pods
         self._faults = defaultdict(deque)

@@ -97,9 +97,10 @@ def test_wait_goes_on_until_one_succeeds(runpod, start, tmp_path):
     runpod.fail("COMMUNITY", problem(503, "down"))
     runpod.fail("create", GONE, GONE)
     launch = start(*LAUNCH, "--gpu-type", "3070", "--wait", "--notify", f"cat > '{event}'")
-    launch.expect("waiting for a matching GPU")
+    until(lambda: len(runpod.seen("COMMUNITY")) >= 2)  # it has seen the outage, then no stock
     runpod.offer("RTX 3070")
     assert (launch.finish().code, len(tried(runpod)), list(runpod.pods)) == (0, 3, ["pod1"])
+    assert "waiting for a matching GPU" in launch.err
     until(lambda: event.exists() and event.read_text())
     assert json.loads(event.read_text())["pod"]["id"] == "pod1"
 

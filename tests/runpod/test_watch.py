@@ -96,10 +96,10 @@ def test_a_watch_rides_out_faults(runpod, start):
     watch = start(*WATCH, "--json")
     watch.expect("NVIDIA L4")
     runpod.fail("SECURE", Reply(200, runpod.catalog("SECURE", with_availability=False)))
-    watch.expect("'availability'")
     two_more_looks(runpod)
     assert watch.finish(signal.SIGTERM).code == 0
     assert len(json.loads(watch.out)["offers"]) == 1  # one line: no fault was reported as "none"
+    assert "'availability'" in watch.err
     assert watch.err.count("still watching") == len(faults) + 1
 
 

@@ -31,9 +31,9 @@ _STARTING = "its holder starts once no other task or actor uses the bundle"
 
 class GPUBundle:
     def __init__(self, request: Request, number: int, actors: Collection[str]) -> None:
-        """Adopts the holder among `actors` that an earlier life of the keeper started."""
+        """Adopts the holder among `actors` that the keeper started before it was restarted."""
         self.number = number
-        self.failure: KeepGPUError | None = None  # kept until a successor has the memory
+        self.failure: KeepGPUError | None = None  # kept until a new holder has the memory
         self._options = request.controller_options(number)
         self._prefix = f"{request.name}/holder/{number}/"
         mine = [name for name in actors if name.startswith(self._prefix)]
@@ -55,7 +55,10 @@ class GPUBundle:
         return replace(gpu, state=heard.state, reason=heard.reason, held_bytes=heard.held_bytes)
 
     def ask(self, group: PlacementGroup, seconds_left: float | None) -> Any:
-        """The question that is out to the holder, or `None` between holders."""
+        """Start a holder if one is due, and ask for its status unless an answer is outstanding.
+
+        Returns Ray's reference to that answer, or `None` while there is no holder.
+        """
         if self._holder is None and time.monotonic() >= self._retry_at:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             # Ray frees a dead actor's name a little later, so each holder gets a new one.
@@ -69,7 +72,7 @@ class GPUBundle:
         return self._question
 
     def listen(self) -> None:
-        """Take the answer, which must have come."""
+        """Record the holder's answer to `ask`. This blocks, so call it once the answer is ready."""
         question, self._question = self._question, None
         try:
             answer = ray.get(question)
@@ -88,11 +91,11 @@ class GPUBundle:
                 self.failure = None
 
     def ask_to_release(self) -> Any:
-        """`None` if there is no holder to wait for."""
+        """Ray's reference to the call, or `None` if no holder has ever answered."""
         return self._holder.release.remote() if self._holder and self._heard else None
 
     def reset(self) -> None:
-        """Have no holder, and start one at the next `ask`."""
+        """Kill the holder and forget its failure, so that the next `ask` starts a new one."""
         self._kill()
         self.failure, self._retry_at = None, 0.0
 

@@ -25,7 +25,8 @@ NAMESPACE = "keep-gpu"
 
 Actor = Any  # a handle, whose methods Ray makes at run time
 
-_GROUP_PREFIX = f"{NAMESPACE}/"  # Ray lists the groups of all namespaces, and does not say which
+# Ray lists the groups of all namespaces without saying whose they are, so ours carry a prefix.
+_GROUP_PREFIX = f"{NAMESPACE}/"
 _HEAD = "node:__internal_head__"  # a resource that only the head has
 
 # Nodes
@@ -40,7 +41,10 @@ def node_names() -> dict[str, str]:
 
 
 def _names(living: list[dict[str, Any]]) -> dict[str, str]:
-    """By id: the name given to `ray start` or else the host's, with the id added to tell twins."""
+    """Each node's name, by its id: the `--node-name` given to `ray start`, or else the host's.
+
+    Nodes that have the same name get the start of their id added.
+    """
     names = {
         node["NodeID"]: node["NodeManagerHostname"]
         if node["NodeName"] == node["NodeManagerAddress"]
@@ -66,7 +70,7 @@ def nodes() -> list[Node]:
 
 
 def _resources(amounts: dict[str, float]) -> Resources:
-    return Resources(amounts.get("GPU", 0), amounts.get("CPU", 0))  # zero is left out
+    return Resources(amounts.get("GPU", 0), amounts.get("CPU", 0))  # Ray omits an amount of 0
 
 
 def head_name() -> str:
@@ -80,7 +84,8 @@ def head_name() -> str:
 
 @functools.cache
 def _actor_class(kind: type) -> Any:
-    return ray.remote(kind)  # each call would upload the class again
+    """Cached, because each `ray.remote` would upload the class to the cluster again."""
+    return ray.remote(kind)
 
 
 def start_actor(kind: type, name: str, *arguments: object, **options: Any) -> Actor:
@@ -98,7 +103,10 @@ def on_head() -> dict[str, Any]:
 
 
 def in_bundle(group: PlacementGroup, bundle: int) -> dict[str, Any]:
-    """Options that pin. Unpinned, a CPU-only actor can take the CPU that a GPU's actor needs."""
+    """Options that pin a task or actor to one bundle.
+
+    Unpinned, a CPU-only actor can take the CPU that a GPU's actor needs.
+    """
     return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
 
 
@@ -127,7 +135,7 @@ def why_dead(error: RayError, role: str) -> KeepGPUError:
 
 
 class _Lease:
-    """Only ever exists."""
+    """An actor that does nothing. Others see from its name that its owner is still alive."""
 
 
 @contextmanager
@@ -188,7 +196,7 @@ def read_note(name: str) -> bytes | None:
 
 
 def hold_names() -> list[str]:
-    """Also of holds whose keeper was killed, so that they can be seen and stopped."""
+    """Includes holds whose keeper was killed, so that they can be seen and stopped."""
     return sorted({name for name in actor_names() if "/" not in name} | groups().keys())
 
 

@@ -60,6 +60,7 @@ def _resolve(address: str | None) -> str:
 
 
 def _knock(address: str) -> None:
+    """Raise unless a gRPC server answers there. Behind TLS, an open port has to do."""
     try:
         with socket.create_connection(_split(address), _KNOCK_SECONDS) as head:
             if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):

@@ -1,6 +1,6 @@
 """Whether a hold fits a cluster, and if not, why. Pure: the nodes are given.
 
-Ray's own verdict is no use here: it says the same of three GPUs asked of two as of two busy ones.
+Ray's own verdict is no use here: it is the same for a cluster that is too small and a busy one.
 """
 
 from collections.abc import Sequence
@@ -86,20 +86,27 @@ def _misplacement(shape: Shape, nodes: Sequence[Resources]) -> str | None:
         if any(node.gpus >= shape.gpus and node.cpus >= shape.cpus for node in nodes):
             return None
         return f"strict-pack needs {_amounts(Resources(shape.gpus, shape.cpus))} on one node"
-    room = [_room_for_gpu_bundles(shape, node) for node in nodes]
-    if sum(room) < shape.gpus:
+    room = sum(_room_for_gpu_bundles(shape, node) for node in nodes)
+    if room < shape.gpus:
         return (
             f"each GPU needs {plural(shape.cpus_per_gpu, 'CPU')} on its own node, "
-            f"which leaves room for {sum(room)} of {shape.gpus}"
+            f"which leaves room for {room} of {shape.gpus}"
         )
     if shape.strategy == "strict-spread":
-        if (hosts := sum(map(bool, room))) < shape.gpus:
-            return f"strict-spread needs {shape.gpus} nodes with room for a GPU, and finds {hosts}"
-        if (hosts := sum(node.cpus >= 1 for node in nodes)) < shape.cpu_bundles:
-            return f"strict-spread needs {shape.cpu_bundles} nodes with a CPU, and finds {hosts}"
-        usable = sum(bool(fits) or node.cpus >= 1 for fits, node in zip(room, nodes, strict=True))
-        if usable < (bundles := len(shape.bundles)):
-            return f"strict-spread needs a node for each of {bundles} bundles, and finds {usable}"
+        return _too_few_nodes(shape, nodes)
+    return None
+
+
+def _too_few_nodes(shape: Shape, nodes: Sequence[Resources]) -> str | None:
+    """Why the bundles cannot each have a node of their own."""
+    for_gpu = {n for n, node in enumerate(nodes) if _room_for_gpu_bundles(shape, node) >= 1}
+    for_cpu = {n for n, node in enumerate(nodes) if node.cpus >= 1}
+    if (found := len(for_gpu)) < shape.gpus:
+        return f"strict-spread needs {shape.gpus} nodes with room for a GPU, and finds {found}"
+    if (found := len(for_cpu)) < shape.cpu_bundles:
+        return f"strict-spread needs {shape.cpu_bundles} nodes with a CPU, and finds {found}"
+    if (found := len(for_gpu | for_cpu)) < (bundles := len(shape.bundles)):
+        return f"strict-spread needs a node for each of {bundles} bundles, and finds {found}"
     return None
 
 
@@ -127,7 +134,7 @@ def _vacancies(nodes: Sequence[Node]) -> str:
 
 
 def _of_note(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes that offer anything, with those nearest to helping first."""
+    """The nodes that offer anything, those with the most free GPUs first."""
 
     def rank(node: Node) -> tuple[float, float, str]:
         free_gpus = 0 if node.free is None else node.free.gpus

@@ -30,7 +30,10 @@ _RETIRE_SECONDS = 2
 
 
 class RayHold:
-    """One hold on the cluster, and never a later one of the same name. Get it from `attach`."""
+    """A hold on the cluster. Get it from `attach`.
+
+    Once the hold has ended, this does not follow a later one of the same name.
+    """
 
     def __init__(self, name: str, keeper: cluster.Actor | None) -> None:
         self.name = name
@@ -58,12 +61,13 @@ class RayHold:
             try:
                 yield slots
             except KeyboardInterrupt:
-                afterwards.pop_all()  # the keeper needs no help, so do not keep the user waiting
+                # The keeper brings the holders back by itself, so skip the wait for them.
+                afterwards.pop_all()
                 raise
             finally:
                 if ray.is_initialized():
                     _retire_idle_workers(slots)
-                else:
+                else:  # the block has shut Ray down, so the keeper cannot be asked any more
                     afterwards.pop_all()
 
     def stop(self) -> None:
@@ -132,13 +136,14 @@ def statuses() -> list[RayHoldStatus]:
 
 @ray.remote(max_calls=1, max_retries=0)
 def _last_task() -> None:
-    """Ray ends the worker that runs this."""
+    """Does nothing, but because of `max_calls=1` Ray then ends the worker that ran it."""
 
 
 def _retire_idle_workers(slots: list[Slot]) -> None:
-    """Ray keeps the worker of a task that got its GPU from `.options`, and so its GPU memory.
+    """End the idle worker processes that still have the borrower's GPU memory.
 
-    It gives a slot's next task to the worker that was last in use, so we send one to end it.
+    Ray keeps the worker of a task that got its GPU from `.options`, and gives it the slot's next
+    task. So each slot gets one more task, of a kind that ends its worker.
     """
     if tasks := [_last_task.options(**slot.options).remote() for slot in slots if slot.gpus]:
         for late in ray.wait(tasks, num_returns=len(tasks), timeout=_RETIRE_SECONDS)[1]:

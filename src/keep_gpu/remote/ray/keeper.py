@@ -87,7 +87,8 @@ class Keeper:
         """Free the memory for as long as `lease` lasts."""
         with self._lock:
             status = self.status()
-            if self._tenure.loan not in (None, lease):  # Ray repeats a call after our restart
+            # The same lease may ask twice: Ray repeats a call that our restart cut short.
+            if self._tenure.loan not in (None, lease):
                 raise NotObtainedError(f"{status.name} is already lent to {self._tenure.borrower}")
             if self._lost or not self._tenure.obtained:
                 raise NotObtainedError(f"{status.name} is {status.state}: {status.reason}")
@@ -107,10 +108,10 @@ class Keeper:
             try:
                 with suppress(KeepGPUError):
                     self.status()
-                # A command that is still there has yet to hear why its hold ended.
+                # Outlive a command that still waits, so that it can ask why its hold ended.
                 if self._ending and self._command_lease not in cluster.actor_names():
                     ray.kill(myself)
-            except Exception:  # such as a slow head; giving up would leave the hold for ever
+            except Exception:  # such as a slow head; without this thread, nothing would expire
                 log.exception("%s: the keeper will try again", self._request.name)
             time.sleep(min(_LOOK_SECONDS, self._seconds_left or _LOOK_SECONDS))
 
@@ -164,7 +165,8 @@ class Keeper:
             raise NotObtainedError(reason)
         if state == "holding":
             duration = self._request.settings.duration
-            self._record(_Tenure(obtained=True, expires_at=duration and time.time() + duration))
+            expires_at = None if duration is None else time.time() + duration
+            self._record(_Tenure(obtained=True, expires_at=expires_at))
 
     def _record(self, tenure: _Tenure) -> None:
         cluster.write_note(self._note, json.dumps(asdict(tenure)))
@@ -174,7 +176,7 @@ class Keeper:
         dismiss(self._bundles)
         cluster.clear(self._request.name)
 
-    # What it tells
+    # Building the status
 
     def _pending(self) -> RayHoldStatus:
         gpus = [

@@ -63,7 +63,10 @@ class Request:
     token: str = field(default_factory=lambda: os.urandom(3).hex())
 
     def controller_options(self, bundle: int) -> dict[str, Any]:
-        """Its name and note tell the people on that machine which Ray hold it is part of."""
+        """The settings of one bundle's controller.
+
+        Its name and note tell the people on that machine which Ray hold it is part of.
+        """
         suffix = f"@ray-{self.token}-{bundle}"
         stem = self.name.encode()[: MAX_NAME_BYTES - len(suffix)].decode(errors="ignore")
         return {setting: getattr(self.settings, setting) for setting in _PER_GPU_SETTINGS} | {

@@ -83,7 +83,7 @@ def _checked_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid or re.search(r"[^!-~]|[@?#]", url):
-        # Not quoted: it may hold a password, or be the key in the wrong variable.
+        # Not repeated in the message: it may hold a password, or be the key in the wrong variable.
         raise SettingsError(f"{URL_VARIABLE} is not a scheme and a host, like {DEFAULT_URL}")
     return url
 

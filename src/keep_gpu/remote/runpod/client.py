@@ -44,9 +44,11 @@ class Client:
                     "User-Agent": f"keep-gpu/{__version__}",
                 },
                 timeout=timeout_seconds,
-                # A kept connection that had gone stale would look like a create's lost reply.
+                # No reuse: if a kept connection had gone stale, a request to create would fail
+                # in a way that leaves it unclear whether the pod exists.
                 limits=httpx.Limits(max_keepalive_connections=0),
-                trust_env=not account.is_local,  # a proxy's loopback is not ours
+                # Through a proxy, a loopback address would mean the proxy's own machine.
+                trust_env=not account.is_local,
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise SettingsError(
@@ -92,7 +94,8 @@ class Client:
                 maybe_done |= error.maybe_done
                 raise
             except RefusedError as error:
-                if not (maybe_done and error.status == 404):  # gone, by our earlier attempt
+                ended_by_earlier_attempt = maybe_done and error.status == 404
+                if not ended_by_earlier_attempt:
                     raise
 
         self.persist(delete)
@@ -118,7 +121,8 @@ class Client:
     def _request(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: object = None
     ) -> object:
-        if self.quiet_seconds > _LONGEST_RETRY_PAUSE_SECONDS:  # meanwhile a pod may be billing
+        # Fail instead of sitting out a long pause: a pod may be billing, and the user must hear.
+        if self.quiet_seconds > _LONGEST_RETRY_PAUSE_SECONDS:
             raise TemporaryError("the pause that RunPod asked for is not over", maybe_done=False)
         time.sleep(self.quiet_seconds)
         try:
@@ -147,10 +151,10 @@ class Client:
                 f"RunPod rejects the key: {said}; check {self.account.key_source}", status
             )
         turned_away = response.is_client_error and status != 408
-        # Without JSON it is a gateway speaking, which knows nothing about key, stock or pod. It
-        # is believed only when it objects to a pod that we ask for.
-        objects = response.request.method == "POST" and status not in (403, 404)
-        if turned_away and status != 429 and (reply is not None or objects):
+        # A reply without JSON comes from a gateway, which knows nothing of the key, the stock or
+        # the pod. So it counts as temporary, unless it rejects the body of a request to create.
+        rejects_body = response.request.method == "POST" and status not in (403, 404)
+        if turned_away and status != 429 and (reply is not None or rejects_body):
             return RefusedError(message, status)
         if quiet := _retry_after(response.headers.get("Retry-After", "")):
             self._quiet_until = time.monotonic() + quiet

@@ -36,5 +36,5 @@ class RefusedError(RequestError):
 
     @property
     def for_capacity(self) -> bool:
-        # A broken rule is a 400 too, and only this phrase tells the two apart.
+        # An invalid request gets a 400 too, and only this phrase tells the two apart.
         return self.status == 400 and "no longer any instances available" in str(self).lower()

@@ -81,7 +81,7 @@ class Launch:
         return self.until_running(pod)
 
     def create(self, offers: Sequence[Offer]) -> Pod:
-        """Try the offers in turn. Raises `NotObtainedError` if later may be different."""
+        """Try the offers in turn. Raises `NotObtainedError` if their capacity has gone."""
         if self._pod or self._in_doubt:
             raise KeepGPUError("this launch has already asked for its pod")
         refusals = []
@@ -90,7 +90,7 @@ class Launch:
             try:
                 return self._client.persist(partial(self._ask_for, offer))
             except RefusedError as error:
-                if error.status not in (400, 403):  # the others would be the same for any offer
+                if error.status not in (400, 403):  # any other refusal would meet every offer
                     raise
                 log.info("%s: %s", offer, error)
                 refusals.append(error)
@@ -182,11 +182,12 @@ class Launch:
 
     def _look_for_pod(self) -> None:
         for look in range(_LOOKS):
-            time.sleep(self._poll_seconds if look else 0)
+            if look > 0:
+                time.sleep(self._poll_seconds)
             with contextlib.suppress(RequestError):
                 if ours := [pod for pod in self._client.pods() if pod.name == self._request.name]:
                     self._pod, self._in_doubt = ours[0], False
-                    for twin in ours[1:]:  # something on the way repeated the request
+                    for twin in ours[1:]:  # a proxy or gateway repeated our request
                         log.warning("RunPod also made pod %s; end it: %s", twin, twin.how_to_end)
                     return
 

@@ -9,7 +9,7 @@ _PRICE = re.compile(r"\$?\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(?:/\s*(?:h|hr|hour))?",
 
 
 def rounded(dollars: float) -> float:
-    """Without floating point's noise, by which three GPUs at 0.20 would break a cap of 0.60."""
+    """Drop floating point's noise: 3 * 0.20 is just above 0.60, and would break that cap."""
     return round(float(dollars), _PLACES)
 
 

@@ -45,7 +45,7 @@ def _offer(entry: dict[str, Any], gpu_type: GPUType, cloud: str, count: int) -> 
     if price is None or memory is None:
         raise _lacks("price" if price is None else "memory", gpu_type.name)
     if not price:
-        return None  # a placeholder, which would pass every cap
+        return None  # a price of 0 is a placeholder, and would pass every cap
     # Graphics memory is sold in binary gigabytes: a "16 GB" card meets 16GiB.
     return Offer(gpu_type, cloud, int(memory * GIB), level.lower(), rounded(price * count))
 
@@ -96,7 +96,7 @@ def _ssh_command(ssh: object, route: str) -> str | None:
 
 def _optional(record: object, key: str, kind: type[T]) -> T | None:
     value = record.get(key) if isinstance(record, dict) else None
-    return value if type(value) is kind else None  # not isinstance, to which a flag is a count
+    return value if type(value) is kind else None  # `isinstance` would take True for an int
 
 
 def _required(record: object, key: str, kind: type[T], subject: str) -> T:

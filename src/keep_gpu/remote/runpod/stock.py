@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Survey:
     """The matching offers, cheapest first.
 
-    A `silent` cloud did not answer this time. Its last offers stay, as silence is not "none".
+    A `silent` cloud did not answer this time. Its last offers stay, as they may still be there.
     """
 
     offers: list[Offer]

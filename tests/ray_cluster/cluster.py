@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from keep_gpu.system import processes
@@ -51,17 +52,23 @@ def free_port():
         return server.getsockname()[1]
 
 
+def make_home(folder, token=None):
+    """A HOME for Ray. Without a bootstrap file in it, a head asks cloud metadata services."""
+    home = Path(tempfile.mkdtemp(prefix="home-", dir=folder))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    if token is not None:
+        (home / ".ray").mkdir(mode=0o700)
+        (home / ".ray/auth_token").touch(mode=0o600)
+        (home / ".ray/auth_token").write_text(token)
+    return str(home)
+
+
 def keep_on_loopback(box):
     """Left alone, Ray probes for a route out, asks cloud metadata services and posts a report."""
-    home = box.folder / "home"
-    home.mkdir()
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
     box.env = {name: value for name, value in box.env.items() if not name.startswith("RAY_")} | {
-        "HOME": str(home),
+        "HOME": make_home(box.folder, token=os.urandom(16).hex()),
         "RAY_TMPDIR": str(box.folder),
         "RAY_ADDRESS": f"127.0.0.1:{free_port()}",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -78,8 +85,10 @@ class Cluster(Box):
 
     _enter = ()
 
-    def begin(self, **head):
+    def begin(self, auth_mode="token", **head):
         keep_on_loopback(self)
+        # For nodes and consoles only. Like a user's, our commands have nothing but the token file.
+        self._auth = {"RAY_AUTH_MODE": auth_mode}
         # Each process ends when its stdin closes, so none outlasts a test run that is killed.
         if _may_unshare():
             anchor = self.spawn(*_LOOPBACK_ONLY, "cat", stdin=subprocess.PIPE).says("ready")
@@ -100,7 +109,7 @@ class Cluster(Box):
         until(lambda: set(nodes) <= set(self.console("living_nodes()")))
 
     def _start_node(self, name, gpus=(), cpus=0, installed=True):
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+        env = self._auth | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
         if not installed:
             (site := self.folder / f"site-{name}").mkdir()
             (site / "sitecustomize.py").write_text(_WITHOUT_KEEP_GPU)
@@ -134,7 +143,8 @@ class Cluster(Box):
                 running.kill()
 
     def open_console(self):
-        return Console(self.spawn(sys.executable, HERE / "console.py", stdin=subprocess.PIPE))
+        program = [sys.executable, HERE / "console.py"]
+        return Console(self.spawn(*program, env=self._auth, stdin=subprocess.PIPE))
 
     def ray(self, *arguments, **options):
         """Run `keep-gpu ray` to its end."""

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.ray_cluster.cluster import HERE
+from tests.ray_cluster.cluster import HERE, make_home
 
 pytestmark = pytest.mark.xdist_group("ray-trouble")
 
@@ -67,4 +67,5 @@ def test_without_the_store_a_hold_is_refused_with_rays_version(cluster, name):
 
 
 def test_a_missing_token_is_still_an_error_and_no_abort(cluster):
-    run_without([ENSURE_TOKEN], cluster, "status", env={"RAY_AUTH_TOKEN": ""}, expect=77)
+    env = {"HOME": make_home(cluster.folder), "RAY_AUTH_MODE": "token"}
+    run_without([ENSURE_TOKEN], cluster, "status", env=env, expect=77)

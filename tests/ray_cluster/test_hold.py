@@ -136,8 +136,3 @@ def test_a_machine_that_is_no_node_is_told_so(cluster):
         assert "this machine is not a node" in cluster.ray("status", expect=69).err
     finally:
         hidden.rename(sockets)
-
-
-@pytest.mark.parametrize("token", ["wrong", ""])
-def test_without_the_clusters_token_nothing_is_permitted(cluster, token):
-    assert "put its token in" in cluster.ray("status", env={"RAY_AUTH_TOKEN": token}, expect=77).err

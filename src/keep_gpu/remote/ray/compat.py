@@ -40,6 +40,17 @@ def local_address() -> str | None:
     return str(canonicalize("auto"))
 
 
+def use_token_if_present() -> None:
+    """Switch token authentication on if the user has a token and RAY_AUTH_MODE is not set.
+
+    Ray 2.60's `ray start` does so, but its `ray.init` only when it is given no address, and we
+    give one. From 2.61 on it is the default, and this call is gone.
+    """
+    enable = _find(_TOKEN_SETUP, "maybe_enable_token_auth_if_token_available")
+    if enable is not None:
+        enable(warn_if_disabled=False)
+
+
 def node_sockets(address: str, timeout: float) -> list[str] | None:
     """The path of each node's local socket, or `None` if this Ray cannot be asked before joining.
 

@@ -32,7 +32,10 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
         "log_to_driver": False,
         "logging_level": logging.ERROR,
     }
+    if dedicated:  # `ray.init` does this too, but the steps before it also log
+        logging.getLogger("ray").setLevel(logging.ERROR)
     try:
+        compat.use_token_if_present()
         if address != _AUTO:
             _knock(address)
             _check_membership(address)

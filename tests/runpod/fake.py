@@ -66,6 +66,7 @@ class Done:
 class FakeRunPod:
     def __init__(self):
         self.stock = {}  # (name, cloud) -> level
+        self.cuda = defaultdict(lambda: "12.4")  # name -> what its machines' drivers support
         self.pods = {}
         self.requests = []
         self.page_size = None
@@ -139,7 +140,9 @@ class FakeRunPod:
 
     def _carry_out(self, request):
         if request.route in ("SECURE", "COMMUNITY"):
-            return Reply(200, self.catalog(request.route, "include" in request.query))
+            with_availability = "include" in request.query
+            min_cuda = request.query.get("minCudaVersion")
+            return Reply(200, self.catalog(request.route, with_availability, min_cuda))
         if request.route == "create":
             return self._create(request.body)
         if request.route == "list":
@@ -152,7 +155,7 @@ class FakeRunPod:
             return Reply(204)
         return Reply(200, self._advanced(pod))
 
-    def catalog(self, cloud, with_availability=True):
+    def catalog(self, cloud, with_availability=True, min_cuda=None):
         entries = []
         for name, (type_id, memory, secure, community) in TYPES.items():
             entry = {
@@ -167,14 +170,26 @@ class FakeRunPod:
                 "maxCount": {"secure": 8, "community": 4},
             }
             if with_availability:
-                entry["availability"] = self.stock.get((name, cloud), "NONE")
+                level = self.stock.get((name, cloud), "NONE")
+                entry["availability"] = level if self._supports(name, min_cuda) else "NONE"
             entries.append(entry)
         return {"gpus": entries}
 
+    def _supports(self, name, min_cuda):
+        def numbers(version):
+            return [int(part) for part in version.split(".")]
+
+        return min_cuda is None or numbers(self.cuda[name]) >= numbers(min_cuda)
+
     def _create(self, body):
-        _, _, secure, community = next(row for row in TYPES.values() if row[0] == body["gpu"]["id"])
+        name = next(name for name, row in TYPES.items() if row[0] == body["gpu"]["id"])
+        if not self._supports(name, body["gpu"].get("minCudaVersion")):
+            return problem(400, NO_CAPACITY)
+        _, _, secure, community = TYPES[name]
         cost = (secure if body["cloud"] == "SECURE" else community) * body["gpu"]["count"]
         kept = {key: value for key, value in body.items() if key != "startSsh"}
+        kept["gpu"] = {"id": body["gpu"]["id"], "count": body["gpu"]["count"]}
+        kept["cudaVersion"] = self.cuda[name]
         cost = self.costs.popleft() if self.costs else cost
         return Reply(201, dict(self.add_pod(cost=cost, status="PROVISIONING", **kept)))
 

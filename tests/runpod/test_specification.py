@@ -52,6 +52,7 @@ def test_every_kind_of_exchange_conforms(runpod, run):
     runpod.fail("create", *faults)
     runpod.fail("get", problem(500, "oops"))
     options = ["--command", "true", "--env", "A=b", "--count", "2", "--interval", "10ms"]
+    options += ["--min-cuda", "12"]  # a pod's body, unlike the catalog, needs a minor version
     assert run("launch", "--max-price", "2", "--image", "ubuntu", "--yes", *options).code == 0
     assert run("pods").code == 0
     assert run("terminate", "pod1", "--yes").code == 0

@@ -37,6 +37,7 @@ def launch(
     ] = "keep-gpu",
     gpu_type: shared.GPUTypes = None,
     min_vram: shared.MinVram = None,
+    min_cuda: shared.MinCuda = None,
     cloud: shared.Cloud = "any",
     count: shared.Count = "1",
     wait: Annotated[bool, typer.Option("--wait", help="Keep watching until one succeeds.")] = False,
@@ -56,7 +57,7 @@ def launch(
     env_file: shared.EnvFile = None,
 ) -> None:
     """Rent one pod within a price cap. This spends money."""
-    wanted = shared.parse_wanted(gpu_type, min_vram, max_price, cloud, count)
+    wanted = shared.parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     request = _parse_request(name, image, disk, command, env or [])
     seconds = checked("--interval", parse_seconds, interval)
     wait_seconds = _parse_wait(wait, wait_timeout)
@@ -124,6 +125,7 @@ def _plan(request: PodRequest, wanted: Wanted, offers: list[Offer], wait: bool) 
         f"Image:      {request.image}",
         *([f"Command:    {request.command}"] if request.command else []),
         *([f"Variables:  {', '.join(request.env)}"] if request.env else []),
+        *([f"CUDA:       {wanted.min_cuda} or newer"] if wanted.min_cuda else []),
         f"Disk:       {request.disk_gb} GB",
         f"Price cap:  {shared.price(wanted.max_price)} for {plural(wanted.count, 'GPU')}",
         "",

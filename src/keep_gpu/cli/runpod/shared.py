@@ -10,7 +10,7 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.remote.runpod.money import format_price, parse_price
-from keep_gpu.remote.runpod.offers import CLOUDS, Offer, Wanted
+from keep_gpu.remote.runpod.offers import CLOUDS, Offer, Wanted, parse_cuda_version
 from keep_gpu.remote.runpod.pods import Pod
 from keep_gpu.settings import checked, one_of, whole_number
 from keep_gpu.system import notify
@@ -26,6 +26,10 @@ GPUTypes = Annotated[
 MinVram = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Least memory of each GPU, like 16GiB.")
 ]
+MinCuda = Annotated[
+    str | None,
+    typer.Option(metavar="VERSION", help="Least CUDA version that the driver supports, like 12.8."),
+]
 MAX_PRICE = typer.Option(metavar="USD", help="Most dollars an hour, for all the GPUs together.")
 Cloud = Annotated[str, typer.Option(metavar="secure|community|any", help="Where to look.")]
 Count = Annotated[str, typer.Option(metavar="N", help="GPUs in one pod.")]
@@ -37,7 +41,12 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmat
 
 
 def parse_wanted(
-    gpu_types: list[str] | None, min_vram: str | None, max_price: str | None, cloud: str, count: str
+    gpu_types: list[str] | None,
+    min_vram: str | None,
+    min_cuda: str | None,
+    max_price: str | None,
+    cloud: str,
+    count: str,
 ) -> Wanted:
     cloud = checked("--cloud", one_of(*CLOUDS, "any"), cloud)
     return Wanted(
@@ -46,6 +55,7 @@ def parse_wanted(
         min_vram_bytes=0 if min_vram is None else checked("--min-vram", parse_bytes, min_vram),
         max_price=None if max_price is None else checked("--max-price", parse_price, max_price),
         clouds=CLOUDS if cloud == "any" else (cloud,),
+        min_cuda=None if min_cuda is None else checked("--min-cuda", parse_cuda_version, min_cuda),
     )
 
 

@@ -24,6 +24,7 @@ _NOTHING = "no matching GPU is in stock"
 def watch(
     gpu_type: shared.GPUTypes = None,
     min_vram: shared.MinVram = None,
+    min_cuda: shared.MinCuda = None,
     max_price: Annotated[str | None, shared.MAX_PRICE] = None,
     cloud: shared.Cloud = "any",
     count: shared.Count = "1",
@@ -41,7 +42,7 @@ def watch(
     env_file: shared.EnvFile = None,
 ) -> None:
     """List the GPUs in stock, cheapest first, until Ctrl-C."""
-    wanted = shared.parse_wanted(gpu_type, min_vram, max_price, cloud, count)
+    wanted = shared.parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     seconds = checked("--interval", parse_seconds, interval)
     stock = Stock(shared.connect(env_file), wanted)
     notifier = Notifier(notify)

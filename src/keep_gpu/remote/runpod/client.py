@@ -15,7 +15,7 @@ from keep_gpu.errors import SettingsError
 from keep_gpu.remote.runpod import replies
 from keep_gpu.remote.runpod.account import Account
 from keep_gpu.remote.runpod.errors import BadReplyError, RefusedError, TemporaryError
-from keep_gpu.remote.runpod.offers import Catalog, Offer
+from keep_gpu.remote.runpod.offers import Catalog, Offer, Wanted
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_duration
@@ -56,14 +56,20 @@ class Client:
                 "check the proxy and SSL_CERT_FILE variables"
             ) from None
 
-    def catalog(self, cloud: str, count: int) -> Catalog:
-        query = {"include": "AVAILABILITY", "product": "POD", "cloud": cloud.upper()}
-        reply = self._request("GET", "/catalog/gpus", query | {"count": str(count)})
-        return replies.catalog(reply, cloud, count)
+    def catalog(self, cloud: str, wanted: Wanted) -> Catalog:
+        query = {
+            "include": "AVAILABILITY",
+            "product": "POD",
+            "cloud": cloud.upper(),
+            "count": str(wanted.count),
+        }
+        if wanted.min_cuda:
+            query["minCudaVersion"] = wanted.min_cuda
+        return replies.catalog(self._request("GET", "/catalog/gpus", query), cloud, wanted.count)
 
-    def create(self, request: PodRequest, offer: Offer, count: int) -> Pod:
+    def create(self, request: PodRequest, offer: Offer, wanted: Wanted) -> Pod:
         """Not idempotent. `Launch` is the safe way to call it."""
-        return replies.pod(self._request("POST", "/pods", body=request.body(offer, count)))
+        return replies.pod(self._request("POST", "/pods", body=request.body(offer, wanted)))
 
     def pod(self, pod_id: str) -> Pod:
         return replies.pod(self._request("GET", _pod_path(pod_id)))

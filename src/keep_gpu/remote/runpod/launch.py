@@ -44,7 +44,7 @@ class Launch:
             raise SettingsError("a launch needs a price cap")
         self._client = client
         self._request = request
-        self._count = wanted.count
+        self._wanted = wanted
         self._max_price = wanted.max_price
         self._stock = Stock(client, wanted)
         self._interval = interval
@@ -168,7 +168,7 @@ class Launch:
     def _ask_for(self, offer: Offer) -> Pod:
         self._in_doubt = True
         try:
-            self._pod = self._client.create(self._request, offer, self._count)
+            self._pod = self._client.create(self._request, offer, self._wanted)
         except RequestError as error:
             if not error.maybe_done:
                 self._in_doubt = False

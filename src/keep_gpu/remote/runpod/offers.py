@@ -54,6 +54,15 @@ class Catalog:
     offers: Sequence[Offer]
 
 
+def parse_cuda_version(value: str) -> str:
+    """As MAJOR.MINOR, the only form that RunPod takes for a pod. Text, as 12.10 is not 12.1."""
+    match = re.fullmatch(r"([1-9]\d?)(?:\.(\d{1,2}))?", value.strip(), re.ASCII)
+    if not match:
+        raise SettingsError(f"{value!r} is not a CUDA version; write MAJOR.MINOR, like 12.8")
+    major, minor = match.groups(default="0")
+    return f"{major}.{int(minor)}"
+
+
 @dataclass(frozen=True)
 class Wanted:
     count: int = 1
@@ -61,6 +70,7 @@ class Wanted:
     min_vram_bytes: int = 0
     max_price: float | None = None
     clouds: tuple[str, ...] = CLOUDS
+    min_cuda: str | None = None  # of the machine's driver; RunPod applies it, not `select`
 
     def select(self, offers: Iterable[Offer], known: Collection[GPUType]) -> list[Offer]:
         """The offers that pass every filter, cheapest first."""

@@ -76,7 +76,7 @@ class Stock:
         return True
 
     def _read(self, cloud: str) -> None:
-        self._catalogs[cloud] = self._client.catalog(cloud, self._wanted.count)
+        self._catalogs[cloud] = self._client.catalog(cloud, self._wanted)
         self._known.update(self._catalogs[cloud].gpu_types)
 
     def _survey(self, silent: tuple[str, ...]) -> Survey:

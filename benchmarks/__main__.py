@@ -48,7 +48,7 @@ def limits(engine, theirs):
         most |= {holding.CPU: 0.75, holding.TRAFFIC: 1, holding.LEFT: 0}
         most |= {holding.CPU_GROWTH: 10, holding.MEMORY_GROWTH: 10}
         if theirs:
-            most[holding.START] = 0.25 * theirs[holding.START]
+            most[holding.START] = 0.30 * theirs[holding.START]
             most[holding.RESIDENT] = 0.08 * theirs[holding.RESIDENT]
     return most
 

@@ -32,7 +32,7 @@ def waiting():
     with machine(1) as box:
         for _ in range(5):
             job = box.job()
-            waiter = box.start("--count", "1", "--wait", "--settle", "1").says("waiting")
+            waiter = box.start("--count", "1", "--wait", "--settle", "1").reaches("queued")
             job.kill()
             delays.append(seconds_until(lambda: box.used()[0] >= GIB + 500 * 2**20 + 1) - 1)
             waiter.kill()
@@ -73,10 +73,11 @@ def handing_over():
     job = "import torch; torch.empty(70 * 2**30, dtype=torch.uint8, device='cuda')"
     with machine(1) as box:
         box.hold("--vram", "60GiB", "--name", "exp")
-        rival = box.start("--count", "1", "--wait", "--settle", "0.01").says("waiting")
+        waiting = ["--count", "1", "--wait", "--settle", "0.01", "--notify", "echo >> got_in"]
+        box.start(*waiting).reaches("queued")
         runs = (box.start("run", "--hold", "exp", sys.executable, "-c", job) for _ in range(20))
         failures = sum(run.code != 0 for run in runs)
-        intrusions = rival.err.count(" held")
+        intrusions = int((box.folder / "got_in").exists())
     yield "70 GiB torch jobs that fail on a card held with 60 GiB, of 20", failures, 0
     yield "Times that a rival waiter got in meanwhile", intrusions, 0
 

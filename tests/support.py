@@ -4,12 +4,16 @@ import functools
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -102,6 +106,7 @@ class Running:
             [str(word) for word in argv], cwd=folder, start_new_session=True, **streams | options
         )
         self.pid = self.popen.pid
+        self._namespace = options["env"]["KEEP_GPU_NAMESPACE"]
         for descriptor, _ in names:
             os.close(descriptor)
 
@@ -127,8 +132,47 @@ class Running:
     def alive(self):
         return self.popen.poll() is None
 
+    @property
+    def status(self):
+        """What its hold answers now, or `None`. Starting `keep-gpu status` would be too slow."""
+        pattern = rf" @(keep-gpu/{self._namespace}/(?:hold|job)/.*)"
+        for name in set(re.findall(pattern, Path("/proc/net/unix").read_text(errors="replace"))):
+            with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, ValueError):
+                connection.settimeout(5)
+                connection.connect(f"\0{name}")
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack("iII", peer)[0] == self.pid:
+                    connection.sendall(b'{"op": "status"}\n')
+                    with connection.makefile("rb") as reply:
+                        return json.loads(reply.readline())
+        return None
+
+    def until(self, condition):
+        """Wait until its hold's status meets `condition`."""
+
+        def met():
+            assert self.alive, f"it has ended:\n{self.out}{self.err}"
+            return (status := self.status) and condition(status)
+
+        until(met, what=lambda: f"{self.status}\n{self.err}")
+        return self
+
+    def reaches(self, phase):
+        return self.until(lambda status: status["phase"] == phase)
+
+    def has_gpu(self, state, index=0):
+        """Wait until this GPU of its hold is in this state."""
+        return self.until(
+            lambda status: (
+                (index, state) in [(gpu["index"], gpu["state"]) for gpu in status["gpus"]]
+            )
+        )
+
+    def reason(self, index=0):
+        return next(gpu["reason"] for gpu in self.status["gpus"] if gpu["index"] == index)
+
     def says(self, text, times=1):
-        """Wait until this has appeared in its output."""
+        """Wait for this in its output: a job's own words, or a message that is under test."""
 
         def said():
             alive = self.alive
@@ -195,7 +239,7 @@ class Box:
 
     def hold(self, *arguments, **options):
         """Start a foreground hold, and wait until it has its memory."""
-        return self.start(*arguments, **options).says(" holds ")
+        return self.start(*arguments, **options).reaches("holding")
 
     def job_argv(self, gpu=0, gib=1, duty=0, seconds=170):
         shape = ["--gpu", gpu, "--gib", gib, "--duty", duty, "--seconds", seconds]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from keep_gpu.errors import (
     AllocationError,
     DeviceError,
+    HoldEndedError,
     KeepGPUError,
     NeverFitsError,
     NotObtainedError,
@@ -16,8 +17,12 @@ from keep_gpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from keep_gpu.controller import BaseGPUController, CudaGPUController, RocmGPUController
-    from keep_gpu.coordinator import GlobalGPUController
+    from keep_gpu.api import (
+        BaseGPUController,
+        CudaGPUController,
+        GlobalGPUController,
+        RocmGPUController,
+    )
     from keep_gpu.jobs.measure import measure
     from keep_gpu.jobs.report import GPUReport, JobReport
     from keep_gpu.status import GPUStatus, State
@@ -32,6 +37,7 @@ __all__ = [
     "GPUReport",
     "GPUStatus",
     "GlobalGPUController",
+    "HoldEndedError",
     "JobReport",
     "KeepGPUError",
     "NeverFitsError",
@@ -47,10 +53,10 @@ __all__ = [
 
 # Loaded at first use, so that the command catches signals before it imports anything slow.
 _HOMES = {
-    "BaseGPUController": "controller",
-    "CudaGPUController": "controller",
-    "RocmGPUController": "controller",
-    "GlobalGPUController": "coordinator",
+    "BaseGPUController": "api",
+    "CudaGPUController": "api",
+    "RocmGPUController": "api",
+    "GlobalGPUController": "api",
     "GPUStatus": "status",
     "State": "status",
     "GPUReport": "jobs.report",

@@ -4,10 +4,11 @@ from keep_gpu.system import signals
 
 
 def main() -> None:
-    signals.catch()  # first, so that Ctrl-C during the imports below is not a traceback
+    signals.defer()  # first, so that Ctrl-C during the imports below is not a traceback
     from keep_gpu.cli.app import run
+    from keep_gpu.system.console import run_as_main
 
-    run()
+    run_as_main(run)
 
 
 if __name__ == "__main__":

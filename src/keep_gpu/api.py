@@ -1,47 +1,43 @@
-"""The Python face of a hold, which the controllers for one GPU and for many have in common."""
+"""The controllers: a hold inside the user's own program."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu.control.controller import blank_status
-from keep_gpu.control.policy import Loan
 from keep_gpu.devices import detect
-from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.devices.base import Backend
 from keep_gpu.errors import (
     AllocationError,
     DeviceError,
     KeepGPUError,
+    NotObtainedError,
     SettingsError,
 )
-from keep_gpu.hold.hold import Hold, Loop
-from keep_gpu.settings import HoldSettings, checked
-from keep_gpu.status import GPUStatus, State
+from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
+from keep_gpu.hold.launch import candidates, launch
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.loans import LoanRequest
+from keep_gpu.parsers import GPUSelector, checked, whole_number
+from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.status import GPUStatus, Phase, State
 from keep_gpu.units import parse_duration
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
-RELEASE_SECONDS = 10.0
+    from typing_extensions import Self, Unpack
 
 
-def candidates(settings: HoldSettings, backend: Backend) -> list[GPU]:
-    """The GPUs that the settings name. Raises `SettingsError` if this machine cannot obey."""
-    if settings.engine == "driver" and backend.vendor == "amd":
-        raise SettingsError("the driver engine is for NVIDIA GPUs; use 'auto' or 'torch' on ROCm")
-    return detect.select(backend.gpus(), settings.gpu_ids)
+class _Controller:
+    """What the controllers for one GPU and for many have in common."""
 
-
-class Holder:
-    def __init__(
-        self, settings: HoldSettings, backend: Backend, gpus: Sequence[GPU], loop: Loop
-    ) -> None:
+    def __init__(self, settings: HoldSettings, backend: Backend) -> None:
         self.settings = settings
-        self._backend, self._gpus, self._loop_of_gpu = backend, gpus, loop
+        self._backend, self._gpus = backend, candidates(settings, backend)
         self._last: Hold | None = None
         self._last_pid = 0
         self._beginning = threading.RLock()
@@ -66,7 +62,7 @@ class Holder:
             hold = self._hold
             if hold is None or hold.ending:
                 self.release()
-                hold = Hold(self.settings, self._backend, self._gpus, self._loop_of_gpu)
+                hold = launch(self.settings, self._backend, self._gpus)
                 self._last, self._last_pid = hold, os.getpid()
         if block:
             try:
@@ -83,13 +79,13 @@ class Holder:
         `DeviceError` if it fails to.
         """
         hold = self._hold
-        if hold is None or hold.ended:
+        if hold is None or hold.phase is Phase.ENDED:
             return False
-        holding = [station for station in hold.stations if station.status.held_bytes]
-        hold.release("released by its program", timeout)
-        for station in holding:
-            if isinstance(station.error, DeviceError):
-                raise station.error
+        holding = [each for each in hold.coordinator.controllers if each.status.held_bytes]
+        hold.release(Ending(Cause.RELEASED, "released by its program"), timeout)
+        for controller in holding:
+            if isinstance(controller.error, DeviceError):
+                raise controller.error
         return True
 
     @contextmanager
@@ -98,18 +94,16 @@ class Holder:
 
         If it no longer fits then, the state stays `yielded` and the hold keeps trying.
         """
-        hold = self._hold
+        hold, loan = self._hold, None
         if hold and not hold.ending:
             hold.wait_until_held()
-        if hold is None or hold.ending or hold.lending.loan:
-            yield
-            return
-        hold.lending.lend(Loan("released for a block of its program"))
+            with suppress(NotObtainedError):  # it is lent or has ended, so the memory is free
+                loan = hold.lending.lend(LoanRequest())
         try:
             yield
         finally:
-            if self._hold is hold:
-                hold.lending.take_back()
+            if hold and loan and self._hold is hold:
+                hold.lending.take_back(loan)
 
     def extend(self, duration: str | float) -> None:
         """Add to the time left. A hold without an expiry gets one, this far from now."""
@@ -121,14 +115,16 @@ class Holder:
     def allocation_status(self) -> KeepGPUError | None:
         """Why memory that should be held is not, or `None`."""
         hold = self._hold
-        if hold is None or hold.error:
-            return hold.error if hold else None
-        for station in hold.stations:
-            status = station.status
+        if hold is None:
+            return None
+        if hold.ending and hold.ending.error and hold.phase is Phase.ENDED:
+            return hold.ending.error
+        for controller in hold.coordinator.controllers:
+            status = controller.status
             if status.state is State.FAILED:
-                return station.error
+                return controller.error
             if status.state is State.YIELDED and status.attempts:
-                return AllocationError(f"{station.gpu}: {status.reason}", status.shortfall_bytes)
+                return AllocationError(f"{controller.gpu}: {status.reason}", status.shortfall_bytes)
         return None
 
     def _statuses(self) -> list[GPUStatus]:
@@ -142,3 +138,80 @@ class Holder:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+
+class BaseGPUController(_Controller, ABC):
+    """Holds one GPU on a thread of its own. `rank` is its ordinal, as in `cuda:1`."""
+
+    def __init__(self, rank: int = 0, **options: Unpack[HoldOptions]) -> None:
+        for name in options.keys() & {"gpu_ids", "count"}:
+            raise SettingsError(f"{name} is for GlobalGPUController; name this one's GPU with rank")
+        rank = checked("rank", whole_number(0), rank)
+        settings = HoldSettings.parse({**options, "gpu_ids": [rank]})
+        pretend = settings.simulate
+        backend = detect.simulated_backend(pretend) if pretend else self.find_backend()
+        super().__init__(settings, backend)
+
+    @staticmethod
+    @abstractmethod
+    def find_backend() -> Backend:
+        """This vendor's GPUs, telemetry and engines."""
+
+    @property
+    def rank(self) -> int:
+        return self._gpus[0].index
+
+    def status(self) -> GPUStatus:
+        """A snapshot of what the GPU is doing, and why."""
+        return self._statuses()[0]
+
+
+class CudaGPUController(BaseGPUController):
+    """Holds one NVIDIA GPU.
+
+    with CudaGPUController(rank=0, vram_to_keep="20GiB"):
+        preprocess()
+    """
+
+    @staticmethod
+    def find_backend() -> Backend:
+        return detect.nvidia_backend()
+
+
+class RocmGPUController(BaseGPUController):
+    """Holds one AMD GPU. `iterations` is this vendor's name for `relu_iterations`."""
+
+    def __init__(
+        self, rank: int = 0, *, iterations: int | None = None, **options: Unpack[HoldOptions]
+    ) -> None:
+        if iterations is not None:
+            if options.get("relu_iterations") is not None:
+                raise SettingsError("give iterations or relu_iterations, not both")
+            options["relu_iterations"] = checked("iterations", whole_number(1), iterations)
+        super().__init__(rank, **options)
+
+    @staticmethod
+    def find_backend() -> Backend:
+        return detect.amd_backend()
+
+
+class GlobalGPUController(_Controller):
+    """Holds several GPUs, started in parallel and all or nothing.
+
+    `gpu_ids` is a list of ordinals or UUID prefixes, or text as for `--gpus`. Without it, every
+    GPU that no other user occupies is held. With `count`, that many free ones among them are.
+    """
+
+    def __init__(
+        self,
+        gpu_ids: Iterable[GPUSelector] | str | None = None,
+        *,
+        count: int | None = None,
+        **options: Unpack[HoldOptions],
+    ) -> None:
+        settings = HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count})
+        super().__init__(settings, detect.find_backend(settings.simulate))
+
+    def status(self) -> tuple[GPUStatus, ...]:
+        """A snapshot of each GPU: those held, or until they are chosen, the candidates."""
+        return tuple(self._statuses())

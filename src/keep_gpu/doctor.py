@@ -5,17 +5,24 @@ import os
 import platform
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
 from keep_gpu import __version__
-from keep_gpu.coordinator import GlobalGPUController
 from keep_gpu.devices.amd import backend as amd
 from keep_gpu.devices.base import GPU, Backend, Detail, Reading
+from keep_gpu.devices.detect import find_backend, select
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.hold import log
+from keep_gpu.hold.launch import launch
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.loans import LoanRequest
+from keep_gpu.machine import snapshot
 from keep_gpu.machine.snapshot import ListedGPU
+from keep_gpu.parsers import GPUSelector
+from keep_gpu.settings import HoldSettings
 from keep_gpu.units import MIB, format_bytes
 
 SIZE_BYTES = 256 * MIB
@@ -45,7 +52,41 @@ class Trial:
     problems: list[str] = field(default_factory=list)
 
 
-def versions() -> dict[str, str | None]:
+@dataclass(kw_only=True)
+class Checkup:
+    """All that `doctor` found out, as far as it got."""
+
+    simulated: bool
+    versions: dict[str, str | None]
+    masks: dict[str, str | None]
+    gpus: tuple[ListedGPU, ...] = ()
+    engines: list[Trial] = field(default_factory=list)
+    failure: KeepGPUError | None = None
+
+
+def check(
+    selectors: Sequence[GPUSelector] | None, simulate: int | None, on_hold: Callable[[GPU], None]
+) -> Checkup:
+    """Try a free one of the GPUs. `on_hold` hears which, since that takes a few seconds."""
+    masks = {name: os.environ.get(name) for name in (*amd.MASKS, "CUDA_DEVICE_ORDER")}
+    checkup = Checkup(simulated=bool(simulate), versions=_versions(), masks=masks)
+    try:
+        backend = find_backend(simulate)
+        checkup.gpus = snapshot.take(backend).gpus
+        checkup.versions |= backend.versions()
+        gpu = _pick(select(backend.gpus(), selectors), checkup.gpus)
+        on_hold(gpu)
+        checkup.engines = trials = _try_engines(backend, gpu)
+        if found := [f"{each.engine}: {problem}" for each in trials for problem in each.problems]:
+            raise KeepGPUError("; ".join(found))
+        if all(trial.skipped for trial in trials):
+            raise UnavailableError(f"no engine starts: {trials[0].skipped}")
+    except KeepGPUError as error:
+        checkup.failure = error
+    return checkup
+
+
+def _versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {
         "keep_gpu": __version__,
         "python": platform.python_version(),
@@ -59,11 +100,7 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def masks() -> dict[str, str | None]:
-    return {name: os.environ.get(name) for name in (*amd.MASKS, "CUDA_DEVICE_ORDER")}
-
-
-def pick(candidates: list[GPU], listed: list[ListedGPU]) -> GPU:
+def _pick(candidates: list[GPU], listed: Sequence[ListedGPU]) -> GPU:
     for gpu in candidates:
         if listed[gpu.index].free:
             return gpu
@@ -72,7 +109,7 @@ def pick(candidates: list[GPU], listed: list[ListedGPU]) -> GPU:
     raise (UnavailableError if blind else NotObtainedError)(f"no free GPU to try: {reasons}")
 
 
-def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
+def _try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
     """The driver engine goes first, because torch's context stays until this process exits."""
     with closing(Monitors(backend, [gpu])) as monitors:
         idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
@@ -81,7 +118,7 @@ def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
         ]
         for trial in trials:
             try:
-                _try(trial, monitors, len(backend.gpus()) if gpu.simulated else None)
+                _try(trial, backend, gpu, monitors)
             except UnavailableError as error:
                 trial.skipped = str(error)
             except KeepGPUError as error:
@@ -91,28 +128,31 @@ def try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
     return trials
 
 
-def _try(trial: Trial, monitors: Monitors, simulate: int | None) -> None:
+def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:
     def free() -> int | None:
         return monitors.read(Detail.BASIC)[0].free_bytes
 
-    engine: Any = "auto" if simulate else trial.engine
-    controller = GlobalGPUController(
-        [trial.gpu],
-        vram_to_keep=SIZE_BYTES,
-        target_utilization=TARGET,
-        engine=engine,
-        simulate=simulate,
-        note="keep-gpu doctor, for a few seconds",
-    )
+    options = {
+        "gpu_ids": [gpu.index],
+        "vram_to_keep": SIZE_BYTES,
+        "target_utilization": TARGET,
+        "engine": "auto" if gpu.simulated else trial.engine,
+        "note": "keep-gpu doctor, for a few seconds",
+    }
     before = free()
-    with controller:
+    hold = launch(HoldSettings.parse(options), backend, [gpu], [log.write_briefly], dedicated=True)
+    try:
+        hold.wait_until_held()
         time.sleep(_SETTLE_SECONDS)
         readings = _watch(monitors, _SAMPLES)
         held = free()
-        with controller.released():  # keeps the context, and so tells the memory from it
-            lent = free()
-        if failure := controller.allocation_status():
-            raise failure
+        hold.lending.lend(LoanRequest())  # keeps the context, and so tells the memory from it
+        lent = free()
+    finally:
+        hold.release(Ending(Cause.RELEASED, "the check is over"))
+    for controller in hold.coordinator.controllers:
+        if controller.error:
+            raise controller.error
     after = free()
     trial.mean_utilization = _mean([each.utilization for each in readings])
     trial.working_watts = _mean([each.watts for each in readings])

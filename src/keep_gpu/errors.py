@@ -37,6 +37,10 @@ class NeverFitsError(AllocationError):
     """The request exceeds the hardware, so neither waiting nor retrying can help."""
 
 
+class HoldEndedError(NotObtainedError):
+    """The hold that was asked has ended or is ending, so asking it again cannot help."""
+
+
 class NotPermittedError(KeepGPUError):
     """The hold, file or account is somebody else's."""
 

@@ -1,10 +1,33 @@
-"""What one held GPU is doing."""
+"""What a hold and its GPUs are doing, as the records that every face shows."""
 
 from dataclasses import dataclass
 from enum import Enum
 
+from keep_gpu.system.text import printable
+from keep_gpu.units import Timestamp
+
+UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
+
+
+class Phase(str, Enum):
+    """Where a hold is in its life. `hold.lifecycle` has the transitions."""
+
+    LOOKING = "looking"
+    QUEUED = "queued"
+    ALLOCATING = "allocating"
+    HOLDING = "holding"
+    LENT = "lent"
+    DRAINING = "draining"  # ended while lent: it lends no more, and stops when its jobs have
+    STOPPING = "stopping"
+    ENDED = "ended"
+
+    def __str__(self) -> str:
+        return self.value
+
 
 class State(str, Enum):
+    """What one GPU of a hold is doing."""
+
     WAITING = "waiting"
     ALLOCATING = "allocating"
     WORKING = "working"
@@ -40,3 +63,47 @@ class GPUStatus:
     own_utilization: float = 0.0
     other_utilization: float | None = None
     simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldGPU:
+    """A `GPUStatus` as any process on the machine sees it, and so with more that may be unknown."""
+
+    index: int | None = None  # as the viewer counts; None if their mask hides it
+    uuid: str = "unknown"
+    state: str = "unknown"  # a `State`, or unresponsive
+    reason: str | None = None
+    held_bytes: int | None = None
+    engine: str | None = None
+    attempts: int | None = None
+    shortfall_bytes: int | None = None
+    own_utilization: float | None = None
+    other_utilization: float | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldStatus:
+    """A snapshot of a hold. A waiting one lists every GPU that it could take."""
+
+    name: str = ""
+    pid: int | None = None
+    uid: int | None = None
+    user: str | None = None
+    state: str = UNRESPONSIVE  # coarser than the phase: waiting, allocating, holding or running
+    phase: Phase | None = None
+    reason: str | None = None  # why it waits, or why it is ending
+    note: str | None = None
+    command: str | None = None
+    started_at: Timestamp | None = None
+    held_since: Timestamp | None = None
+    expires_at: Timestamp | None = None
+    queue_position: int | None = None  # from 1, among those who wait for the same GPUs
+    for_job: bool = False  # made by `run`, and ends with its job
+    simulated: bool = False
+    gpus: tuple[HeldGPU, ...] = ()
+
+    @property
+    def label(self) -> str:
+        name = printable(self.name)
+        return f"{name} (simulated)" if self.simulated else name

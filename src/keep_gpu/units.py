@@ -4,9 +4,11 @@ import math
 import re
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Literal
+from typing import Literal, NewType
 
 from keep_gpu.errors import SettingsError
+
+Timestamp = NewType("Timestamp", str)  # ISO 8601 in UTC, to the second
 
 MIB = 2**20
 GIB = 2**30
@@ -178,6 +180,13 @@ def format_duration(seconds: float) -> str:
     return " ".join(parts[:2]).strip()
 
 
-def format_time(timestamp: float) -> str:
-    """ISO 8601 in UTC."""
-    return datetime.fromtimestamp(timestamp, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+def format_time(seconds: float) -> Timestamp:
+    """A time given in seconds since the epoch."""
+    return Timestamp(datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"))
+
+
+def parse_time(text: str) -> float:
+    """The reverse of `format_time`. Raises `ValueError`."""
+    if not re.fullmatch(r"\d{4}(-\d\d){2}T(\d\d:){2}\d\dZ", text):
+        raise ValueError(f"{text!r} is not a time in UTC")
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()

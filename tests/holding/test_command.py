@@ -24,13 +24,13 @@ def test_holds_works_rests_for_a_job_and_releases(box, vendor):
     steadily(lambda: all(24 <= box.gpu(index)["utilization"] <= 36 for index in (0, 1)))
 
     job = box.job(0, duty=1)
-    hold.says("GPU 0: resting, 20 GiB held")
+    hold.has_gpu("resting", 0)
     launches = [box.use_of(hold.pid, index)["launches"] for index in (0, 1)]
     until(lambda: box.use_of(hold.pid, 1)["launches"] > launches[1] + 20)
     assert box.use_of(hold.pid, 0)["launches"] == launches[0]
 
     job.kill()
-    hold.says("GPU 0: working", times=2)
+    hold.has_gpu("working", 0)
     assert hold.send(signal.SIGINT).code == 0
     assert box.used() == [0, 0, 0]
     assert hold.out == ""
@@ -83,7 +83,7 @@ def test_a_signal_sent_to_a_stopped_hold_is_not_lost(box):
 
 
 def test_under_nohup_a_hang_up_is_ignored(box):
-    hold = box.spawn("nohup", *KEEP_GPU, "--name", "stays").says(" holds ")
+    hold = box.spawn("nohup", *KEEP_GPU, "--name", "stays").reaches("holding")
     hold.send(signal.SIGHUP)
     box.run("stop", "stays")
     assert hold.code == 0
@@ -110,9 +110,10 @@ def test_spent_retries_exit_75_and_leave_nothing_on_any_gpu(box):
 def test_a_retry_succeeds_once_there_is_room_even_for_the_context(box):
     job = box.job(0, gib=79)
     hold = box.start("--gpus", "0", "--vram", "20GiB", "--max-retries", "999", "--interval", "0.05")
-    hold.says("20 GiB and a context wanted")
+    hold.until(lambda status: status["gpus"][0]["attempts"])
+    assert "20 GiB and a context wanted" in hold.reason()
     job.kill()
-    hold.says("working, 20 GiB held")
+    hold.has_gpu("working")
 
 
 @pytest.mark.parametrize("size", ["200GiB", "100%", "79.4GiB"])
@@ -125,7 +126,7 @@ def test_all_leaves_its_stated_margin(box):
     box.job(0, gib=10)
     hold = box.hold("--gpus", "0", "--vram", "all")
     assert 0 <= 512 * MIB - box.gpu(0)["free_bytes"] <= 2 * MIB
-    assert "less 512 MiB" in hold.err
+    hold.says("less 512 MiB")
 
 
 @pytest.mark.box(gpus=4)
@@ -153,7 +154,8 @@ def test_the_gpu_held_is_the_gpu_watched_under_any_mask_and_order(
     box.job(expected, duty=1)
     until(lambda: box.gpu(expected)["utilization"] > 60)
     box.machine.fault("reversed-order", on=reverse)
-    hold = box.hold("--gpu-ids", gpus, "--util-threshold", "20", env=env).says("resting")
+    hold = box.hold("--gpu-ids", gpus, "--util-threshold", "20", env=env)
+    hold.until(lambda status: status["gpus"][0]["state"] == "resting")
     assert [index for index in range(4) if box.use_of(hold.pid, index)] == [expected]
 
 
@@ -165,6 +167,7 @@ def test_the_gpu_held_is_the_gpu_watched_under_any_mask_and_order(
         (["--vram", "20"], "--vram: '20' is ambiguous"),
         (["--config", "missing.toml"], "cannot read missing.toml"),
         (["--vram", "1GiB", "start"], "keep-gpu start --vram"),
+        (["--gpus", "0-1000,2000-3000"], "more than 1024 GPUs"),
     ],
 )
 def test_a_bad_option_is_one_line_and_exit_2(box, arguments, words):
@@ -213,6 +216,12 @@ def test_pretend_gpus_are_labelled_everywhere(box):
     assert all("simulated" in line for line in hold.err.splitlines())
 
 
+@pytest.mark.box(gpus=0)
+def test_an_options_value_may_look_like_an_option(box):
+    hold = box.hold("--note", "--debug", "--simulate", "1")
+    assert (hold.status["note"], hold.status["simulated"]) == ("--debug", True)
+
+
 def test_a_terminal_gets_a_live_table_and_its_cursor_back(box):
     terminal = Terminal(box, *KEEP_GPU, "--vram", "20GiB", "--for", "2h", env={"NO_COLOR": "1"})
     terminal.shows("GPU  STATE    HELD    OURS  OTHERS  LEFT").shows("working  20 GiB  30%")
@@ -223,7 +232,8 @@ def test_a_terminal_gets_a_live_table_and_its_cursor_back(box):
 
 
 def test_closing_the_terminal_releases_and_exits_0(box):
-    terminal = Terminal(box, *KEEP_GPU).shows(" holds ")
+    terminal = Terminal(box, *KEEP_GPU).shows("GPU  STATE")
+    terminal.process.reaches("holding")
     terminal.hang_up()
     assert (terminal.process.code, box.used()) == (0, [0, 0])
 
@@ -249,7 +259,7 @@ def test_list_gpus_shows_who_is_there_and_opens_no_context(box):
     ]
     assert not taken["free"]
     listing = box.start("list-gpus")
-    while listing.alive:  # a context would show for at least 0.2 s
+    while listing.alive:  # a context would show for a tenth of a second
         assert box.used() == [0, 10 * GIB + CONTEXT]
     assert f"pid {job.pid}" in listing.out
 

@@ -9,7 +9,7 @@ import pytest
 from keep_gpu import AllocationError, GlobalGPUController, NeverFitsError, State
 from keep_gpu.devices.base import SEED_VALUES
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.machine.snapshot import list_gpus
+from keep_gpu.machine import snapshot
 from keep_gpu.settings import HoldSettings
 from tests.inside import inside
 from tests.support import GIB, MIB, steadily, until
@@ -37,7 +37,7 @@ everywhere = pytest.mark.parametrize(
 
 
 def card(options):
-    return list_gpus(find_backend(options.get("simulate")))[0]
+    return snapshot.take(find_backend(options.get("simulate"))).gpus[0]
 
 
 def controller(options, vram="1GiB", **more):

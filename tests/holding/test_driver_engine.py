@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -42,13 +43,14 @@ def test_nvidia_needs_neither_torch_nor_amds_library(box, arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert "keep_gpu.config" in imported
     assert not imported & {"torch", "pyrsmi", "ray", "httpx"}
-    assert "--for" not in arguments or not imported & {"typer", "rich"}
+    assert "--for" not in arguments or "rich" not in imported
 
 
 @pytest.mark.box(amd=True)
 def test_amd_loads_no_nvidia_library_of_ours_and_refuses_the_driver_engine(box):
     done = box.run("--engine", "driver", env={"PYTHONPROFILEIMPORTTIME": "1"}, expect=2)
     assert "the driver engine is for NVIDIA" in done.err
+    assert "keep_gpu.devices.amd.backend" in done.err
     assert "keep_gpu.devices.nvidia.nvml" not in done.err
 
 
@@ -89,7 +91,8 @@ engine.PTX_PATH = pathlib.Path("/proc/version")
 keep_gpu.__main__.main()"""
     strict = box.spawn(sys.executable, "-c", program, "--engine", "driver")
     assert (strict.code, box.used()) == (1, [0, 0])
-    hold = box.spawn(sys.executable, "-c", program, "--name", "fallen").says(" holds ")
-    assert hold.err.count("driver engine cannot start: a PTX JIT compilation failed") == 1
+    hold = box.spawn(sys.executable, "-c", program, "--name", "fallen").reaches("holding")
     assert [gpu["engine"] for gpu in box.holds()["fallen"]["gpus"]] == ["torch", "torch"]
     assert all(holds_about(used, GIB) for used in box.used())
+    assert hold.send(signal.SIGTERM).code == 0
+    assert hold.err.count("driver engine cannot start: a PTX JIT compilation failed") == 1

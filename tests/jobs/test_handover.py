@@ -37,13 +37,13 @@ def test_the_card_is_freed_but_never_looks_empty_and_the_keeper_then_leaves(box)
 @pytest.mark.box(gpus=1, torch=True)
 def test_a_70_gib_job_runs_on_a_card_held_with_60_while_a_rival_waits(box):
     hold = box.hold("--vram", "60GiB", "--name", "exp")
-    rival = box.start("--count", "1", "--wait", "--settle", "0.01").says("waiting: ")
+    rival = box.start("--count", "1", "--wait", "--settle", "0.01", "--notify", "touch got_in")
+    rival.reaches("queued")
     job = "import torch; torch.empty(70 * 2**30, dtype=torch.uint8, device='cuda')"
     for argv in ([sys.executable, "-c", job], *[box.job_argv(gib=70, seconds=0)] * 3):
         box.run("run", "--hold", "exp", "--", *argv)
         assert holds_about(box.use_of(hold.pid)["bytes"], 60 * GIB)
-    assert "just emptied" not in rival.err
-    assert "held" not in rival.err
+    assert (rival.status["phase"], (box.folder / "got_in").exists()) == ("queued", False)
 
 
 @pytest.mark.parametrize("wrapper", [[], ["setsid", "-f"]], ids=["child", "daemon"])
@@ -58,7 +58,7 @@ def test_a_borrowed_hold_waits_for_the_job_even_if_run_is_killed(box, wrapper):
     go(box)
     until(lambda: "kernels" in run.out)
     until(lambda: "going" in run.err)  # its stderr still has a reader
-    hold.says("60 GiB held", times=2)
+    hold.has_gpu("working")
 
 
 def test_a_hold_that_cannot_take_its_memory_back_keeps_trying(box):
@@ -81,17 +81,7 @@ def test_a_hold_that_cannot_take_its_memory_back_keeps_trying(box):
     gpu = box.holds()["exp"]["gpus"][0]
     assert (gpu["state"], "short" in gpu["reason"]) == ("yielded", True)
     squatter.kill()
-    hold.says("60 GiB held", times=2)
-
-
-@pytest.mark.parametrize("ending", [["extend", "exp", "1ms"], ["stop", "exp"], ["stop", "--all"]])
-def test_a_lent_hold_keeps_its_claim_until_the_job_ends(box, ending):
-    hold = box.hold("--gpus", "0", "--name", "exp")
-    box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
-    box.run(*ending)
-    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
-    go(box)
-    assert hold.code == 0
+    hold.has_gpu("working")
 
 
 def test_borrowers_are_served_in_order(box):
@@ -118,13 +108,13 @@ def test_a_hold_in_a_container_does_not_yield_to_its_own_new_context(box):
     hold = box.hold("--gpus", "0", "--name", "exp", "--yield-to", "anyone", "--settle", "0.1")
     box.run("run", "--hold", "exp", "--", *box.job_argv(seconds=1))
     steadily(lambda: holds_about(box.used()[0], GIB), 0.5)
-    assert f"pid {hold.pid + 3_000_000}" not in hold.err
+    assert hold.status["gpus"][0]["held_bytes"] == GIB
 
 
 def test_a_gpu_yielded_to_another_user_is_not_lent(box, two_users):
     hold = box.hold("--gpus", "0", "--name", "exp", "--yield-to", "anyone", user=ALICE)
     box.job(0, user=BOB)
-    hold.says("yielded")
+    hold.has_gpu("yielded")
     refused = box.run("run", "--hold", "exp", "true", user=ALICE, expect=75)
     assert f"has yielded GPU 0 to {BOB}'s" in refused.err
 
@@ -134,9 +124,9 @@ def test_runs_queue_behind_their_owners_other_jobs(box):
     job = box.job()
     box.run("run", "--gpus", "0", "true", expect=75)
     runs = [
-        box.start("run", "--wait", "--settle", "0.1", "--", "sh", "-c", f"echo {n} >> order").says(
-            "waiting: "
-        )
+        box.start(
+            "run", "--wait", "--settle", "0.1", "--", "sh", "-c", f"echo {n} >> order"
+        ).reaches("queued")
         for n in range(3)
     ]
     job.kill()

@@ -126,7 +126,7 @@ def test_an_ending_before_the_job_starts_is_reported_too(box):
     box.hold()
     box.run("run", "--wait-timeout", "0.1", "--report", "r.json", "true", expect=75)
     assert outcome(box) == ("failed", 75)
-    waiting = box.start("run", "--wait", "--report", "r.json", "true").says("waiting: ")
+    waiting = box.start("run", "--wait", "--report", "r.json", "true").reaches("queued")
     assert (waiting.send(signal.SIGINT).code, outcome(box)) == (130, ("cancelled", 130))
 
 
@@ -161,7 +161,7 @@ def test_a_reader_that_has_stopped_reading_keeps_neither_the_gpu_nor_the_report(
     hold = box.hold("--gpus", "0", "--name", "exp")
     options = ["--hold", "exp", "--timeout", "0.5", "--report", "r.json"]
     run = box.start("run", *options, "sh", "-c", "exec yes >&2", stderr=subprocess.PIPE)
-    hold.says("1 GiB held", times=2)
+    hold.has_gpu("working")
     until((box.folder / "r.json").exists)
     assert outcome(box) == ("timeout", 124)
     until(lambda: not run.send(signal.SIGTERM).alive)

@@ -1,9 +1,15 @@
+import os
+import time
+from dataclasses import replace
+
 import pytest
 
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
 from keep_gpu.machine.admission.choice import Demand, choose, sight, wants
-from keep_gpu.machine.admission.occupancy import Card, Occupant, Rules, assess
-from keep_gpu.units import Size
+from keep_gpu.machine.admission.occupancy import Card, Occupant, Rules, assess, survey
+from keep_gpu.machine.admission.queue import Waiter
+from keep_gpu.status import HoldStatus
+from keep_gpu.units import Size, format_time
 from tests.support import GIB
 
 ME = {"uid": 1, "pid": 10}
@@ -22,13 +28,17 @@ def look(request, cards, now=0, before=None):
 
 
 def chosen(request, sightings, ahead=(), now=0):
-    return [gpu.index for gpu in choose(request, sightings, ahead, now).gpus]
+    return [gpu.index for gpu in choose(request, sightings, waiters(ahead), now).gpus]
+
+
+def waiters(wants):
+    return [Waiter("bob", 7, frozenset(each)) for each in wants]
 
 
 def test_a_waiter_says_why():
     request = Demand(Rules(**ME, own_jobs=False, size=Size("bytes", 19.5 * GIB)), need=2)
     cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [Occupant(5, 1)])]
-    assert choose(request, look(request, cards), [{"GPU-0"}, {"GPU-9"}], 0).reason == (
+    assert choose(request, look(request, cards), waiters([{"GPU-0"}, {"GPU-9"}]), 0).reason == (
         "need 2, 1 free; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; GPU 2: 6 GiB short; "
         "1 request ahead"
     )
@@ -51,7 +61,7 @@ def test_use_that_no_process_explains(reading, in_use):
 
 def test_without_a_process_list_utilization_counts():
     unlisted = Card(card().gpu, Reading(utilization=90, free_bytes=80 * GIB))
-    assert "90% busy" in assess(unlisted, Rules(**ME)).obstacle
+    assert "90% busy" in assess(unlisted, Rules(**ME)).obstacle.text
 
 
 def test_the_emptiest_are_taken_first():
@@ -78,3 +88,30 @@ def test_a_large_request_keeps_a_free_gpu_for_ten_minutes_at_most():
     # A later waiter also keeps the time itself, whatever the earlier one says.
     assert chosen(small, look(small, cards), [{"GPU-1"}], now=600) == []
     assert chosen(small, look(small, cards), [{"GPU-1"}], now=601) == [1]
+
+
+def test_news_is_another_occupant_or_place_and_not_another_amount():
+    demand = Demand(Rules(**ME), need=1)
+
+    def gist(job, ahead=()):
+        return choose(demand, look(demand, [card(0, 61, [job])]), waiters(ahead), 0).gist
+
+    assert gist(ALICES_JOB) == gist(ALICES_JOB._replace(used_bytes=GIB, age_seconds=5))
+    assert gist(ALICES_JOB) != gist(ALICES_JOB._replace(pid=5))
+    assert gist(ALICES_JOB) != gist(ALICES_JOB, [{"GPU-0"}])
+
+
+def test_a_card_that_is_kept_for_a_waiter_says_whose_turn_it_is():
+    demand = Demand(Rules(**ME), need=1)
+    assert "bob's pid 7" in choose(demand, look(demand, [card()]), waiters([{"GPU-0"}]), 0).reason
+
+
+def test_a_hold_counts_once_and_its_age_is_its_time_on_the_card():
+    reading = Reading(free_bytes=GIB, processes=(GPUProcess(os.getpid(), 70 * GIB),))
+    hold = HoldStatus(
+        name="exp", pid=os.getpid(), uid=2, held_since=format_time(time.time() - 7200)
+    )
+    seen = survey(card().gpu, reading, [hold, replace(hold, pid=5)])
+    assert assess(seen, Rules(**ME)).obstacle.text == (
+        f"hold exp (pid {os.getpid()}) has used 70 GiB for 2 h"
+    )

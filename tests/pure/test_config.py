@@ -1,9 +1,7 @@
 import pytest
-import typer
 
 from keep_gpu import SettingsError, config
-from keep_gpu.cli.flags import read_plain
-from keep_gpu.cli.options import hold_options
+from keep_gpu.settings import OPTIONS, HoldOptions
 from tests.support import GIB
 
 PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = true\nnote = "é"\n'
@@ -11,7 +9,7 @@ PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = t
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    for option in config.OPTIONS:
+    for option in config.FLAGS.values():
         for variable in option.variables:
             monkeypatch.delenv(variable, raising=False)
 
@@ -87,26 +85,11 @@ def test_a_timeout_means_waiting_whatever_the_file_says(read):
     assert not read('wait-timeout = "1h"', wait=False).wait
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "",
-        "--vram 20GiB --gpu-ids=0,1 --wait --no-wait --share --config a.toml",
-        "--note --wait --note= --busy-threshold -1 --job-id=a=b --config=",
-    ],
-)
-def test_a_plain_command_line_reads_as_typer_reads_it(line):
-    app, seen = typer.Typer(), []
-
-    @app.command()
-    @hold_options()
-    def command(flags):
-        seen.append(vars(flags))
-
-    app(line.split(), standalone_mode=False)
-    assert seen == [vars(read_plain(line.split())[0])]
+def test_a_megabyte_of_gpus_is_refused_at_once(read):
+    listed = ",".join(f"GPU-{number:x}" for number in range(100_000))
+    with pytest.raises(SettingsError, match="more than 1024 GPUs"):
+        read(f'gpus = "{listed}"')
 
 
-@pytest.mark.parametrize("line", ["--help", "--vram", "--vra 1GiB", "--wait=1", "status", "-- x"])
-def test_any_other_command_line_is_left_to_typer(line):
-    assert read_plain(line.split()) is None
+def test_type_checkers_know_every_option():
+    assert {*HoldOptions.__annotations__, "gpu_ids", "count"} == OPTIONS.keys()

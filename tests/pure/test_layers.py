@@ -1,33 +1,59 @@
-import re
+import ast
+import graphlib
 import subprocess
 import sys
 
 from tests.support import ROOT
 
-PACKAGE = ROOT / "src/keep_gpu"
+SOURCE = ROOT / "src"
 # From the bottom up. A module imports from its own layer and those before it.
 LAYERS = [
-    "errors units system settings config status",
+    "errors units",
+    "system",
+    "parsers settings config status",
     "devices",
     "control",
     "machine",
-    "hold api",
-    "controller",
-    "coordinator single_gpu_controller global_gpu_controller",
-    "jobs remote ray service doctor",
-    "cli __main__ __init__",
+    "hold",
+    "service remote ray",
+    "jobs",
+    "api doctor single_gpu_controller global_gpu_controller",
+    "cli __main__",
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 
 
+def imports():
+    """What each module imports of ours, also inside functions and for type checkers only."""
+    paths = {
+        ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCE.rglob("*.py")
+    }
+    del paths["keep_gpu"]  # it loads its names at first use
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[module] |= {each.name for each in node.names} & paths.keys()
+            elif isinstance(node, ast.ImportFrom):
+                for name in (f"{node.module}.{each.name}" for each in node.names):
+                    graph[module] |= {name if name in paths else node.module} & paths.keys()
+    return graph
+
+
 def test_imports_point_down_only():
     upward = [
-        (str(path.relative_to(PACKAGE)), name)
-        for path in PACKAGE.rglob("*.py")
-        for name in re.findall(r"from keep_gpu(?:\.| import )([a-z]\w*)", path.read_text())
-        if RANK[name] > RANK[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        (module, imported)
+        for module, all_imported in imports().items()
+        for imported in all_imported
+        if RANK[imported.split(".")[1]] > RANK[module.split(".")[1]]
     ]
     assert upward == []
+
+
+def test_imports_go_in_no_circle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())  # or it names the circle
+    assert order.index("keep_gpu.hold.hold") < order.index("keep_gpu.hold.requests")
 
 
 def test_importing_the_package_disturbs_nothing():

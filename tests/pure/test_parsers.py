@@ -3,7 +3,8 @@ import contextlib
 import pytest
 
 from keep_gpu import SettingsError
-from keep_gpu.settings import HoldSettings, parse_gpus
+from keep_gpu.parsers import parse_gpus
+from keep_gpu.settings import HoldSettings
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration, parse_bytes, parse_duration, parse_size
 from tests.support import GIB, MIB

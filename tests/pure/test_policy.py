@@ -1,7 +1,7 @@
 import pytest
 
 from keep_gpu import State
-from keep_gpu.control.policy import Facts, Loan, Memory, Plan, Step, decide
+from keep_gpu.control.policy import Facts, LoanTerms, Memory, Plan, Step, decide
 from keep_gpu.devices.base import GPUProcess, Reading
 from keep_gpu.settings import HoldSettings
 
@@ -107,7 +107,7 @@ def test_taking_back_is_never_given_up():
 
 
 def test_a_loan_frees_first_and_runs_batches_only_if_asked():
-    assert plan(loan=Loan("job", close=True)).step is Step.FREE
-    assert plan(memory=GIVEN_UP, loan=Loan("job", close=True)).step is Step.CLOSE
-    assert plan(memory=GIVEN_UP, loan=Loan("job")).duty == 0
-    assert plan(memory=GIVEN_UP, loan=Loan("job", target=40)).duty == 40
+    assert plan(loan=LoanTerms("job", close=True)).step is Step.FREE
+    assert plan(memory=GIVEN_UP, loan=LoanTerms("job", close=True)).step is Step.CLOSE
+    assert plan(memory=GIVEN_UP, loan=LoanTerms("job")).duty == 0
+    assert plan(memory=GIVEN_UP, loan=LoanTerms("job", target=40)).duty == 40

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from keep_gpu.machine.ipc.records import timestamp
+from keep_gpu.units import parse_time
 from tests.support import GIB, holds_about, until
 
 pytestmark = pytest.mark.xdist_group("ray-trouble")
@@ -75,7 +75,7 @@ def test_it_expires_on_time_although_lent_restarted_and_short_of_a_node(cluster)
         return "exp" in cluster.console("actor_names()")
 
     until(lambda: not still_there())
-    assert 0 <= time.time() - timestamp(expires_at) < 8
+    assert 0 <= time.time() - parse_time(expires_at) < 8
     cluster.console("loan.close()")
     cluster.becomes_empty()
 
@@ -92,13 +92,13 @@ def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
 def test_every_holder_knows_the_expiry_and_none_moves_it(cluster):
     """That is what frees the memory on time if the keeper is gone."""
     cluster.ray("hold", "--name=exp", "--for=1h")
-    expires_at = timestamp(cluster.console("status('exp')")["expires_at"])
+    expires_at = parse_time(cluster.console("status('exp')")["expires_at"])
     for step in ("None", "borrow('exp'); loan.close()"):
         cluster.console(step)
         until(lambda: any(each["expires_at"] for each in cluster.holds().values()))
         cluster.console("status('exp'), status('exp')")  # each tells the holder the time left
         (local,) = cluster.holds().values()
-        assert abs(timestamp(local["expires_at"]) - expires_at) < 30
+        assert abs(parse_time(local["expires_at"]) - expires_at) < 30
 
 
 def test_a_node_without_keep_gpu_is_named(cluster):

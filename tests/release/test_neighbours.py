@@ -116,7 +116,8 @@ def test_a_hold_is_lent_and_stopped_while_lent(box, versions):
     echo = 'echo "$_KEEP_GPU_GRANTED_BY ${_KEEP_GPU_JOB:+marked}"; exec "$@"'
     # A `run` inside the job gets past the hold's claim only by reading what it was granted.
     nested = ["env", f"PYTHONPATH={own['PYTHONPATH']}", *KEEP_GPU, "run", "--gpus", "0", "true"]
-    assert box.run(*borrow, "sh", "-c", echo, "-", *nested, env=other).out == f"{held.pid} marked\n"
+    granted_by, marked = box.run(*borrow, "sh", "-c", echo, "-", *nested, env=other).out.split()
+    assert (str(held.pid) in granted_by.split(","), marked) == (True, "marked")
     until(lambda: holds_about(box.used()[0], 60 * GIB))
 
     run = box.start(*borrow, *box.job_argv(gib=70), env=other)

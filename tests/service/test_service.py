@@ -1,12 +1,10 @@
 import os
 import pwd
+import signal
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
-from keep_gpu import State
-from keep_gpu.service.supervisor import all_stuck
 from tests.service.manager import NOBODY, Manager, need_analyze
 from tests.support import GIB, holds_about, until
 
@@ -122,17 +120,17 @@ def test_install_never_takes_a_whole_machine_by_accident(box):
     assert not (box.folder / "config").exists()
 
 
-def test_the_watchdog_starves_only_when_every_controller_is_stuck():
-    def station(due, state=State.WORKING):
-        return SimpleNamespace(due=due, status=SimpleNamespace(state=state))
-
-    assert not all_stuck([], overdue_before=50)
-    assert not all_stuck([station(10), station(90)], overdue_before=50)
-    assert all_stuck([station(10), station(90, State.FAILED)], overdue_before=50)
+def test_a_services_stop_does_not_wait_for_a_job_which_keeps_its_claim(box):
+    service = box.start("service", "run", "--gpus", "0", "--name", "exp").reaches("holding")
+    run = box.start("run", "--hold", "exp", "sh", "-c", "echo started; exec sleep 170")
+    run.says("started")
+    assert service.send(signal.SIGTERM).code == 0
+    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+    assert run.send(signal.SIGTERM).code == 143
 
 
 def test_a_service_lets_its_last_notification_finish(box):
     command = "grep -q lost && sleep 0.5 && touch told"
-    service = box.start("service", "run", "--gpus", "0", "--notify", command).says(" holds ")
+    service = box.start("service", "run", "--gpus", "0", "--notify", command).reaches("holding")
     box.machine.fault("lost", 0)
     assert (service.code, (box.folder / "told").exists()) == (1, True)

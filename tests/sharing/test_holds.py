@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController, NotObtainedError, State
-from keep_gpu.machine.ipc.records import timestamp
+from keep_gpu.units import parse_time
 from tests.inside import inside
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, until
 from tests.terminal import Terminal
@@ -32,14 +32,22 @@ def test_start_status_extend_and_stop(box):
     hold = box.holds()["exp"]
     assert (hold["note"], hold["uid"]) == (note, os.getuid())
     assert hold["pid"] == box.gpu(1)["processes"][0]["pid"]
-    assert 3600 <= timestamp(hold["expires_at"]) - timestamp(hold["started_at"]) < 3660
-    assert hold["gpus"][0] | {"reason": ""} == {
+    assert 3600 <= parse_time(hold["expires_at"]) - parse_time(hold["started_at"]) < 3660
+    assert (hold["phase"], hold["queue_position"]) == ("holding", None)
+    assert hold["started_at"] <= hold["held_since"] < hold["expires_at"]
+    until(lambda: 25 <= box.holds()["exp"]["gpus"][0]["own_utilization"] <= 35)
+    assert hold["gpus"][0] | {"reason": "", "own_utilization": 30, "other_utilization": 0} == {
         "index": 1,
         "uuid": box.gpu(1)["uuid"],
         "state": "working",
         "reason": "",
         "held_bytes": GIB,
         "engine": "driver",
+        "attempts": 0,
+        "shortfall_bytes": None,
+        "own_utilization": 30,
+        "other_utilization": 0,
+        "simulated": False,
     }
     assert r"back at 3 [red]\x1b[2J" in box.run("status", "exp").out
     for mask, index in [("1", 0), ("0", None)]:
@@ -48,7 +56,7 @@ def test_start_status_extend_and_stop(box):
     assert [(each["user"], each["hold"]) for each in listed["processes"]] == [(hold["user"], "exp")]
 
     box.run("extend", "exp", "2h")
-    moved = timestamp(box.holds()["exp"]["expires_at"]) - timestamp(hold["expires_at"])
+    moved = parse_time(box.holds()["exp"]["expires_at"]) - parse_time(hold["expires_at"])
     assert abs(moved - 7200) <= 1
     assert "already have a hold named" in box.run("start", "--name", "exp", expect=2).err
     assert "did you mean 'exp'" in box.run("stop", "ex", expect=2).err
@@ -74,12 +82,29 @@ def test_a_started_hold_outlives_its_terminal_and_holds_no_pipe(box):
     assert [hold["state"] for hold in box.holds().values()] == ["holding"]
 
 
-def test_interrupting_start_leaves_nothing(box):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupting_start_leaves_nothing_and_is_no_success(box, number):
     job = box.job(1, gib=70)
     starting = box.start("start", "--vram", "20GiB", "--interval", "3600")
     until(lambda: box.used()[0] > 20 * GIB)
-    assert starting.send(signal.SIGINT).code == 0
+    assert starting.send(number).code == 128 + number
     assert (box.used(), box.holds()) == ([0, box.use_of(job.pid, 1)["bytes"]], {})
+
+
+def test_a_start_that_is_stopped_before_it_holds_is_no_success(box):
+    box.job(0, gib=70)
+    starting = box.start("start", "--name", "exp", "--vram", "20GiB", "--interval", "3600")
+    until(lambda: "exp" in box.holds())
+    box.run("stop", "exp")
+    assert (starting.code, starting.out) == (75, "")
+
+
+def test_a_started_hold_has_our_folder_but_imports_nothing_from_it(box):
+    (box.folder / "work").mkdir()
+    (box.folder / "work/pickle.py").write_text("raise SystemExit(9)")
+    main = "import os, keep_gpu.__main__ as m, sys; del sys.path[0]; os.chdir('work'); m.main()"
+    assert box.spawn(sys.executable, "-c", main, "start", "--notify", "touch here").code == 0
+    until((box.folder / "work/here").exists)
 
 
 def test_namespaces_do_not_meet(box):
@@ -137,7 +162,7 @@ def test_where_owners_are_unknown_a_named_gpu_is_warned_of_and_others_skipped(bo
     box.job(0, gib=10)
     assert "warning: GPU 0: " in box.run("--gpus", "0", "--for", "0.1s").err
     hold = box.hold()
-    assert "skipping GPU 0" in hold.err
+    hold.says("skipping GPU 0")
     assert [bool(box.use_of(hold.pid, gpu)) for gpu in (0, 1)] == [False, True]
 
 

@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 import signal
+import time
 
 import pytest
 
+from keep_gpu.units import parse_time
 from tests.support import ALICE, BOB, until
 
 WAIT = ("--wait", "--settle", "0.2", "--target", "0")
 
 
 def waiter(box, *arguments, **options):
-    return box.start(*WAIT, *arguments, **options).says("waiting: ")
+    return box.start(*WAIT, *arguments, **options).reaches("queued")
 
 
 @pytest.mark.box(gpus=4)
@@ -21,7 +24,7 @@ def test_count_takes_only_free_gpus(box):
     box.hold("--gpus", "2")
     assert "need 3, 2 free" in box.run("--count", "3", expect=75).err
     assert "can never be had" in box.run("--count", "3", "--gpus", "0,1", "--wait", expect=75).err
-    assert "holds GPU 1, GPU 3" in box.hold("--count", "2").err
+    assert [gpu["index"] for gpu in box.hold("--count", "2").status["gpus"]] == [1, 3]
 
 
 def test_a_waiter_says_why_opens_no_context_and_takes_all_or_nothing(box):
@@ -40,9 +43,10 @@ def test_a_waiter_says_why_opens_no_context_and_takes_all_or_nothing(box):
 def test_a_named_gpu_waits_for_memory_but_not_for_its_owners_job(box):
     job = box.job(0, gib=70)
     box.run(*WAIT, "--gpus", "0", "--for", "0.1s")
-    short = waiter(box, "--gpus", "0", "--vram", "20GiB").says("GPU 0: 11.43 GiB short")
+    short = waiter(box, "--gpus", "0", "--vram", "20GiB")
+    assert short.reason() == "11.43 GiB short"
     job.kill()
-    short.says(" holds ")
+    short.reaches("holding")
 
 
 def test_a_wait_times_out_or_is_stopped(box):
@@ -56,11 +60,11 @@ def test_a_wait_times_out_or_is_stopped(box):
 @pytest.mark.box(gpus=1)
 def test_an_emptied_card_must_settle(box):
     job = box.job()
-    waiting = box.start("--count", "1", "--wait", "--settle", "1h").says("waiting: ")
+    waiting = box.start("--count", "1", "--wait", "--settle", "1h").reaches("queued")
     job.kill()
-    waiting.says("just emptied")
-    assert box.job().alive
-    waiting.says("has used", times=2)
+    until(lambda: str(job.pid) not in waiting.reason())
+    second = box.job()
+    until(lambda: str(second.pid) in waiting.reason())
     assert box.use_of(waiting.pid) is None
 
 
@@ -68,12 +72,13 @@ def test_an_emptied_card_must_settle(box):
 def test_waiters_are_served_in_order_and_the_dead_and_hung_block_nobody(box):
     holder = box.hold()
     first, dead, hung, second, third = (waiter(box, "--count", "1") for _ in range(5))
-    third.says("4 requests ahead")
+    positions = {hold["pid"]: hold["queue_position"] for hold in box.holds().values()}
+    assert [positions[each.pid] for each in (holder, first, hung, third)] == [None, 1, 3, 5]
     dead.kill()
     hung.send(signal.SIGSTOP)
     for winner in (first, second, third):
         holder.send(signal.SIGTERM)
-        holder = winner.says(" holds ")
+        holder = winner.reaches("holding")
         assert [each["pid"] for each in box.gpu(0)["processes"]] == [winner.pid]
 
 
@@ -93,7 +98,7 @@ def test_twenty_waiters_race_for_four_gpus_under_kill_9(box, two_users):
         for _ in range(20)
     ]
     for each in waiters:
-        each.says("waiting: ")
+        each.reaches("queued")
     gate.kill()
     killed = set()
 
@@ -111,13 +116,13 @@ def test_twenty_waiters_race_for_four_gpus_under_kill_9(box, two_users):
 
     until(all_done, timeout=150)
     assert killed
-    assert all(each.code == 0 and " holds " in each.err for each in set(waiters) - killed)
+    assert all(each.code == 0 for each in set(waiters) - killed)  # by expiry, so each has held
 
 
 def test_simultaneous_requests_each_get_a_gpu_of_their_own(make_box):
     box = make_box(6)
     for hold in [box.start("--count", "1") for _ in range(6)]:
-        hold.says(" holds ")
+        hold.reaches("holding")
     assert [len(gpu["processes"]) for gpu in box.machine.report()["gpus"]] == [1] * 6
 
 
@@ -125,9 +130,10 @@ def test_notify_hears_of_each_event_and_cannot_harm_the_hold(box):
     command = "cat >> events; exit 3"
     hold = box.run("--gpus", "1", "--name", "n", "--for", "2s", "--notify", command)
     events = box.folder / "events"
-    until(lambda: events.read_text().count("\n") == 2)
+    until(lambda: events.read_text().count("\n") == 3)
     heard = [json.loads(line) for line in events.read_text().splitlines()]
     assert sorted((each["event"], each["name"], each["gpus"][0]["index"]) for each in heard) == [
+        ("ended", "n", 1),
         ("expiring", "n", 1),
         ("obtained", "n", 1),
     ]
@@ -135,3 +141,56 @@ def test_notify_hears_of_each_event_and_cannot_harm_the_hold(box):
     box.run("--for", "0.1s", "--notify", "until [ -e go ]; do sleep 0.02; done; touch done")
     (box.folder / "go").touch()  # the hold has come and gone, and the command still runs
     until((box.folder / "done").exists)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("expiry", ("ended", "expired")),
+        ("stop", ("ended", "stopped")),
+        ("signal", ("ended", "signal")),
+        ("timeout", ("gave_up", "not_obtained")),
+        ("loss", ("ended", "failed")),
+    ],
+)
+def test_notify_hears_how_a_hold_or_a_wait_ends(box, ending, expected):
+    options = ["--gpus", "0", "--name", "n", "--notify", "cat >> events"]
+    if ending == "timeout":
+        box.hold("--gpus", "0")
+        box.run(*options, "--wait-timeout", "0.3s", expect=75)
+    else:
+        hold = box.hold(*options)
+        {
+            "expiry": lambda: box.run("extend", "n", "1ms"),
+            "stop": lambda: box.run("stop", "n"),
+            "signal": lambda: hold.send(signal.SIGTERM),
+            "loss": lambda: box.machine.fault("lost", 0),
+        }[ending]()
+    events = box.folder / "events"
+    events.touch()
+    (last,) = until(
+        lambda: [each for each in map(json.loads, events.read_text().splitlines()) if each["cause"]]
+    )
+    assert (last["event"], last["cause"], last["name"]) == (*expected, "n")
+    assert last["reason"]
+
+
+@pytest.mark.box(gpus=1)
+def test_time_in_the_queue_is_not_told_as_use(box, two_users):
+    first = box.hold(user=BOB)
+    second = waiter(box, "--count", "1", "--name", "late", user=ALICE)
+    until(lambda: time.time() - parse_time(second.status["started_at"]) > 4)
+    first.kill()
+    held_since = parse_time(second.reaches("holding").status["held_since"])
+    refusal = box.run("--gpus", "0", user=BOB, expect=75).err
+    told = float(re.search(r"hold late .* for ([\d.]+) s", refusal)[1])
+    assert told <= time.time() - held_since + 0.5
+
+
+def test_a_waiter_logs_only_when_what_it_waits_for_changes(box):
+    box.job(0, duty=0.5)
+    waiting = waiter(box, "--count", "2")
+    first = waiting.reason()
+    until(lambda: waiting.reason() != first)  # the job's age
+    assert waiting.send(signal.SIGTERM).code == 0
+    assert len(waiting.err.splitlines()) == 1

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.support import ALICE, BOB, CONTEXT, GIB, holds_about, until
@@ -8,18 +10,18 @@ HOLD = ("--gpus", "0", "--vram", "60GiB", "--settle", "0.3")
 def test_the_owners_job_gets_the_memory_and_the_hold_gets_it_back(box):
     hold = box.hold(*HOLD, "--yield-to", "me", "--interval", "300")
     job = box.job(0)
-    hold.says("yielded: making room for").says(f"pid {job.pid}")
+    assert f"pid {job.pid}" in hold.has_gpu("yielded").reason()
     assert holds_about(box.use_of(hold.pid)["bytes"], 0)
     job.kill()
-    hold.says("working, 60 GiB held", times=2)
+    hold.has_gpu("working")
 
 
 def test_me_ignores_other_users_but_takes_nothing_back_from_under_them(box, two_users):
     hold = box.hold(*HOLD, "--yield-to", "me", user=ALICE)
     theirs = box.job(0, duty=1, user=BOB)
-    hold.says("resting, 60 GiB held")
+    hold.has_gpu("resting")
     mine = box.job(0, user=ALICE)
-    hold.says("yielded")
+    hold.has_gpu("yielded")
     mine.kill()
     until(lambda: f"{BOB}'s" in next(iter(box.holds().values()))["gpus"][0]["reason"])
     theirs.kill()
@@ -54,4 +56,5 @@ def test_without_the_option_the_owner_is_told_once(box):
     box.job(0)
     hold.says("60 GiB is still held").says("keep-gpu run --hold exp")
     box.job(0, duty=1)
-    assert hold.says("resting").err.count("is still held") == 1
+    assert hold.has_gpu("resting").send(signal.SIGTERM).code == 0
+    assert hold.err.count("is still held") == 1

@@ -1,81 +1,96 @@
-"""Run one command, and turn its errors into a message and an exit code."""
+"""The commands, put together for typer."""
 
 import contextlib
-import logging
 import os
 import sys
-import traceback
-import warnings
-from typing import NoReturn
+from importlib import import_module
+from typing import Annotated
 
+import typer
+
+from keep_gpu import __version__
 from keep_gpu.cli import output
-from keep_gpu.cli.flags import read_plain
+from keep_gpu.cli.options import Flags, WithDebug, hold_options
+from keep_gpu.errors import SettingsError
+from keep_gpu.system import signals
 
-_JOB_OPTIONS = ("hold", "timeout", "kill-after", "report")
-
-
-def _dispatch(arguments: list[str]) -> None:
-    """Each branch imports only what it runs."""
-    first, rest = arguments[:1], arguments[1:]
-    if "_KEEP_GPU_COMPLETE" not in os.environ and (plain := read_plain(arguments)):
-        from keep_gpu.cli.hold import hold
-
-        return hold(plain[0])
-    if first == ["start"] and (plain := read_plain(rest)):
-        from keep_gpu.cli.background import start
-
-        return start(plain[0])
-    if first == ["run"] and "--" in rest[:-1]:
-        from keep_gpu.cli.job import NOT_FOR_JOBS, run_job
-
-        split = rest.index("--")
-        if plain := read_plain(rest[:split], NOT_FOR_JOBS, _JOB_OPTIONS):
-            own = {key.replace("-", "_"): value for key, value in plain[1].items()}
-            return run_job(plain[0], rest[split + 1 :], **own)
-    from keep_gpu.cli.commands import build
-
-    build(arguments)(arguments, prog_name="keep-gpu")
-    return None
+# Each has a module, whose `command` is a function, or a Typer with commands of its own.
+COMMANDS = (
+    "start",
+    "run",
+    "status",
+    "stop",
+    "extend",
+    "list-gpus",
+    "doctor",
+    "service",
+    "ray",
+    "runpod",
+)
+# A signal is a way to end these, with an exit code of their own. The others are just interrupted.
+_ENDED_BY_SIGNALS = {"start", "run", "service"}
 
 
-def _asks_for_debug(arguments: list[str]) -> bool:
-    """`--debug` may stand anywhere, except that after a job's program it is the job's."""
-    if "--debug" not in arguments:
-        return False
-    before = arguments[: arguments.index("--debug")]
-    return before[:1] != ["run"] or read_plain(before[1:], own=_JOB_OPTIONS) is not None
-
-
-def run() -> NoReturn:
-    arguments = sys.argv[1:]
-    debug = _asks_for_debug(arguments)
-    if debug:
-        arguments.remove("--debug")
-    output.log_to_stderr(debug)
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's; we need none
+def run() -> None:
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    code = 0
-    try:
-        _dispatch(arguments)
-    except SystemExit as ending:
-        code = int(ending.code or 0)
-    except KeyboardInterrupt:
-        code = 130
-    except Exception as error:
-        if debug:
-            traceback.print_exc()
-        output.say(output.complaint(error))
-        code = output.exit_code(error)
-    _exit(code)
+    _build(sys.argv[1:])(sys.argv[1:], prog_name="keep-gpu")
 
 
-def _exit(code: int) -> NoReturn:
-    if "ray" in sys.modules:
-        sys.exit(code)  # it disconnects in its exit handlers
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, AttributeError):
-            stream.flush()
-    # Tearing torch down takes a second, for which its context would stay on the card.
-    os._exit(code)
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.show(f"keep-gpu {__version__}")
+        raise typer.Exit
+
+
+@hold_options()
+def _root(
+    context: typer.Context,
+    flags: Flags,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Hold GPUs politely, and hand them to your job.
+
+    Without a command, hold in the foreground until Ctrl-C: keep-gpu --vram 20GiB --gpus 0,1
+    """
+    command = context.invoked_subcommand
+    if command is None:
+        from keep_gpu.cli.hold import hold
+
+        hold(flags)
+    elif flags.typed or flags.file:
+        option = next(iter(flags.typed), "config")
+        raise SettingsError(f"options go after the command: keep-gpu {command} --{option} ...")
+    elif command not in _ENDED_BY_SIGNALS:
+        signals.interrupt()
+
+
+def _build(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        cls=WithDebug,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for name in _needed(arguments):
+        command = import_module(f"keep_gpu.cli.{name.replace('-', '_')}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            # Whatever follows the job's program belongs to the job.
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
+
+
+def _needed(arguments: list[str]) -> tuple[str, ...]:
+    """The commands to load. Loading them all would slow every one."""
+    if "_KEEP_GPU_COMPLETE" in os.environ:
+        return COMMANDS
+    if arguments and arguments[0] in COMMANDS:
+        return (arguments[0],)
+    mistyped = bool(arguments) and not arguments[0].startswith("-")
+    return COMMANDS if mistyped or {*arguments} & {"-h", "--help", *COMMANDS} else ()

@@ -1,7 +1,7 @@
 """`keep-gpu doctor`"""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -9,11 +9,9 @@ import typer
 from keep_gpu import doctor
 from keep_gpu.cli import output
 from keep_gpu.cli.list_gpus import table
-from keep_gpu.cli.options import Json, Simulate, backend_for
-from keep_gpu.devices.detect import select
-from keep_gpu.errors import KeepGPUError, UnavailableError
-from keep_gpu.machine.snapshot import ListedGPU, list_gpus
-from keep_gpu.settings import checked, parse_gpus
+from keep_gpu.cli.options import Json, Simulate, simulated_count
+from keep_gpu.devices.base import GPU
+from keep_gpu.parsers import checked, parse_gpus
 from keep_gpu.system.text import printable
 
 
@@ -23,43 +21,28 @@ def command(
     simulate: Simulate = None,
 ) -> None:
     """Check keep-gpu on this machine's hardware. Attach the output to a bug report."""
-    selectors = checked("--gpus", parse_gpus, gpus)
-    versions, masks = doctor.versions(), doctor.masks()
-    listed: list[ListedGPU] = []
-    trials: list[doctor.Trial] = []
-    failure = None
-    output.hide_state_changes()
-    try:
-        backend = backend_for(simulate)
-        listed = list_gpus(backend)
-        versions |= backend.versions()
-        gpu = doctor.pick(select(backend.gpus(), selectors), listed)
-        output.say(f"Holding {output.size(doctor.SIZE_BYTES)} on {gpu} for a few seconds...")
-        trials = doctor.try_engines(backend, gpu)
-        if found := [f"{each.engine}: {problem}" for each in trials for problem in each.problems]:
-            raise KeepGPUError("; ".join(found))
-        if all(trial.skipped for trial in trials):
-            raise UnavailableError(f"no engine starts: {trials[0].skipped}")
-    except KeepGPUError as error:
-        failure = error
+    checkup = doctor.check(
+        checked("--gpus", parse_gpus, gpus), simulated_count(simulate), _announce
+    )
+    failure = checkup.failure
     if as_json:
-        output.print_json(
-            {
-                "ok": failure is None,
-                "error": failure and str(failure),
-                "simulated": bool(simulate),
-                "versions": versions,
-                "masks": masks,
-                "gpus": [asdict(each) for each in listed],
-                "engines": [asdict(each) for each in trials],
-            }
-        )
+        report = {"ok": failure is None, "error": failure and str(failure)}
+        report |= asdict(replace(checkup, failure=None))
+        del report["failure"]
+        output.print_json(report)
     else:
-        parts = [_pairs(versions, "not found"), _pairs(masks, "unset")]
-        parts += [table(listed)] * bool(listed) + [_trials(trials)] * bool(trials)
-        print("\n\n".join(parts))
+        parts = [_pairs(checkup.versions, "not found"), _pairs(checkup.masks, "unset")]
+        if checkup.gpus:
+            parts.append(table(checkup.gpus))
+        if checkup.engines:
+            parts.append(_trials(checkup.engines))
+        output.show("\n\n".join(parts))
     if failure:
         raise failure
+
+
+def _announce(gpu: GPU) -> None:
+    output.say(f"Holding {output.size(doctor.SIZE_BYTES)} on {gpu} for a few seconds...")
 
 
 def _pairs(values: Mapping[str, str | None], absent: str) -> str:

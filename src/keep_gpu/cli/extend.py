@@ -7,8 +7,7 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.machine import holds
-from keep_gpu.machine.ipc import records
-from keep_gpu.units import format_duration, parse_duration
+from keep_gpu.units import format_duration, parse_duration, parse_time
 
 
 def command(
@@ -17,11 +16,10 @@ def command(
 ) -> None:
     """Add time to a hold. One without an expiry gets one."""
     seconds = parse_duration(by)
-    entry = holds.find(name)
-    expires_at = records.time_text(entry.order("extend", seconds=seconds).get("expires_at"))
-    label = entry.record.label
-    if expires_at:
-        left = format_duration(records.timestamp(expires_at) - time.time())
+    hold = holds.find(name)
+    label = hold.status.label
+    if expires_at := hold.extend(seconds).expires_at:
+        left = format_duration(parse_time(expires_at) - time.time())
         output.say(f"{label} now ends in {left}, at {expires_at}.")
     else:
         output.say(f"{label} has no GPUs yet; {format_duration(seconds)} is added to its time.")

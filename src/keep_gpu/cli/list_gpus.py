@@ -1,22 +1,25 @@
 """`keep-gpu list-gpus`"""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json, Simulate, backend_for
-from keep_gpu.machine.snapshot import ListedGPU, ListedProcess, list_gpus
+from keep_gpu.cli.options import Json, Simulate, simulated_count
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.machine import snapshot
+from keep_gpu.machine.snapshot import ListedGPU, ListedProcess
 
 
 def command(as_json: Json = False, simulate: Simulate = None) -> None:
     """List the GPUs, who is on them, and which are free."""
-    gpus = list_gpus(backend_for(simulate))
+    gpus = snapshot.take(find_backend(simulated_count(simulate))).gpus
     if as_json:
         output.print_json({"gpus": [asdict(gpu) for gpu in gpus]})
     else:
-        print(table(gpus))
+        output.show(table(gpus))
 
 
-def table(gpus: list[ListedGPU]) -> str:
+def table(gpus: Sequence[ListedGPU]) -> str:
     rows = [
         [
             str(gpu.index),

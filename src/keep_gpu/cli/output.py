@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-import logging
 import os
+import signal
 import sys
-import time
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.system.text import first_line, printable
+from keep_gpu.system.console import say as say
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
@@ -18,24 +18,18 @@ UNKNOWN = "?"
 Row = Sequence[str]
 
 
+def show(text: str, end: str = "\n") -> None:
+    """Data. Unlike a diagnostic, it is what the command is for, so losing it is an error."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        raise SystemExit(128 + signal.SIGPIPE) from None  # as after `| head`, which needs no word
+    except OSError as error:
+        raise KeepGPUError(f"cannot write the output: {error.strerror}") from None
+
+
 def print_json(report: object) -> None:
-    print(json.dumps(report, indent=2))
-
-
-def say(message: str) -> None:
-    """A diagnostic. Losing it, as to a closed terminal or a full disk, is no reason to fail."""
-    with contextlib.suppress(OSError):
-        print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
-
-
-def complaint(error: Exception) -> str:
-    if isinstance(error, KeepGPUError):
-        return f"keep-gpu: {error}"
-    return f"keep-gpu: unexpected {type(error).__name__}: {first_line(error)} (--debug shows where)"
-
-
-def exit_code(error: Exception) -> int:
-    return error.exit_code if isinstance(error, KeepGPUError) else 1
+    show(json.dumps(report, indent=2))
 
 
 def size(count: float | None) -> str:
@@ -59,10 +53,8 @@ def table(header: Row, rows: Sequence[Row]) -> str:
 
 
 def _width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )
+    spacing = [char for char in text if not unicodedata.combining(char)]
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
 
 
 def on_terminal() -> bool:
@@ -82,7 +74,7 @@ def live() -> Iterator[Callable[[str], None]]:
 
     display = Live(auto_refresh=False, redirect_stderr=sys.stderr.isatty())
 
-    def show(content: str) -> None:
+    def redraw(content: str) -> None:
         text = Text(content, no_wrap=True, overflow="ellipsis")
         text.stylize("bold", 0, len(content.partition("\n")[0]))
         with contextlib.suppress(OSError):  # the terminal may hang up before we hear of it
@@ -90,29 +82,7 @@ def live() -> Iterator[Callable[[str], None]]:
 
     display.start()
     try:
-        yield show
+        yield redraw
     finally:
         with contextlib.suppress(OSError):
             display.stop()
-
-
-class _LogLines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
-        level = "warning: " if record.levelno >= logging.WARNING else ""
-        say(f"{clock} {level}{printable(record.getMessage())}")
-        if record.exc_info:
-            say(logging.Formatter().formatException(record.exc_info))
-
-
-def log_to_stderr(debug: bool) -> None:
-    logger = logging.getLogger("keep_gpu")
-    logger.handlers = [_LogLines()]
-    logger.propagate = False
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
-
-
-def hide_state_changes() -> None:
-    """For commands in which a hold is only the means. Warnings and --debug still show."""
-    if not logging.getLogger("keep_gpu").isEnabledFor(logging.DEBUG):
-        logging.getLogger("keep_gpu.control.controller").setLevel(logging.WARNING)

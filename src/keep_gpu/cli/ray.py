@@ -8,15 +8,13 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.flags import Flags
-from keep_gpu.cli.options import Json, hold_options
+from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine.ipc.records import timestamp
 from keep_gpu.remote.ray import require_ray
 from keep_gpu.remote.ray.records import RayHoldStatus
 from keep_gpu.remote.ray.request import STRATEGIES, Shape
 from keep_gpu.system import signals
-from keep_gpu.units import format_duration
+from keep_gpu.units import format_duration, parse_time
 
 command = typer.Typer(
     help="Hold GPUs across the machines of a Ray cluster.",
@@ -83,7 +81,7 @@ def hold(
     until = f"for {format_duration(duration)}" if duration else "until it is stopped"
     output.say(f"{held.name} holds {held.reason} {until}.")
     output.say(f"End it with: keep-gpu ray stop {held.name}")
-    print(held.name)
+    output.show(held.name)
 
 
 @command.command()
@@ -101,7 +99,7 @@ def status(
         output.print_json({"holds": [asdict(each) for each in holds]})
     elif holds:
         header = ["NAME", "USER", "LEFT", "BUNDLE", "NODE", "STATE", "HELD", "WHY"]
-        print(output.table(header, [row for each in holds for row in _rows(each)]))
+        output.show(output.table(header, [row for each in holds for row in _rows(each)]))
     else:
         output.say("No holds on this cluster.")
 
@@ -120,7 +118,7 @@ def stop(
 
 def _rows(hold: RayHoldStatus) -> list[list[str]]:
     """One row for the hold as a whole, then one for each GPU that has been placed."""
-    left = format_duration(timestamp(hold.expires_at) - time.time()) if hold.expires_at else "-"
+    left = format_duration(parse_time(hold.expires_at) - time.time()) if hold.expires_at else "-"
     rows = [[hold.name, hold.user or output.UNKNOWN, left, "", "", hold.state, "", hold.reason]]
     for gpu in hold.gpus if hold.state != "pending" else ():
         where = [str(gpu.bundle), gpu.node or output.UNKNOWN]

@@ -2,23 +2,17 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from keep_gpu import config
-from keep_gpu.api import candidates
 from keep_gpu.cli import output
-from keep_gpu.cli.flags import Flags
-from keep_gpu.cli.hold import hold_to_the_end
-from keep_gpu.cli.options import hold_options
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import NeverFitsError, SettingsError, UnavailableError
+from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.errors import SettingsError
+from keep_gpu.parsers import checked, parse_name
 from keep_gpu.service import install as installer
-from keep_gpu.service.supervisor import Supervisor
+from keep_gpu.service import supervisor
 from keep_gpu.service.unit import DEFAULT_NAME, Service, unit_text
-from keep_gpu.settings import checked, parse_name
 from keep_gpu.system import signals
 
 command = typer.Typer(help="Hold GPUs as a systemd service.", no_args_is_help=True)
@@ -48,25 +42,13 @@ def _service(name: object, system: bool | None, run_as: str | None = None) -> Se
     return service
 
 
-def _check_scope(values: config.Values) -> None:
-    if not values.keys() & {"gpus", "count"}:
-        raise SettingsError(
-            "a service needs --gpus or --count, or it would take the whole machine at every boot"
-        )
-
-
 @command.command()
 @hold_options(without={"wait"})
 def install(flags: Flags, system: System = None, run_as: RunAs = None) -> None:
     """Write the unit and its config, then enable and start it."""
     values = flags.gather()
-    _check_scope(values)
-    settings = config.settings_from(values)
-    service = _service(settings.name, system, run_as)
-    with suppress(UnavailableError):  # the service itself waits for a driver
-        candidates(settings, find_backend(settings.simulate))
-    owner = installer.account(run_as) if service.system else None
-    installer.install(service, values | {"name": service.name}, owner)
+    service = _service(values.get("name"), system, run_as)
+    installer.install(service, values, run_as)
     output.say(f"Started {service.unit_name}. Its settings are in {service.config_path}.")
     if not service.system and not installer.lingers():
         output.say(
@@ -81,7 +63,7 @@ def print_unit(flags: Flags, system: System = None, run_as: RunAs = None) -> Non
     """Print the unit that install would write, and change nothing."""
     service = _service(flags.gather().get("name"), system, run_as)
     user = installer.login(installer.account(run_as)) if service.system else None
-    print(unit_text(service, user), end="")
+    output.show(unit_text(service, user), end="")
 
 
 @command.command()
@@ -98,13 +80,6 @@ def uninstall(
 @hold_options(without={"wait"})
 def run(flags: Flags) -> None:
     """What the unit runs: a hold that waits for its GPUs and reports to systemd."""
-    values = flags.gather()
-    _check_scope(values)
-    supervisor = Supervisor()
-    settings = replace(config.settings_from(values), wait=True)
-    try:
-        hold_to_the_end(settings, supervisor.update, supervisor.refresh_seconds)
-    except NeverFitsError as error:
-        raise SettingsError(str(error)) from error  # so that systemd does not try again
-    finally:
-        supervisor.finish()
+    with suppress(signals.Interrupted):
+        signals.interrupt()
+        supervisor.serve(installer.settings_for_service(flags.gather()))

@@ -7,6 +7,14 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import holds
+from keep_gpu.machine.holds import StopResult
+from keep_gpu.system.console import complain
+
+_SENTENCES = {
+    StopResult.STOPPED: "Stopped {}.",
+    StopResult.DRAINING: "{} is lent to a job. It is draining, and will end when the job does.",
+    StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
+}
 
 
 def command(
@@ -18,28 +26,22 @@ def command(
     """End a hold, and return once its memory is free."""
     if everything == (name is not None):
         raise SettingsError("give either a hold's name or --all")
-    entries = [holds.find(name)] if name is not None else _own_holds()
-    failures = []
-    for entry in entries:
-        try:
-            label = entry.record.label
-            lent = f"{label} is lent to a job, and will end when that does."
-            output.say(f"Stopped {label}." if entry.stop() else lent)
-        except KeepGPUError as error:
-            failures.append(error)
-    for failure in failures[:-1]:
-        output.say(f"keep-gpu: {failure}")
-    if failures:
-        raise failures[-1]
+    if name is None:
+        _stop_all()
+    else:
+        hold = holds.find(name)
+        output.say(_SENTENCES[hold.stop()].format(hold.status.label))
 
 
-def _own_holds() -> list[holds.Entry]:
-    own = [entry for entry in holds.holds() if entry.is_own]
-    if not own:
+def _stop_all() -> None:
+    found, exit_code = False, 0
+    for hold, result in holds.stop_own():
+        found = True
+        if isinstance(result, KeepGPUError):
+            complain(result)
+            exit_code = result.exit_code
+        else:
+            output.say(_SENTENCES[result].format(hold.label))
+    if not found:
         output.say("You have no holds.")
-    jobs = [entry for entry in own if entry.record.for_job and entry.record.state == "running"]
-    for job in jobs:
-        output.say(f"Left the job {job.record.label} running; stop it by name to cancel it.")
-    # Waiters go first, or they would take the GPUs that the others give up.
-    rest = [entry for entry in own if entry not in jobs]
-    return sorted(rest, key=lambda entry: entry.record.state != "waiting")
+    raise SystemExit(exit_code)

@@ -1,26 +1,29 @@
-"""Where one GPU's thread meets the rest of its hold: orders go in, and status comes out."""
+"""One GPU's thread: orders go in, the one loop carries them out, and status comes out."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from keep_gpu.control.policy import Loan, Memory, Plan
+from keep_gpu.control import policy
+from keep_gpu.control.observer import Observer
+from keep_gpu.control.pacer import Pacer
+from keep_gpu.control.policy import LoanTerms, Plan, Step
+from keep_gpu.control.remarks import Remarks
 from keep_gpu.control.reservation import Reservation
-from keep_gpu.devices.base import GPU
-from keep_gpu.errors import KeepGPUError
+from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
+from keep_gpu.settings import HoldSettings
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.system.mailbox import Mailbox
-from keep_gpu.units import format_bytes
-
-log = logging.getLogger(__name__)
+from keep_gpu.system.text import first_line
 
 
 @dataclass(frozen=True, eq=False)
 class Orders:
-    loan: Loan | None = None
+    loan: LoanTerms | None = None
     stop: str | None = None  # why
 
 
@@ -31,75 +34,111 @@ def blank_status(gpu: GPU, state: State, reason: str) -> GPUStatus:
 
 
 class GPUController:
-    """Records are replaced whole and never changed, so neither side needs a lock to read them."""
+    """Records are replaced whole and never changed, so any thread may read them without a lock."""
 
-    def __init__(self, gpu: GPU, name: str, dedicated: bool, changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        gpu: GPU,
+        backend: Backend,
+        settings: HoldSettings,
+        *,
+        dedicated: bool,
+        changed: threading.Condition,
+        on_change: Callable[["GPUController", GPUStatus], None],
+        on_remark: Callable[[str], None],
+    ) -> None:
+        """`dedicated`: this process runs nothing on the GPU but the hold.
+
+        `changed` is notified of each new state and each order carried out. `on_change` gets the
+        status before a new state or a failed attempt. Neither callback may block.
+        """
         self.gpu = gpu
-        self.hold_name = name
-        self.dedicated = dedicated  # this process runs nothing on the GPU but the hold
-        self.orders = Orders()
         self.status = blank_status(gpu, State.ALLOCATING, "reserving memory")
         self.error: KeepGPUError | None = None
-        self.context_bytes = 0
         self.stranger: str | None = None  # another user's process that has come since
         self.due = time.monotonic()  # when the thread should next be heard from
+        self.reservation = Reservation(backend, gpu, settings)
+        self._backend, self._settings, self._dedicated = backend, settings, dedicated
+        self._changed, self._on_change = changed, on_change
+        self._remarks = Remarks(gpu, settings, dedicated, on_remark)
+        self._orders = Orders()
         self._obeyed: Orders | None = None
-        self._changed = changed
-        self._bell: Mailbox[Orders] = Mailbox()
+        self._doorbell: Mailbox[Orders] = Mailbox()
 
-    # For the hold
+    # For the coordinator
 
-    def start(self, loop: Callable[["GPUController"], None]) -> None:
-        name = f"keep-gpu-{self.gpu.index}"
-        threading.Thread(target=loop, args=(self,), name=name, daemon=True).start()
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"keep-gpu-{self.gpu.index}", daemon=True).start()
 
-    def lend(self, loan: Loan | None) -> None:
-        self._order(replace(self.orders, loan=loan))
-
-    def stop(self, reason: str) -> None:
-        self._order(Orders(stop=reason))
-
-    def _order(self, orders: Orders) -> None:
-        self.orders = orders
-        self._bell.put(orders)
+    def order(self, **changes: Any) -> None:
+        """Change some of its `Orders`, and return at once."""
+        self._orders = replace(self._orders, **changes)
+        self._doorbell.put(self._orders)
 
     @property
     def up_to_date(self) -> bool:
         """Whether the thread has carried out its latest orders, or has ended."""
-        return self._obeyed is self.orders or self.status.state.ended
+        return self._obeyed is self._orders or self.status.state.ended
 
-    # For the thread
+    # The thread
 
-    def wait(self, seconds: float) -> bool:
-        """Sleep. True if new orders cut the sleep short."""
+    def _run(self) -> None:
+        """However the loop ends, free first and report last."""
+        try:
+            observer = Observer(self._backend, self.gpu, self._settings, self._dedicated)
+            with closing(observer):
+                self._loop(observer)
+            self.reservation.close()
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._report_end(State.RELEASED, self._orders.stop or "")
+
+    def _loop(self, observer: Observer) -> None:
+        reservation, plan, pacer = self.reservation, Plan(), Pacer(self._sleep)
+        while not (orders := self._orders).stop:
+            facts = observer.look(reservation, pacer, orders.loan)
+            plan = policy.decide(self._settings, plan, facts, time.monotonic())
+            if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:
+                self._report_plan(orders, plan, pacer.measured_duty)
+            match plan.step:
+                case Step.RESERVE:
+                    reservation.attempt(facts.reading)
+                    self._remarks.on_engine(reservation.engine)
+                case Step.FREE:
+                    reservation.free()
+                case Step.CLOSE:
+                    reservation.close()
+                case Step.GIVE_UP:
+                    advice = "ask for less, or try again once there is room"
+                    raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
+                case Step.STAY:
+                    self.stranger = facts.stranger
+                    self._remarks.on_plan(plan, facts, observer.arrivals.own)
+                    longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
+                    pacer.run(reservation.engine, plan.duty, min(plan.pause, longest))
+
+    def _sleep(self, seconds: float) -> bool:
+        """True if new orders cut the sleep short."""
         seconds = max(seconds, 0.0)
         self.due = time.monotonic() + seconds
-        return self._bell.get(seconds) is not None
+        return self._doorbell.get(seconds) is not None
 
-    def _report(self, obeyed: Orders, **changes: Any) -> None:
-        """Publish a status. Each change of state, and each early attempt, is one log line."""
-        old, new = self.status, replace(self.status, **changes)
-        failed_again = new.attempts > old.attempts and not new.state.ended
-        # Taking memory back is tried without end, so only its first failure is news.
-        if failed_again and (new.state is State.ALLOCATING or not old.attempts):
-            log.warning("%s: %s: %s", self.gpu, new.state, new.reason)
-        elif new.state is not old.state:
-            # A failure to start is raised to whoever asked for the hold. Later, nobody is asking.
-            late_failure = new.state is State.FAILED and old.state is not State.ALLOCATING
-            held = f", {format_bytes(new.held_bytes)} held" if new.held_bytes else ""
-            level = logging.WARNING if late_failure else logging.INFO
-            log.log(level, "%s: %s%s: %s", self.gpu, new.state, held, new.reason)
-        news = new.state is not old.state or obeyed is not self._obeyed
-        self.status = new
-        self._obeyed = obeyed
-        if news:
-            self._changed()
+    def _fail(self, error: Exception) -> None:
+        failure = error if isinstance(error, KeepGPUError) else DeviceError(first_line(error))
+        if failure is not error:
+            failure.__cause__ = error
+        reason = str(failure)
+        with suppress(Exception):  # the first error is the one to tell
+            self.reservation.close()
+        if self.reservation.stranded:
+            reason += "; its memory may stay taken until this process exits"
+        failure.args = (f"{self.gpu}: {reason}",)
+        self.error = failure
+        self._report_end(State.FAILED, reason)
 
-    def report_plan(
-        self, obeyed: Orders, plan: Plan, reservation: Reservation, duty: float
-    ) -> None:
-        memory, engine = reservation.memory, reservation.engine
-        self.context_bytes = reservation.context_bytes
+    def _report_plan(self, obeyed: Orders, plan: Plan, duty: float) -> None:
+        memory, engine = self.reservation.memory, self.reservation.engine
         self._report(
             obeyed,
             state=plan.state,
@@ -112,14 +151,24 @@ class GPUController:
             other_utilization=plan.other,
         )
 
-    def report_end(self, state: State, reason: str, memory: Memory) -> None:
+    def _report_end(self, state: State, reason: str) -> None:
         self._report(
-            self.orders,
+            self._orders,
             state=state,
             reason=reason,
             held_bytes=0,
-            attempts=memory.attempts,
-            shortfall_bytes=memory.shortfall_bytes,
             own_utilization=0.0,
             other_utilization=None,
         )
+
+    def _report(self, obeyed: Orders, **changes: Any) -> None:
+        before, status = self.status, replace(self.status, **changes)
+        news = status.state is not before.state or status.attempts > before.attempts
+        if not news and obeyed is self._obeyed:
+            self.status = status
+            return
+        with self._changed:  # so that nobody acts on the new status before it has been told
+            self.status, self._obeyed = status, obeyed
+            if news:
+                self._on_change(self, before)
+            self._changed.notify_all()

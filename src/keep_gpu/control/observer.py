@@ -4,11 +4,10 @@ import os
 import time
 
 from keep_gpu.control.arrivals import Arrivals
-from keep_gpu.control.controller import GPUController
 from keep_gpu.control.pacer import Pacer
-from keep_gpu.control.policy import Facts, Loan, duty_cap
+from keep_gpu.control.policy import Facts, LoanTerms, duty_cap
 from keep_gpu.control.reservation import Reservation
-from keep_gpu.devices.base import Backend, Detail, Reading
+from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitor
 from keep_gpu.settings import HoldSettings
 
@@ -18,20 +17,20 @@ _FIRST_PATIENCE_SECONDS = 0.5
 
 
 class Observer:
-    def __init__(self, backend: Backend, station: GPUController, settings: HoldSettings) -> None:
+    def __init__(self, backend: Backend, gpu: GPU, settings: HoldSettings, dedicated: bool) -> None:
         self.arrivals = Arrivals(settings.yield_to)
         self.late = False  # the last reading has not come yet, and the one before stands in
-        self._monitor = Monitor(backend, station.gpu)
+        self._monitor = Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._patience = _FIRST_PATIENCE_SECONDS
         # In a guest, the host program's kernels run under our pid, so shares cannot reveal them.
         target = settings.target_utilization
-        needs_shares = station.dedicated and target > duty_cap(settings.busy_threshold, target)
+        needs_shares = dedicated and target > duty_cap(settings.busy_threshold, target)
         self._detail = Detail.SHARES if needs_shares else Detail.BASIC
         self._own_share_seen = False
         self._asked_after_holding = False
 
-    def look(self, reservation: Reservation, pacer: Pacer, loan: Loan | None) -> Facts:
+    def look(self, reservation: Reservation, pacer: Pacer, loan: LoanTerms | None) -> Facts:
         if not self.late:
             self._asked_after_holding = reservation.memory.ever_held
         reading = self._monitor.read(self._detail, self._patience)

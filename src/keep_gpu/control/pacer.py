@@ -17,12 +17,14 @@ _SHORTEST_WINDOW_SECONDS = 0.25
 
 
 class Pacer:
-    def __init__(self, wait: Callable[[float], bool]) -> None:
+    def __init__(
+        self, wait: Callable[[float], bool], clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """`wait(seconds)` sleeps, and returns true if it was cut short by new orders."""
-        self._wait = wait
+        self._wait, self._clock = wait, clock
         self._due = 0.0
         self._duty = 0.0
-        self._window_start = time.monotonic()
+        self._window_start = self._clock()
         self._window_busy = 0.0
         self._history: deque[tuple[float, float]] = deque()  # each window's end and duty
 
@@ -39,7 +41,7 @@ class Pacer:
 
     def run(self, engine: Engine | None, duty: float, seconds: float) -> None:
         """Run batches for `duty` percent of about this long, or until new orders come."""
-        now = time.monotonic()
+        now = self._clock()
         if bool(duty) != bool(self._duty):
             self._history.append((now, self._duty))
             self._window_start, self._window_busy, self._due = now, 0.0, now
@@ -58,9 +60,9 @@ class Pacer:
                 self._window_busy += ran
                 # Lateness is made up for, but never with a burst of batches.
                 self._due = max(self._due, now - CYCLE_SECONDS) + ran / share
-            if self._wait(self._due - time.monotonic()):
+            if self._wait(self._due - self._clock()):
                 break
-            now = time.monotonic()
+            now = self._clock()
         if (elapsed := now - self._window_start) >= _SHORTEST_WINDOW_SECONDS:
             self._history.append((now, min(100.0, 100 * self._window_busy / elapsed)))
             self._window_start, self._window_busy = now, 0.0

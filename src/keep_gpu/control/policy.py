@@ -6,7 +6,6 @@ from typing import NamedTuple
 from keep_gpu.devices.base import Reading
 from keep_gpu.settings import NEVER_BACK_OFF, HoldSettings
 from keep_gpu.status import State
-from keep_gpu.system.text import printable
 
 WORKING_CHECK_SECONDS = 0.25
 ARRIVAL_CHECK_SECONDS = 0.03
@@ -23,16 +22,12 @@ class Step(Enum):
     GIVE_UP = auto()
 
 
-class Loan(NamedTuple):
-    """An order to give the memory up to a job."""
+class LoanTerms(NamedTuple):
+    """What to do while the memory is lent."""
 
     reason: str
     target: float = 0  # utilization to keep up meanwhile
-    close: bool = False
-
-    @classmethod
-    def to_job(cls, command: str, target: float) -> "Loan":
-        return cls(f"handed to {printable(command, 80)}", target)
+    close: bool = False  # give the context up too
 
 
 class Memory(NamedTuple):
@@ -54,7 +49,7 @@ class Facts(NamedTuple):
     others_share: float | None = None  # from per-process figures, where they can be trusted
     visitor: str | None = None  # a process that we yield to
     stranger: str | None = None  # another user's process, which arrived after us
-    loan: Loan | None = None
+    loan: LoanTerms | None = None
 
 
 class Plan(NamedTuple):
@@ -94,7 +89,7 @@ def _retry(state: State, reason: str, seconds_left: float) -> Plan:
     return Plan(state, reason, Step.RESERVE)
 
 
-def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: Loan) -> Plan:
+def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> Plan:
     if facts.memory.held_bytes:
         return Plan(State.YIELDED, loan.reason, Step.FREE)
     if loan.close and facts.memory.context_open:

@@ -1,42 +1,49 @@
-"""Things that a hold's owner should hear, once."""
+"""Things that a hold's owner should hear of one GPU, once."""
 
-import logging
 import time
+from collections.abc import Callable
 
-from keep_gpu.control.controller import GPUController
 from keep_gpu.control.policy import Facts, Plan
+from keep_gpu.devices.base import GPU, Engine
+from keep_gpu.settings import HoldSettings
 from keep_gpu.units import format_bytes
-
-log = logging.getLogger(__name__)
 
 # Per-process figures take a sample or two to appear, and until then any high target is capped.
 _CAP_NOTICE_SECONDS = 3
 
 
 class Remarks:
-    def __init__(self, station: GPUController) -> None:
-        self._station = station
+    def __init__(
+        self, gpu: GPU, settings: HoldSettings, dedicated: bool, say: Callable[[str], None]
+    ) -> None:
+        self._gpu, self._hold_name, self._say = gpu, settings.name, say
+        self._cap_seconds = _CAP_NOTICE_SECONDS if dedicated else 0  # a guest's cap never lifts
         self._made: set[str] = set()
         self._uncapped_at = time.monotonic()
 
-    def make(self, plan: Plan, facts: Facts, own_job: str | None) -> None:
+    def on_engine(self, engine: Engine | None) -> None:
+        if engine and engine.remark:
+            self._once("engine", engine.remark)
+
+    def on_plan(self, plan: Plan, facts: Facts, own_job: str | None) -> None:
         if not plan.capped:
             self._uncapped_at = time.monotonic()
-        elif time.monotonic() - self._uncapped_at > _CAP_NOTICE_SECONDS * self._station.dedicated:
+        elif time.monotonic() - self._uncapped_at > self._cap_seconds:
             self._once(
                 "cap",
-                f"the target is not met: {plan.reason}; a lower busy threshold raises the cap",
+                f"{self._gpu}: the target is not met: {plan.reason}; a lower busy threshold "
+                "raises the cap",
             )
         if own_job and facts.memory.held_bytes:
-            name = self._station.hold_name
+            name, held = self._hold_name, format_bytes(facts.memory.held_bytes)
             self._once(
                 "job",
-                f"{own_job} has arrived, and {format_bytes(facts.memory.held_bytes)} is still "
-                f"held; free it with `keep-gpu stop {name}`, or hand it to a job with "
+                f"{self._gpu}: {own_job} has arrived, and {held} is still held; free it with "
+                f"`keep-gpu stop {name}`, or hand it to a job with "
                 f"`keep-gpu run --hold {name} -- COMMAND`",
             )
 
     def _once(self, topic: str, remark: str) -> None:
         if topic not in self._made:
             self._made.add(topic)
-            log.warning("%s: %s", self._station.gpu, remark)
+            self._say(remark)

@@ -15,10 +15,11 @@ def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
     """Refuse a size that this card could not hold even if it were empty."""
     size = settings.vram_to_keep.on(gpu.total_bytes, free_bytes=0)
     if (shortfall := size + context_bytes - gpu.total_bytes) > 0:
-        context = f", of which a context takes {format_bytes(context_bytes)}" * bool(context_bytes)
+        room = format_bytes(gpu.total_bytes)
+        if context_bytes:
+            room += f", of which a context takes {format_bytes(context_bytes)}"
         raise NeverFitsError(
-            f"{format_bytes(size)} can never fit: the card has {format_bytes(gpu.total_bytes)}"
-            f"{context}; ask for less, or for 'all'",
+            f"{format_bytes(size)} can never fit: the card has {room}; ask for less, or for 'all'",
             shortfall,
         )
 
@@ -29,7 +30,9 @@ class Reservation:
         self.engine: Engine | None = None
         self.memory = Memory()
         self.stranded = False  # freeing failed, and no context could take the memory along
-        self._least_bytes = MIB  # of `all`; to take it back, half of what it was
+        # The least that `all` settles for. It is taken back only once half of it is free again.
+        self._least_bytes = MIB
+        self.closes_context = True  # as the last engine does
         self.context_bytes = 0  # estimated from what was free before and after it opened
 
     def attempt(self, reading: Reading) -> None:
@@ -67,6 +70,7 @@ class Reservation:
 
     def _open(self, reading: Reading) -> Engine:
         self.engine = self._backend.open_engine(self._gpu, self._settings)
+        self.closes_context = self.engine.closes_context
         self.memory = self.memory._replace(context_open=True)
         if reading.free_bytes is not None:
             taken = reading.free_bytes - self.engine.free_bytes()
@@ -81,7 +85,7 @@ class Reservation:
             problem = f"{format_bytes(size)} was refused although {format_bytes(free)} is free"
         else:
             shortfall = size + context - free
-            asked = f"{format_bytes(size)}{' and a context' * bool(context)}"
+            asked = f"{format_bytes(size)} and a context" if context else format_bytes(size)
             problem = f"{format_bytes(shortfall)} short ({asked} wanted, {format_bytes(free)} free)"
         self._fail(problem, shortfall)
 
@@ -101,7 +105,7 @@ class Reservation:
     def close(self) -> None:
         engine, self.engine = self.engine, None
         if engine:
-            self.stranded = not engine.closes_context  # until we know better
+            self.stranded = not engine.closes_context  # stays so if closing raises
             engine.close()
             self.stranded = False
         self.memory = Memory(ever_held=self.memory.ever_held)

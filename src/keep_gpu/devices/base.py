@@ -23,9 +23,11 @@ class GPU:
     exclusive: bool = False  # it takes one context only
     simulated: bool = False
     error: str | None = None  # why the driver could not describe it
+    shown_as: str | None = None  # its number in messages, if their reader counts otherwise
 
     def __str__(self) -> str:
-        return f"{'simulated ' * self.simulated}GPU {self.index}"
+        number = self.index if self.shown_as is None else self.shown_as
+        return f"simulated GPU {number}" if self.simulated else f"GPU {number}"
 
 
 class GPUProcess(NamedTuple):
@@ -80,6 +82,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     closes_context: ClassVar[bool] = True
+    remark: str | None = None  # what the hold's owner should know of how it was opened
 
     @abstractmethod
     def free_bytes(self) -> int:

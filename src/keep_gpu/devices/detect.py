@@ -9,7 +9,7 @@ from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.devices.nvidia.backend import NvidiaBackend
 from keep_gpu.devices.simulated import SimulatedBackend
 from keep_gpu.errors import SettingsError, UnavailableError
-from keep_gpu.settings import GPUSelector
+from keep_gpu.parsers import GPUSelector
 
 nvidia_backend = functools.cache(NvidiaBackend)
 amd_backend = functools.cache(amd.AmdBackend)

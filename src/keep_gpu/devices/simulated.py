@@ -23,6 +23,12 @@ TOTAL_BYTES = 80 * GIB
 _SAMPLE_SECONDS = 0.5
 
 
+def index_in(uuid: str) -> int | None:
+    """A pretend GPU's number, which no mask changes."""
+    tail = uuid.rpartition("-")[2]
+    return int(tail) if tail.isdecimal() else None
+
+
 class _Card:
     def __init__(self) -> None:
         self.held: dict[Engine, int] = {}

@@ -1,3 +1,3 @@
-from keep_gpu.coordinator import GlobalGPUController
+from keep_gpu.api import GlobalGPUController
 
 __all__ = ["GlobalGPUController"]

@@ -1,58 +1,99 @@
-"""The threads of one hold, one for each GPU, ordered about together."""
+"""The controllers of one hold, one for each GPU: started, ordered and stopped together."""
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 
 from keep_gpu.control.controller import GPUController
-from keep_gpu.control.policy import Loan
-from keep_gpu.errors import KeepGPUError
-from keep_gpu.status import State
+from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.hold.events import Event, GPUChanged, Remark
+from keep_gpu.settings import HoldSettings
+from keep_gpu.status import GPUStatus, State
 
 
 class Coordinator:
-    def __init__(self, changed: threading.Condition) -> None:
-        self.stations: list[GPUController] = []
-        self._changed = changed
+    """Its waits are on `changed`, and so let go of that lock meanwhile."""
 
-    def start(
-        self, stations: Sequence[GPUController], loop: Callable[[GPUController], None]
+    def __init__(
+        self,
+        settings: HoldSettings,
+        backend: Backend,
+        dedicated: bool,
+        changed: threading.Condition,
+        publish: Callable[[Event], None],
     ) -> None:
-        started = []
-        try:
-            for station in stations:
-                station.start(loop)
-                started.append(station)
-        finally:
-            self.stations = started  # only a thread that has started will ever report
-
-    @property
-    def all_started(self) -> bool:
-        return all(each.status.state is not State.ALLOCATING for each in self.stations)
-
-    @property
-    def error(self) -> KeepGPUError | None:
-        """The first failure that has been reported in full."""
-        return next((each.error for each in self.failed), None)
-
-    @property
-    def failed(self) -> list[GPUController]:
-        return [each for each in self.stations if each.status.state is State.FAILED]
+        self.controllers: tuple[GPUController, ...] = ()
+        self._settings, self._backend, self._dedicated = settings, backend, dedicated
+        self._changed, self._publish = changed, publish
+        self._remarks: set[str] = set()
 
     @property
     def active(self) -> list[GPUController]:
-        return [each for each in self.stations if not each.status.state.ended]
+        return [each for each in self.controllers if not each.status.state.ended]
 
-    def lend(self, loan: Loan | None, timeout: float, uuid: str | None = None) -> bool:
-        """Give the memory up, or with `None` try to take it back. True once that is done."""
-        stations = [each for each in self.stations if uuid in (None, each.gpu.uuid)]
+    @property
+    def failed(self) -> list[GPUController]:
+        return [each for each in self.controllers if each.status.state is State.FAILED]
+
+    def on(self, gpus: Collection[GPU]) -> list[GPUController]:
+        return [each for each in self.active if each.gpu in gpus]
+
+    def start(self, gpus: Sequence[GPU], abandoned: Callable[[], bool]) -> None:
+        """Reserve on all GPUs at once. If one fails, stop the others and raise its error."""
         with self._changed:
-            for station in stations:
-                station.lend(loan)
-            return self._changed.wait_for(lambda: all(s.up_to_date for s in stations), timeout)
+            for gpu in gpus:
+                controller = self._build(gpu)
+                controller.start()
+                self.controllers += (controller,)  # only one that has started will ever report
+            self._changed.wait_for(lambda: abandoned() or self.failed or self._all_hold())
+            if self.failed and (error := self.failed[0].error) and not abandoned():
+                self.stop("another GPU of the hold was not to be had")
+                raise error
+
+    def _all_hold(self) -> bool:
+        return all(each.status.state is not State.ALLOCATING for each in self.controllers)
+
+    def _build(self, gpu: GPU) -> GPUController:
+        return GPUController(
+            gpu,
+            self._backend,
+            self._settings,
+            dedicated=self._dedicated,
+            changed=self._changed,
+            on_change=self._on_change,
+            on_remark=self._on_remark,
+        )
+
+    def _on_change(self, controller: GPUController, before: GPUStatus) -> None:
+        self._publish(GPUChanged(controller.gpu, before, controller.status, controller.error))
+
+    def _on_remark(self, text: str) -> None:
+        with self._changed:
+            if text not in self._remarks:  # every GPU may have the same to say
+                self._remarks.add(text)
+                self._publish(Remark(text))
+
+    def reset(self) -> None:
+        """Forget the controllers of a start that failed."""
+        self.controllers = ()
+
+    def wait_until_obeyed(self, gpus: Collection[GPU], timeout: float) -> bool:
+        """Taking memory back counts as obeyed after one attempt."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: all(each.up_to_date for each in self.on(gpus)), timeout
+            )
 
     def stop(self, reason: str) -> None:
-        """Return once every thread has freed what it held, however long that takes."""
+        """Return once every controller has freed what it held, however long that takes."""
         with self._changed:
-            for station in self.stations:
-                station.stop(reason)
+            for controller in self.active:
+                controller.order(stop=reason)
             self._changed.wait_for(lambda: not self.active)
+
+    def stuck(self, seconds: float) -> list[GPUController]:
+        """Those that should have been heard from this long ago."""
+        return [each for each in self.active if each.due < time.monotonic() - seconds]
+
+    def all_stuck(self, seconds: float) -> bool:
+        return 0 < len(self.stuck(seconds)) == len(self.active)

@@ -1,302 +1,273 @@
-"""One hold, from the queue to its end: listed on the machine, started all or nothing, watched."""
+"""One hold: the thread that supervises it from the queue to its end, and calls to steer it."""
 
-import atexit
-import functools
-import logging
 import os
-import re
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from keep_gpu.control.controller import GPUController, blank_status
+from keep_gpu.control.controller import blank_status
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import (
     DeviceError,
-    KeepGPUError,
-    NeverFitsError,
-    NotObtainedError,
     ReleaseTimeoutError,
-    SettingsError,
 )
+from keep_gpu.hold import events
+from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.hold.lifecycle import Expiry
-from keep_gpu.hold.loans import Lending
-from keep_gpu.hold.requests import Reception
-from keep_gpu.machine import registration
+from keep_gpu.hold.events import Event, EventBus, Subscriber
+from keep_gpu.hold.lending import Lending
+from keep_gpu.hold.lifecycle import Cause, Ending, Expiry, Lifecycle, Trigger
+from keep_gpu.hold.state_machine import StateMachine
 from keep_gpu.machine.admission.admission import Admission
+from keep_gpu.machine.ipc.server import Server
+from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import GPUStatus, State
-from keep_gpu.system.notify import Notifier
-from keep_gpu.system.text import first_line
-from keep_gpu.units import format_duration
+from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, Phase, State
+from keep_gpu.system.console import as_our_error
+from keep_gpu.system.processes import user_name
+from keep_gpu.system.records import LONGEST_TEXT
+from keep_gpu.system.text import printable
+from keep_gpu.units import Timestamp, format_duration, format_time
 
-log = logging.getLogger(__name__)
+RELEASE_SECONDS = 10.0
 
-Loop = Callable[[HoldSettings, Backend, GPUController], None]  # what each GPU's thread runs
-
-_QUEUE_SECONDS = 0.2
 _BORROWER_SECONDS = 0.5
-_LONGEST_SLEEP_SECONDS = 3600
-_EXIT_SECONDS = 2
-
-# These change all the time in a waiter's reason, and are not worth a new log line.
-_AMOUNTS = re.compile(r" ?[\d.]+(%| (B|[KMGT]iB|d|h|min|s)\b)")
+_STUCK_SECONDS = 30
+_SUBSCRIBER_SECONDS = 1.5
+_LONGEST_GPU_REASON = 250  # so that a snapshot of 64 GPUs fits in one message
 
 
 class Hold:
-    """Begins when it is made, on a thread of its own. Any thread may then use it."""
+    """Any thread may use it. One lock guards every change; `snapshot` needs none."""
 
     def __init__(
         self,
         settings: HoldSettings,
         backend: Backend,
         candidates: Sequence[GPU],
-        loop: Loop,
         *,
         dedicated: bool = False,
         command: str | None = None,
-        on_change: Callable[[], None] = lambda: None,
     ) -> None:
         """`dedicated`: this process does nothing else. `command`: the job that it is for."""
-        self.settings = settings
-        self.name = settings.name or registration.new_name()
+        self.name = settings.name or new_name()
+        self.settings = replace(settings, name=self.name)
         self.dedicated, self.command = dedicated, command
-        self.expiry = Expiry(settings.duration)
-        self.notifier = Notifier(settings.notify)
-        self.error: KeepGPUError | None = None
-        self.queued = self.held = self.ended = False
-        self.cancel_job: Callable[[], None] | None = None  # what `stop` does while our job runs
-        self._backend, self._candidates, self._loop = backend, candidates, loop
-        self._on_change = on_change
-        self._began = time.monotonic()
-        self._changed = threading.Condition()
-        self._coordinator = Coordinator(self._changed)
-        self.lending = Lending(self.name, self._coordinator)
-        self._admission: Admission | None = None
-        self._crewless = (State.ALLOCATING, "looking at the GPUs")  # the status until a crew starts
-        self._stop_reason: str | None = None
-        self._stop_after_loan: str | None = None
-        self._freed = False
-        self._reception = Reception(self)
-        self._server = registration.register(self._reception)
-        _live.add(self)
-        threading.Thread(target=self._run, name="keep-gpu-hold", daemon=True).start()
+        self._backend, self._candidates = backend, candidates
+        self._machine = machine = StateMachine(self.name)
+        self._events = EventBus()
+        self.coordinator = Coordinator(
+            self.settings, backend, dedicated, machine.changed, self._publish
+        )
+        self.lending = Lending(machine, self.coordinator, settings.share)
+        self._acquisition = Acquisition(settings, machine, self.coordinator, self._publish)
+        self._expiry = Expiry(settings.duration)
+        self._started_at = format_time(time.time())
+        self._held_since: Timestamp | None = None
 
-    # For any thread
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Before `start`."""
+        self._events.subscribe(subscriber)
 
-    def statuses(self) -> list[GPUStatus]:
-        stations = self._coordinator.stations
-        return [each.status for each in stations] or [
-            blank_status(gpu, *self._crewless) for gpu in self._candidates
-        ]
+    def start(self, server: Server | None) -> None:
+        """`server` has the hold's name, and will have its ticket and claims."""
+        self._thread = threading.Thread(
+            target=self._run, args=(server,), name="keep-gpu-hold", daemon=True
+        )
+        self._thread.start()
+
+    # Looking
 
     @property
-    def stations(self) -> list[GPUController]:
-        return self._coordinator.stations
+    def phase(self) -> Phase:
+        return self._machine.current.phase
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why it has ended, or is going to."""
+        return self._machine.current.ending
+
+    @property
+    def was_held(self) -> bool:
+        return self._held_since is not None
 
     @property
     def wants(self) -> list[str]:
         """The UUIDs that later waiters should leave to this one."""
-        return self._admission.wants if self._admission else [g.uuid for g in self._candidates]
+        return admission.wants if (admission := self._acquisition.admission) else []
 
-    @property
-    def ending(self) -> bool:
-        """Whether it has ended, or is about to."""
-        return self._freed or self._stop_reason is not None
+    def statuses(self) -> list[GPUStatus]:
+        """Of the GPUs that were taken or, until then, of the candidates."""
+        if controllers := self.coordinator.controllers:
+            return [each.status for each in controllers]
+        life = self._machine.current
+        return [blank_status(gpu, *self._untaken(gpu, life)) for gpu in self._candidates]
+
+    def _untaken(self, gpu: GPU, life: Lifecycle) -> tuple[State, str]:
+        if life.ending:
+            return State.FAILED if life.ending.error else State.RELEASED, life.ending.reason
+        if life.phase is not Phase.QUEUED:
+            return State.ALLOCATING, "looking at the GPUs"
+        obstacle = self._acquisition.waiting_for.passed_over.get(gpu)
+        return State.WAITING, obstacle.text if obstacle else self._acquisition.waiting_for.reason
+
+    def snapshot(self) -> HoldStatus:
+        life, loans = self._machine.current, self.lending.loans.current
+        commands = [loan.request.command for loan in loans if loan.request.command]
+        command = commands[0] if commands else self.command
+        reason = self._acquisition.waiting_for.reason if life.phase is Phase.QUEUED else None
+        reason = life.ending.reason if life.ending else reason
+        left = self._expiry.seconds_left(time.monotonic())
+        return HoldStatus(
+            name=self.name,
+            pid=os.getpid(),
+            uid=os.geteuid(),
+            user=user_name(os.geteuid()),
+            state="holding" if life.phase is Phase.LENT and not command else life.state,
+            phase=life.phase,
+            reason=reason and printable(reason, LONGEST_TEXT),
+            note=self.settings.note,
+            command=command and printable(command, LONGEST_TEXT),
+            started_at=self._started_at,
+            held_since=self._held_since,
+            expires_at=None if left is None else format_time(time.time() + left),
+            for_job=self.command is not None,
+            simulated=self._candidates[0].simulated,
+            gpus=self._held_gpus(),
+        )
+
+    def _held_gpus(self) -> tuple[HeldGPU, ...]:
+        stuck = {each.gpu.uuid for each in self.coordinator.stuck(_STUCK_SECONDS)}
+        gpus = []
+        for status in self.statuses():
+            reason = printable(status.reason, _LONGEST_GPU_REASON)
+            gpu = replace(HeldGPU(**vars(status)), reason=reason)
+            if status.state.holds_memory and status.uuid in stuck:
+                gpu = replace(gpu, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
+            gpus.append(gpu)
+        return tuple(gpus)
+
+    def snapshots(self, longest_seconds: float) -> Iterator[HoldStatus]:
+        """One at each change, and at least this often. The last is of the ended hold."""
+        while (status := self.snapshot()).phase is not Phase.ENDED:
+            yield status
+            with self._machine.changed:
+                if self.phase is status.phase:
+                    self._machine.changed.wait(longest_seconds)
+        yield status
 
     def wait_until_held(self) -> None:
-        """Return once the memory is held, or the hold was released. Raise if it failed."""
-        self._wait_for(lambda: self.held or self.ended)
-        if self.error and not self.held:
-            raise self.error
+        """Return once the memory is held, or the hold was ended first. Raise if it failed."""
+        self._machine.wait_for(lambda: self.was_held or self.phase is Phase.ENDED)
+        if not self.was_held and self.ending and self.ending.error:
+            raise self.ending.error
 
-    def request_stop(self, reason: str) -> None:
-        self._stop_reason = self._stop_reason or reason
-        self._announce()
-
-    def stop_after_loan(self, reason: str) -> None:
-        self._stop_after_loan = reason
-        self._announce()
-
-    def release(self, reason: str, timeout: float) -> None:
-        self.request_stop(reason)
-        self.wait_until_freed(timeout)
-        self._wait_for(lambda: self.ended)
-
-    def wait_until_freed(self, timeout: float) -> None:
-        if not self._wait_for(lambda: self._freed, timeout):
-            stuck = ", ".join(str(each.gpu) for each in self._coordinator.active) or self.name
+    def wait_until_ended(self, timeout: float) -> None:
+        if not self._machine.wait_for(lambda: self.phase is Phase.ENDED, timeout):
+            stuck = ", ".join(str(each.gpu) for each in self.coordinator.active) or self.name
             raise ReleaseTimeoutError(
                 f"{stuck}: not released after {format_duration(timeout)}; the driver is busy or "
                 "hung, and the memory is freed when it returns or the process exits"
             )
 
+    # Steering
+
+    def end(self, ending: Ending) -> None:
+        """Begin to end: at once or, while it is lent, by draining."""
+        with self._machine.changed:
+            self.lending.reclaim()
+            was_lent = self.phase is Phase.LENT
+            self._machine.advance(Trigger.END, ending)
+            if was_lent:
+                self._publish(events.Draining(ending))
+                for controller in self.coordinator.active:
+                    if controller.gpu not in self.lending.loans.lent:
+                        controller.order(stop=ending.reason)
+
+    def abort(self, ending: Ending) -> None:
+        """Begin to end at once, even if it is lent."""
+        self._machine.advance(Trigger.ABORT, ending)
+
+    def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
+        """Abort, and return once the memory is free and the subscribers have had their moment."""
+        self.abort(ending)
+        self.wait_until_ended(timeout)
+        self._thread.join()
+
     def extend(self, seconds: float) -> None:
-        with self._changed:
-            self.expiry.extend(seconds)
-        self._announce()
+        with self._machine.changed:
+            self._machine.check_not_ending()
+            self._expiry = self._expiry.extended(seconds, time.monotonic())
+            self._machine.changed.notify_all()
 
-    def _wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        with self._changed:
-            return bool(self._changed.wait_for(condition, timeout))
+    def _publish(self, event: Event) -> None:
+        with self._machine.changed:
+            self._events.publish(event, self.snapshot())
 
-    def _announce(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
-        self._on_change()
+    # The supervising thread
 
-    # The hold's own thread
-
-    def _run(self) -> None:
-        error = None
+    def _run(self, server: Server | None) -> None:
         try:
-            if self._obtain():
-                self._watch()
-        except KeepGPUError as failure:
-            error = failure
-        except Exception as failure:
-            log.debug("the hold failed", exc_info=True)
-            error = KeepGPUError(f"unexpected {type(failure).__name__}: {first_line(failure)}")
-            error.__cause__ = failure
-        reason = self._stop_reason or "the hold as a whole failed"
-        self._coordinator.stop(reason)
-        self._crewless = (State.FAILED, str(error)) if error else (State.RELEASED, reason)
-        self.error = error
-        if self._server:
-            self._server.drop_all()  # before `stop` hears back, so that the name is free again
-        self._freed = True
-        self._announce()
-        if self._server:
-            self._server.close()
-        _live.discard(self)
-        self.ended = True
-        self._announce()
+            for_job = self.command is not None
+            admission = self._acquisition.run(self._backend, self._candidates, server, for_job)
+            with self._machine.changed:
+                if not self._machine.is_stopping():
+                    self._begin_holding()
+                    self._supervise(admission)
+        except Exception as error:
+            self.abort(Ending.of(as_our_error(error)))
+        assert self.ending
+        self.coordinator.stop(self.ending.reason)
+        if server:
+            server.drop_all()  # before `stop` hears back, so that the name is free again
+        with self._machine.changed:
+            self._machine.advance(Trigger.FREED)
+            self._publish(events.Ended(self.ending))
+        if server:
+            server.close()
+        self._events.join(_SUBSCRIBER_SECONDS)
 
-    def _obtain(self) -> bool:
-        """True once every GPU is held; false if the hold was stopped first."""
-        settings = self.settings
-        for gpu in self._candidates:
-            if gpu.exclusive and settings.yield_to != "none":
-                raise SettingsError(
-                    f"{gpu}: yielding needs to see processes arrive, but in exclusive-process "
-                    "mode none can start during a hold; hand it over with `keep-gpu run`"
-                )
-        admission = Admission(
-            settings, self._backend, self._candidates, self._server, self._for_job
-        )
-        self._admission = admission
-        with closing(admission):
-            lost_races = 0
-            while not self._stop_reason:
-                gpus = admission.attempt(abandoned=lambda: self.ending)
-                if self.ending:
-                    break
-                if gpus:
-                    if self._start(gpus):
-                        return not self._stop_reason
-                    admission.rejoin()
-                    self._wait_for(lambda: self._stop_reason, settings.interval)
-                elif error := admission.hopeless():
-                    raise error
-                elif settings.wait:
-                    self._queue(admission.reason)
-                elif admission.outrun and lost_races < len(self._candidates):
-                    lost_races += 1
-                else:
-                    raise admission.refusal()
-        return False
+    def _begin_holding(self) -> None:
+        now, controllers = time.monotonic(), self.coordinator.controllers
+        self._held_since, self._expiry = format_time(time.time()), self._expiry.started(now)
+        self._machine.advance(Trigger.RESERVED)
+        for each in controllers:
+            if each.gpu.exclusive and self.command is None:
+                closes = each.reservation.closes_context
+                how_long = "during the hold" if closes else "until this one exits"
+                text = f"is in exclusive-process mode: no other process can start on it {how_long}"
+                self._publish(events.Remark(f"{each.gpu} {text}"))
+        gpus, left = tuple(each.gpu for each in controllers), self._expiry.seconds_left(now)
+        self._publish(events.Obtained(gpus, self.settings.vram_to_keep, left))
 
-    @property
-    def _for_job(self) -> bool:
-        return self.command is not None
+    def _supervise(self, admission: Admission) -> None:
+        """Return once the hold is stopping. The lock is held, except while this sleeps."""
+        claimed = list(self.coordinator.controllers)
+        while not self._machine.is_stopping():
+            ended = [each for each in claimed if each.status.state.ended]
+            for controller in ended:
+                claimed.remove(controller)
+                admission.unclaim(controller.gpu)
+            if lost := tuple(each.gpu.uuid for each in ended if each.error):
+                self._publish(events.Lost(lost))
+            if not claimed:
+                raise DeviceError("; ".join(str(each.error) for each in self.coordinator.failed))
+            self.lending.reclaim()
+            pause = self._check_expiry(time.monotonic())
+            if any(loan.request.borrower for loan in self.lending.loans.current):
+                pause = min(pause, _BORROWER_SECONDS)
+            if not self._machine.is_stopping():
+                self._machine.changed.wait(min(pause, threading.TIMEOUT_MAX))
 
-    def _queue(self, reason: str) -> None:
-        timeout = self.settings.wait_timeout
-        if timeout is not None and time.monotonic() - self._began >= timeout:
-            raise NotObtainedError(f"gave up after waiting {format_duration(timeout)}: {reason}")
-        if _AMOUNTS.sub("", reason) != _AMOUNTS.sub("", self._crewless[1]):
-            log.info("waiting: %s", reason)
-        self._crewless = (State.WAITING, reason)
-        if not self.queued:
-            self.queued = True
-            self._announce()
-        self._wait_for(lambda: self._stop_reason, _QUEUE_SECONDS)
-
-    def _start(self, gpus: list[GPU]) -> bool:
-        """Reserve on all GPUs at once. False if a job beat us to it and we are to wait on."""
-        crew = self._coordinator
-        stations = [GPUController(gpu, self.name, self.dedicated, self._announce) for gpu in gpus]
-        crew.start(stations, functools.partial(self._loop, self.settings, self._backend))
-        self._wait_for(lambda: self._stop_reason or crew.error or crew.all_started)
-        if self._stop_reason or not (error := crew.error):
-            return True
-        passing = isinstance(error, NotObtainedError) and not isinstance(error, NeverFitsError)
-        if not (self.settings.wait and passing):
-            raise error
-        crew.stop("another GPU of the hold was not to be had")
-        crew.stations = []
-        self._queue(str(error))
-        return False
-
-    def _watch(self) -> None:
-        self.expiry.start()
-        for station in self._coordinator.stations:
-            if station.gpu.exclusive and not self._for_job:
-                stays = station.status.engine == "torch"
-                log.warning(
-                    "%s is in exclusive-process mode: no other process can start on it %s",
-                    station.gpu,
-                    "until this one exits" if stays else "during the hold",
-                )
-        self._notify("obtained", self._coordinator.stations)
-        self.held = True
-        self._announce()
-        mourned: set[GPUController] = set()
-        while not self._stop_reason:
-            if lost := [each for each in self._coordinator.failed if each not in mourned]:
-                mourned.update(lost)
-                self._notify("lost", lost)
-                for station in lost:
-                    if self._server and self._admission:
-                        self._server.drop(self._admission.claimed[station.gpu])
-            if len(mourned) == len(self._coordinator.stations):
-                raise DeviceError("; ".join(str(each.error) for each in self._coordinator.failed))
-            if self.expiry.take_notice():
-                self._notify("expiring", self._coordinator.active)
-            # A job's claim lasts for its whole life, so a hold outlives its time while lent.
-            ending = "its time is up" if self.expiry.seconds_left == 0 else self._stop_after_loan
-            if ending and not self.lending.has_borrower():
-                self._stop_reason = ending
-                return
-            self.lending.check_borrower()
-            with self._changed:
-                if not self._stop_reason and len(self._coordinator.failed) == len(mourned):
-                    lent = self.lending.borrower is not None
-                    longest = _BORROWER_SECONDS if lent else _LONGEST_SLEEP_SECONDS
-                    pause = 0 if self._stop_after_loan else self.expiry.seconds_to_next_event()
-                    self._changed.wait(min(longest, pause or longest * lent))
-
-    def _notify(self, event: str, stations: Sequence[GPUController]) -> None:
-        gpus = [asdict(station.status) for station in stations]
-        details = self._reception.describe() | {"pid": os.getpid(), "gpus": gpus}
-        del details["state"]  # the event says what has become of it
-        self.notifier.send(event, details)
-
-
-_live: set[Hold] = set()
-os.register_at_fork(after_in_child=_live.clear)
-
-
-@atexit.register
-def _release_all() -> None:
-    """Get our threads out of the driver before the interpreter goes, but never wait long."""
-    holds, deadline = list(_live), time.monotonic() + _EXIT_SECONDS
-    reason = "the program is exiting"
-    for hold in holds:
-        hold.request_stop(reason)
-    for hold in holds:
-        with suppress(ReleaseTimeoutError):
-            hold.release(reason, deadline - time.monotonic())
+    def _check_expiry(self, now: float) -> float:
+        """Returns the time until the next check."""
+        if self.ending:
+            return threading.TIMEOUT_MAX
+        if now >= self._expiry.notice_at:
+            self._expiry = self._expiry.noticed()
+            self._publish(events.Expiring())
+        if now >= self._expiry.deadline:
+            self.end(Ending(Cause.EXPIRED, "its time is up"))
+            return 0
+        return min(self._expiry.notice_at, self._expiry.deadline) - now

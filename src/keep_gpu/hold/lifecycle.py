@@ -1,48 +1,129 @@
-"""When a hold ends by itself. The clock starts once the memory is held."""
+"""A hold's phases, what moves it between them, and its expiry. Pure: no I/O, threads or clock.
+
+There are two ways to end. `END` is polite: a hold that is lent drains, keeping its claim for the
+job, and stops when the last loan is over. `ABORT` stops it at once. The first ending is the one
+that is told. Once a hold is stopping, news from its other threads comes too late to matter.
+"""
 
 import math
-import time
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from keep_gpu.errors import KeepGPUError, NotObtainedError
+from keep_gpu.status import Phase
 
 _LONGEST_NOTICE_SECONDS = 300
 
 
-class Expiry:
-    def __init__(self, duration: float | None) -> None:
-        self._duration = duration
-        self._deadline: float | None = None  # monotonic, so that setting the clock changes nothing
-        self._running = False
-        self._notice_due = False
-        self.timestamp: float | None = None
+class Trigger(Enum):
+    BLOCKED = auto()  # the GPUs are not to be had yet
+    CLAIMED = auto()
+    RESERVED = auto()
+    LEND = auto()
+    ALL_RETURNED = auto()
+    END = auto()
+    ABORT = auto()
+    FREED = auto()
 
-    def start(self) -> None:
-        self._running = True
-        if self._duration is not None:
-            self._set(self._duration)
 
-    def extend(self, seconds: float) -> None:
-        """Add to the time left. A hold without an expiry gets one, this far from now."""
-        if self._running:
-            self._set((self.seconds_left or 0) + seconds)
-        else:
-            self._duration = (self._duration or 0) + seconds
+_STOP = {Trigger.END: Phase.STOPPING, Trigger.ABORT: Phase.STOPPING}
 
-    def _set(self, seconds: float) -> None:
-        self._notice_seconds = min(_LONGEST_NOTICE_SECONDS, seconds / 2)
-        self._deadline, self.timestamp = time.monotonic() + seconds, time.time() + seconds
-        self._notice_due = True
+TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
+    Phase.LOOKING: {Trigger.BLOCKED: Phase.QUEUED, Trigger.CLAIMED: Phase.ALLOCATING, **_STOP},
+    Phase.QUEUED: {Trigger.BLOCKED: Phase.QUEUED, Trigger.CLAIMED: Phase.ALLOCATING, **_STOP},
+    Phase.ALLOCATING: {Trigger.BLOCKED: Phase.QUEUED, Trigger.RESERVED: Phase.HOLDING, **_STOP},
+    Phase.HOLDING: {Trigger.LEND: Phase.LENT, **_STOP},
+    Phase.LENT: {
+        Trigger.LEND: Phase.LENT,
+        Trigger.ALL_RETURNED: Phase.HOLDING,
+        Trigger.END: Phase.DRAINING,
+        Trigger.ABORT: Phase.STOPPING,
+    },
+    Phase.DRAINING: {
+        Trigger.ALL_RETURNED: Phase.STOPPING,
+        Trigger.END: Phase.DRAINING,
+        Trigger.ABORT: Phase.STOPPING,
+    },
+    Phase.STOPPING: dict.fromkeys(Trigger, Phase.STOPPING) | {Trigger.FREED: Phase.ENDED},
+    Phase.ENDED: dict.fromkeys(Trigger, Phase.ENDED),
+}
+
+# The coarser `state` of `status --json`. A hold that is stopping keeps its last one.
+_STATE = {
+    Phase.LOOKING: "allocating",
+    Phase.QUEUED: "waiting",
+    Phase.ALLOCATING: "allocating",
+    Phase.HOLDING: "holding",
+    Phase.LENT: "running",
+    Phase.DRAINING: "running",
+}
+
+
+class Cause(str, Enum):
+    EXPIRED = "expired"
+    STOPPED = "stopped"  # by `keep-gpu stop`
+    SIGNAL = "signal"
+    RELEASED = "released"  # by the program or the job that it was for
+    NOT_OBTAINED = "not_obtained"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Ending:
+    cause: Cause
+    reason: str
+    error: KeepGPUError | None = None
+
+    @classmethod
+    def of(cls, error: KeepGPUError) -> "Ending":
+        cause = Cause.NOT_OBTAINED if isinstance(error, NotObtainedError) else Cause.FAILED
+        return cls(cause, str(error), error)
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    phase: Phase = Phase.LOOKING
+    state: str = _STATE[Phase.LOOKING]
+    ending: Ending | None = None
+
+    def allows(self, trigger: Trigger) -> bool:
+        return trigger in TRANSITIONS[self.phase] and not self.is_stopping
 
     @property
-    def seconds_left(self) -> float | None:
-        return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+    def is_stopping(self) -> bool:
+        return self.phase in (Phase.STOPPING, Phase.ENDED)
 
-    def seconds_to_next_event(self) -> float:
-        left = self.seconds_left
-        return (
-            math.inf if left is None else max(0.0, left - self._notice_seconds * self._notice_due)
-        )
+    def after(self, trigger: Trigger, ending: Ending | None = None) -> "Lifecycle":
+        """Raises `KeyError` for a trigger that cannot occur in this phase."""
+        phase = TRANSITIONS[self.phase][trigger]
+        return Lifecycle(phase, _STATE.get(phase, self.state), self.ending or ending)
 
-    def take_notice(self) -> bool:
-        """True once for each expiry, shortly before it."""
-        due = self._notice_due and not self.seconds_to_next_event()
-        self._notice_due &= not due
-        return due
+
+@dataclass(frozen=True)
+class Expiry:
+    """When a hold ends by itself. Times are on a monotonic clock, which nobody can set."""
+
+    duration: float | None  # until the clock starts, which is once the memory is held
+    running: bool = False
+    deadline: float = math.inf
+    notice_at: float = math.inf  # when to warn of the deadline
+
+    def started(self, now: float) -> "Expiry":
+        return self._ending_in(self.duration or math.inf, now)
+
+    def extended(self, seconds: float, now: float) -> "Expiry":
+        """A hold without an expiry gets one, this far from now."""
+        if not self.running:
+            return Expiry((self.duration or 0) + seconds)
+        return self._ending_in((self.seconds_left(now) or 0) + seconds, now)
+
+    def _ending_in(self, seconds: float, now: float) -> "Expiry":
+        deadline = now + seconds
+        notice_at = deadline - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
+        return replace(self, running=True, deadline=deadline, notice_at=notice_at)
+
+    def noticed(self) -> "Expiry":
+        return replace(self, notice_at=math.inf)
+
+    def seconds_left(self, now: float) -> float | None:
+        return None if self.deadline == math.inf else max(0.0, self.deadline - now)

@@ -1,130 +1,90 @@
-"""What a hold tells other processes, and what it does on its owner's orders."""
+"""Answer other processes: anybody may look at a hold, and only its owner or root may steer it."""
 
-from __future__ import annotations
-
-import time
+import os
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import Any
 
-from keep_gpu.control.policy import Loan
 from keep_gpu.errors import KeepGPUError, NotObtainedError, ReleaseTimeoutError, SettingsError
-from keep_gpu.hold.loans import Borrower
-from keep_gpu.machine.ipc.protocol import Message
-from keep_gpu.machine.ipc.records import UNRESPONSIVE
+from keep_gpu.hold.hold import Hold
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.loans import Borrower, Loan, LoanRequest
+from keep_gpu.machine.holds import not_yours
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.machine.ipc.protocol import Message, Refusal, Request
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.settings import PARSERS
-from keep_gpu.status import GPUStatus, State
+from keep_gpu.settings import OPTIONS
+from keep_gpu.status import Phase
 from keep_gpu.system import processes
-from keep_gpu.system.text import printable
-from keep_gpu.units import format_time, parse_duration
+from keep_gpu.units import parse_duration
 
-if TYPE_CHECKING:
-    from keep_gpu.hold.hold import Hold
-
-_LONGEST_TEXT = 1000
 _STOP_SECONDS = 25
-_STUCK_SECONDS = 30
 
 
-class Reception:
-    def __init__(self, hold: Hold) -> None:
-        self.name = hold.name
-        self._hold = hold
-        self._started_at = format_time(time.time())
+def respond(hold: Hold, peer: Peer, message: Message) -> Message | Callable[[], Message]:
+    """For a `Server`: looks are answered at once, and orders on a thread of their own."""
+    if message.get("op") == protocol.Status.op:
+        return asdict(hold.snapshot())
+    if message.get("op") == protocol.Wants.op:
+        return asdict(protocol.Wanted(tuple(hold.wants)))
+    if peer.uid not in (0, os.geteuid()):
+        return asdict(Refusal.of(not_yours(hold.snapshot())))
 
-    def describe(self) -> Message:
-        hold, statuses = self._hold, self._hold.statuses()
-        state = "waiting" if statuses[0].state is State.WAITING else "allocating"
-        if hold.held:
-            state = "running" if hold.lending.command else "holding"
-        command = hold.lending.command or hold.command
-        return {
-            "name": hold.name,
-            "state": state,
-            "note": hold.settings.note,
-            "command": command and printable(command, _LONGEST_TEXT),
-            "started_at": self._started_at,
-            "expires_at": hold.expiry.timestamp and format_time(hold.expiry.timestamp),
-            "for_job": hold.command is not None,
-            "simulated": statuses[0].simulated,
-            "gpus": self._describe_gpus(statuses),
-        }
-
-    def _describe_gpus(self, statuses: list[GPUStatus]) -> list[Message]:
-        overdue = time.monotonic() - _STUCK_SECONDS
-        stuck = {each.gpu.uuid for each in self._hold.stations if each.due < overdue}
-        gpus = []
-        for status in statuses:
-            described = asdict(status) | {"reason": printable(status.reason, _LONGEST_TEXT)}
-            if status.state.holds_memory and status.uuid in stuck:
-                described |= {"state": UNRESPONSIVE, "reason": "its thread is stuck in the driver"}
-            gpus.append(described)
-        return gpus
-
-    def wants(self) -> list[str]:
-        return self._hold.wants
-
-    def obey(self, peer: Peer, request: Message) -> Message:
-        """Carry out an order from the owner or root."""
-        match request["op"]:
-            case "stop":
-                return self._stop(peer)
-            case "extend":
-                return self._extend(parse_duration(request["seconds"]))
-            case "lend":
-                return self._lend(peer, request)
-            case "vacate":
-                self._borrower(peer)
-                self._hold.lending.vacate(str(request["uuid"]))
-            case "return":
-                self._borrower(peer).finished = True
-                self._hold.lending.check_borrower()
-            case other:
-                raise SettingsError(f"{self.name} does not know the order {other!r}")
-        return {}
-
-    def _stop(self, peer: Peer) -> Message:
-        hold, reason = self._hold, f"stopped by {processes.user_name(peer.uid)}"
-        if hold.lending.has_borrower():  # its memory is free, and its claim protects the job
-            hold.stop_after_loan(reason)
-            return {"after_job": True}
-        if hold.cancel_job:
-            hold.cancel_job()
-        else:
-            hold.request_stop(reason)
+    def obey() -> Message:
         try:
-            hold.wait_until_freed(_STOP_SECONDS)
-        except ReleaseTimeoutError:
-            if hold.lending.command:
-                raise KeepGPUError(f"{self.name}'s job has had TERM, and is still ending") from None
-            raise
-        return {"exiting": hold.dedicated}
+            return asdict(_obey(hold, peer, protocol.read_request(message)))
+        except Exception as error:
+            return asdict(Refusal.of(error))
 
-    def _extend(self, seconds: float) -> Message:
-        if self._hold.command:
-            raise SettingsError(f"{self.name} lasts as long as its job, and has no expiry to move")
-        self._hold.extend(seconds)
-        return self.describe()
+    return obey
 
-    def _lend(self, peer: Peer, request: Message) -> Message:
-        if not self._hold.held or self._hold.command:
-            why = "belongs to another job" if self._hold.command else "has no GPUs yet"
-            raise NotObtainedError(f"{self.name} {why}")
-        for station in self._hold.stations:
-            if station.stranger and not (station.status.held_bytes or self._hold.settings.share):
-                raise NotObtainedError(
-                    f"{self.name} has yielded {station.gpu} to {station.stranger}"
+
+def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
+    match request:
+        case protocol.Stop():
+            return _stop(hold, peer)
+        case protocol.Extend(seconds):
+            if hold.command:
+                raise SettingsError(
+                    f"{hold.name} lasts as long as its job, and has no expiry to move"
                 )
-        runner = processes.find(peer.pid) if peer.pid else None
-        if runner is None:
-            raise SettingsError(f"{self.name} cannot see this process, so cannot lend to it")
-        command = str(request["command"])
-        loan = Loan.to_job(command, PARSERS["target_utilization"](request["target"]))
-        lent = self._hold.lending.lend(loan, command, Borrower(runner, str(request["mark"])))
-        return {"gpus": [each._asdict() for each in lent]}
+            hold.extend(parse_duration(seconds))
+            return hold.snapshot()
+        case protocol.Lend():
+            return _lend(hold, peer, request)
+        case protocol.Vacate(uuid):
+            hold.lending.vacate(_loan_of(hold, peer), uuid)
+        case protocol.Return():
+            hold.lending.take_back(_loan_of(hold, peer))
+    return protocol.Done()
 
-    def _borrower(self, peer: Peer) -> Borrower:
-        borrower = self._hold.lending.borrower
-        if borrower is None or borrower.runner.pid != peer.pid:
-            raise SettingsError(f"{self.name} is not lent to this process")
-        return borrower
+
+def _stop(hold: Hold, peer: Peer) -> protocol.Stopped:
+    hold.end(Ending(Cause.STOPPED, f"stopped by {processes.user_name(peer.uid)}"))
+    # A job's own hold drains too, but its `run` hears of that and cancels the job.
+    if hold.phase is Phase.DRAINING and not hold.command:
+        return protocol.Stopped(after_job=True)
+    try:
+        hold.wait_until_ended(_STOP_SECONDS)
+    except ReleaseTimeoutError:
+        if hold.phase is Phase.DRAINING:
+            raise KeepGPUError(f"{hold.name}'s job has had TERM, and is still ending") from None
+        raise
+    return protocol.Stopped(exiting=hold.dedicated)
+
+
+def _lend(hold: Hold, peer: Peer, request: protocol.Lend) -> protocol.Lent:
+    if hold.command:
+        raise NotObtainedError(f"{hold.name} belongs to another job")
+    runner = processes.find(peer.pid) if peer.pid else None
+    if runner is None:
+        raise SettingsError(f"{hold.name} cannot see this process, so cannot lend to it")
+    target = OPTIONS["target_utilization"].parse(request.target)
+    loan = hold.lending.lend(LoanRequest(request.command, target, Borrower(runner, request.mark)))
+    return protocol.Lent(hold.lending.describe(loan))
+
+
+def _loan_of(hold: Hold, peer: Peer) -> Loan:
+    if loan := hold.lending.loans.of(peer.pid):
+        return loan
+    raise SettingsError(f"{hold.name} is not lent to this process")

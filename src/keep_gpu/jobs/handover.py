@@ -5,15 +5,16 @@ import logging
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
-from keep_gpu.hold.loans import LentGPU
 from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.jobs.report import GPUReport
 from keep_gpu.machine.admission.admission import GRANTED_BY
+from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.system import processes
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def _is_job(pid: int) -> bool:
 
 
 class Handover:
-    def __init__(self, lender: Lender, lent: list[LentGPU], lender_works: bool) -> None:
+    def __init__(self, lender: Lender, lent: Sequence[LentGPU], lender_works: bool) -> None:
         if not lent:
             raise NotObtainedError("the hold ended before it could hand its GPUs over")
         self._lender, self._lender_works = lender, lender_works
@@ -42,7 +43,8 @@ class Handover:
         for gpu, loan, start in zip(
             self.gpus, lent, self._monitors.read(Detail.BASIC), strict=True
         ):
-            meter = Meter(gpu, start, lender.pid, loan.context_bytes * (not gpu.exclusive), _is_job)
+            context_bytes = 0 if gpu.exclusive else loan.context_bytes  # there, it has closed
+            meter = Meter(gpu, start, lender.pid, context_bytes, _is_job)
             self._meters.append(meter)
             if gpu.exclusive and lender_works:
                 log.warning("%s takes one process only, so its idle phases cannot be filled", gpu)
@@ -50,7 +52,8 @@ class Handover:
                 self._to_vacate.append(meter)
 
     def environment(self) -> dict[str, str]:
-        granted = filter(None, [os.environ.get(GRANTED_BY), str(self._lender.pid)])
+        claimants = map(str, {self._lender.pid, os.getpid()})
+        granted = filter(None, [os.environ.get(GRANTED_BY), *claimants])
         return self._lender.backend.mask(self.gpus) | {GRANTED_BY: ",".join(granted)}
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from keep_gpu.devices.base import GPU, Reading
 from keep_gpu.jobs.report import GPUReport
+from keep_gpu.machine.admission.claims import ClaimReader
 from keep_gpu.machine.admission.occupancy import survey
 from keep_gpu.units import MIB
 
@@ -65,7 +66,7 @@ class Meter:
             self._samples += 1
             self._shares_match |= bool(shares.keys() & reading.pids)
             self._own_busy += min(100, sum(shares[pid] for pid in shares if self._is_job(pid)))
-            self._total_busy += reading.utilization * present
+            self._total_busy += reading.utilization if present else 0
 
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
@@ -73,9 +74,9 @@ class Meter:
         if self._per_process:
             report.method = "per-process"
             report.set_peak(self._own_peak, self._free_without_job)
-            report.neighbours = [
-                str(each) for each in survey(self.gpu, self._neighbours, []).processes
-            ]
+            holds = ClaimReader().read().get(self.gpu.uuid, []) if self._neighbours.pids else []
+            neighbours = survey(self.gpu, self._neighbours, holds).processes
+            report.neighbours = [str(each) for each in neighbours]
         elif self._free_without_job is not None:
             report.method = "device-total"
             report.set_peak(self._total_peak, self._free_without_job)

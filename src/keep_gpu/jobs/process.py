@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from keep_gpu.errors import KeepGPUError
@@ -51,7 +51,7 @@ def inherited_descriptors() -> list[int]:
 class JobProcess:
     """Everything below this process is the job, except `helpers` and what they start."""
 
-    def __init__(self, helpers: Collection[int]) -> None:
+    def __init__(self, helpers: Callable[[], Collection[int]]) -> None:
         # Orphans come to us instead of init, so that none slips out of the job.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._helpers = helpers
@@ -85,7 +85,7 @@ class JobProcess:
     def members(self) -> list[Process]:
         """Those still running. Orphans that have ended are reaped on the way."""
         found = processes.descendants(
-            [os.getpid()], skip={*self._helpers, *self._group_signals.pids}
+            [os.getpid()], skip={*self._helpers(), *self._group_signals.pids}
         )
         for each in found:
             if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.system.files import draft_of, write_atomically
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes, format_duration
 
@@ -61,7 +62,9 @@ class JobReport:
     def __str__(self) -> str:
         ending = "out of memory" if self.outcome == "oom" else self.outcome or "running"
         code = "" if self.exit_code is None else f" (exit {self.exit_code})"
-        waited = f", waited {format_duration(self.waited_seconds)}" * (self.waited_seconds >= 1)
+        waited = (
+            f", waited {format_duration(self.waited_seconds)}" if self.waited_seconds >= 1 else ""
+        )
         lines = [f"{ending}{code} after {format_duration(self.runtime_seconds)}{waited}"]
         label = "simulated GPU" if self.simulated else "GPU"
         lines += [f"{label} {number}: {_usage(gpu)}" for number, gpu in self.gpus.items()]
@@ -93,8 +96,9 @@ class ReportFile:
             if self.path.exists() and not os.access(self.path, os.W_OK):
                 raise SettingsError(f"cannot write the report {path}: Permission denied")
             if not self._is_stream:
-                self._draft().open("x").close()
-                self._draft().unlink()
+                draft = draft_of(self.path.resolve())
+                draft.touch(exist_ok=False)
+                draft.unlink()
         except OSError as error:
             raise SettingsError(f"cannot write the report {path}: {error.strerror}") from None
 
@@ -104,22 +108,14 @@ class ReportFile:
         special = self.path.exists() and not self.path.is_file()
         return special or self.path.parent in (Path("/dev"), Path("/dev/fd"))
 
-    def _draft(self) -> Path:
-        return self.path.resolve().with_name(f".keep-gpu-report-{os.getpid()}-{id(self):x}")
-
-    def write(self, report: JobReport) -> None:
-        """A reader sees the old file or the new one, never a part. Raises `OSError`."""
+    def deliver(self, report: JobReport) -> None:
+        """A failure goes into the report's notes, since it must not change the job's result."""
         text = json.dumps(report.to_dict(), indent=2) + "\n"
-        if self._is_stream:
-            with self.path.open("a") as stream:
-                stream.write(text)
-            return
-        draft = self._draft()
         try:
-            with draft.open("x") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path.resolve())
-        finally:
-            draft.unlink(missing_ok=True)
+            if self._is_stream:
+                with self.path.open("a") as stream:
+                    stream.write(text)
+            else:
+                write_atomically(self.path.resolve(), text)
+        except OSError as error:
+            report.notes.append(f"could not write {self.path}: {error.strerror}")

@@ -6,11 +6,10 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from keep_gpu.errors import KeepGPUError
+from keep_gpu.errors import KeepGPUError, NotObtainedError
 from keep_gpu.hold.loans import JOB_MARK
 from keep_gpu.jobs import oom
 from keep_gpu.jobs.handover import Handover
@@ -26,10 +25,10 @@ from keep_gpu.jobs.process import (
 from keep_gpu.jobs.relay import Relay
 from keep_gpu.jobs.report import JobReport, Outcome
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system import notify, signals
 from keep_gpu.system.best_effort import best_effort
 from keep_gpu.system.text import plural
 
-SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that `wait` must deliver
 TIMEOUT_EXIT_CODE = 124
 
 _LONGEST_COMMAND = 1000
@@ -48,21 +47,13 @@ class Job:
     gpus_given: bool  # even as `all`; with neither that nor a count, the job gets one
 
 
-class _CancelledError(Exception):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 class Run:
-    """`wait(timeout)` returns the next of `SIGNALS`, or 0 when `wake` is called or time is up."""
+    """For the main thread, as it handles signals."""
 
-    def __init__(
-        self, job: Job, wait: Callable[[float | None], int], wake: Callable[[], None]
-    ) -> None:
-        self._job, self._wait, self._wake = job, wait, wake
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._mark = os.urandom(8).hex()
         self._descriptors = inherited_descriptors()  # before any driver opens its own
-        self._stop_asked = False
         self._cancelled_until = 0.0  # a job that ends before then was cancelled
         self._watch = OomWatch()
         self._relay: Relay | None = None
@@ -78,52 +69,57 @@ class Run:
         """Fill `report`, however the run ends. Raises only if the job could not be started."""
         report, began = self.report, time.monotonic()
         try:
-            check_program(self._job.argv[0])
-            lender = self._lender()
-            try:
-                lent = lender.lend(self._pause)
-                handover = Handover(lender, lent, bool(self._job.settings.target_utilization))
-                self._relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
-                helpers = {relay.helper_pid, *lender.helpers.copy()}
-                with closing(relay), closing(JobProcess(helpers)) as process:
-                    self._pause(0)
-                    report.waited_seconds = round(time.monotonic() - began, 3)
-                    ended_at = self._attend(process, handover, relay)
-            finally:
-                with best_effort("ending the hand-over"):
-                    lender.end()
-        except (_CancelledError, KeepGPUError) as error:
-            report.waited_seconds = round(time.monotonic() - began, 3)
-            report.notes.append("the job was not started")
+            with signals.deferred(*FORWARDED, signal.SIGCHLD, signal.SIGWINCH):
+                self._execute(began)
+        except (signals.Interrupted, KeepGPUError) as error:
+            if report.outcome is None:
+                report.waited_seconds = round(time.monotonic() - began, 3)
+                report.notes.append("the job was not started")
+                report.outcome = "failed" if isinstance(error, KeepGPUError) else "cancelled"
+                report.exit_code = error.exit_code
             if isinstance(error, KeepGPUError):
-                report.outcome, report.exit_code = "failed", error.exit_code
                 raise
-            report.outcome, report.exit_code = "cancelled", 128 + error.number
-            return
+
+    def _execute(self, began: float) -> None:
+        check_program(self._job.argv[0])
+        lender = signals.in_background(self._find_lender, CANCELLING)
+        try:
+            handover = self._hand_over(lender)
+            self._relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
+            process = JobProcess(helpers=lambda: {relay.helper_pid, *notify.running.copy()})
+            with closing(relay), closing(process):
+                signals.pause(0, CANCELLING)
+                self.report.waited_seconds = round(time.monotonic() - began, 3)
+                ended_at = self._attend(process, lender, handover, relay)
+        finally:
+            # If a signal cuts this short, our exit ends the hand-over just as well.
+            with best_effort("ending the hand-over"), suppress(signals.Interrupted):
+                signals.in_background(lender.end, CANCELLING)
         with best_effort("the report"):
             self._account(handover, ended_at)
 
-    def _lender(self) -> Lender:
+    def _find_lender(self) -> Lender:
         job, command = self._job, shlex.join(self._job.argv)[:_LONGEST_COMMAND]
         if job.hold is not None:
             return BorrowedHold(job.hold, job.settings, command, self._mark)
         count = job.settings.count or (None if job.gpus_given else 1)
         settings = replace(job.settings, count=count, duration=None, yield_to="none")
-        return OwnHold(settings, command, self._wake, self._ask_stop)
+        return OwnHold(settings, command, on_stop=signals.wake)
 
-    def _ask_stop(self) -> None:
-        self._stop_asked = True
-        self._wake()
+    def _hand_over(self, lender: Lender) -> Handover:
+        fills_idle_phases = bool(self._job.settings.target_utilization)
+        try:
+            return signals.in_background(
+                lambda: Handover(lender, lender.borrow(), fills_idle_phases), CANCELLING
+            )
+        except NotObtainedError:
+            if lender.was_stopped:
+                raise signals.Interrupted(signal.SIGTERM) from None
+            raise
 
-    def _pause(self, seconds: float | None) -> None:
-        """Before the job has started: sleep until woken, and give up on a signal."""
-        number = self._wait(seconds)
-        while number not in CANCELLING and (following := self._wait(0)):
-            number = following
-        if number in CANCELLING or self._stop_asked:
-            raise _CancelledError(number if number in CANCELLING else signal.SIGTERM)
-
-    def _attend(self, process: JobProcess, handover: Handover, relay: Relay) -> float:
+    def _attend(
+        self, process: JobProcess, lender: Lender, handover: Handover, relay: Relay
+    ) -> float:
         """Run the job to its end, set the outcome, and return when that was."""
         job, report = self._job, self.report
         env = {**os.environ, **handover.environment(), JOB_MARK: self._mark}
@@ -134,11 +130,9 @@ class Run:
         forced: Outcome | None = None
         while (exit_code := process.exit_code) is None:
             now = time.monotonic()
-            if not forced and (now >= timeout_at or self._stop_asked):
-                forced, kill_at = (
-                    "cancelled" if self._stop_asked else "timeout",
-                    now + job.kill_after,
-                )
+            if not forced and (now >= timeout_at or lender.was_stopped):
+                forced = "cancelled" if lender.was_stopped else "timeout"
+                kill_at = now + job.kill_after
                 process.terminate()
             elif now >= kill_at:
                 process.kill()
@@ -151,7 +145,7 @@ class Run:
             else:
                 self._hear(process, min(sample_at, kill_at if forced else timeout_at) - now)
         ended_at = time.monotonic()
-        while self._hear(process, 0):  # the Ctrl-C that ended it may still be in our queue
+        while self._hear(process, 0):  # the Ctrl-C that ended it may still be queued
             pass
         outcome = forced or ("cancelled" if ended_at < self._cancelled_until else None)
         report.runtime_seconds = round(ended_at - began, 3)
@@ -163,8 +157,10 @@ class Run:
             report.notes.append(f"it left {plural(left, 'program')} running in the background")
         return ended_at
 
-    def _hear(self, process: JobProcess, seconds: float) -> int:
-        number = self._wait(seconds)
+    def _hear(self, process: JobProcess, seconds: float) -> bool:
+        """Act on the next signal. False if none came in time."""
+        if (number := signals.wait(seconds)) is None:
+            return False
         if number in FORWARDED:
             process.forward(number)
         if number in CANCELLING:
@@ -174,13 +170,13 @@ class Run:
             process.members()  # reaps orphans
         elif number == signal.SIGWINCH and self._relay:
             self._relay.resize()
-        return number
+        return True
 
     def _sweep(self, process: JobProcess, kill_at: float) -> None:
         """Leave nothing of a job that was ended from outside."""
         process.terminate()
         while process.members() and time.monotonic() < kill_at:
-            self._wait(0.05)
+            signals.wait(0.05)
         process.kill()
 
     def _account(self, handover: Handover, ended_at: float) -> None:

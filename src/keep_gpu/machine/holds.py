@@ -2,136 +2,153 @@
 
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from keep_gpu import errors
-from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
+from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims
-from keep_gpu.machine.ipc import client, sockets
-from keep_gpu.machine.ipc.protocol import Message
-from keep_gpu.machine.ipc.records import UNRESPONSIVE, HeldGPU, HoldRecord, read_record, text
+from keep_gpu.machine.ipc import client, protocol, sockets
+from keep_gpu.machine.ipc.protocol import Refusal, Request
+from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
-from keep_gpu.system.text import did_you_mean
+from keep_gpu.system.records import Record, read_record
+from keep_gpu.system.text import did_you_mean, printable
 
-FOLDER = "hold/"
+ORDER_SECONDS = 30
+STATUS_SECONDS = 0.7
 
-_STATUS_SECONDS = 0.7
 _EXIT_SECONDS = 2
 
 
-def socket_name(hold_name: str) -> str:
-    return f"{FOLDER}{os.getuid()}/{hold_name}"
+class NoAnswerError(KeepGPUError):
+    """The hold's process is there, but said nothing in time."""
 
 
-class Entry(NamedTuple):
+class StopResult(Enum):
+    STOPPED = auto()
+    DRAINING = auto()  # it is lent, and ends when its jobs do
+    LEFT_RUNNING = auto()  # a job, which only a stop by name cancels
+
+
+@dataclass(frozen=True)
+class HoldClient:
+    """One hold on this machine, and never a later one of the same name."""
+
     socket: str
-    record: HoldRecord
+    peer: sockets.Peer | None
+    status: HoldStatus  # when it was found
 
     @property
     def is_own(self) -> bool:
-        return self.record.uid == os.getuid()
+        return self.status.uid == os.getuid()
 
-    def order(self, op: str, patience: float = 30, **arguments: object) -> Message:
-        """Have the hold do something, and raise its own error if it refuses."""
-        hold = self.record
+    def ask(self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS) -> Record:
+        """Raises the hold's own error if it refuses."""
+        hold = self.status
+        who = f"{hold.label} (pid {hold.pid or '?'})"
         if hold.state == UNRESPONSIVE:
             if not self.is_own and os.geteuid() != 0:
-                raise NotPermittedError(not_yours(hold.name, hold.user))
-            raise KeepGPUError(
-                f"{hold.name} does not answer: its process (pid {hold.pid or '?'}) is stopped or "
-                "hung; resume it with kill -CONT, or end it with kill -KILL"
+                raise not_yours(hold)
+            raise NoAnswerError(
+                f"{who} does not answer: its process is stopped or hung; resume it with "
+                "kill -CONT, or end it with kill -KILL"
             )
-        answer = client.ask([self.socket], {"op": op, **arguments}, patience).get(self.socket)
-        if answer is None or (answer.hung_up and self.socket not in sockets.listening(FOLDER)):
-            raise EndedError(f"{hold.name} has just ended")
+        answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
+        if answer is None or (answer.hung_up and self.socket not in sockets.listening(self.socket)):
+            raise HoldEndedError(f"{hold.label} has just ended")
         if answer.message is None:
-            raise KeepGPUError(f"{hold.name} (pid {hold.pid or '?'}) did not answer")
-        if problem := text(answer.message.get("error")):
-            raise _ERRORS.get(str(answer.message.get("kind")), KeepGPUError)(problem)
-        return answer.message
+            raise NoAnswerError(f"{who} did not answer")
+        try:
+            if "error" not in answer.message:
+                return read_record(reply, answer.message)
+            refusal = read_record(Refusal, answer.message)
+        except ValueError as error:
+            raise KeepGPUError(f"{who} gave a reply that makes no sense: {error}") from None
+        raise refusal.to_error()
 
-    def stop(self) -> bool:
-        """End the hold, and return once its memory is free. False if a job keeps it alive."""
-        process = processes.find(self.record.pid) if self.record.pid else None
-        with suppress(EndedError):
-            reply = self.order("stop")
-            if reply.get("after_job"):
-                return False
-            if reply.get("exiting") and process:
-                # The torch engine's context goes only with its process.
-                deadline = time.monotonic() + _EXIT_SECONDS
-                while process.is_running() and time.monotonic() < deadline:
-                    time.sleep(0.005)
-        return True
+    def extend(self, seconds: float) -> HoldStatus:
+        return self.ask(protocol.Extend(seconds), HoldStatus)
 
-
-class EndedError(errors.NotObtainedError):
-    """The hold was listed a moment ago, and is gone."""
-
-
-_ERRORS: dict[str, type[KeepGPUError]] = {
-    kind.__name__: kind for kind in (NotPermittedError, SettingsError, errors.NotObtainedError)
-}
+    def stop(self) -> StopResult:
+        """End the hold, and return once its memory is free."""
+        process = processes.find(self.status.pid) if self.status.pid else None
+        try:
+            reply = self.ask(protocol.Stop(), protocol.Stopped)
+        except HoldEndedError:
+            return StopResult.STOPPED
+        if reply.exiting and process:  # the torch engine's context goes only with its process
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while process.is_running() and time.monotonic() < deadline:
+                time.sleep(0.005)
+        return StopResult.DRAINING if reply.after_job else StopResult.STOPPED
 
 
-def not_yours(name: str, user: str | None) -> str:
-    return f"{name} is {user or 'another user'}'s hold; only its owner or root may do that"
+def not_yours(hold: HoldStatus) -> NotPermittedError:
+    owner = hold.user or "another user"
+    return NotPermittedError(f"{hold.label} is {owner}'s hold; only its owner or root may do that")
 
 
-def holds() -> list[Entry]:
+def find_all() -> list[HoldClient]:
     """Everybody's holds, oldest first."""
-    answers = client.ask(sockets.listening(FOLDER), {"op": "status"}, _STATUS_SECONDS)
-    alive = sockets.listening(FOLDER) if any(each.hung_up for each in answers.values()) else answers
-    entries = [
-        Entry(name, read_record(answer, _name_in(name)))
-        for name, answer in answers.items()
-        if name in alive
-    ]
-    if any(entry.record.state == UNRESPONSIVE for entry in entries):
-        entries = _with_claims(entries)
-    return sorted(entries, key=lambda entry: (entry.record.started_at or "~", entry.socket))
-
-
-def _name_in(socket: str) -> str:
-    return socket.split("/")[2:3][0] if socket.count("/") > 1 else "?"
-
-
-def _with_claims(entries: list[Entry]) -> list[Entry]:
-    """A hold that says nothing still has its claims, whose credentials need no answer."""
-    claimed: dict[int | None, list[HeldGPU]] = {}
-    for name, answer in client.ask(sockets.listening(claims.FOLDER), {}, timeout=0).items():
-        if answer.peer and answer.peer.pid:
-            reason = "its process is stopped or hung"
-            gpu = HeldGPU(uuid=claims.uuid_in(name), state=UNRESPONSIVE, reason=reason)
-            claimed.setdefault(answer.peer.pid, []).append(gpu)
-    return [
-        entry._replace(record=replace(entry.record, gpus=tuple(claimed.get(entry.record.pid, ()))))
-        if entry.record.state == UNRESPONSIVE
-        else entry
-        for entry in entries
-    ]
-
-
-def named(entries: Sequence[Entry], name: str) -> list[Entry]:
-    """The holds called `NAME` or `USER/NAME`."""
-    user, _, plain = name.rpartition("/")
+    answers = client.ask(sockets.listening(registration.FOLDER), protocol.Status(), STATUS_SECONDS)
+    if any(answer.hung_up for answer in answers.values()):  # it may have ended meanwhile
+        alive = sockets.listening(registration.FOLDER)
+        answers = {name: answer for name, answer in answers.items() if name in alive}
     found = [
-        entry for entry in entries if entry.record.name == plain and user in ("", entry.record.user)
+        HoldClient(name, answer.peer, answer.as_status(registration.name_in(name)))
+        for name, answer in answers.items()
     ]
-    if not found:
-        hint = did_you_mean(plain, (entry.record.name for entry in entries))
-        raise SettingsError(f"there is no hold {name!r}{hint or '; keep-gpu status lists them'}")
-    return found
+    if any(hold.status.state == UNRESPONSIVE for hold in found):
+        claimed = claims.by_pid()
+        found = [_with_claims(hold, claimed.get(hold.status.pid, [])) for hold in found]
+    last = "~"  # sorts after any time
+    return sorted(found, key=lambda hold: (hold.status.started_at or last, hold.socket))
 
 
-def find(name: str) -> Entry:
+def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
+    """A hold that says nothing still has its claims, which tell its GPUs."""
+    if hold.status.state != UNRESPONSIVE:
+        return hold
+    reason = "its process is stopped or hung"
+    gpus = tuple(HeldGPU(uuid=uuid, state=UNRESPONSIVE, reason=reason) for uuid in uuids)
+    return replace(hold, status=replace(hold.status, gpus=gpus))
+
+
+def is_named(hold: HoldStatus, name: str) -> bool:
+    """`name` is `NAME` or `USER/NAME`."""
+    user, _, plain = name.rpartition("/")
+    return hold.name == plain and user in ("", hold.user)
+
+
+def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
+    hint = did_you_mean(name.rpartition("/")[2], (hold.name for hold in holds))
+    return SettingsError(f"there is no hold {name!r}{hint or '; keep-gpu status lists them'}")
+
+
+def find(name: str) -> HoldClient:
     """The caller's hold of that name, or else the only one."""
-    found = named(holds(), name)
-    found = [entry for entry in found if entry.is_own] or found
+    everybodys = find_all()
+    found = [hold for hold in everybodys if is_named(hold.status, name)]
+    if not found:
+        raise no_such_hold(name, [hold.status for hold in everybodys])
+    found = [hold for hold in found if hold.is_own] or found
     if len(found) > 1 and os.geteuid() == 0:
-        choices = " or ".join(f"{entry.record.user}/{entry.record.name}" for entry in found)
-        raise SettingsError(f"several users have a hold {name!r}; say {choices}")
+        choices = " or ".join(f"{hold.status.user}/{hold.status.name}" for hold in found)
+        raise SettingsError(f"several users have a hold {name!r}; say {printable(choices)}")
     return found[0]
+
+
+def stop_own() -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
+    """Stop the caller's holds, but no job that runs. One that fails does not spare the others."""
+    own = [hold for hold in find_all() if hold.is_own]
+    # Waiters go first, or they would take the GPUs that the others give up.
+    for hold in sorted(own, key=lambda hold: hold.status.phase is not Phase.QUEUED):
+        result: StopResult | KeepGPUError = StopResult.LEFT_RUNNING
+        if not (hold.status.for_job and hold.status.state == "running"):
+            try:
+                result = hold.stop()
+            except KeepGPUError as error:
+                result = error
+        yield hold.status, result

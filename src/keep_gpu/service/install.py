@@ -6,12 +6,17 @@ import pwd
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from keep_gpu.config import Values, settings_from
+from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.hold.launch import candidates
 from keep_gpu.service.unit import MARK, Service, config_text, unit_text
+from keep_gpu.settings import HoldSettings
+from keep_gpu.system.files import write_atomically
 from keep_gpu.system.processes import user_name
 
 log = logging.getLogger(__name__)
@@ -33,10 +38,20 @@ def login(owner: pwd.struct_passwd) -> str:
     return owner.pw_name if re.fullmatch(r"[A-Za-z_][\w.-]*", owner.pw_name) else str(owner.pw_uid)
 
 
-def install(
-    service: Service, values: Mapping[str, object], owner: pwd.struct_passwd | None
-) -> None:
-    """Write, enable and start. `owner` is whom a system unit runs as."""
+def settings_for_service(values: Values) -> HoldSettings:
+    if not values.keys() & {"gpus", "count"}:
+        raise SettingsError(
+            "a service needs --gpus or --count, or it would take the whole machine at every boot"
+        )
+    return settings_from(values)
+
+
+def install(service: Service, values: Values, run_as: str | None) -> None:
+    """Check the settings against this machine, then write, enable and start."""
+    settings = settings_for_service(values)
+    with suppress(UnavailableError):  # the service itself waits for a driver
+        candidates(settings, find_backend(settings.simulate))
+    owner = account(run_as) if service.system else None
     _check_permitted(service)
     for path in (service.unit_path, service.config_path):
         if os.path.lexists(path) and not _is_ours(path):
@@ -49,7 +64,7 @@ def install(
     if service.system and Path(sys.executable).is_relative_to("/tmp"):
         log.warning("%s is under /tmp, which the service will not see", sys.executable)
     # A notify command may hold a secret, so the config is its owner's alone.
-    _write(service.config_path, config_text(values), 0o600, owner)
+    _write(service.config_path, config_text(values | {"name": service.name}), 0o600, owner)
     _write(service.unit_path, unit_text(service, login(owner) if owner else None), 0o644)
     _systemctl(service, "daemon-reload")
     _systemctl(service, "enable", service.unit_name)
@@ -114,20 +129,11 @@ def _file_errors(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, text: str, mode: int, owner: pwd.struct_passwd | None = None) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     with _file_errors(path):
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
             path.parent.chmod(0o755)  # whatever the umask, the service's user must get in
-        try:
-            with open(draft, "x", encoding="utf-8") as file:
-                os.fchmod(file.fileno(), mode)
-                if owner:
-                    os.fchown(file.fileno(), owner.pw_uid, owner.pw_gid)
-                file.write(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, text, mode, owner and (owner.pw_uid, owner.pw_gid))
 
 
 def _systemctl(service: Service, *words: str, failure: type[KeepGPUError] = KeepGPUError) -> None:

@@ -1,15 +1,16 @@
-"""Keep systemd informed: readiness, a status line, and signs of life."""
+"""Be the service: a hold that keeps systemd informed of readiness, status and signs of life."""
 
 import os
 import socket
-import time
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from keep_gpu.control.controller import GPUController
+from keep_gpu.errors import NeverFitsError, SettingsError
+from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
-from keep_gpu.status import GPUStatus, State
-from keep_gpu.system.notify import Notifier
+from keep_gpu.settings import HoldSettings
+from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.system import notify
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes
 
@@ -17,47 +18,46 @@ _LONGEST_REFRESH_SECONDS = 5.0
 _NOTIFY_SECONDS = 15
 
 
-class Supervisor:
+def serve(settings: HoldSettings) -> None:
+    systemd = _Systemd()
+    try:
+        # A stop must not wait for a job that has borrowed the hold. Its `run` has its own claim.
+        hold_until_it_ends(replace(settings, wait=True), watcher=systemd.follow, drain=False)
+    except NeverFitsError as error:
+        raise SettingsError(str(error)) from error  # so that systemd does not try again
+    finally:
+        # Our exit ends everything in the unit, so let a last notification leave first.
+        notify.wait(min(_NOTIFY_SECONDS, systemd.watchdog_seconds / 2))
+
+
+class _Systemd:
     """One datagram for each update is the whole protocol. Without systemd it does nothing."""
 
     def __init__(self) -> None:
         # Taken out of the environment, so that a notify command cannot speak for us.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6 or float("inf")
-        self.refresh_seconds = min(self._watchdog_seconds / 4, _LONGEST_REFRESH_SECONDS)
-        self._ready = False
-        self._notifier = Notifier(None)
+        self.watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6 or float("inf")
 
-    def update(self, hold: Hold) -> None:
-        self._notifier = hold.notifier
-        lines = [f"STATUS={printable(status_line(hold.statuses()), 1000)}"]
-        if not self._ready and (hold.held or hold.queued):
-            self._ready = True
-            lines.append("READY=1")
-        if not all_stuck(hold.stations, time.monotonic() - self._watchdog_seconds):
-            lines.append("WATCHDOG=1")
-        if self._address:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
-                sender.sendto("\n".join(lines).encode(), self._address)
-
-    def finish(self) -> None:
-        """Our exit ends everything in the unit, so let a last notification leave first."""
-        self._notifier.wait(min(_NOTIFY_SECONDS, self._watchdog_seconds / 2))
+    def follow(self, hold: Hold) -> None:
+        for status in hold.snapshots(min(self.watchdog_seconds / 4, _LONGEST_REFRESH_SECONDS)):
+            lines = [f"STATUS={printable(_status_line(status), 1000)}"]
+            if status.held_since or status.phase is Phase.QUEUED:
+                lines.append("READY=1")
+            # A restart gives up every GPU, so one stuck thread is not enough.
+            if not hold.coordinator.all_stuck(self.watchdog_seconds):
+                lines.append("WATCHDOG=1")
+            if self._address:
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+                    sender.sendto("\n".join(lines).encode(), self._address)
 
 
-def status_line(statuses: Sequence[GPUStatus]) -> str:
-    label = "simulated GPU" if statuses[0].simulated else "GPU"
-    if statuses[0].state is State.WAITING:
-        return f"waiting: {statuses[0].reason}"
-    return "; ".join(
-        f"{label} {each.index} {each.state}"
-        + (f", {format_bytes(each.held_bytes)} held" if each.held_bytes else f": {each.reason}")
-        for each in statuses
-    )
-
-
-def all_stuck(stations: Sequence[GPUController], overdue_before: float) -> bool:
-    """A restart gives up every GPU, so one stuck thread is not enough."""
-    active = [each for each in stations if not each.status.state.ended]
-    return bool(active) and all(each.due < overdue_before for each in active)
+def _status_line(hold: HoldStatus) -> str:
+    if hold.phase is Phase.QUEUED:
+        return f"waiting: {hold.reason}"
+    label = "simulated GPU" if hold.simulated else "GPU"
+    parts = [f"draining: {hold.reason}"] if hold.phase is Phase.DRAINING else []
+    for gpu in hold.gpus:
+        detail = f", {format_bytes(gpu.held_bytes)} held" if gpu.held_bytes else f": {gpu.reason}"
+        parts.append(f"{label} {gpu.index} {gpu.state}{detail}")
+    return "; ".join(parts)

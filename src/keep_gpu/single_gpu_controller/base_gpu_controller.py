@@ -1,3 +1,3 @@
-from keep_gpu.controller import BaseGPUController
+from keep_gpu.api import BaseGPUController
 
 __all__ = ["BaseGPUController"]

@@ -1,3 +1,3 @@
-from keep_gpu.controller import CudaGPUController
+from keep_gpu.api import CudaGPUController
 
 __all__ = ["CudaGPUController"]

@@ -1,3 +1,3 @@
-from keep_gpu.controller import RocmGPUController
+from keep_gpu.api import RocmGPUController
 
 __all__ = ["RocmGPUController"]

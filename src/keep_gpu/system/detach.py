@@ -1,76 +1,98 @@
-"""Carry on in the background, out of reach of the terminal and of logout."""
+"""Start a process of ours in the background, out of reach of the terminal and of logout.
 
-import fcntl
-import json
+It is spawned, not forked, so the caller may have threads and a GPU driver loaded. It runs one
+function, which can send messages back for as long as the parent listens.
+"""
+
 import os
+import pickle
+import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.system import console, signals
 
-
-def log_path(name: str) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "keep-gpu", f"{name}.log").absolute()
-
-
-class Parent:
-    """The process that is waiting to hear how the start went."""
-
-    def __init__(self, pipe: int) -> None:
-        self._pipe: int | None = pipe
-
-    def tell(self, exit_code: int, message: str) -> None:
-        """Only the first word counts: after it, nobody is listening."""
-        pipe, self._pipe = self._pipe, None
-        if pipe is not None:
-            with suppress(OSError), open(pipe, "w") as file:
-                json.dump([exit_code, message], file)
+T = TypeVar("T")
 
 
 class Child:
-    def __init__(self, pid: int, pipe: int) -> None:
-        self.pid = pid
-        self._pipe = pipe
+    """The parent's side."""
 
-    def hear(self) -> tuple[int, str]:
-        """The exit code and message that the child sends."""
-        with open(self._pipe) as file:
-            said = file.read()
-        if not said:
-            raise KeepGPUError("the hold's process died while it was starting")
-        exit_code, message = json.loads(said)
-        return int(exit_code), str(message)
+    def __init__(self, main: Callable[[T, "Parent"], None], name: str, task: T, log: Path) -> None:
+        """Have `main(task, parent)` run, with its output appended to `log`. `ps` shows `name`."""
+        self._log = log
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        except OSError as error:
+            raise SettingsError(
+                f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of "
+                "yours"
+            ) from None
+        # It must import what we do, and `-m` would put the files of our folder first. So it starts
+        # in the root folder with our search path, and takes on our surroundings afterwards.
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, name],
+                cwd="/",
+                env=os.environ | {"PYTHONPATH": search_path},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                start_new_session=True,
+            )
+        finally:
+            os.close(output)
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._messages = self._process.stdout
+        with suppress(BrokenPipeError), self._process.stdin as pipe:  # `receive` tells of its death
+            pickle.dump((f"/proc/{os.getpid()}/cwd", dict(os.environ), main, task), pipe)
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._messages)
+        except EOFError:
+            raise KeepGPUError(f"the background process died at once; see {self._log}") from None
+
+    def end(self) -> None:
+        """Return once it has gone."""
+        self._process.terminate()
+        self._process.wait()
+        self._messages.close()
+
+    def let_go(self) -> None:
+        self._messages.close()
+        threading.Thread(target=self._process.wait, daemon=True).start()  # or it stays a zombie
 
 
-def _above_stderr(descriptor: int) -> int:
-    """If the caller closed a standard stream, a new descriptor takes its number."""
-    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
-    os.close(descriptor)
-    return moved
+class Parent:
+    """The child's side."""
+
+    def __init__(self) -> None:
+        self._pipe = os.dup(1)
+        os.dup2(2, 1)
+
+    def send(self, message: object) -> None:
+        with suppress(BrokenPipeError), open(self._pipe, "wb", closefd=False) as pipe:
+            pickle.dump(message, pipe)
 
 
-def fork(log: Path) -> Parent | Child:
-    """Each side gets the other. Call it before any thread starts or any driver loads."""
-    try:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    except OSError as error:
-        raise SettingsError(
-            f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of yours"
-        ) from None
-    output, reading, writing = map(_above_stderr, (output, *os.pipe()))
-    sys.stdout.flush()
-    if pid := os.fork():
-        os.close(writing)
-        os.close(output)
-        return Child(pid, reading)
-    os.setsid()
-    nothing = _above_stderr(os.open(os.devnull, os.O_RDONLY))
-    for source, target in [(nothing, 0), (output, 1), (output, 2)]:
-        os.dup2(source, target)
-    # An inherited pipe or lock would keep the caller's pipeline or `flock` waiting for days.
-    os.closerange(3, writing)
-    os.closerange(writing + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-    return Parent(writing)
+def _be_the_child() -> None:
+    parent = Parent()
+    folder, environment, main, task = pickle.load(sys.stdin.buffer)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    signals.interrupt()
+    main(task, parent)
+
+
+if __name__ == "__main__":
+    console.run_as_main(_be_the_child)

@@ -14,8 +14,9 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    def __init__(self) -> None:
-        self._items: deque[T] = deque()
+    def __init__(self, capacity: int | None = None) -> None:
+        """Beyond `capacity` unread items, the oldest are dropped."""
+        self._items: deque[T] = deque(maxlen=capacity)
         self._flag = threading.Lock()  # unlocked: something may have come
 
     def put(self, item: T) -> None:

@@ -18,13 +18,14 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60
 
+running: set[int] = set()  # the pids of this process's commands
+
 
 class Notifier:
     """Runs a shell command for each event, with the event as one line of JSON on its stdin."""
 
     def __init__(self, command: str | None) -> None:
         self._command = command
-        self.pids: set[int] = set()  # of the commands still running
 
     def send(self, event: str, details: Mapping[str, object]) -> None:
         """Start the command and return. It may outlive this process."""
@@ -51,16 +52,10 @@ class Notifier:
         except OSError as error:
             log.warning("the notify command did not start: %s", error)
             return
-        self.pids.add(process.pid)
+        running.add(process.pid)
         threading.Thread(
             target=self._see_out, args=(process, output), name="keep-gpu-notify", daemon=True
         ).start()
-
-    def wait(self, timeout: float) -> None:
-        """For a process whose exit would end its commands too, as a service's does."""
-        deadline = time.monotonic() + timeout
-        while self.pids and time.monotonic() < deadline:
-            time.sleep(0.02)
 
     def _see_out(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
         with output:
@@ -73,4 +68,11 @@ class Notifier:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
                 log.warning("the notify command was ended after %d s", TIMEOUT_SECONDS)
-        self.pids.discard(process.pid)
+        running.discard(process.pid)
+
+
+def wait(timeout: float) -> None:
+    """For a process whose exit would end its commands too, as a service's does."""
+    deadline = time.monotonic() + timeout
+    while running and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -1,58 +1,116 @@
-"""Signals as messages: a handler only queues one, and the command acts on it when it is ready."""
+"""Signals for a process's main thread, in one of two modes.
 
-import math
+Normally a signal that ends a command raises `Interrupted`, so that it breaks any wait. While there
+is a hold or a job to end in good order, signals are deferred: they queue up for `wait`.
+"""
+
+import functools
+import os
+import select
 import signal
-import time
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-from keep_gpu.system.mailbox import Mailbox
+T = TypeVar("T")
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WAKE = 0
 
-# A signal that the kernel gives to another thread, as it may after Ctrl-Z, does not wake this
-# one, and its handler runs only once this one is back in Python.
-_LONGEST_BLOCK_SECONDS = 0.25
 
-_queue: Mailbox[int] = Mailbox()
-_caught: set[int] = set()
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"received {signal.Signals(number).name}")
+        self.number = number
+        self.exit_code = 128 + number  # as a shell reports it
 
 
-def catch(*others: int) -> None:
-    """Queue the signals that end a command, and `others`.
+@functools.cache
+def _pipe() -> tuple[int, int]:
+    """Python writes each signal's number here, whichever thread the kernel gave it to."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    return reading, writing
 
-    A hang-up that was ignored, as under nohup, stays ignored, also for a job that we start.
-    """
-    for number in (*ENDING, *others):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: _queue.put(number))
-            _caught.add(number)
+
+def _handle(numbers: Collection[int], handler: Callable[[int, Any], None]) -> dict[int, Any]:
+    """A hang-up that was ignored, as under nohup, stays ignored, also for a job that we start."""
+    _pipe()
+    return {
+        number: signal.signal(number, handler)
+        for number in numbers
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    }
+
+
+def defer(*others: int) -> dict[int, Any]:
+    """Queue the ending signals and `others` from now on. Returns their former handlers."""
+    return _handle({*ENDING, *others}, lambda number, frame: None)
+
+
+@contextmanager
+def deferred(*others: int) -> Iterator[None]:
+    former = defer(*others)
+    try:
+        yield
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)
+
+
+def interrupt() -> None:
+    """Make the ending signals raise `Interrupted`, at once if one is already queued."""
+
+    def handler(number: int, frame: object) -> None:
+        raise Interrupted(number)
+
+    _handle(ENDING, handler)
+    pause(0)
 
 
 def wake() -> None:
     """End the current `wait`, from any thread."""
-    _queue.put(WAKE)
+    with suppress(BlockingIOError):  # it has plenty to wake up for already
+        os.write(_pipe()[1], bytes([WAKE]))
 
 
-def wait(timeout: float | None = None) -> int:
-    """The next signal, or `WAKE` if woken or out of time."""
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    while True:
-        left = deadline - time.monotonic()
-        if (number := _queue.get(min(left, _LONGEST_BLOCK_SECONDS))) is not None:
-            return number
-        if left <= _LONGEST_BLOCK_SECONDS:
-            return WAKE
+def wait(timeout: float | None = None) -> int | None:
+    """The next signal, `WAKE` if woken, or `None` once the time is up."""
+    poller = select.poll()
+    poller.register(_pipe()[0], select.POLLIN)
+    if poller.poll(None if timeout is None else max(0.0, timeout) * 1000):
+        return os.read(_pipe()[0], 1)[0]
+    return None
 
 
-def interrupt() -> None:
-    """Make those signals raise KeyboardInterrupt instead, at once if one has already come."""
-    for number in _caught:
-        signal.signal(number, signal.default_int_handler)
-    if wait(0):
-        raise KeyboardInterrupt
+def pause(timeout: float | None = None, ending: Collection[int] = ENDING) -> None:
+    """Sleep until woken. Raises `Interrupted` for a signal of `ending`, and drops any other."""
+    while (number := wait(timeout)) is not None:
+        if number in ending:
+            raise Interrupted(number)
+        timeout = 0
 
 
-def let_go() -> None:
-    """From here on, those signals end the process as they would any other."""
-    for number in _caught:
-        signal.signal(number, signal.SIG_DFL)
+def in_background(work: Callable[[], T], ending: Collection[int] = ENDING) -> T:
+    """Run something that may block where no signal reaches it, as in a driver or an import.
+
+    If a signal comes first, this raises `Interrupted` and leaves the work running.
+    """
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        wake()
+
+    pause(0, ending)
+    threading.Thread(target=run, name="keep-gpu-background", daemon=True).start()
+    while not results:
+        if errors:
+            raise errors[0]
+        pause(None, ending)
+    return results[0]

@@ -11,11 +11,11 @@ from keep_gpu.cli import output
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import SettingsError
+from keep_gpu.parsers import checked, parse_name
 from keep_gpu.remote.runpod.billing import accounted_for
 from keep_gpu.remote.runpod.launch import Launch
 from keep_gpu.remote.runpod.offers import Offer, Wanted
 from keep_gpu.remote.runpod.pods import Pod, PodRequest, unique_name
-from keep_gpu.settings import checked, parse_name
 from keep_gpu.system.notify import Notifier
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import parse_bytes, parse_seconds
@@ -72,7 +72,7 @@ def launch(
         if as_json:
             output.print_json(shared.offers_json(offers))
         else:
-            print(plan(offers))
+            output.show(plan(offers))
 
     attempt = Launch(client, request, wanted, interval=seconds, wait_seconds=wait_seconds)
     with accounted_for(attempt, tell=output.say):
@@ -84,7 +84,7 @@ def launch(
         if as_json:
             output.print_json({"pod": pod.as_json()})
         else:
-            print(_summary(pod))
+            output.show(_summary(pod))
 
 
 def _parse_wait(wait: bool, wait_timeout: str | None) -> float | None:

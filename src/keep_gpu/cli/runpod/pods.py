@@ -21,10 +21,10 @@ def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
         output.print_json({"pods": [pod.as_json() for pod in found], "price_per_hour": total})
     elif found:
         header = ["ID", "NAME", "STATUS", "GPU", "CLOUD", "PRICE"]
-        print(output.table(header, [_row(pod) for pod in found]))
-        print(f"{plural(len(found), 'pod')}, {shared.price(total)} in all")
+        output.show(output.table(header, [_row(pod) for pod in found]))
+        output.show(f"{plural(len(found), 'pod')}, {shared.price(total)} in all")
     else:
-        print("The account has no pods.")
+        output.show("The account has no pods.")
 
 
 def _row(pod: Pod) -> output.Row:
@@ -44,4 +44,4 @@ def terminate(
     termination.run(
         approve=lambda pod: yes or shared.confirmed(f"Terminate pod {pod} and delete its disk?")
     )
-    print(f"Pod {pod_id} is terminated.")
+    output.show(f"Pod {pod_id} is terminated.")

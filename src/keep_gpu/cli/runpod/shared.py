@@ -9,10 +9,10 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.errors import SettingsError, UnavailableError
+from keep_gpu.parsers import checked, one_of, whole_number
 from keep_gpu.remote.runpod.money import format_price, parse_price
 from keep_gpu.remote.runpod.offers import CLOUDS, Offer, Wanted, parse_cuda_version
 from keep_gpu.remote.runpod.pods import Pod
-from keep_gpu.settings import checked, one_of, whole_number
 from keep_gpu.system import notify
 from keep_gpu.units import parse_bytes
 

@@ -12,9 +12,9 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import NotObtainedError
+from keep_gpu.parsers import checked
 from keep_gpu.remote.runpod.offers import Offer, changes
 from keep_gpu.remote.runpod.stock import Stock, Survey, announced
-from keep_gpu.settings import checked
 from keep_gpu.system.notify import Notifier
 from keep_gpu.units import format_duration, parse_seconds
 
@@ -66,7 +66,7 @@ def _print_once(offers: list[Offer], count: int, as_json: bool) -> None:
     if as_json:
         output.print_json(shared.offers_json(offers))
     elif offers:
-        print(shared.offer_table(offers, count))
+        output.show(shared.offer_table(offers, count))
     if not offers:
         raise NotObtainedError(_NOTHING)
 
@@ -77,11 +77,11 @@ def _print_changes(surveys: Iterable[Survey], as_json: bool) -> None:
         if survey.offers == before or (before is None and survey.silent and not survey.offers):
             continue  # nothing new, or nothing known yet
         if as_json:
-            print(json.dumps(shared.offers_json(survey.offers)), flush=True)
+            output.show(json.dumps(shared.offers_json(survey.offers)))
         else:
             lines = [_line(what, offer) for what, offer in changes(before or [], survey.offers)]
             for line in lines or [_NOTHING]:
-                print(time.strftime("%Y-%m-%d %H:%M:%S"), line, flush=True)
+                output.show(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
         before = survey.offers
 
 

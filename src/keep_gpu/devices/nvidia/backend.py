@@ -1,9 +1,7 @@
 """NVIDIA GPUs: counted by the CUDA driver, which applies the mask and order that torch sees."""
 
 import ctypes
-import logging
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,8 +12,6 @@ from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.text import first_line
-
-log = logging.getLogger(__name__)
 
 MASK = "CUDA_VISIBLE_DEVICES"
 
@@ -28,7 +24,6 @@ class NvidiaBackend(Backend):
     engines = ("driver", "torch")
 
     def __init__(self) -> None:
-        self._fallback_untold = threading.Lock()
         try:
             cu.call("cuInit", 0)
         except OSError as error:
@@ -48,19 +43,21 @@ class NvidiaBackend(Backend):
         return NvmlReader(gpu)
 
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
+        remark = None
         if settings.engine != "torch":
             try:
                 return DriverEngine(gpu)
             except cu.DriverError as error:
                 if settings.engine == "driver" or error.status in _DEVICE_FAULTS:
                     raise
-                if self._fallback_untold.acquire(blocking=False):
-                    log.warning("using torch, because the driver engine cannot start: %s", error)
+                remark = f"using torch, because the driver engine cannot start: {error}"
         load_torch("CUDA")
         from keep_gpu.devices.pytorch.engine import TorchEngine
 
         cu.relax_capture_mode()
-        return TorchEngine(gpu, settings.relu_iterations, _private_stream())
+        engine = TorchEngine(gpu, settings.relu_iterations, _private_stream())
+        engine.remark = remark
+        return engine
 
     def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
         return {MASK: ",".join(gpu.uuid for gpu in gpus)}  # right in any device order

@@ -1,6 +1,5 @@
 """Get a request its GPUs: look without a context, wait in turn, and claim all or nothing."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -10,15 +9,13 @@ from keep_gpu.control.reservation import check_fit
 from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.devices.pytorch.loader import torch_footprint
-from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, UnavailableError
+from keep_gpu.errors import NeverFitsError, NotObtainedError, UnavailableError
 from keep_gpu.machine.admission import choice, claims, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
-from keep_gpu.machine.admission.occupancy import Rules, survey
+from keep_gpu.machine.admission.occupancy import Obstacle, Rules, survey
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.text import plural
-
-log = logging.getLogger(__name__)
 
 GRANTED_BY = "_KEEP_GPU_GRANTED_BY"  # in a job's environment: the pids of the holds it was given
 
@@ -49,29 +46,6 @@ def _demand(settings: HoldSettings, for_job: bool) -> Demand:
     )
 
 
-def _large_enough(gpus: Sequence[GPU], settings: HoldSettings, need: int | None) -> list[GPU]:
-    """The candidates that could ever do. Raises `NeverFitsError` if they are too few."""
-    if need and need > len(gpus):
-        raise NeverFitsError(
-            f"{plural(need, 'GPU')} can never be had from {len(gpus)}"
-            f"{' simulated' * gpus[0].simulated}; ask for fewer"
-        )
-    fitting, refusals = [], []
-    for gpu in gpus:
-        try:
-            if not gpu.error:
-                check_fit(gpu, settings)
-            fitting.append(gpu)
-        except NeverFitsError as error:
-            refusals.append(NeverFitsError(f"{gpu}: {error}", error.shortfall_bytes))
-    if len(fitting) < (need or 1):
-        raise refusals[0]
-    if need is None:
-        for refusal in refusals:
-            log.warning("skipping %s", refusal)
-    return fitting
-
-
 class Admission:
     """One request. Without a server there are no sockets, and so neither claims nor a queue."""
 
@@ -81,48 +55,77 @@ class Admission:
         backend: Backend,
         gpus: Sequence[GPU],
         server: Server | None,
+        *,
         for_job: bool,
+        warn: Callable[[str], None],
     ) -> None:
-        self._demand = _demand(settings, for_job)
-        self._gpus = _large_enough(gpus, settings, self._demand.need)
-        self._server = server
+        """Raises `NeverFitsError` if too few of the GPUs could ever do."""
+        self._demand, self._server, self._warn = _demand(settings, for_job), server, warn
+        self._gpus = self._large_enough(gpus, settings)
+        self._may_wait = settings.wait
         self._claims = claims.ClaimReader()
+        self._own_claims: dict[GPU, str] = {}  # the name of each one's socket
         self._sightings: dict[GPU, Sighting] = {}
         self._wants = [gpu.uuid for gpu in self._gpus]
-        self._ahead: list[set[str]] = []
+        self._ahead: list[queue.Waiter] = []
         self._counted_at = float("-inf")
         self._looked_at = time.monotonic()
         self._ticket = queue.new_ticket() if settings.wait else None
         self._monitors = Monitors(backend, self._gpus)
-        self.claimed: dict[GPU, str] = {}  # the name of each claim's socket
-        self.reason = ""
-        self.outrun = False  # the last attempt chose a GPU that a rival claimed first
-        self.rejoin()
+
+    def _large_enough(self, gpus: Sequence[GPU], settings: HoldSettings) -> list[GPU]:
+        need = self._demand.need
+        if need and need > len(gpus):
+            there = f"{len(gpus)} simulated" if gpus[0].simulated else len(gpus)
+            raise NeverFitsError(
+                f"{plural(need, 'GPU')} can never be had from {there}; ask for fewer"
+            )
+        fitting, refusals = [], []
+        for gpu in gpus:
+            try:
+                if not gpu.error:
+                    check_fit(gpu, settings)
+                fitting.append(gpu)
+            except NeverFitsError as error:
+                refusals.append(NeverFitsError(f"{gpu}: {error}", error.shortfall_bytes))
+        if len(fitting) < (need or 1):
+            raise refusals[0]
+        if need is None:
+            for refusal in refusals:
+                self._warn(f"skipping {refusal}")
+        return fitting
 
     @property
     def wants(self) -> list[str]:
         """For later waiters. A request that has stopped looking keeps nothing from them."""
         return self._wants if time.monotonic() - self._looked_at < _HUNG_SECONDS else []
 
-    def attempt(self, abandoned: Callable[[], bool]) -> list[GPU]:
-        """Claim the GPUs and return them; or return none, with `reason` saying why."""
-        chosen = self._look(abandoned)
-        self.reason = chosen.reason
-        self.outrun = bool(chosen.gpus) and not self._claim(chosen.gpus)
-        if not chosen.gpus or self.outrun:
-            return []
+    def join_queue(self) -> None:
+        """Give up any claims and, if we may wait, stand at our original place."""
+        self._unclaim_all()
         if self._server and self._ticket:
-            self._server.drop(self._ticket)
-        if self._demand.need is None:
-            for gpu, why in chosen.passed_over.items():
-                log.warning("skipping %s: %s", gpu, why)
-        for gpu in chosen.gpus:
-            if warning := self._sightings[gpu].assessment.warning:
-                log.warning("%s: %s", gpu, warning)
-        return chosen.gpus
+            with suppress(OSError):
+                self._server.listen(self._ticket)
+
+    def attempt(self, abandoned: Callable[[], bool]) -> Choice:
+        """Claim the GPUs, or say why to wait. Raises if waiting cannot help, or is not wanted."""
+        chosen = self._look(abandoned)
+        races_left = len(self._gpus)
+        while chosen.gpus and not abandoned():
+            if (lost := self._claim(chosen.gpus)) is None:
+                self._admit(chosen)
+                return chosen
+            outrun = Obstacle("outrun", "another request has just claimed it")
+            chosen = Choice([], {lost: outrun}, f"{lost}: {outrun.text}")
+            if races_left:
+                chosen, races_left = self._look(abandoned), races_left - 1
+        self._check_hope()
+        if not self._may_wait:
+            raise NotObtainedError(f"{chosen.reason}\n{self._advice(chosen)}")
+        return chosen._replace(gpus=[])
 
     def _look(self, abandoned: Callable[[], bool]) -> Choice:
-        holds = self._claims.look()
+        holds = self._claims.read()
         readings = self._monitors.read(Detail.FULL, abandoned)
         self._looked_at = now = time.monotonic()
         for gpu, reading in zip(self._gpus, readings, strict=True):
@@ -132,49 +135,54 @@ class Admission:
         self._wants = choice.wants(sightings, now)
         could_take = choice.choose(self._demand, sightings, [], now).gpus
         if could_take or now - self._counted_at > _RECOUNT_SECONDS:
-            self._ahead, self._counted_at = queue.wanted_ahead(self._ticket), now
+            self._ahead, self._counted_at = queue.ahead_of(self._ticket), now
         return choice.choose(self._demand, sightings, self._ahead, now)
 
-    def _claim(self, gpus: list[GPU]) -> bool:
+    def _claim(self, gpus: list[GPU]) -> GPU | None:
+        """Claim all, or else none, and return the GPU on which a rival was quicker."""
         if self._server is None:
-            return True
+            return None
         blocks = self._demand.rules.claim_blocks
         for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # one order, so that one rival wins all
             name = claims.claim(self._server, gpu.uuid, lambda hold: blocks(hold.pid, hold.uid))
             if name is None:
-                self.reason = f"{gpu}: another request has just claimed it"
-                self._unclaim()
-                return False
-            self.claimed[gpu] = name
-        return True
+                self._unclaim_all()
+                return gpu
+            self._own_claims[gpu] = name
+        return None
 
-    def _unclaim(self) -> None:
-        while self._server and self.claimed:
-            self._server.drop(self.claimed.popitem()[1])
-
-    def rejoin(self) -> None:
-        """Give up any claims, and stand in the queue at our original place."""
-        self._unclaim()
+    def _admit(self, chosen: Choice) -> None:
         if self._server and self._ticket:
-            with suppress(OSError):
-                self._server.listen(self._ticket)
+            self._server.drop(self._ticket)
+        if self._demand.need is None:
+            for gpu, obstacle in chosen.passed_over.items():
+                self._warn(f"skipping {gpu}: {obstacle.text}")
+        for gpu in chosen.gpus:
+            if warning := self._sightings[gpu].assessment.warning:
+                self._warn(f"{gpu}: {warning}")
 
-    def hopeless(self) -> KeepGPUError | None:
-        """The error, if too few of the GPUs work for waiting to help."""
+    def unclaim(self, gpu: GPU) -> None:
+        if self._server and gpu in self._own_claims:
+            self._server.drop(self._own_claims.pop(gpu))
+
+    def _unclaim_all(self) -> None:
+        for gpu in list(self._own_claims):
+            self.unclaim(gpu)
+
+    def _check_hope(self) -> None:
         cards = [each.card for each in self._sightings.values()]
         faults = [f"{card.gpu}: {card.broken}" for card in cards if card.broken]
         if len(cards) - len(faults) < (self._demand.need or 1):
-            return UnavailableError("; ".join(faults))
-        return None
+            raise UnavailableError("; ".join(faults))
 
-    def refusal(self) -> NotObtainedError:
-        """Why a request that does not wait fails, and what its owner can do."""
-        blockers = [each.assessment.blocker for each in self._sightings.values()]
-        own = [each.hold for each in blockers if each and each.hold and each.uid == os.getuid()]
-        advice = "Queue with --wait, or pass --share to use it anyway."
+    def _advice(self, chosen: Choice) -> str:
+        occupants = [
+            each for obstacle in chosen.passed_over.values() for each in obstacle.occupants
+        ]
+        own = [each.hold for each in occupants if each.hold and each.uid == os.getuid()]
         if own and self._demand.rules.own_jobs:
-            advice = f"Queue with --wait, or use your hold: keep-gpu run --hold {own[0]} -- COMMAND"
-        return NotObtainedError(f"{self.reason}\n{advice}")
+            return f"Queue with --wait, or use your hold: keep-gpu run --hold {own[0]} -- COMMAND"
+        return "Queue with --wait, or pass --share to use it anyway."
 
-    def close(self) -> None:
+    def stop_looking(self) -> None:
         self._monitors.close()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keep_gpu.devices.base import GPU
-from keep_gpu.machine.admission.occupancy import Assessment, Card, Rules, assess
+from keep_gpu.machine.admission.occupancy import Assessment, Card, Obstacle, Rules, assess
+from keep_gpu.machine.admission.queue import Waiter
 from keep_gpu.system.text import plural
 
 # How long a waiter that needs several GPUs may keep a free one from later requests.
@@ -28,9 +29,15 @@ class Sighting(NamedTuple):
 
 
 class Choice(NamedTuple):
-    gpus: list[GPU]  # empty unless the request is met in full
-    passed_over: dict[GPU, str]
+    gpus: list[GPU]  # empty unless the demand is met in full
+    passed_over: dict[GPU, Obstacle]
     reason: str = ""
+    waiters_ahead: int = 0
+
+    @property
+    def gist(self) -> object:
+        """Equal for two choices if the second is no news to a waiter."""
+        return {gpu: each.gist for gpu, each in self.passed_over.items()}, self.waiters_ahead
 
 
 def sight(demand: Demand, card: Card, last: Sighting | None, now: float) -> Sighting:
@@ -41,7 +48,7 @@ def sight(demand: Demand, card: Card, last: Sighting | None, now: float) -> Sigh
         return Sighting(card, assessment, last.clear_since, last.settled_at)
     # At first sight only utilization, which lags, can show that a card has just emptied.
     emptied = last is not None or (card.vacant and bool(card.reading.utilization))
-    return Sighting(card, assessment, now, now + demand.settle_seconds * emptied)
+    return Sighting(card, assessment, now, now + demand.settle_seconds if emptied else now)
 
 
 def wants(sightings: Sequence[Sighting], now: float) -> list[str]:
@@ -58,19 +65,12 @@ def _kept_too_long(sighting: Sighting, now: float) -> bool:
 
 
 def choose(
-    demand: Demand, sightings: Sequence[Sighting], ahead: Sequence[set[str]], now: float
+    demand: Demand, sightings: Sequence[Sighting], ahead: Sequence[Waiter], now: float
 ) -> Choice:
-    """`ahead` has what each earlier waiter wants."""
     ready, passed_over = [], {}
     for each in sightings:
-        gpu = each.card.gpu
-        promised = each.card.vacant and any(gpu.uuid in wanted for wanted in ahead)
-        if each.assessment.obstacle:
-            passed_over[gpu] = each.assessment.obstacle
-        elif promised and not demand.rules.share and not _kept_too_long(each, now):
-            passed_over[gpu] = "kept for an earlier request"
-        elif now < each.settled_at:
-            passed_over[gpu] = "just emptied, and must stay so a moment"
+        if obstacle := _obstacle(demand, each, ahead, now):
+            passed_over[each.card.gpu] = obstacle
         else:
             ready.append(each.card)
     if demand.emptiest_first:
@@ -78,8 +78,24 @@ def choose(
     if len(ready) >= (demand.need or 1):
         return Choice([card.gpu for card in ready[: demand.need]], passed_over)
     parts = [f"need {demand.need or 1}, {len(ready)} free"]
-    parts += [f"{gpu}: {why}" for gpu, why in passed_over.items()]
+    parts += [f"{gpu}: {obstacle.text}" for gpu, obstacle in passed_over.items()]
     ours = {each.card.gpu.uuid for each in sightings}
-    if rivals := sum(1 for wanted in ahead if wanted & ours):
+    if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
         parts.append(f"{plural(rivals, 'request')} ahead")
-    return Choice([], passed_over, "; ".join(parts))
+    return Choice([], passed_over, "; ".join(parts), rivals)
+
+
+def _obstacle(
+    demand: Demand, sighting: Sighting, ahead: Sequence[Waiter], now: float
+) -> Obstacle | None:
+    card = sighting.card
+    if sighting.assessment.obstacle:
+        return sighting.assessment.obstacle
+    if card.vacant and not demand.rules.share and not _kept_too_long(sighting, now):
+        for waiter in ahead:
+            if card.gpu.uuid in waiter.wants:
+                whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
+                return Obstacle("kept", f"kept for an earlier request, {whose}")
+    if now < sighting.settled_at:
+        return Obstacle("settling", "just emptied, and must stay so a moment")
+    return None

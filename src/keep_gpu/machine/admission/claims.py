@@ -8,9 +8,9 @@ import errno
 import time
 from collections.abc import Callable
 
-from keep_gpu.machine.ipc import client, sockets
-from keep_gpu.machine.ipc.records import HoldRecord, read_record
+from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.machine.ipc.server import Server
+from keep_gpu.status import HoldStatus
 
 FOLDER = "gpu/"
 
@@ -18,34 +18,47 @@ _SLOTS = 256
 _PATIENCE_SECONDS = 0.3
 
 
-def uuid_in(name: str) -> str:
+def _uuid_in(name: str) -> str:
     return name.removeprefix(FOLDER).partition("/")[0]
 
 
-def _holders(names: list[str]) -> dict[str, HoldRecord]:
-    answers = client.ask(names, {"op": "status"}, _PATIENCE_SECONDS)
-    return {name: read_record(answer, "?") for name, answer in answers.items()}
+def _holders(names: list[str]) -> dict[str, HoldStatus]:
+    answers = client.ask(names, protocol.Status(), _PATIENCE_SECONDS)
+    return {name: answer.as_status("?") for name, answer in answers.items()}
+
+
+def by_pid() -> dict[int | None, list[str]]:
+    """The UUIDs that each process has claimed. Even a hung one's show."""
+    claimed: dict[int | None, list[str]] = {}
+    for name, peer in client.peers(sockets.listening(FOLDER)).items():
+        if peer and peer.pid:
+            claimed.setdefault(peer.pid, []).append(_uuid_in(name))
+    return claimed
 
 
 class ClaimReader:
-    """Who has claimed what. Each claimant is asked once, however often we look."""
+    """Who has claimed what. A claimant that has its memory is not asked again."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, int], HoldRecord] = {}
+        self._known: dict[tuple[str, int], HoldStatus] = {}  # by the socket's name and inode
 
-    def look(self) -> dict[str, list[HoldRecord]]:
+    def read(self) -> dict[str, list[HoldStatus]]:
         """The holds on each GPU, by UUID."""
         present = sockets.listening(FOLDER)
-        self._known = {key: hold for key, hold in self._known.items() if key in present.items()}
+        self._known = {
+            key: hold
+            for key, hold in self._known.items()
+            if key in present.items() and hold.state not in ("waiting", "allocating")
+        }
         new = [name for name, inode in present.items() if (name, inode) not in self._known]
         self._known |= {(name, present[name]): hold for name, hold in _holders(new).items()}
-        claims: dict[str, list[HoldRecord]] = {}
+        claims: dict[str, list[HoldStatus]] = {}
         for (name, _), hold in self._known.items():
-            claims.setdefault(uuid_in(name), []).append(hold)
+            claims.setdefault(_uuid_in(name), []).append(hold)
         return claims
 
 
-def claim(server: Server, uuid: str, blocks: Callable[[HoldRecord], bool]) -> str | None:
+def claim(server: Server, uuid: str, blocks: Callable[[HoldStatus], bool]) -> str | None:
     """Claim a GPU unless a hold that `blocks` us has. Returns the name to drop at release."""
     folder = f"{FOLDER}{uuid}/"
     for slot in range(_SLOTS):
@@ -67,7 +80,7 @@ def claim(server: Server, uuid: str, blocks: Callable[[HoldRecord], bool]) -> st
     return None
 
 
-def _holder_in(name: str) -> list[HoldRecord]:
+def _holder_in(name: str) -> list[HoldStatus]:
     if not (found := _holders([name])):
         time.sleep(0.02)  # bound, but not yet listening; or just gone
         found = _holders([name])

@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from keep_gpu.control.reservation import TYPICAL_CONTEXT_BYTES
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
-from keep_gpu.machine.ipc.records import HoldRecord, timestamp
+from keep_gpu.status import HoldStatus
 from keep_gpu.system import processes
-from keep_gpu.units import MIB, Size, format_bytes, format_duration
+from keep_gpu.system.text import printable
+from keep_gpu.units import MIB, Size, format_bytes, format_duration, parse_time
 
 # Without a process list, this much means that somebody is there. Idle cards show a little.
 IN_USE_BYTES = 384 * MIB
@@ -78,25 +79,15 @@ class Card(NamedTuple):
 
 
 def survey(
-    gpu: GPU, reading: Reading, holds: Sequence[HoldRecord], own_torch_bytes: int | None = None
+    gpu: GPU, reading: Reading, holds: Sequence[HoldStatus], own_torch_bytes: int | None = None
 ) -> Card:
     """Put names to what the telemetry and the claims show.
 
     `own_torch_bytes` is set if this process has a context there, which must not read as another's.
     """
-    names = {hold.pid: hold.name for hold in holds}
-    listed = tuple(_process(each, names.get(each.pid)) for each in reading.processes or ())
-    claims = tuple(
-        Occupant(
-            pid=hold.pid,
-            uid=hold.uid,
-            user=hold.user,
-            used_bytes=reading.bytes_of(hold.pid) if hold.pid else None,
-            age_seconds=time.time() - timestamp(hold.started_at) if hold.started_at else None,
-            hold=hold.name,
-        )
-        for hold in holds
-    )
+    claims = tuple(_claim(hold, reading) for hold in holds)
+    claim_of = {claim.pid: claim for claim in claims}
+    listed = tuple(_process(each, claim_of.get(each.pid)) for each in reading.processes or ())
     if own_torch_bytes is None or os.getpid() in reading.pids:
         return Card(gpu, reading, listed, claims)
     own_bytes = own_torch_bytes + TYPICAL_CONTEXT_BYTES
@@ -106,11 +97,19 @@ def survey(
     return Card(gpu, reading, others, claims, (us and us.used_bytes) or own_bytes)
 
 
-def _process(listed: GPUProcess, hold: str | None) -> Occupant:
+def _claim(hold: HoldStatus, reading: Reading) -> Occupant:
+    used_bytes = reading.bytes_of(hold.pid) if hold.pid else None
+    age = time.time() - parse_time(hold.held_since) if hold.held_since else None
+    return Occupant(hold.pid, hold.uid, hold.user, used_bytes, age, printable(hold.name, 60))
+
+
+def _process(listed: GPUProcess, claim: Occupant | None) -> Occupant:
+    if claim:  # its process is older than its use of the GPU, by its time in the queue
+        return claim._replace(used_bytes=listed.used_bytes)
     uid, process = processes.owner(listed.pid), processes.find(listed.pid)
     user = None if uid is None else processes.user_name(uid)
     age = process.age_seconds if process else None
-    return Occupant(listed.pid, uid, user, listed.used_bytes, age, hold)
+    return Occupant(listed.pid, uid, user, listed.used_bytes, age)
 
 
 class Rules(NamedTuple):
@@ -137,40 +136,52 @@ class Rules(NamedTuple):
         return process.uid != self.uid or (self.own_jobs and process.pid not in self.granted_by)
 
 
+class Obstacle(NamedTuple):
+    kind: Literal["broken", "occupied", "unknown", "short", "kept", "settling", "outrun"]
+    text: str
+    occupants: tuple[Occupant, ...] = ()
+
+    @property
+    def gist(self) -> object:
+        """What is left without the amounts and times, which change at every look."""
+        return self.kind, {each.pid for each in self.occupants}
+
+
 class Assessment(NamedTuple):
-    obstacle: str | None = None
+    obstacle: Obstacle | None = None
     warning: str | None = None
     will_pass: bool = True  # false: even the present occupants' leaving would not help
-    blocker: Occupant | None = None
 
 
 def assess(card: Card, rules: Rules) -> Assessment:
     if card.broken:
-        return Assessment(card.broken, will_pass=False)
-    blockers = [each for each in card.claims if rules.claim_blocks(each.pid, each.uid)]
-    blockers += [
-        each
-        for each in card.processes
-        if rules.process_blocks(each) and all(each.pid != other.pid for other in blockers)
-    ]
-    if blockers:
-        shown = sorted(blockers, key=lambda each: -(each.used_bytes or 0))[:2]
+        return Assessment(Obstacle("broken", card.broken), will_pass=False)
+    if blockers := _blockers(card, rules):
         more = f" and {len(blockers) - 2} more" if len(blockers) > 2 else ""
-        return Assessment(", ".join(map(str, shown)) + more, blocker=shown[0])
+        return Assessment(Obstacle("occupied", ", ".join(map(str, blockers[:2])) + more, blockers))
     if card.reading.error:
         doubt = f"cannot tell whether it is free: {card.reading.error}"
-        return (
-            Assessment(doubt, will_pass=False)
-            if rules.needs_telemetry
-            else Assessment(warning=doubt)
-        )
+        if rules.needs_telemetry:
+            return Assessment(Obstacle("broken", doubt), will_pass=False)
+        return Assessment(warning=doubt)
     unknown = next((each for each in card.processes if each.uid is None), None)
     use = f"{unknown}, and its owner cannot be known" if unknown else card.unlisted_use
     if use and rules.unknown_use and not rules.share:
-        return Assessment(use)
+        return Assessment(Obstacle("unknown", use))
     if short := _shortfall(card, rules):
-        return Assessment(f"{format_bytes(short)} short", will_pass=not card.vacant)
+        obstacle = Obstacle("short", f"{format_bytes(short)} short")
+        return Assessment(obstacle, will_pass=not card.vacant)
     return Assessment(warning=None if rules.share else use)
+
+
+def _blockers(card: Card, rules: Rules) -> tuple[Occupant, ...]:
+    """The largest first. A hold counts once, for all its claims and its process."""
+    found = [each for each in card.claims if rules.claim_blocks(each.pid, each.uid)]
+    found += [each for each in card.processes if rules.process_blocks(each)]
+    distinct: dict[object, Occupant] = {}
+    for each in sorted(found, key=lambda each: each.used_bytes or 0, reverse=True):
+        distinct.setdefault((each.uid, each.hold or each.pid), each)
+    return tuple(distinct.values())
 
 
 def _shortfall(card: Card, rules: Rules) -> int:

@@ -2,12 +2,22 @@
 
 import os
 import time
+from typing import NamedTuple
 
-from keep_gpu.machine.ipc import client, sockets
+from keep_gpu.machine.ipc import client, protocol, sockets
+from keep_gpu.status import HoldStatus
+from keep_gpu.system.processes import user_name
+from keep_gpu.system.records import read_record
 
 FOLDER = "queue/"
 
 _PATIENCE_SECONDS = 0.4
+
+
+class Waiter(NamedTuple):
+    user: str
+    pid: int | None
+    wants: frozenset[str]  # the UUIDs of the GPUs to leave to it
 
 
 def new_ticket() -> str:
@@ -15,9 +25,18 @@ def new_ticket() -> str:
     return f"{FOLDER}{time.monotonic_ns():020d}-{os.getpid()}"
 
 
-def wanted_ahead(ticket: str | None) -> list[set[str]]:
-    """The UUIDs that each earlier waiter wants kept for it. One that hangs wants nothing."""
+def ahead_of(ticket: str | None) -> list[Waiter]:
+    """The earlier waiters. One that hangs is passed over."""
     earlier = [name for name in sockets.listening(FOLDER) if ticket is None or name < ticket]
-    answers = client.ask(earlier, {"op": "wants"}, _PATIENCE_SECONDS).values()
-    lists = [(answer.message or {}).get("wants") for answer in answers]
-    return [{str(uuid) for uuid in each} for each in lists if isinstance(each, list)]
+    waiters = []
+    for answer in client.ask(earlier, protocol.Wants(), _PATIENCE_SECONDS).values():
+        if answer.peer and answer.message:
+            wants = frozenset(read_record(protocol.Wanted, answer.message).wants)
+            waiters.append(Waiter(user_name(answer.peer.uid), answer.peer.pid, wants))
+    return waiters
+
+
+def in_order() -> list[HoldStatus]:
+    """The holds that have a ticket, in the order in which they are served."""
+    answers = client.ask(sockets.listening(FOLDER), protocol.Status(), _PATIENCE_SECONDS)
+    return [answers[ticket].as_status("?") for ticket in sorted(answers) if answers[ticket].message]

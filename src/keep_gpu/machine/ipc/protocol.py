@@ -1,17 +1,155 @@
-"""One line of JSON each way. Whatever the other side sends is untrusted."""
+"""Every request that a hold answers, with its reply. Each is one line of JSON.
+
+Holds of different releases share a machine, so ops, fields and error kinds are only ever added.
+Whatever the other side sends is untrusted.
+"""
 
 import json
 import socket
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NotObtainedError,
+    NotPermittedError,
+    SettingsError,
+)
+from keep_gpu.system.records import read_record
+from keep_gpu.system.text import first_line, printable
 
 Message = dict[str, Any]
 
 MAX_BYTES = 128 * 1024
 
 
+@dataclass(frozen=True)
+class Request:
+    op: ClassVar[str]
+
+    def to_message(self) -> Message:
+        return {"op": self.op, **asdict(self)}
+
+
+# For anybody
+
+
+class Status(Request):
+    """The reply is a `HoldStatus`."""
+
+    op = "status"
+
+
+class Wants(Request):
+    """Which GPUs should later waiters leave to this one? The reply is `Wanted`."""
+
+    op = "wants"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    wants: tuple[str, ...] = ()  # UUIDs
+
+
+# For the owner and root
+
+
+class Stop(Request):
+    """The reply is `Stopped`, once the memory is free."""
+
+    op = "stop"
+
+
+@dataclass(frozen=True)
+class Stopped:
+    after_job: bool = False  # not yet: it is draining
+    exiting: bool = False  # its process goes with it
+
+
+@dataclass(frozen=True)
+class Extend(Request):
+    """The reply is a `HoldStatus`."""
+
+    op = "extend"
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Lend(Request):
+    """The reply is `Lent`, once the memory is free."""
+
+    op = "lend"
+    command: str
+    mark: str  # the value of `JOB_MARK` in the job's environment
+    target: float  # utilization to keep up meanwhile
+
+
+@dataclass(frozen=True)
+class LentGPU:
+    uuid: str
+    context_bytes: int  # an estimate of what the lender still occupies
+    closes_context: bool
+
+
+@dataclass(frozen=True)
+class Lent:
+    gpus: tuple[LentGPU, ...]
+
+
+@dataclass(frozen=True)
+class Vacate(Request):
+    """From the borrower: the job shows on this GPU, so the lender's context may close."""
+
+    op = "vacate"
+    uuid: str
+
+
+class Return(Request):
+    """From the borrower: the loan may end once the job's processes have gone."""
+
+    op = "return"
+
+
+@dataclass(frozen=True)
+class Done:
+    """The reply that has nothing to tell."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The reply to any request that fails."""
+
+    error: str
+    kind: str = ""  # the name of the exception's class
+    final: bool = False  # the hold is ending
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, HoldEndedError):  # under a kind that the first release knows
+            return cls(str(error), NotObtainedError.__name__, final=True)
+        if isinstance(error, KeepGPUError):
+            return cls(str(error), type(error).__name__)
+        return cls(f"bad request: {first_line(error)}", type(error).__name__)
+
+    def to_error(self) -> KeepGPUError:
+        known = (NotPermittedError, SettingsError, NotObtainedError)
+        kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
+        return (HoldEndedError if self.final else kind)(printable(self.error))
+
+
+def read_request(message: Message) -> Request:
+    """Raises `SettingsError` for an op that this release lacks, and `ValueError` for nonsense."""
+    for kind in (Status, Wants, Stop, Extend, Lend, Vacate, Return):
+        if kind.op == message.get("op"):
+            return read_record(kind, message)
+    raise SettingsError(f"this hold does not know the order {message.get('op')!r}")
+
+
 def send(connection: socket.socket, message: Message) -> None:
     """Never waits: a message fits in the socket's buffer. Raises `OSError`."""
-    connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+    line = json.dumps(message, ensure_ascii=False) + "\n"
+    connection.sendall(line.encode(errors="backslashreplace"), socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket, buffer: bytearray) -> Message | None:

@@ -1,6 +1,5 @@
 """Answer on a hold's sockets from one thread that no client can stall."""
 
-import logging
 import os
 import selectors
 import socket
@@ -13,9 +12,7 @@ from keep_gpu.machine.ipc import protocol, sockets
 from keep_gpu.machine.ipc.protocol import Message
 from keep_gpu.machine.ipc.sockets import Peer
 
-log = logging.getLogger(__name__)
-
-# A reply, or slow work that produces one and gets a thread of its own.
+# Gives a reply, or slow work that produces one and gets a thread of its own.
 Respond = Callable[[Peer, Message], Message | Callable[[], Message]]
 
 _MOST_CLIENTS = 64  # these descriptors count against the host program's limit
@@ -28,7 +25,7 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._listeners: dict[str, socket.socket] = {}
         self._clients: dict[socket.socket, tuple[float, bytearray]] = {}  # oldest first
-        self._errands: list[threading.Thread] = []
+        self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()  # a listener must not be closed in the midst of an accept
         self._closing, self._close = os.pipe()
         self._selector.register(self._closing, selectors.EVENT_READ)
@@ -56,8 +53,8 @@ class Server:
         self.drop_all()
         os.write(self._close, b"x")
         self._thread.join()
-        for errand in self._errands:
-            errand.join(1)
+        for worker in self._workers:
+            worker.join(1)
         for client in self._clients:
             client.close()
         self._selector.close()
@@ -100,15 +97,14 @@ class Server:
             if request is None:
                 return
             reply = self._respond(sockets.peer_of(client), request)
-        except Exception:
-            log.debug("dropped a request", exc_info=True)
+        except Exception:  # whatever one client does, the others must be served
             self._forget(client).close()
             return
         self._forget(client)
         if callable(reply):
-            errand = threading.Thread(target=_reply, args=(client, reply), daemon=True)
-            self._errands = [*filter(threading.Thread.is_alive, self._errands), errand]
-            errand.start()
+            worker = threading.Thread(target=_reply, args=(client, reply), daemon=True)
+            self._workers = [*filter(threading.Thread.is_alive, self._workers), worker]
+            worker.start()
         else:
             _reply(client, lambda: reply)
 

@@ -13,8 +13,8 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 
-from keep_gpu.api import RELEASE_SECONDS
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.hold.hold import RELEASE_SECONDS
 from keep_gpu.remote.ray import cluster
 from keep_gpu.remote.ray.holder import Holder
 from keep_gpu.remote.ray.records import UNRESPONSIVE, RayGPUStatus
@@ -30,12 +30,12 @@ _STARTING = "its holder starts once no other task or actor uses the bundle"
 
 
 class GPUBundle:
-    def __init__(self, request: Request, number: int, actors: Collection[str]) -> None:
+    def __init__(self, request: Request, bundle: int, actors: Collection[str]) -> None:
         """Adopts the holder among `actors` that the keeper started before it was restarted."""
-        self.number = number
+        self.number = bundle
         self.failure: KeepGPUError | None = None  # kept until a new holder has the memory
-        self._options = request.controller_options(number)
-        self._prefix = f"{request.name}/holder/{number}/"
+        self._options = request.controller_options(bundle)
+        self._prefix = f"{request.name}/holder/{bundle}/"
         mine = [name for name in actors if name.startswith(self._prefix)]
         self._holder: cluster.Actor | None = cluster.find_actor(mine[0]) if mine else None
         self._heard: GPUStatus | None = None

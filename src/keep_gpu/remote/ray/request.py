@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from keep_gpu.settings import MAX_NAME_BYTES, HoldSettings, checked, one_of, whole_number
+from keep_gpu.parsers import MAX_NAME_BYTES, checked, one_of, whole_number
+from keep_gpu.settings import HoldSettings
 
 STRATEGIES = ("pack", "spread", "strict-pack", "strict-spread")
 

@@ -1,0 +1,91 @@
+"""Start a hold in this process: with its log, its notifications and its name on the machine."""
+
+import atexit
+import functools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from keep_gpu.devices import detect
+from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.errors import ReleaseTimeoutError, SettingsError
+from keep_gpu.hold import log, notifications, requests
+from keep_gpu.hold.events import Subscriber
+from keep_gpu.hold.hold import Hold
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.machine import registration
+from keep_gpu.machine.ipc.server import Server
+from keep_gpu.settings import HoldSettings
+
+_EXIT_SECONDS = 2
+
+_started: "weakref.WeakSet[Hold]" = weakref.WeakSet()  # a running one is kept alive by its thread
+os.register_at_fork(after_in_child=_started.clear)
+
+
+def candidates(settings: HoldSettings, backend: Backend) -> list[GPU]:
+    """The GPUs that the settings name. Raises `SettingsError` if this machine cannot obey."""
+    if settings.engine == "driver" and backend.vendor == "amd":
+        raise SettingsError("the driver engine is for NVIDIA GPUs; use 'auto' or 'torch' on ROCm")
+    return detect.select(backend.gpus(), settings.gpu_ids)
+
+
+def launch(
+    settings: HoldSettings,
+    backend: Backend,
+    gpus: Sequence[GPU],
+    subscribers: Iterable[Subscriber] = (log.write,),
+    *,
+    dedicated: bool = False,
+    command: str | None = None,
+) -> Hold:
+    """Returns at once. Raises `SettingsError` if its name is taken."""
+    hold = Hold(settings, backend, gpus, dedicated=dedicated, command=command)
+    server = _register(hold)
+    for subscriber in subscribers:
+        hold.subscribe(subscriber)
+    if settings.notify:
+        hold.subscribe(functools.partial(notifications.send, settings.notify))
+    hold.start(server)
+    _started.add(hold)
+    return hold
+
+
+def launch_dedicated(
+    settings: HoldSettings, subscribers: Iterable[Subscriber], command: str | None = None
+) -> Hold:
+    """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
+    backend = detect.find_backend(settings.simulate)
+    gpus = candidates(settings, backend)
+    return launch(settings, backend, gpus, subscribers, dedicated=True, command=command)
+
+
+def _register(hold: Hold) -> Server | None:
+    """`None` where there are no abstract sockets."""
+    server = Server(functools.partial(requests.respond, hold))
+    try:
+        registration.register(server, hold.name)
+    except BaseException as error:
+        server.close()
+        if not isinstance(error, OSError):
+            raise
+        logging.getLogger(__name__).warning(
+            "others will not see this hold, as it cannot open its socket: %s", error
+        )
+        return None
+    return server
+
+
+@atexit.register
+def _release_all() -> None:
+    """Get our threads out of the driver before the interpreter goes, but never wait long."""
+    holds, deadline = list(_started), time.monotonic() + _EXIT_SECONDS
+    ending = Ending(Cause.RELEASED, "the program is exiting")
+    for hold in holds:
+        hold.abort(ending)
+    for hold in holds:
+        with suppress(ReleaseTimeoutError):
+            hold.release(ending, deadline - time.monotonic())

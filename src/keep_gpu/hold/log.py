@@ -1,0 +1,60 @@
+"""A hold's events as log lines. A steady hold is quiet."""
+
+import logging
+
+from keep_gpu.hold.events import Draining, Event, GPUChanged, Obtained, Queued, Remark
+from keep_gpu.status import HoldStatus, State
+from keep_gpu.units import format_bytes, format_duration
+
+log = logging.getLogger(__name__)
+
+
+def write(event: Event, hold: HoldStatus) -> None:
+    if isinstance(event, GPUChanged) and event.error:
+        log.debug("%s failed", event.gpu, exc_info=event.error)
+    if line := describe(event, hold):
+        log.log(*line)
+
+
+def write_briefly(event: Event, hold: HoldStatus) -> None:
+    """For a hold that is only the means to something else: just waits and warnings."""
+    line = describe(event, hold)
+    routine = line and line[0] < logging.WARNING and not isinstance(event, Queued)
+    if not routine or log.isEnabledFor(logging.DEBUG):
+        write(event, hold)
+
+
+def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
+    """The level and the text of an event's line, if it has one."""
+    match event:
+        case Queued(reason):
+            return logging.INFO, f"waiting: {reason}"
+        case Obtained(gpus, size, left):
+            what = ", ".join(map(str, gpus))
+            if size.kind == "all":
+                what += f" ({size})"
+            until = "until it is stopped" if left is None else f"for {format_duration(left)}"
+            return logging.INFO, f"{hold.name} holds {what} {until}"
+        case GPUChanged():
+            return _describe_change(event)
+        case Remark(text):
+            return logging.WARNING, text
+        case Draining(ending):
+            return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
+    return None
+
+
+def _describe_change(event: GPUChanged) -> tuple[int, str] | None:
+    before, status = event.before, event.status
+    held = f", {format_bytes(status.held_bytes)} held" if status.held_bytes else ""
+    text = f"{event.gpu}: {status.state}{held}: {status.reason}"
+    # Taking memory back is tried without end, so only its first failure is news.
+    if status.attempts > before.attempts and (
+        status.state is State.ALLOCATING or not before.attempts
+    ):
+        return logging.WARNING, text
+    if status.state is before.state:
+        return None
+    # A failure to start is raised to whoever asked for the hold. Later, nobody is asking.
+    late_failure = status.state is State.FAILED and before.state is not State.ALLOCATING
+    return logging.WARNING if late_failure else logging.INFO, text

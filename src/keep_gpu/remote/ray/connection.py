@@ -27,6 +27,8 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
     if ray.is_initialized():
         return
     address = _resolve(address)
+    if address != _AUTO:
+        _knock(address)
     quiet: dict[str, Any] = {
         "namespace": NAMESPACE,
         "log_to_driver": False,
@@ -37,7 +39,6 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
     try:
         compat.use_token_if_present()
         if address != _AUTO:
-            _knock(address)
             _check_membership(address)
         ray.init(address, **(quiet if dedicated else {}))
     except AuthenticationError:

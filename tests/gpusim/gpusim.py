@@ -32,6 +32,8 @@ FAULTS = (
     "reversed-order",
     "wide-handles",
     "garbled-name",
+    "old-driver",
+    "no-uvm",
 )
 
 
@@ -82,9 +84,10 @@ class Machine:
         cls, folder: Path, gpus: int = 2, gib: float = 80, amd: bool = False, sample_ms: float = 200
     ) -> Machine:
         library, state = build(), folder.resolve() / "gpusim.state"
-        state.unlink(missing_ok=True)
-        state.touch()
-        state.chmod(0o666)  # tests may run tenants as other users
+        for path in (state, Path(f"{state}.uvm")):
+            path.unlink(missing_ok=True)
+            path.touch()
+            path.chmod(0o666)  # tests may run tenants as other users
         size, period = ctypes.c_uint64(int(gib * GIB)), ctypes.c_double(sample_ms / 1000)
         if load(str(library)).gpusim_create(bytes(state), gpus, size, amd, period):
             raise ValueError(

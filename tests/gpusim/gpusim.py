@@ -34,6 +34,7 @@ FAULTS = (
     "garbled-name",
     "old-driver",
     "no-uvm",
+    "no-limits",
 )
 
 

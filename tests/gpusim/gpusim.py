@@ -35,6 +35,7 @@ FAULTS = (
     "old-driver",
     "no-uvm",
     "no-limits",
+    "no-samples",
 )
 
 

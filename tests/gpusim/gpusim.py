@@ -10,6 +10,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,9 @@ FAULTS = (
     "no-limits",
     "no-samples",
 )
+# Bits match `enum Role` in src/machine.h.
+COMPUTE, GRAPHICS, MPS_SERVER = 1, 2, 4
+PR_SET_NAME = 15
 
 
 def build() -> Path:
@@ -65,7 +69,7 @@ def build() -> Path:
 
 def load(path: str | None = None) -> ctypes.CDLL:
     library = ctypes.CDLL(path or os.environ.get("GPUSIM_LIBRARY") or str(build()))
-    library.gpusim_report.restype = ctypes.c_char_p
+    library.gpusim_report.restype = library.cudaGetErrorString.restype = ctypes.c_char_p
     return library
 
 
@@ -122,16 +126,34 @@ class Machine:
                 raise FileNotFoundError(self.state)
 
 
-def job(gpu: int, gib: float, duty: float, seconds: float) -> int:
-    """Be somebody's job: take memory, then alternate 20 ms kernels with pauses."""
-    cuda, pointer = load(), ctypes.c_void_p()
-    cuda.cudaGetErrorString.restype = ctypes.c_char_p
+def call(status: int) -> None:
+    if status:
+        sys.exit(f"CUDA error: {load().cudaGetErrorString(status).decode()}")
 
-    def call(status: int) -> None:
-        if status:
-            sys.exit(f"CUDA error: {cuda.cudaGetErrorString(status).decode()}")
 
+def arrive(gpu: int, roles: int, comm: str | None) -> ctypes.CDLL:
+    """Open a context, with the name and the roles in place by the time that it is listed."""
+    if comm:
+        ctypes.CDLL(None).prctl(PR_SET_NAME, os.fsencode(comm), 0, 0, 0)
+    cuda = load()
+    cuda.gpusim_roles(roles)
     call(cuda.cudaSetDevice(gpu))
+    return cuda
+
+
+def mps_server(gpu: int) -> int:
+    """Be an MPS server, until a signal ends it."""
+    arrive(gpu, COMPUTE | MPS_SERVER, "nvidia-cuda-mps")
+    print(json.dumps({"started": os.getpid()}), flush=True)
+    signal.pause()
+    return 0
+
+
+def job(
+    gpu: int, gib: float, duty: float, seconds: float, roles: int = COMPUTE, comm: str | None = None
+) -> int:
+    """Be somebody's job: take memory, then alternate 20 ms kernels with pauses."""
+    cuda, pointer = arrive(gpu, roles, comm), ctypes.c_void_p()
     call(cuda.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(int(gib * GIB))))
     event, kernel, waits = ctypes.c_void_p(), 0.02, []
     call(cuda.cudaEventCreateWithFlags(ctypes.byref(event), 1))
@@ -171,6 +193,11 @@ def parser() -> argparse.ArgumentParser:
     tenant.add_argument("--gib", type=float, default=1)
     tenant.add_argument("--duty", type=float, default=1, help="busy share of the time, 0 to 1")
     tenant.add_argument("--seconds", type=float, default=5)
+    tenant.add_argument("--graphics", action="store_true", help="be listed only as graphics")
+    tenant.add_argument("--compute", action="store_true", help="with --graphics: as both")
+    tenant.add_argument("--comm", metavar="NAME", help="process name, cut to 15 bytes")
+    server = commands.add_parser("mps-server", help="be an MPS server, until a signal ends it")
+    server.add_argument("--gpu", type=int, default=0, help="visible ordinal")
     return top
 
 
@@ -187,7 +214,10 @@ def main() -> int:
     if "GPUSIM_STATE" not in os.environ:
         sys.exit("gpusim: no machine here; use `run` or `env` first")
     if args.command == "job":
-        return job(args.gpu, args.gib, args.duty, args.seconds)
+        roles = GRAPHICS | (COMPUTE if args.compute else 0) if args.graphics else COMPUTE
+        return job(args.gpu, args.gib, args.duty, args.seconds, roles, args.comm)
+    if args.command == "mps-server":
+        return mps_server(args.gpu)
     machine = Machine(Path(os.environ["GPUSIM_STATE"]), {})
     if args.command == "fault":
         machine.fault(args.name, args.gpu, not args.off)

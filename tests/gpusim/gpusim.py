@@ -87,7 +87,13 @@ class Machine:
 
     @classmethod
     def create(
-        cls, folder: Path, gpus: int = 2, gib: float = 80, amd: bool = False, sample_ms: float = 200
+        cls,
+        folder: Path,
+        gpus: int = 2,
+        gib: float = 80,
+        amd: bool = False,
+        sample_ms: float = 200,
+        call_costs: bool = False,
     ) -> Machine:
         library, state = build(), folder.resolve() / "gpusim.state"
         for path in (state, Path(f"{state}.uvm")):
@@ -95,7 +101,7 @@ class Machine:
             path.touch()
             path.chmod(0o666)  # tests may run tenants as other users
         size, period = ctypes.c_uint64(int(gib * GIB)), ctypes.c_double(sample_ms / 1000)
-        if load(str(library)).gpusim_create(bytes(state), gpus, size, amd, period):
+        if load(str(library)).gpusim_create(bytes(state), gpus, size, amd, period, call_costs):
             raise ValueError(
                 f"cannot create a machine of {gpus} GPUs, {gib} GiB and {sample_ms} ms in {folder}"
             )
@@ -177,6 +183,7 @@ def parser() -> argparse.ArgumentParser:
     shape.add_argument("--gib", type=float, default=80, help="memory per GPU")
     shape.add_argument("--amd", action="store_true")
     shape.add_argument("--sample-ms", type=float, default=200, help="utilization sample period")
+    shape.add_argument("--call-costs", action="store_true", help="burn NVML's real CPU time")
     top = argparse.ArgumentParser(description=__doc__)
     commands = top.add_subparsers(dest="command", required=True)
     commands.add_parser("run", parents=[shape], help="run a command on a new machine").add_argument(
@@ -206,7 +213,9 @@ def main() -> int:
     if args.command in ("run", "env"):
         folder = Path(tempfile.mkdtemp(prefix="gpusim-machine-"))
         folder.chmod(0o755)
-        env = Machine.create(folder, args.gpus, args.gib, args.amd, args.sample_ms).env
+        env = Machine.create(
+            folder, args.gpus, args.gib, args.amd, args.sample_ms, args.call_costs
+        ).env
         if args.command == "run":
             os.execvpe(args.argv[0], args.argv, os.environ | env)
         print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in env.items()))

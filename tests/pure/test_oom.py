@@ -1,6 +1,11 @@
+import time
+import tracemalloc
+
 import pytest
 
+from keep_gpu.jobs import oom
 from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.report import GPUReport, JobReport
 from tests.support import GIB, MIB
 
 ASKED = "out of memory. Tried to allocate 2.00 GiB"
@@ -15,10 +20,10 @@ OLD = (
 )
 OOM = NEW.format(cap="") + "\n"
 ASYNC = """OutOfMemoryError: Allocation on device 1 would exceed allowed memory. (out of memory)
-Currently allocated     : 15.00 GiB
+Currently allocated     : 78.56 GiB
 Requested               : 2.00 GiB
 Device limit            : 79.56 GiB
-Free (according to CUDA): 1024.00 MiB
+Free (according to CUDA): 31.06 MiB
 """
 
 
@@ -106,3 +111,145 @@ def test_what_follows_from_the_error_does_not_hide_it(sequel):
 
 def test_an_error_is_found_after_an_endless_line():
     assert [gpu for gpu, _ in verdict("." * 10**6 + OOM, chunk=4096)] == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "gpu"),
+    [
+        ("RuntimeError: CUDA driver error: out of memory", None),
+        ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", None),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", None),
+        ("RuntimeError: CUDA failed with error out of memory", None),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED", None),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", None),
+        ("RuntimeError: CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `create`", None),
+        ("RuntimeError: cuFFT error: CUFFT_ALLOC_FAILED", None),
+        ("CUDARuntimeError: cudaErrorMemoryAllocation: out of memory", None),
+        ("CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY", None),
+        ("pycuda._driver.MemoryError: cuMemAlloc failed: out of memory", None),
+        ("error: 'hipErrorOutOfMemory'(2) at square.cpp:76", None),
+        ("hipMalloc(&p, n) returned: out of memory", None),
+        ("ROCm error: out of memory", None),
+        ("GPUassert: out of memory main.cu 40", None),
+        ("CUDA error 2 at ggml-cuda.cu:359: out of memory", None),
+        ("Error out of memory at line 380 in file csrc/ops.cu", None),
+        ("F0102 03:04:05 mem.cpp:1] Check failed: e == cudaSuccess (2 vs. 0)  out of memory", None),
+        ("[TRT] [E] 1: Cuda Runtime (out of memory)", None),
+        ("Fail: CUDA failure 2: out of memory ; GPU=1 ; hostname=node ; expr=cudaMalloc", 1),
+        ("Available memory of 1024 is smaller than requested bytes of 4096", None),
+        ("Failed to CUDA calloc 6291456 bytes", None),
+        ("RuntimeError: Resource exhausted: Out of memory while trying to allocate 9 bytes.", None),
+        (
+            "RESOURCE_EXHAUSTED: Failed to allocate request for 1.0KiB (1024B) on device ordinal 1",
+            1,
+        ),
+        ("ResourceExhaustedError: {{function_node f}} failed to allocate memory [Op:Mul]", None),
+        ("Out of memory allocating 1,024 bytes (allocated so far: 0 bytes).", None),
+        ("ValueError: No available memory for the cache blocks. Try increasing", None),
+        ("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", None),
+        ("llama_model_load: error loading model: unable to allocate ROCm1 buffer", 1),
+        ("Out of memory error on GPU 1. Cannot allocate 2GB memory on GPU 1", 1),
+    ],
+)
+def test_other_libraries_wordings(text, gpu):
+    assert verdict(text) == [(gpu, None)]
+    assert oom.parse(text) == oom.Refusal(gpu)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "MemoryError: Unable to allocate 184. MiB for an array with shape (64, 26)",
+        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes.",
+        "Out of memory: Killed process 7 (cuda_demo)",
+        "cc1plus: out of memory allocating 65536 bytes after a total of 1024 bytes",
+        "Loaded the CUDA runtime, and found two devices\nfatal error: out of memory",
+        "java.lang.OutOfMemoryError: Java heap space",
+        "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
+        "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 1024 bytes.",
+        "cudaMallocHost failed: out of memory",
+        "failed to alloc 1024 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`",
+        "RuntimeError: NCCL Error 1: unhandled cuda error (run with NCCL_DEBUG=INFO for details)",
+        "RuntimeError: Engine core initialization failed. See root cause above.",
+        "OutOfResources: out of resource: shared memory, Required: 131072",
+        "INFO CUDA graphs take memory on each GPU. If you are running out of memory, use fewer",
+        "To avoid CUDA out of memory errors, the batch is split",
+        "WARNING:root:CUDA out of memory, skipping the batch",
+        "conv.py:3: UserWarning: Plan failed with an OutOfMemoryError: CUDA out of memory.",
+    ],
+)
+def test_the_hosts_memory_advice_and_other_failures_do_not_count(text):
+    assert verdict(text) == []
+
+
+def test_ranks_without_labels_each_keep_their_figures():
+    other = OOM.replace("GPU 1", "GPU 0").replace("1.90", "1.00")
+    assert verdict(OOM + other) == [(1, pytest.approx(0.1 * GIB, abs=1)), (0, GIB)]
+
+
+def test_an_error_does_not_take_the_figures_of_the_next():
+    assert verdict(f"RuntimeError: CUDA {ASKED}. GPU 0 has\n" + OOM)[0] == (0, None)
+
+
+def test_another_ranks_output_does_not_outlive_an_error():
+    assert [gpu for gpu, _ in verdict(f"[rank1]: {OOM}" + "[rank0]: step\n" * 5000)] == [1]
+
+
+def test_a_hung_jobs_error_is_unanswered_however_old():
+    watch = OomWatch()
+    watch.feed(OOM.encode(), 0)
+    watch.feed(b"still waiting\n", 3600)
+    assert watch.verdict(7200) == []
+    assert [each.gpu for each in watch.unanswered()] == [1]
+
+
+def test_what_a_job_says_while_it_is_ended_does_not_answer_an_error():
+    watch = OomWatch()
+    watch.feed(OOM.encode(), 0)
+    watch.feed(b"Traceback (most recent call last):\nValueError: closed file\n", 61)
+    assert (len(watch.unanswered(until=60)), watch.unanswered()) == (1, [])
+
+
+def test_later_work_or_output_answers_an_error():
+    worked, talked = OomWatch(), OomWatch()
+    worked.feed(OOM.encode(), 0)
+    worked.worked_at = 10
+    talked.feed(OOM.encode() + b"step\n" * 600, 0)
+    assert worked.unanswered() == talked.unanswered() == []
+
+
+def test_a_note_leaves_the_outcome_and_says_that_the_room_is_a_bound():
+    report = JobReport(outcome="timeout", gpus={"4": GPUReport(), "6": GPUReport()})
+    oom.note(report, [oom.parse(ASYNC)], ["4", "6"])
+    assert (report.outcome, report.gpus["6"].shortfall_bytes) == ("timeout", GIB)
+    assert report.notes == [
+        "GPU 6 ran out of memory: it asked for 2 GiB with at most 1 GiB free, "
+        "so it needed at least 1 GiB more"
+    ]
+
+
+def test_a_gigabyte_of_output_takes_little_time_and_memory():
+    watch, chunk = OomWatch(), b"epoch 1, step 20, loss 0.25, 31 it/s\n" * 1800
+    began = time.process_time()
+    tracemalloc.start()
+    try:
+        for _ in range(GIB // len(chunk)):
+            watch.feed(chunk, 0)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    watch.feed(OOM.encode(), 0)
+    assert len(watch.verdict(0)) == 1
+    assert peak_bytes < 8 * MIB
+    assert time.process_time() - began < 10
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "1", " ", "\r", "(", "[a1]", "\x1b]", "a\n", "INFO ", "CUDA out of memory", OOM]
+)
+def test_repetition_is_read_in_linear_time(unit):
+    began = time.process_time()
+    verdict(unit * (MIB // 4 // len(unit)))
+    assert time.process_time() - began < 5

@@ -1,111 +1,131 @@
-"""Follow a job's stderr in bounded memory, and judge whether out-of-memory is what ended it.
+"""Follow a job's stderr, and judge whether out-of-memory is what ended it.
 
 A job may print such an error and carry on. So an error counts only while it is recent, little
 has followed it from the same process, no unrelated exception has, and the GPU has fallen quiet.
+Since only the end of the output matters, it is kept as it comes and read when a verdict is due.
 """
 
 import math
-import re
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from keep_gpu.jobs import oom
+from keep_gpu.jobs.oom_wordings import AFTERMATH, SYMPTOM, Kind
+from keep_gpu.jobs.tail import Tail
+from keep_gpu.jobs.transcript import Message, Transcript, pattern, transcribe
 
-_LONGEST_LINE = 16 * 1024
-_MOST_SOURCES = 256
-_FIGURE_LINES = 8  # cudaMallocAsync puts its figures on the lines that follow
 
-# How long an error stays the suspect. An exception's launcher may take a while to wind down.
-_PRINTED_LIMITS = (5.0, 20)  # seconds, and lines
-_RAISED_LIMITS = (120.0, 500)
+class _Limits(NamedTuple):
+    """How long an error stays the suspect."""
+
+    seconds: float
+    lines: int
+
+
+_PRINTED = _Limits(5.0, 20)
+_RAISED = _Limits(120.0, 500)  # its launcher may take a while to wind down
+
 _TELEMETRY_LAG_SECONDS = 2.5
+_EXCEPTION_REACH = 1000  # characters of an exception's text, which may have several lines
+_MOST_SUSPECTS = 64
 
-_HINTS = (b"ut of memory", b"OOM when", b"Allocation on device", b"!handles_")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# What launchers put before a rank's lines: `[rank0]: `, `[1,0]<stderr>:`, `(Worker pid=7) `, `0: `.
-_SOURCE = re.compile(r"(?:(?:\[[^\]]{0,60}\](?:<\w+>)?:?|\([^)]{0,60}pid=[^)]{0,60}\)|\s*\d+:) ?)*")
-_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?::|$)")
-_CHAINED = re.compile(
-    r"During handling of the above|The above exception was the direct cause"
-    r"|Exception ignored|Exception in thread"  # the noise of an interpreter that is going down
-)
-_WARNING = re.compile(r"Warning: |^W\d{4} |^\[W\d")
-# Exceptions that follow from one rank's death.
-_AFTERMATH = re.compile(
-    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|SignalException"
-    r"|Dist\w*Error|NCCL|[Gg]loo|Connection (?:closed|reset)|BrokenPipeError"
-)
+_RAISES = pattern(r"(?:Error|Exception)[]:(]|what\(\)")
+_STACK = pattern(r"Traceback|terminate called|(?:frame)?#\d|Aborted|SIGABRT")
+_WORKER = pattern(r"Process [\w:-]{1,60}:$|Exception in thread")  # heads its traceback
+_CHAINED = pattern(r"During handling of the above|The above exception was the direct cause")
+_NOISE = pattern(r"Exception ignored|Exception in thread")  # of an interpreter that is going down
 
 
 @dataclass
 class _Suspect:
-    text: str
+    refusal: oom.Refusal
     seen_at: float
-    limits: tuple[float, int]
+    limits: _Limits
+    only_warned: bool  # it counts once an exception bears it out
+    in_worker: bool  # so what is raised later under the same label is from another process
     lines_since: int = 0
-    chained: bool = False  # the next exception arises from this one
+    excused: bool = False  # the next exception does not show that the job carried on
+
+    def is_outlived_by(self, message: Message) -> bool:
+        """Take in the next message from the same source."""
+        if message.is_exception:
+            symptom = SYMPTOM.search(message.text)
+            if not (symptom or self.excused or self.in_worker or AFTERMATH.search(message.text)):
+                return True
+            self.excused = False
+            if symptom and self.only_warned:
+                self.only_warned, self.limits = False, _RAISED
+        elif _CHAINED.match(message.text) or _NOISE.match(message.text):
+            self.excused = True
+        elif _STACK.match(message.text) and message.at - self.seen_at <= _PRINTED.seconds:
+            self.limits = _RAISED  # a crash has begun, and its exception will decide
+        self.lines_since += message.line_count
+        return self.lines_since > self.limits.lines
 
 
 class OomWatch:
     def __init__(self) -> None:
-        self._partial = b""
         self.worked_at = -math.inf  # when a job of one process was last seen at work on its GPU
-        self._suspects: dict[str, _Suspect] = {}  # by source
+        self._tail = Tail()
 
     def feed(self, chunk: bytes, now: float) -> None:
-        data = self._partial + chunk
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if len(data) - end > 2 * _LONGEST_LINE:  # no line break for ages: keep an overlap
-            whole, self._partial = data, data[-_LONGEST_LINE:]
-        else:
-            whole, self._partial = data[:end], data[end:]
-        self._forget_old(now)
-        if self._suspects or any(hint in whole for hint in _HINTS):
-            for line in whole.decode(errors="replace").splitlines():
-                self._read(_COLOUR.sub("", line), now)
-
-    def _read(self, line: str, now: float) -> None:
-        prefix = _SOURCE.match(line)
-        source = prefix[0].strip() if prefix else ""
-        rest = line[prefix.end() :] if prefix else line
-        suspect = self._suspects.get(source)
-        found = oom.WORDINGS.search(rest)
-        if found and not _WARNING.search(line[: len(line) - len(rest) + found.start()]):
-            raised = re.search(r"(?:Error|Exception)\b|what\(\)", rest[: found.start()])
-            text = rest[found.start() :][:_LONGEST_LINE]
-            self._suspects.pop(source, None)
-            self._suspects[source] = _Suspect(
-                text, now, _RAISED_LIMITS if raised else _PRINTED_LIMITS
-            )
-            if len(self._suspects) > _MOST_SOURCES:
-                del self._suspects[next(iter(self._suspects))]
-        elif suspect and rest.strip():
-            self._follow(source, suspect, rest)
-
-    def _follow(self, source: str, suspect: _Suspect, line: str) -> None:
-        suspect.lines_since += 1
-        if suspect.lines_since <= _FIGURE_LINES and suspect.text.startswith("Allocation on"):
-            suspect.text += f"\n{line[:200]}"
-        survived = suspect.lines_since > suspect.limits[1]
-        if _CHAINED.match(line):
-            suspect.chained = True
-        elif _EXCEPTION.match(line):
-            survived |= not suspect.chained and not _AFTERMATH.search(line)
-            suspect.chained = False
-        if survived:
-            del self._suspects[source]
-
-    def _forget_old(self, now: float) -> None:
-        self._suspects = {
-            source: suspect
-            for source, suspect in self._suspects.items()
-            if now - suspect.seen_at <= suspect.limits[0]
-        }
+        self._tail.append(chunk, now)
 
     def verdict(self, now: float) -> list[oom.Refusal]:
         """The refusals that can have ended a job which failed at `now`."""
-        self.feed(b"\n", now)
-        recent = self.worked_at - _TELEMETRY_LAG_SECONDS
-        refusals = (
-            oom.parse(each.text) for each in self._suspects.values() if each.seen_at > recent
+        suspects = self._suspects(math.inf)
+        return oom.most_telling(
+            each.refusal for each in suspects if now - each.seen_at <= each.limits.seconds
         )
-        return [refusal for refusal in refusals if refusal]
+
+    def unanswered(self, until: float = math.inf) -> list[oom.Refusal]:
+        """The refusals, however old, that no work or output has outlived: those of a hung job.
+
+        Output after `until` is left out, since a job that is being ended says unrelated things.
+        """
+        return oom.most_telling(each.refusal for each in self._suspects(until))
+
+    def _suspects(self, until: float) -> list[_Suspect]:
+        lines = [line for line in self._tail.lines() if line.at <= until]
+        suspects = [suspect for each in transcribe(lines) for suspect in _left_standing(each)]
+        quiet_since = self.worked_at - _TELEMETRY_LAG_SECONDS
+        standing = (
+            each for each in suspects if not each.only_warned and each.seen_at > quiet_since
+        )
+        return sorted(standing, key=lambda each: each.seen_at)
+
+
+def _left_standing(transcript: Transcript) -> list[_Suspect]:
+    findings = defaultdict(list)
+    for finding in oom.find(transcript):
+        findings[finding.message].append(finding)
+    suspects: list[_Suspect] = []
+    exception_start, in_worker, before = -math.inf, False, ""
+    for index, message in enumerate(transcript.messages):
+        if message.is_exception:
+            exception_start = message.start
+        elif message.text.startswith("Traceback") and not _CHAINED.match(before):
+            in_worker = bool(_WORKER.match(before))
+        before = message.text
+        in_exception = message.start - exception_start < _EXCEPTION_REACH
+        found = [_suspect(each, message, in_exception, in_worker) for each in findings[index]]
+        for suspect in suspects:
+            # An exception that is itself about memory is no sign of having carried on.
+            suspect.excused |= bool(found) and message.is_exception
+        suspects = [each for each in suspects if not each.is_outlived_by(message)]
+        suspects = (suspects + found)[-_MOST_SUSPECTS:]
+    return suspects
+
+
+def _suspect(
+    finding: oom.Finding, message: Message, in_exception: bool, in_worker: bool
+) -> _Suspect:
+    raised = in_exception or finding.kind is Kind.FATAL or _RAISES.search(finding.lead)
+    return _Suspect(
+        finding.refusal,
+        message.at,
+        _RAISED if raised else _PRINTED,
+        only_warned=finding.kind is Kind.RETRY,
+        in_worker=in_worker and in_exception,
+    )

@@ -1,0 +1,117 @@
+"""How libraries say that a GPU's memory ran out, and what else is said around that.
+
+The patterns are for a transcript, which has no white space. Every gap in them is bounded, so
+that a search takes linear time. Where wordings overlap the first counts, which is why some take in
+the beginning of an "out of memory" that would otherwise be read as an error of its own.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from keep_gpu.jobs.transcript import pattern
+
+
+class Kind(Enum):
+    ERROR = auto()
+    FATAL = auto()  # it comes with an exception, though that may be many lines away
+    RETRY = auto()  # the library tries again, and often succeeds
+    STATUS = auto()  # the runtime's own words, which it also uses for pinned host memory
+    BARE = auto()  # any program may say it, so its message must also name a GPU
+
+
+@dataclass(frozen=True)
+class Wording:
+    kind: Kind
+    pattern: re.Pattern[str]
+
+
+_TABLE = (
+    # PyTorch's allocators: native, cudaMallocAsync (whole, or cut short), expandable segments
+    (Kind.ERROR, r"(?:CUDA|HIP) out of memory"),
+    (Kind.ERROR, r"Allocation on device \d{0,3}.? would exceed allowed memory(?:\. \(out of)?"),
+    (Kind.ERROR, r"Allocation on device$"),
+    (Kind.ERROR, r"Error: Allocation on device(?! \d{0,3}.? would)"),
+    (Kind.ERROR, r"!handles_\.at\(i\) INTERNAL ASSERT FAILED"),
+    (Kind.RETRY, r"memory (?:allocation|mapping) failed with OOM on device"),
+    (Kind.RETRY, r"Plan failed with an? OutOfMemoryError: (?:CUDA|HIP) out of memory"),
+    # accelerate, once every batch size has run out
+    (Kind.ERROR, r"No executable batch size found"),
+    # TensorFlow, JAX and XLA
+    (Kind.FATAL, r"OOM when allocating tensor(?!.{0,200}?(?:CPU:\d+ by|allocator \w{3,4}_host))"),
+    (Kind.FATAL, r"failed to allocate memory (?:\[Op:|\[\[)"),
+    (Kind.ERROR, r"(?:ExhaustedError|EXHAUSTED|exhausted):.{0,200}? failed to allocate memory"),
+    (Kind.ERROR, r"(?:EXHAUSTED|exhausted): Out of memory(?! allocating)"),  # the CPU's says that
+    (Kind.ERROR, r"Out of memory while trying to allocate"),
+    (Kind.ERROR, r"Failed to allocate request for .{1,50}? on device ordinal"),
+    (Kind.ERROR, r"(?:GPU:\d{1,3} in order to run .{1,80}?)?Dst tensor is not initialized"),
+    (Kind.RETRY, r"(?:from device|unified memory; result): \w{3,4}_ERROR_O\w{10,12}(?:: out of)?"),
+    # CuPy
+    (Kind.ERROR, r"OutOfMemoryError: [Oo]ut of memory (?:allocating|to allocate)"),
+    (Kind.ERROR, r"[Oo]ut of memory allocating [\d,]{1,30} bytes \(allocated so far"),
+    # vLLM and SGLang
+    (Kind.ERROR, r"Free memory on device .{1,40}? on startup is less than desired"),
+    (Kind.ERROR, r"No available memory for the cache blocks"),
+    (Kind.ERROR, r"To serve at least one request with .{1,80}? KV cache is needed"),
+    (Kind.ERROR, r"is larger than the maximum number of tokens that can be stored in KV cache"),
+    (Kind.ERROR, r"Not enough memory\. Please try to increase --mem-fraction-static"),
+    # llama.cpp
+    (Kind.ERROR, r"on device \d{1,3}: cudaMalloc failed: out of memory"),
+    (Kind.ERROR, r"(?:failed|unable) to allocate (?:CUDA|ROCm)\d{1,3} buffer"),
+    # ONNX Runtime
+    (Kind.ERROR, r"Failed to allocate memory for requested buffer of size"),
+    (Kind.ERROR, r"Available memory of \d{1,20} is smaller than requested bytes"),
+    # NCCL and RCCL, which call their errors warnings
+    (Kind.FATAL, r"(?:\[\d{1,3}\] [\w/.:]{1,60}?)?NCCL WARN \w{3,4} failure \d? 'out of memory"),
+    (Kind.FATAL, r"Failed to CUDA (?:calloc|malloc)"),
+    # cuBLAS, cuDNN and their kin
+    (Kind.ERROR, r"(?:BLAS|BLASLT|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED"),
+    (Kind.ERROR, r"CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    (Kind.ERROR, r"FFT_ALLOC_FAILED|RAND_STATUS_ALLOCATION_FAILED"),
+    (Kind.ERROR, r"rocblas_status_memory_error|miopenStatusAllocFailed"),
+    # Paddle and Julia
+    (Kind.ERROR, r"Out of (?:memory error on GPU|GPU memory trying to allocate)"),
+    # The CUDA and HIP error, by its names and by its string
+    (Kind.STATUS, r"CUDA_ERROR_OUT_OF_MEMORY|HIP_ERROR_OutOfMemory"),
+    (Kind.STATUS, r"(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)"),
+    (
+        Kind.STATUS,
+        r"(?:CUDA|[Cc]uda|HIP|hip|ROCm|GPU|cuMem)(?:[Dd]river|[Rr]untime|M?[Aa]lloc|failed with)?"
+        r"(?:[Ee]rror|failure|failed|assert)?[]:('\"\d)]{0,6} out of memory",
+    ),
+    (Kind.BARE, r"(?:(?<=[]:('\"=)])|(?<=[Ee]rror)) [Oo]ut of memory"),
+)
+WORDINGS = tuple(Wording(kind, pattern(text)) for kind, text in _TABLE)
+
+# What else in its message changes the meaning of a wording.
+NAMES_A_GPU = pattern(
+    r"CUDA|[Cc]uda(?![:/\d-])|HIP|ROCm|GPU|NCCL|\.cu(?![a-z])",
+    r"(?:cu|hip)(?:Mem|Malloc|Ctx|Device|Module|Stream|Launch|Graph|Init)",
+)
+NAMES_THE_HOST = pattern(
+    r"on host|[Hh]ost memory|[Pp]inned|MallocHost|AllocHost|[Hh]ost_?(?:[Mm]alloc|Alloc|Register)",
+    r"CPUAllocator|Kill(?:ed)? process",
+)
+PINS_MEMORY = pattern(r"\.pin_memory\(")  # the last frame of a traceback
+WARNS = pattern(
+    r"[Ww]arning[]:]|WARNING|^\[?W\d{4}|\[W:onnxruntime|: W (?:tensorflow|external)/",
+    r"[Ii]f you|[Tt]o (?:avoid|prevent)",
+)
+
+# Exceptions that do not mention memory, but are how its lack shows one level up.
+SYMPTOM = pattern(
+    r"No executable batch size|unhandled cuda error|ncclUnhandledCudaError",
+    r"CUBLAS_STATUS|CUDNN_STATUS|Blas \w{1,20} launch failed|(?:BLAS|DNN) (?:support|library)",
+    r"convolution algorithm|unable to find an engine|Unable to find a valid cuDNN",
+    r"Graph execution error|Failed to (?:load model|create (?:llama_)?context)",
+)
+# Exceptions with which a parent or a peer notices that a process has gone.
+AFTERMATH = pattern(
+    r"ChildFailed|Process(?:Raised|Exited)Exception|CalledProcessError|SignalException",
+    r"BrokenProcessPool|WorkerLost|TerminatedWorker|EngineDead|EngineGenerateError",
+    r"Ray(?:Task|Actor)Error|ActorDied|WorkerCrashed|TuneError|TrainingFailed",
+    r"Dist\w{0,10}Error|NCCL|[Gg]loo|Connection (?:closed|reset)|BrokenPipeError|EOFError",
+    r"(?i:root cause|(?:see|errors?|logs?|trace) above|exit(?:ed with)? (?:code|status))",
+    r"(?i:(?:worker|child|process|engine|rank|server|runner).{0,60}?"
+    r"(?:died|dead|fail|exited|terminated|crashed))",
+)

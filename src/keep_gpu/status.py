@@ -100,6 +100,7 @@ class HoldStatus:
     expires_at: Timestamp | None = None
     queue_position: int | None = None  # from 1, among those who wait for the same GPUs
     for_job: bool = False  # made by `run`, and ends with its job
+    borrows_from: str | None = None  # for a job on a hold, that hold's name
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
 

@@ -40,7 +40,8 @@ class Detail(Enum):
 
     BASIC = auto()
     SHARES = auto()  # utilization by process
-    FULL = auto()  # graphics processes and power
+    FULL = auto()  # graphics processes, power and energy
+    ALL = auto()  # both of those
 
 
 class Reading(NamedTuple):
@@ -53,6 +54,7 @@ class Reading(NamedTuple):
     shares: Mapping[int, float] | None = None
     graphics: tuple[GPUProcess, ...] = ()
     watts: float | None = None
+    joules: float | None = None  # a counter, since the driver was loaded
     error: str | None = None
     lost: bool = False
 
@@ -130,8 +132,11 @@ class Backend(ABC):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine: ...
 
     @abstractmethod
-    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
-        """The variables under which a child process sees exactly these GPUs, in this order."""
+    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
+        """The variables under which a child process sees exactly these GPUs, in this order.
+
+        `None` unsets one. Numbers are the default, as some launchers take nothing else.
+        """
 
     @abstractmethod
     def versions(self) -> dict[str, str | None]: ...

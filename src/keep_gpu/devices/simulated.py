@@ -103,7 +103,7 @@ class SimulatedBackend(Backend):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
         return SimulatedEngine(self._cards[gpu.index])
 
-    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
         # The job was given pretend GPUs, so it must not wander onto real ones.
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 

@@ -52,9 +52,15 @@ class Handover:
                 self._to_vacate.append(meter)
 
     def environment(self) -> dict[str, str]:
+        """The job's whole environment."""
         claimants = map(str, {self._lender.pid, os.getpid()})
         granted = filter(None, [os.environ.get(GRANTED_BY), *claimants])
-        return self._lender.backend.mask(self.gpus) | {GRANTED_BY: ",".join(granted)}
+        changed = {
+            **os.environ,
+            **self._lender.backend.mask(self.gpus),
+            GRANTED_BY: ",".join(granted),
+        }
+        return {name: value for name, value in changed.items() if value is not None}
 
     @property
     def lone_process_works(self) -> bool:

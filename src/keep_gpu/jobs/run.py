@@ -122,7 +122,7 @@ class Run:
     ) -> float:
         """Run the job to its end, set the outcome, and return when that was."""
         job, report = self._job, self.report
-        env = {**os.environ, **handover.environment(), JOB_MARK: self._mark}
+        env = handover.environment() | {JOB_MARK: self._mark}
         process.start(job.argv, env, relay.job_end, self._descriptors)
         relay.start()
         began = sample_at = time.monotonic()

@@ -96,7 +96,11 @@ def _with_positions(found: list[HoldStatus]) -> list[HoldStatus]:
         wanted = {gpu.uuid for gpu in waiter.gpus}
         positions[waiter.pid, waiter.name] = 1 + len([each for each in ahead if each & wanted])
         ahead.append(wanted)
-    return [replace(hold, queue_position=positions.get((hold.pid, hold.name))) for hold in found]
+    # A job that waits for a loan has no ticket, and has its place from its lender.
+    return [
+        replace(hold, queue_position=positions.get((hold.pid, hold.name), hold.queue_position))
+        for hold in found
+    ]
 
 
 def _numbered(found: list[HoldStatus]) -> tuple[HoldStatus, ...]:

@@ -76,7 +76,7 @@ class AmdBackend(Backend):
         _call_runtime("ThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
         return TorchEngine(gpu, settings.relu_iterations, _private_stream())
 
-    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
         # HIP's mask picks from what ROCr's leaves, and CUDA's stands in where it is unset.
         current = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
         entries = list(dict.fromkeys(map(str.strip, current.split(",")))) if current else None

@@ -124,7 +124,9 @@ def read(gpu: GPU, detail: Detail) -> Reading:
     if utilization is None and used is None and rocml.smi_get_device_pci_id(index) < 0:
         return _LOST
     processes = _processes(index)
-    watts = rocml.smi_get_device_average_power(index) if detail is Detail.FULL else None
+    watts = (
+        rocml.smi_get_device_average_power(index) if detail in (Detail.FULL, Detail.ALL) else None
+    )
     return Reading(
         utilization=utilization,
         free_bytes=None if total is None or used is None else total - used,

@@ -59,7 +59,7 @@ class NvidiaBackend(Backend):
         engine.remark = remark
         return engine
 
-    def mask(self, gpus: Sequence[GPU]) -> dict[str, str]:
+    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
         return {MASK: ",".join(gpu.uuid for gpu in gpus)}  # right in any device order
 
     def versions(self) -> dict[str, str | None]:

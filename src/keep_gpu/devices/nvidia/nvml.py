@@ -57,7 +57,7 @@ class NvmlReader:
             return pynvml.nvmlDeviceGetHandleByPciBusId(self._gpu.pci_address)
 
     def _read(self, detail: Detail) -> Reading:
-        full = detail is Detail.FULL
+        full = detail in (Detail.FULL, Detail.ALL)
         rates = self._query(pynvml.nvmlDeviceGetUtilizationRates)
         processes = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
         memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
@@ -65,13 +65,15 @@ class NvmlReader:
             raise self._last_error
         graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses) if full else None
         milliwatts = self._query(pynvml.nvmlDeviceGetPowerUsage) if full else None
+        millijoules = self._query(pynvml.nvmlDeviceGetTotalEnergyConsumption) if full else None
         return Reading(
             utilization=None if rates is None else rates.gpu,
             free_bytes=None if memory is None else memory.free,
             processes=processes,
-            shares=self._shares() if detail is Detail.SHARES else None,
+            shares=self._shares() if detail in (Detail.SHARES, Detail.ALL) else None,
             graphics=graphics or (),
             watts=None if milliwatts is None else milliwatts / 1000,
+            joules=None if millijoules is None else millijoules / 1000,
         )
 
     def _query(self, function: Callable[[Any], Any]) -> Any:

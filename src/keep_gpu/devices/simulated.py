@@ -17,6 +17,7 @@ from keep_gpu.devices.base import (
     Reading,
 )
 from keep_gpu.settings import HoldSettings
+from keep_gpu.status import HoldStatus
 from keep_gpu.units import GIB
 
 TOTAL_BYTES = 80 * GIB
@@ -27,6 +28,24 @@ def index_in(uuid: str) -> int | None:
     """A pretend GPU's number, which no mask changes."""
     tail = uuid.rpartition("-")[2]
     return int(tail) if tail.isdecimal() else None
+
+
+def with_holds(gpu: GPU, reading: Reading, holds: Sequence[HoldStatus]) -> Reading:
+    """Add other processes' pretend holds, of which this process's cards know nothing."""
+    sizes = {process.pid: process.used_bytes or 0 for process in reading.processes or ()}
+    utilization = reading.utilization or 0
+    for hold in holds:
+        if hold.pid is None or hold.pid == os.getpid():
+            continue
+        for held in hold.gpus:
+            if held.uuid == gpu.uuid:
+                sizes[hold.pid] = sizes.get(hold.pid, 0) + (held.held_bytes or 0)
+                utilization += held.own_utilization or 0
+    return reading._replace(
+        utilization=min(100, utilization),
+        free_bytes=max(0, TOTAL_BYTES - sum(sizes.values())),
+        processes=tuple(GPUProcess(pid, size) for pid, size in sizes.items()),
+    )
 
 
 class _Card:

@@ -1,0 +1,61 @@
+"""Read every GPU again and again, at little cost.
+
+NVML's calls are dear: everything about eight GPUs takes 26 ms of CPU. So each look asks only for
+processes, memory and utilization, and the rest is read now and then, or when a GPU has changed.
+"""
+
+import math
+import time
+from collections.abc import Collection, Sequence
+
+from keep_gpu.devices.base import GPU, Backend, Detail, Reading
+from keep_gpu.devices.monitor import HUNG_SECONDS, Monitor
+
+_FULL_EVERY_SECONDS = 10
+_NOTABLE_POINTS = 25  # of utilization, which will have moved the power too
+
+
+class Feed:
+    """One GPU's readings."""
+
+    def __init__(self, backend: Backend, gpu: GPU) -> None:
+        self.gpu = gpu
+        self.reading = Reading()
+        self.settled = True  # the last two readings list the same processes
+        self._monitor = Monitor(backend, gpu)
+        self._detail = Detail.ALL
+        self._full: Reading | None = None
+        self._full_due = -math.inf
+
+    def ask(self, shares: bool) -> None:
+        if time.monotonic() >= self._full_due:
+            self._detail = Detail.ALL if shares else Detail.FULL
+        else:
+            self._detail = Detail.SHARES if shares else Detail.BASIC
+        self._monitor.ask(self._detail)
+
+    def collect(self) -> None:
+        reading = self._monitor.read(self._detail, HUNG_SECONDS) or Reading()
+        self.settled = self._full is None or reading.pids == self.reading.pids
+        if reading.error:
+            self._full_due = -math.inf
+        elif self._full is None or self._detail in (Detail.FULL, Detail.ALL):
+            self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
+        else:
+            full = self._full
+            moved = abs((reading.utilization or 0) - (full.utilization or 0)) >= _NOTABLE_POINTS
+            if moved or not self.settled:
+                self._full_due = -math.inf
+            reading = reading._replace(graphics=full.graphics, watts=full.watts, joules=full.joules)
+        self.reading = reading
+
+    def close(self) -> None:
+        self._monitor.close()
+
+
+def refresh(feeds: Sequence[Feed], with_shares: Collection[str]) -> None:
+    """Side by side, so that a GPU which hangs delays the others only once."""
+    for feed in feeds:
+        feed.ask(shares=feed.gpu.uuid in with_shares)
+    for feed in feeds:
+        feed.collect()

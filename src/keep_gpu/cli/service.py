@@ -2,20 +2,24 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
+from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.cli.serve import AllowHost, Host, LedgerFile, Port
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.service import install as installer
 from keep_gpu.service import supervisor
-from keep_gpu.service.unit import DEFAULT_NAME, Service, unit_text
+from keep_gpu.service.unit import DEFAULT_NAME, SERVE_NAME, Service, serve_unit_text, unit_text
 from keep_gpu.system import signals
+from keep_gpu.web.settings import Address, ServeSettings
 
-command = typer.Typer(help="Hold GPUs as a systemd service.", no_args_is_help=True)
+command = typer.Typer(help="Run a hold, or the page, as a systemd service.", no_args_is_help=True)
 
 System = Annotated[
     bool | None,
@@ -26,6 +30,9 @@ System = Annotated[
 RunAs = Annotated[
     str | None,
     typer.Option(metavar="USER", help="Whose hold a system service is. Default: the sudo caller."),
+]
+Serve = Annotated[
+    bool, typer.Option("--serve", help="The service is a read-only `keep-gpu serve`, not a hold.")
 ]
 
 
@@ -42,14 +49,65 @@ def _service(name: object, system: bool | None, run_as: str | None = None) -> Se
     return service
 
 
+def _user(service: Service, run_as: str | None) -> str | None:
+    return installer.login(installer.account(run_as)) if service.system else None
+
+
+def _server(
+    flags: Flags,
+    system: bool | None,
+    run_as: str | None,
+    host: str | None,
+    port: str | None,
+    ledger: str | None,
+    allow_host: list[str] | None,
+) -> tuple[Service, ServeSettings, str]:
+    """The service that runs `serve`, its settings and its unit."""
+    for option in sorted(flags.typed.keys() - {"simulate"}) or (["config"] if flags.file else []):
+        raise SettingsError(f"--{option} is for a hold, and --serve holds nothing")
+    service = replace(_service(SERVE_NAME, system, run_as), serves=True)
+    simulate = config.settings_from(config.check_flags(flags.typed)).simulate
+    # Its output is a log, where no token belongs, and its holds would end with the unit.
+    settings = ServeSettings.parse(
+        host, port, ledger, allow_host, read_only=True, simulate=simulate, system=service.system
+    )
+    if not settings.port:
+        raise SettingsError("--port: a service needs a fixed port, and not 0")
+    user = _user(service, run_as)
+    return service, settings, serve_unit_text(service, user, settings.to_flags(), settings.ledger)
+
+
+def _refuse_without_serve(*options: object) -> None:
+    if any(options):
+        raise SettingsError("--host, --port, --ledger and --allow-host go with --serve")
+
+
 @command.command()
 @hold_options(without={"wait"})
-def install(flags: Flags, system: System = None, run_as: RunAs = None) -> None:
+def install(
+    flags: Flags,
+    system: System = None,
+    run_as: RunAs = None,
+    serve: Serve = False,
+    host: Host = None,
+    port: Port = None,
+    ledger: LedgerFile = None,
+    allow_host: AllowHost = None,
+) -> None:
     """Write the unit and its config, then enable and start it."""
-    values = flags.gather()
-    service = _service(values.get("name"), system, run_as)
-    installer.install(service, values, run_as)
-    output.say(f"Started {service.unit_name}. Its settings are in {service.config_path}.")
+    if serve:
+        service, settings, unit = _server(flags, system, run_as, host, port, ledger, allow_host)
+        installer.install_unit(service, unit)
+        page = Address(settings.host, settings.port).public
+        output.say(
+            f"Started {service.unit_name}. It serves {page}, and records to {settings.ledger}."
+        )
+    else:
+        _refuse_without_serve(host, port, ledger, allow_host)
+        values = flags.gather()
+        service = _service(values.get("name"), system, run_as)
+        installer.install(service, values, run_as)
+        output.say(f"Started {service.unit_name}. Its settings are in {service.config_path}.")
     if not service.system and not installer.lingers():
         output.say(
             "Lingering is off, so it stops when you log out and does not start at boot. "
@@ -59,21 +117,40 @@ def install(flags: Flags, system: System = None, run_as: RunAs = None) -> None:
 
 @command.command("print")
 @hold_options(without={"wait"})
-def print_unit(flags: Flags, system: System = None, run_as: RunAs = None) -> None:
+def print_unit(
+    flags: Flags,
+    system: System = None,
+    run_as: RunAs = None,
+    serve: Serve = False,
+    host: Host = None,
+    port: Port = None,
+    ledger: LedgerFile = None,
+    allow_host: AllowHost = None,
+) -> None:
     """Print the unit that install would write, and change nothing."""
-    service = _service(flags.gather().get("name"), system, run_as)
-    user = installer.login(installer.account(run_as)) if service.system else None
-    output.show(unit_text(service, user), end="")
+    if serve:
+        _, _, unit = _server(flags, system, run_as, host, port, ledger, allow_host)
+    else:
+        _refuse_without_serve(host, port, ledger, allow_host)
+        service = _service(flags.gather().get("name"), system, run_as)
+        unit = unit_text(service, _user(service, run_as))
+    output.show(unit, end="")
 
 
 @command.command()
 def uninstall(
     name: Annotated[str, typer.Option(help="The name given at install.")] = DEFAULT_NAME,
     system: System = None,
+    serve: Serve = False,
 ) -> None:
     """Stop the service, and remove what install wrote."""
-    for path in installer.uninstall(_service(checked("--name", parse_name, name), system)):
+    if serve and name != DEFAULT_NAME:
+        raise SettingsError("give either --name or --serve")
+    service = _service(SERVE_NAME if serve else checked("--name", parse_name, name), system)
+    for path in installer.uninstall(replace(service, serves=serve)):
         output.say(f"Removed {path}.")
+    if serve:
+        output.say("The ledger is kept, and `keep-gpu usage` still reads it.")
 
 
 @command.command()

@@ -14,7 +14,7 @@ from keep_gpu.config import Values, settings_from
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.hold.launch import candidates
-from keep_gpu.service.unit import MARK, Service, config_text, unit_text
+from keep_gpu.service.unit import MARK, Service, config_text, is_serve_unit, unit_text
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.files import write_atomically
 from keep_gpu.system.processes import user_name
@@ -52,20 +52,51 @@ def install(service: Service, values: Values, run_as: str | None) -> None:
     with suppress(UnavailableError):  # the service itself waits for a driver
         candidates(settings, find_backend(settings.simulate))
     owner = account(run_as) if service.system else None
-    _check_permitted(service)
-    for path in (service.unit_path, service.config_path):
-        if os.path.lexists(path) and not _is_ours(path):
-            raise SettingsError(f"{path} was not written by keep-gpu; move it, or give a --name")
+    _check_installable(service)
     if owner and service.unit_path.exists():
         present = re.search(r"^User=(.*)$", service.unit_path.read_text(), re.MULTILINE)
         if present and present[1] != login(owner):
             raise SettingsError(f"{service.unit_name} is {present[1]}'s; give yours a --name")
+    _check_systemd(service)
+    # A notify command may hold a secret, so the config is its owner's alone.
+    _write(service.config_path, config_text(values | {"name": service.name}), 0o600, owner)
+    _start(service, unit_text(service, login(owner) if owner else None))
+
+
+def install_unit(service: Service, text: str) -> None:
+    """Write, enable and start a unit that has no config file."""
+    _check_installable(service)
+    _check_systemd(service)
+    _start(service, text)
+
+
+def _check_installable(service: Service) -> None:
+    _check_permitted(service)
+    for path in service.paths:
+        if os.path.lexists(path) and not _is_ours(path):
+            way_out = "" if service.serves else ", or give a --name"
+            raise SettingsError(f"{path} was not written by keep-gpu; move it{way_out}")
+    _check_kind(service)
+
+
+def _check_kind(service: Service) -> None:
+    """A hold that is named `serve` has the same unit name as the server."""
+    path = service.unit_path
+    if _is_ours(path) and is_serve_unit(path.read_text(errors="replace")) != service.serves:
+        what, flag = ("a hold", "--name serve") if service.serves else ("the page", "--serve")
+        raise SettingsError(
+            f"{service.unit_name} is {what}; `keep-gpu service uninstall {flag}` removes it"
+        )
+
+
+def _check_systemd(service: Service) -> None:
     _systemctl(service, "show", "--property=Version", failure=UnavailableError)
     if service.system and Path(sys.executable).is_relative_to("/tmp"):
         log.warning("%s is under /tmp, which the service will not see", sys.executable)
-    # A notify command may hold a secret, so the config is its owner's alone.
-    _write(service.config_path, config_text(values | {"name": service.name}), 0o600, owner)
-    _write(service.unit_path, unit_text(service, login(owner) if owner else None), 0o644)
+
+
+def _start(service: Service, unit: str) -> None:
+    _write(service.unit_path, unit, 0o644)
     _systemctl(service, "daemon-reload")
     _systemctl(service, "enable", service.unit_name)
     try:
@@ -81,7 +112,8 @@ def install(service: Service, values: Values, run_as: str | None) -> None:
 def uninstall(service: Service) -> list[Path]:
     """Stop the service, and return the files that were removed."""
     _check_permitted(service)
-    present = [path for path in (service.unit_path, service.config_path) if os.path.lexists(path)]
+    _check_kind(service)
+    present = [path for path in service.paths if os.path.lexists(path)]
     ours = [path for path in present if _is_ours(path)]
     if not ours:
         why = "was not written by keep-gpu" if present else "does not exist"

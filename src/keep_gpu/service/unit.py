@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +13,22 @@ import tomli_w
 from keep_gpu.devices.amd.backend import MASKS
 
 DEFAULT_NAME = "service"
+SERVE_NAME = "serve"
 MARK = "# Written by `keep-gpu service install`."
 
 # The service must count GPUs, find its libraries and meet other holds as its installer does.
-_CARRIED = (*MASKS, "CUDA_DEVICE_ORDER", "ROCM_PATH", "KEEP_GPU_NAMESPACE")
+_CARRIED = (
+    *MASKS,
+    "CUDA_DEVICE_ORDER",
+    "CUDA_MPS_PIPE_DIRECTORY",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "LD_LIBRARY_PATH",
+    "ROCM_PATH",
+    "KEEP_GPU_NAMESPACE",
+)
+
+_SERVE_DESCRIPTION = "keep-gpu page, metrics and ledger"
+_STATE_ROOT = Path("/var/lib")
 
 # Left out on purpose: PrivateDevices, DevicePolicy and ProtectClock hide GPUs; ProcSubset hides
 # the driver's files; ProtectProc and PrivateUsers hide who is on a GPU; PrivateNetwork hides the
@@ -43,6 +55,7 @@ SystemCallArchitectures=native
 class Service:
     name: str  # of its hold
     system: bool
+    serves: bool = False  # it runs `keep-gpu serve`, and not a hold
 
     @property
     def unit_name(self) -> str:
@@ -63,33 +76,64 @@ class Service:
     def config_path(self) -> Path:
         return self._root / "keep-gpu" / f"{self.name}.toml"
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.unit_path,) if self.serves else (self.unit_path, self.config_path)
+
 
 def unit_text(service: Service, user: str | None) -> str:
-    """`user` is whom a system unit runs as."""
-    arguments = ["-m", "keep_gpu", "service", "run", "--config", str(service.config_path)]
+    """A hold's unit. `user` is whom a system unit runs as."""
+    arguments = ["service", "run", "--config", str(service.config_path)]
+    exits = "`keep-gpu stop` and expiry exit 0, and a bad config exits 2. Neither is restarted."
+    return _unit(service, user, f"keep-gpu hold {service.name}", arguments, exits)
+
+
+def serve_unit_text(service: Service, user: str | None, flags: Sequence[str], ledger: Path) -> str:
+    """The unit of `keep-gpu serve`, which has its options in the command and no config file."""
+    lines = []
+    if service.system and ledger.parent.parent == _STATE_ROOT:
+        lines.append(f"StateDirectory={_quoted(ledger.parent.name)}")
+    elif service.system:
+        lines.append(f"ReadWritePaths={_quoted(str(ledger.parent))}")
+    exits = "A bad option exits 2, and is not restarted."
+    return _unit(service, user, _SERVE_DESCRIPTION, ["serve", *flags], exits, lines)
+
+
+def is_serve_unit(text: str) -> bool:
+    return f"\nDescription={_SERVE_DESCRIPTION}\n" in text
+
+
+def _unit(
+    service: Service,
+    user: str | None,
+    description: str,
+    arguments: Sequence[str],
+    exits: str,
+    own_lines: Sequence[str] = (),
+) -> str:
     # Variables are expanded in a command's arguments, but not in its program or in Environment=.
-    command = [_quoted(sys.executable), *(_quoted(each.replace("$", "$$")) for each in arguments)]
+    words = [sys.executable, "-m", "keep_gpu", *(each.replace("$", "$$") for each in arguments)]
     lines = [f"Environment={_quoted(f'{v}={os.environ[v]}')}" for v in _CARRIED if v in os.environ]
     if service.system:
         if helper := shutil.which("nvidia-modprobe", path="/usr/bin:/usr/sbin:/bin:/sbin"):
             lines.append("# After a cold boot: NoNewPrivileges= keeps the driver from doing this.")
             lines.append(f"ExecStartPre=-+{_quoted(helper)} -u -c 0")
         lines += [f"User={user}", *_HARDENING.splitlines()]
-    extra = "".join(f"{line}\n" for line in lines)
+    extra = "".join(f"{line}\n" for line in (*lines, *own_lines))
     return f"""\
 {MARK}
 [Unit]
-Description=keep-gpu hold {service.name}
+Description={description}
 # A driver that is late at boot is retried for as long as it takes.
 StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart={" ".join(command)}
+ExecStart={" ".join(map(_quoted, words))}
 WorkingDirectory=/
 TimeoutStartSec=300
 WatchdogSec=30
-# `keep-gpu stop` and expiry exit 0, and a bad config exits 2. Neither is restarted.
+# {exits}
 Restart=on-failure
 RestartSec=5
 RestartPreventExitStatus=2

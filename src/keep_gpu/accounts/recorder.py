@@ -1,0 +1,65 @@
+"""Keep the accounts: each sample goes to the ledger, and to the totals that the metrics show."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from keep_gpu.accounts import tally
+from keep_gpu.accounts.ledger import Ledger
+from keep_gpu.accounts.tally import Step, Tally, View
+from keep_gpu.devices.base import Backend
+from keep_gpu.machine.snapshot import Sampler, Snapshot
+
+# Containers can bring any number of uids, and each would be a label for ever.
+MOST_USERS = 500
+OTHER_USERS = "(others)"
+UNKNOWN_USER = "(unknown)"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Never changed, so any thread may read it."""
+
+    machine: Snapshot
+    taken_at: float  # in seconds since the epoch
+    totals: Mapping[str, Tally]  # by user, since the recorder started
+    ledger_error: str | None
+
+
+class Recorder:
+    """For one thread, which calls `sample` every second or two."""
+
+    def __init__(self, backend: Backend, ledger: Path) -> None:
+        self._ledger = Ledger(ledger, backend.gpus())
+        self._sampler = Sampler(backend)
+        self.latest = Sample(self._sampler.take(), time.time(), {}, None)
+
+    def sample(self) -> Sample:
+        before, machine, now = self.latest, self._sampler.take(), time.time()
+        totals = before.totals
+        if step := tally.step(before.machine, before.taken_at, machine, now):
+            self._ledger.record(step)
+            totals = add_by_user(totals, step)
+        self.latest = Sample(machine, now, totals, self._ledger.error)
+        return self.latest
+
+    def close(self) -> None:
+        self._sampler.close()
+        self._ledger.close()
+
+
+def add_by_user(before: Mapping[str, Tally], step: Step) -> dict[str, Tally]:
+    totals = dict(before)
+    for account, amounts in step.tallies.items():
+        if account.view is View.USER:
+            user = label_of(account.user, totals)
+            if totals.get(user) is before.get(user):
+                totals[user] = replace(before.get(user) or Tally())
+            totals[user].add(amounts)
+    return totals
+
+
+def label_of(user: str | None, totals: Mapping[str, Tally]) -> str:
+    user = user or UNKNOWN_USER
+    return user if user in totals or len(totals) < MOST_USERS else OTHER_USERS

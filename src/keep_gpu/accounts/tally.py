@@ -1,0 +1,168 @@
+"""Turn a series of snapshots into time and energy on each account. Pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import NamedTuple
+
+from keep_gpu.machine.snapshot import ListedClaim, ListedGPU, Snapshot
+from keep_gpu.system.text import printable
+
+# What happened between snapshots that are further apart is unknown, as when the machine slept.
+LONGEST_STEP_SECONDS = 10
+
+
+class View(IntEnum):
+    """Each view counts the same time in its own way. The numbers are in ledger files."""
+
+    MACHINE = 0
+    GPU = 1
+    USER = 2
+    HOLD = 3
+
+
+class Account(NamedTuple):
+    """What does not apply is empty, and so is a user who cannot be known."""
+
+    view: View
+    gpu: str = ""  # its UUID
+    user: str = ""
+    hold: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Tally:
+    """Seconds, and joules of energy. A sum is of the known parts, and `None` if there are none."""
+
+    observed: float | None = None
+    free: float | None = None
+    held: float | None = None
+    idle: float | None = None
+    used: float | None = None
+    busy: float | None = None
+    waited: float | None = None
+    unknown: float | None = None  # it could not be told whether it was used
+    energy: float | None = None
+
+    def add(self, other: "Tally", weight: float = 1) -> None:
+        for name in MEASURES:
+            if (amount := getattr(other, name)) is not None:
+                setattr(self, name, (getattr(self, name) or 0) + amount * weight)
+
+
+MEASURES = tuple(field.name for field in fields(Tally))
+
+Tallies = dict[Account, Tally]
+
+
+class Step(NamedTuple):
+    """The time from one snapshot to the next, in seconds since the epoch."""
+
+    start: float
+    end: float
+    tallies: Tallies
+
+
+def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Step | None:
+    """The later snapshot stands for the whole step. `None` if it cannot."""
+    seconds = end - start
+    if not 0 < seconds <= LONGEST_STEP_SECONDS:
+        return None
+    tallies: defaultdict[Account, Tally] = defaultdict(Tally)
+    tallies[Account(View.MACHINE)] = Tally(observed=seconds)
+    counters = {gpu.uuid: gpu.joules for gpu in before.gpus}
+    for gpu in after.gpus:
+        energy = _energy(gpu, counters.get(gpu.uuid), seconds)
+        tallies[Account(View.GPU, gpu.uuid)] = _of_gpu(gpu, seconds, energy)
+        for user, tally in _of_users(gpu, seconds, energy).items():
+            tallies[Account(View.USER, gpu.uuid, user)] = tally
+            names = _holds_of(user, gpu.claims)
+            for name in names:
+                tallies[Account(View.HOLD, "", user, name)].add(tally, 1 / len(names))
+    _add_waiting(tallies, after, seconds)
+    return Step(start, end, dict(tallies))
+
+
+def _energy(gpu: ListedGPU, counter: float | None, seconds: float) -> float | None:
+    # The counter starts again when the driver is reloaded.
+    if gpu.joules is not None and counter is not None and gpu.joules >= counter:
+        return gpu.joules - counter
+    return None if gpu.watts is None else gpu.watts * seconds
+
+
+def _of_gpu(gpu: ListedGPU, seconds: float, energy: float | None) -> Tally:
+    held = seconds if gpu.claims else 0
+    if gpu.activity == "unknown":
+        return Tally(held=held, unknown=seconds, energy=energy)
+    idle = _idle_seconds(gpu.claims, seconds)
+    return Tally(
+        observed=seconds,
+        free=seconds if gpu.activity == "free" else 0,
+        held=held,
+        idle=idle,
+        used=seconds if gpu.activity == "used" else 0,
+        busy=_busy_seconds([gpu.real_utilization], seconds),
+        unknown=seconds if idle is None else 0,
+        energy=energy,
+    )
+
+
+def _of_users(gpu: ListedGPU, seconds: float, energy: float | None) -> dict[str, Tally]:
+    holders = {claim.user or "" for claim in gpu.claims}
+    workers = {process.user or "" for process in gpu.workers}
+    if gpu.activity == "used" and not workers:
+        workers = {""}
+    payers = workers or holders
+    tallies = {}
+    for user in holders | workers:
+        claims = [claim for claim in gpu.claims if (claim.user or "") == user]
+        tally = Tally(held=seconds if claims else 0, idle=_idle_seconds(claims, seconds))
+        if user in workers:
+            loads = [each.real_utilization for each in gpu.workers if (each.user or "") == user]
+            tally.used = seconds
+            tally.busy = _busy_seconds(
+                loads if len(workers) > 1 else [gpu.real_utilization], seconds
+            )
+        elif tally.idle is None:
+            tally.unknown = seconds
+        else:
+            tally.used = tally.busy = 0
+        if energy is not None:
+            tally.energy = energy / len(payers) if user in payers else 0
+        tallies[user] = tally
+    return tallies
+
+
+def _idle_seconds(claims: Sequence[ListedClaim], seconds: float) -> float | None:
+    verdicts = {claim.idle for claim in claims}
+    if not verdicts or False in verdicts:
+        return 0
+    return None if None in verdicts else seconds
+
+
+def _busy_seconds(loads: Sequence[float | None], seconds: float) -> float | None:
+    known = [load for load in loads if load is not None]
+    return seconds * sum(known) / 100 if known else None
+
+
+def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
+    """The holds that share a user's time on a GPU. A job's time belongs to its lender."""
+    own = [claim for claim in claims if (claim.user or "") == user]
+    lenders = {claim.hold for claim in own if not claim.borrowed}
+    return lenders or {claim.hold for claim in own} or {""}
+
+
+def _add_waiting(tallies: defaultdict[Account, Tally], machine: Snapshot, seconds: float) -> None:
+    """A request's wait counts once for its user, however many GPUs it could take."""
+    present, waited = {gpu.uuid for gpu in machine.gpus}, Tally(waited=seconds)
+    wanted: set[str] = set()
+    for hold in machine.waiters:
+        candidates = {gpu.uuid for gpu in hold.gpus}
+        if candidates and not candidates & present:
+            continue  # for GPUs that are masked, or pretend ones on a real machine
+        wanted |= candidates & present
+        tallies[Account(View.USER, "", hold.user or "")].add(waited)
+        tallies[Account(View.HOLD, "", hold.user or "", printable(hold.name, 60))].add(waited)
+    for uuid in wanted:
+        tallies[Account(View.GPU, uuid)].add(waited)

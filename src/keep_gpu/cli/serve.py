@@ -1,0 +1,81 @@
+"""`keep-gpu serve`"""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Simulate, simulated_count
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.system import files, signals
+from keep_gpu.web.settings import DEFAULT_HOST, DEFAULT_PORT, Address, ServeSettings
+
+Host = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help=f"Where the page listens. Default: {DEFAULT_HOST}."),
+]
+Port = Annotated[
+    str | None, typer.Option(metavar="N", help=f"0 picks a free one. Default: {DEFAULT_PORT}.")
+]
+LedgerFile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Where to record. Default: in the state folder."),
+]
+AllowHost = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A further name that the page is reached by. Repeatable."),
+]
+
+
+def command(
+    host: Host = None,
+    port: Port = None,
+    ledger: LedgerFile = None,
+    allow_host: AllowHost = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Let nobody start or stop holds from the page.")
+    ] = False,
+    simulate: Simulate = None,
+) -> None:
+    """Record who holds and uses the GPUs, and serve a live page and Prometheus metrics."""
+    settings = ServeSettings.parse(
+        host, port, ledger, allow_host, read_only=read_only, simulate=simulated_count(simulate)
+    )
+
+    def announce(address: Address) -> None:
+        output.say(f"Serving {address.public}, and recording to {settings.ledger}.")
+        if address.private is None:
+            output.show(address.public)
+        elif _stdout_is_private():
+            output.say("This address also starts and stops your holds, so keep it to yourself:")
+            output.show(address.private)
+        else:
+            output.say(f"The address that also starts and stops your holds is in {_keep(address)}.")
+            output.show(address.public)
+
+    with suppress(signals.Interrupted):
+        from keep_gpu.web.server import serve  # no other command needs its libraries
+
+        serve(settings, announce)
+
+
+def _stdout_is_private() -> bool:
+    """The journal is a socket, and a log file is usually there for all to read."""
+    mode = os.fstat(sys.stdout.fileno()).st_mode
+    if stat.S_ISREG(mode):
+        return not mode & (stat.S_IRGRP | stat.S_IROTH)
+    return stat.S_ISFIFO(mode) or sys.stdout.isatty()
+
+
+def _keep(address: Address) -> str:
+    path = files.state_folder() / f"serve-{address.port}.url"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(path, f"{address.private}\n", 0o600)
+    except OSError as error:
+        raise KeepGPUError(f"cannot write {path}: {error.strerror}; try --read-only") from None
+    return str(path)

@@ -1,0 +1,1 @@
+"""The live page, its JSON and the metrics, over HTTP."""

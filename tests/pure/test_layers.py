@@ -16,8 +16,10 @@ LAYERS = [
     "machine",
     "hold",
     "service remote ray",
+    "accounts",
     "jobs",
     "api doctor single_gpu_controller global_gpu_controller",
+    "web",
     "cli __main__",
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}

@@ -22,6 +22,8 @@ COMMANDS = (
     "stop",
     "extend",
     "list-gpus",
+    "serve",
+    "usage",
     "doctor",
     "service",
     "ray",

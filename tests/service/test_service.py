@@ -2,10 +2,11 @@ import os
 import pwd
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.service.manager import NOBODY, Manager, need_analyze
+from tests.service.manager import AS_NOBODY, NOBODY, PYTHON, Manager, need_analyze
 from tests.support import GIB, holds_about, until
 
 
@@ -81,6 +82,60 @@ def test_a_user_service_waits_for_a_late_driver_and_an_occupied_gpu(box, start_m
     until(lambda: systemd.show("SubState", unit) == "dead")
     assert systemd.show("Result", unit) == "success"
     assert "released: its time is up" in (box.folder / "service.log").read_text()
+
+
+FETCH = """import http.client, sys
+connection = http.client.HTTPConnection("127.0.0.1", 8765)
+connection.request(*sys.argv[1:])
+print(connection.getresponse().read().decode())"""
+
+
+def test_the_page_as_a_system_service(box, start_manager):
+    systemd, unit = start_manager(system=True), "keep-gpu-serve.service"
+    systemd.run("ip", "link", "set", "lo", "up")  # of the manager's own network
+    assert "service install --serve" in systemd.keep_gpu("usage", expect=69).err
+    systemd.keep_gpu("service", "install", "--serve", "--run-as", "daemon")
+    systemd.keep_gpu("service", "install", "--gpus", "1", "--run-as", NOBODY)
+    assert systemd.show("UnitFileState", unit) == "enabled"
+    until(lambda: systemd.run(PYTHON, "-c", FETCH, "GET", "/api/snapshot").json["holds"])
+    assert "read-only" in systemd.run(PYTHON, "-c", FETCH, "POST", "/api/holds").json["error"]
+    assert "token" not in (box.folder / "service.log").read_text()
+
+    pinged = systemd.show("WatchdogTimestampMonotonic", unit)
+    until(lambda: systemd.show("WatchdogTimestampMonotonic", unit) != pinged)
+    clash = systemd.keep_gpu("service", "install", "--name", "serve", "--gpus", "0", expect=2)
+    assert "is the page" in clash.err
+    systemd.keep_gpu("service", "uninstall", "--serve")
+    assert not list(systemd.path("/etc/systemd/system").rglob("keep-gpu-serve*"))
+    assert systemd.show("SubState") == "running"  # holds never need it
+    (row,) = systemd.run(*AS_NOBODY, PYTHON, "-m", "keep_gpu", "usage", "--json").json["usage"]
+    assert (row["user"], row["idle_seconds"] > 0) == (pwd.getpwuid(NOBODY).pw_name, True)
+
+
+@pytest.mark.box(gpus=0)
+def test_units_carry_what_locates_the_gpu_libraries(box):
+    names = ["LD_LIBRARY_PATH", "ROCM_PATH", "HSA_OVERRIDE_GFX_VERSION", "CUDA_MPS_PIPE_DIRECTORY"]
+    for name in names:
+        box.env.pop(name, None)
+    for kind in ([], ["--serve"]):
+        unit = box.run("service", "print", *kind, env={name: f"/{name}" for name in names}).out
+        assert all(f"\nEnvironment={name}=/{name}\n" in unit for name in names)
+    plain = box.run("service", "print").out
+    assert not any(name in plain for name in names)
+
+
+@pytest.mark.box(gpus=0)
+def test_the_pages_unit_verifies_and_takes_no_hold_options(box):
+    need_analyze()
+    unit, ledger = box.folder / "keep-gpu-serve.service", Path("/srv/a b%h$X/ledger.db")
+    unit.write_text(box.run("service", "print", "--serve", "--system", "--ledger", ledger).out)
+    verify = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+    done = subprocess.run(verify, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert '--ledger "/srv/a b%%h$$X/ledger.db" --read-only' in unit.read_text()
+    assert 'ReadWritePaths="/srv/a b%%h$X"' in unit.read_text()
+    assert "holds nothing" in box.run("service", "print", "--serve", "--gpus", "0", expect=2).err
+    assert "go with --serve" in box.run("service", "print", "--port", "1", expect=2).err
 
 
 @pytest.mark.box(gpus=0)

@@ -42,7 +42,7 @@ export function gpuRow(gpu, machine, me) {
       "div",
       {},
       el(`p.state.state-${gpu.activity}`, {}, STATES[gpu.activity]),
-      el("p.model.faint", { title: `${gpu.name}, ${gpu.uuid}` }, words(gpu.name)),
+      el("p.model.faint", { title: `${gpu.name}, ${gpu.uuid}` }, words(gpu.name.replace(/^(NVIDIA|AMD) /, ""))),
     ),
     el(
       "div.who",

@@ -1,0 +1,91 @@
+"""Made-up machines, and ledgers of their past."""
+
+import random
+
+from keep_gpu.accounts import tally
+from keep_gpu.accounts.ledger import Ledger
+from keep_gpu.accounts.tally import Step, Tally
+from keep_gpu.devices.base import GPU
+from keep_gpu.machine.snapshot import ListedClaim, ListedGPU, ListedProcess, Snapshot
+from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from tests.support import GIB
+
+DAY = 86400
+USERS = ("alice", "bob", "carol", "dave", "erin")
+
+
+def devices(count, simulated=False):
+    return [GPU(n, f"GPU-{n}", "H100", 80 * GIB, simulated=simulated) for n in range(count)]
+
+
+def gpu(index=0, holds=(), work=None, **changes):
+    """`holds` are `USER/NAME`, and `work` has each user's utilization."""
+    work = work or {}
+    claims = tuple(
+        ListedClaim(
+            hold=name,
+            pid=1,
+            uid=1,
+            user=user,
+            held_bytes=GIB,
+            borrowed=False,
+            idle=user not in work,
+        )
+        for user, name in (hold.split("/", 1) for hold in holds)
+    )
+    fields = {
+        "index": index,
+        "uuid": f"GPU-{index}",
+        "name": "H100",
+        "total_bytes": 80 * GIB,
+        "free_bytes": GIB,
+        "utilization": sum(work.values()),
+        "real_utilization": sum(work.values()),
+        "processes": [
+            ListedProcess(2, GIB, user, None, real_utilization=load) for user, load in work.items()
+        ],
+        "error": None,
+        "free": not (holds or work),
+        "reason": "",
+        "simulated": False,
+        "activity": "used" if work else "idle" if holds else "free",
+        "watts": 100 + 5 * sum(work.values()),
+        "claims": claims,
+    }
+    return ListedGPU(**fields | changes)
+
+
+def waiter(user, name, *indices):
+    gpus = tuple(HeldGPU(uuid=f"GPU-{index}") for index in indices)
+    return HoldStatus(name=name, user=user, phase=Phase.QUEUED, gpus=gpus)
+
+
+def record(ledger, machine, start, seconds, pace=1):
+    """As if the machine had stayed like this. `pace` is the length of a step."""
+    each_second = tally.step(machine, 0, machine, 1).tallies
+    tallies = {account: Tally() for account in each_second}
+    for account, amounts in each_second.items():
+        tallies[account].add(amounts, pace)
+    for offset in range(0, seconds, pace):
+        ledger.record(Step(start + offset, start + offset + pace, tallies))
+
+
+def write_busy_past(path, gpus, now, days, job_seconds):
+    """Each GPU gets a new user and hold about every `job_seconds`, and somebody always waits."""
+    chance, ledger = random.Random(1), Ledger(path, gpus)
+    states, end = {}, int(now // 600 * 600)
+    ledger._connection.execute("PRAGMA synchronous = OFF")  # a year is many commits
+    for start in range(end - days * DAY, end, 600):
+        for device in gpus:
+            if device not in states or chance.random() < 600 / job_seconds:
+                user = chance.choice(USERS)
+                holds, work = (
+                    [f"{user}/hold-{chance.getrandbits(24):06x}"],
+                    {user: chance.randint(40, 99)},
+                )
+                state = chance.choices([(holds, work), (holds, {}), ((), {})], [7, 2, 1])[0]
+                states[device] = gpu(device.index, *state, uuid=device.uuid)
+        queue = (HoldStatus(name="next", user=chance.choice(USERS), phase=Phase.QUEUED),)
+        pace = 60 if end - start <= 3 * DAY else 600  # older minutes are merged anyway
+        record(ledger, Snapshot(tuple(states.values()), queue), start, 600, pace)
+    ledger.close()

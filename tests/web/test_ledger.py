@@ -1,0 +1,251 @@
+"""The ledger and `usage`, on a clock that the tests set."""
+
+import csv
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from keep_gpu.accounts import recorder, tally, timeline, usage
+from keep_gpu.accounts.ledger import Ledger
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.errors import SettingsError, UnavailableError
+from keep_gpu.machine.snapshot import Sampler, Snapshot
+from keep_gpu.units import format_time
+from tests.inside import inside
+from tests.support import ALICE, BOB, until
+from tests.web.history import DAY, devices, gpu, record, waiter
+
+pytestmark = pytest.mark.box(gpus=0)
+
+START = 1_700_000_040 // DAY * DAY
+IDLE = Snapshot((gpu(0, ["alice/exp"]),), ())
+
+
+@pytest.fixture
+def path(box):
+    return box.folder / "ledger.db"
+
+
+def write(path, *stretches, start=START):
+    with closing(Ledger(path, devices(3))) as ledger:
+        for machine, seconds in stretches:
+            record(ledger, machine, start, seconds)
+            start += seconds
+
+
+def rows(path, by="user", **period):
+    """Each row's figures by its names: held, idle, used, busy, waited, energy, unknown."""
+    return {
+        "/".join(str(row[key]) for key in usage.KEYS[by]): [row[name] for name in usage.FIGURES]
+        for row in usage.report(by=by, ledger=path, **period).to_json()["usage"]
+    }
+
+
+def test_each_grouping_counts_the_same_time_its_own_way(path):
+    gpus = gpu(0, ["alice/exp"], {"alice": 50}), gpu(1, ["alice/exp"], {"bob": 20}), gpu(2)
+    write(path, (Snapshot(gpus, (waiter("carol", "next", 0, 1),)), 100))
+    alice, bob = [200, 100, 100, 50, 0, 35_000, 0], [0, 0, 100, 20, 0, 20_000, 0]
+    carol = [0, 0, 0, 0, 100, 0, 0]
+    assert list(rows(path).items()) == [("alice", alice), ("bob", bob), ("carol", carol)]
+    assert rows(path, "hold") == {"exp/alice": alice, "None/bob": bob, "next/carol": carol}
+    assert rows(path, "gpu") == {
+        "0/GPU-0": [100, 0, 100, 50, 100, 35_000, 0],
+        "1/GPU-1": [100, 100, 100, 20, 100, 20_000, 0],
+        "2/GPU-2": [0, 0, 0, 0, 0, 10_000, 0],
+    }
+
+
+def test_a_jobs_second_claim_does_not_double_its_lenders_time(path):
+    card = gpu(0, ["alice/exp", "alice/job"], {"alice": 100})
+    card = replace(card, claims=(card.claims[0], replace(card.claims[1], borrowed=True)))
+    write(path, (Snapshot((card,), ()), 10))
+    assert rows(path, "hold") == {"exp/alice": rows(path)["alice"]}
+    assert rows(path)["alice"][:3] == [10, 0, 10]
+
+
+def test_what_could_not_be_read_is_unknown_and_not_zero(box, path):
+    card = gpu(0, ["alice/exp"], activity="unknown", error="lost", watts=None)
+    card = replace(card, claims=(replace(card.claims[0], idle=None),))
+    write(path, (Snapshot((card,), (waiter("alice", "next", 0),)), 30))
+    assert rows(path) == {"alice": [30, None, None, None, 30, None, 30]}
+    shown = box.run("usage", "--ledger", path, "--until", format_time(START + 630))
+    assert " ".join(shown.out.split()).endswith("UNKNOWN alice 30 s ? ? ? 30 s ? 30 s")
+    assert "Observed 30 s" in shown.err
+    assert "The other 10 min is unknown" in shown.err
+
+
+def test_a_gap_between_samples_is_not_counted():
+    assert tally.step(IDLE, 0, IDLE, 60) is None
+    assert tally.step(IDLE, 60, IDLE, 59) is None
+
+
+@pytest.mark.parametrize(("before", "after", "joules"), [(500, 730, 230), (500, 20, 200)])
+def test_energy_comes_from_the_counter_unless_it_was_reset(before, after, joules):
+    first, second = (Snapshot((gpu(joules=each),), ()) for each in (before, after))
+    account = tally.Account(tally.View.GPU, "GPU-0")
+    assert tally.step(first, 0, second, 2).tallies[account].energy == joules
+
+
+def test_a_period_takes_its_part_of_a_row(path):
+    write(path, (IDLE, 150))
+    period = {"since": format_time(START + 45), "until": format_time(START + 140)}
+    assert rows(path, **period)["alice"][0] == 95
+    assert rows(path, since=format_time(START + 150)) == {}
+
+
+def test_old_minutes_become_hours_and_days_with_the_same_sums(path):
+    def count():
+        with closing(sqlite3.connect(path)) as connection:
+            return connection.execute("SELECT count(*) FROM tallies WHERE view = 2").fetchone()[0]
+
+    nobody = Snapshot((gpu(),), ())
+    with closing(Ledger(path, devices(1))) as ledger:
+        record(ledger, IDLE, START, 3 * 3600, pace=60)
+    before, counts = rows(path), [count()]
+    for age in (3 * DAY, 40 * DAY):
+        write(path, (nobody, 1), start=START + age)
+        counts.append(count())
+        assert rows(path) == before
+    assert counts == [180, 3, 1]
+
+
+def test_the_timeline_leaves_unobserved_time_empty(path):
+    start = int(time.time() // 600 * 600) - 3600
+    used, free = Snapshot((gpu(0, (), {"bob": 9}),), ()), Snapshot((gpu(),), ())
+    write(path, (IDLE, 60), (used, 120), (free, 30), start=start)
+    for span in ("day", "week"):
+        track = timeline.read(path, span).gpus["GPU-0"]
+        slices = zip(track.idle_seconds, track.used_seconds, track.free_seconds, strict=True)
+        assert [each for each in slices if any(each)] == [(60, 120, 30)]
+
+
+def test_names_stay_text_in_csv(box, path):
+    write(path, (Snapshot((gpu(0, ['=1+1/@SUM(A1),"x"\n']),), ()), 5))
+    _, row = csv.reader(
+        box.run("usage", "--ledger", path, "--by", "hold", "--csv").out.splitlines()
+    )
+    assert row[:3] == ['\'@SUM(A1),"x"\\n', "'=1+1", "5.0"]
+
+
+def test_users_beyond_the_limit_share_a_label():
+    totals = {}
+    for number in range(recorder.MOST_USERS + 50):
+        machine = Snapshot((gpu(0, [f"u{number}/exp"]),), ())
+        totals = recorder.add_by_user(totals, tally.step(machine, 0, machine, 1))
+    assert (len(totals), totals[recorder.OTHER_USERS].held) == (recorder.MOST_USERS + 1, 50)
+
+
+def test_there_is_one_writer_and_one_kind_of_gpu(path):
+    with closing(Ledger(path, devices(1))) as ledger:
+        record(ledger, IDLE, START, 1)
+        with pytest.raises(UnavailableError, match="is writing"):
+            Ledger(path, devices(1))
+    with pytest.raises(SettingsError, match="ledger of real GPUs"):
+        Ledger(path, devices(1, simulated=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [("user_version = 2", "schema version 2"), ("application_id = 7", "not a keep-gpu ledger")],
+)
+def test_a_file_that_we_do_not_understand_is_left_alone(box, path, change, complaint):
+    write(path, (IDLE, 1))
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute(f"PRAGMA {change}")
+    content = path.read_bytes()
+    for command in (["usage"], ["serve", "--simulate", "1", "--port", "0"]):
+        assert complaint in box.run(*command, "--ledger", path, expect=2).err
+    assert path.read_bytes() == content
+
+
+def test_bad_requests_name_their_cause(box, path):
+    assert "keep-gpu serve" in box.run("usage", "--ledger", path, expect=69).err
+    path.write_text("not a database, but long enough to have had a header" * 9)
+    for arguments, complaint in [
+        ({}, "not a keep-gpu ledger"),
+        ({"since": "7"}, "since: '7' is ambiguous"),
+        ({"until": "2026-13-01"}, "until: '2026-13-01' is not a time"),
+        ({"since": "1d", "until": "2d"}, "is not before until"),
+        ({"by": "usr"}, "did you mean 'user'"),
+    ]:
+        with pytest.raises(SettingsError, match=complaint):
+            usage.report(ledger=path, **arguments)
+
+
+def test_anybody_can_read_after_a_writer_was_killed_in_a_commit(two_users, box, path):
+    write(path, (IDLE, 90))
+    program = """import os, sqlite3, sys
+file = sqlite3.connect(sys.argv[1])
+file.execute("PRAGMA cache_size = 1")  # so that changes reach the file before the commit
+file.execute("UPDATE tallies SET held = 0")
+file.executemany("INSERT INTO gpus VALUES (NULL, ?, 0, 0)", [[f"{n:999}"] for n in range(999)])
+os.kill(os.getpid(), 9)"""
+    subprocess.run([sys.executable, "-c", program, path])
+    assert path.with_name("ledger.db-journal").exists()
+    (row,) = box.run("usage", "--json", "--ledger", path, user=BOB).json["usage"]
+    assert row["held_seconds"] == 90
+    write(path, (IDLE, 10), start=START + 90)
+    assert rows(path)["alice"][0] == 100
+
+
+def test_a_full_disk_loses_nothing_once_there_is_room(two_users, tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "none", tmp_path]).returncode:
+        pytest.skip("this machine allows no mounts")
+    path, filler = tmp_path / "ledger.db", tmp_path / "filler"
+    try:
+        with closing(Ledger(path, devices(1))) as ledger:
+            record(ledger, IDLE, START, 61)
+            with pytest.raises(OSError, match="No space"):
+                filler.write_bytes(bytes(2**20))
+            record(ledger, IDLE, START + 61, 600)
+            assert "full" in ledger.error
+            assert rows(path)["alice"][0] == 61
+            filler.unlink()
+            record(ledger, IDLE, START + 661, 20)
+            assert ledger.error is None
+        assert rows(path)["alice"][0] == 681
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.box(gpus=3)
+@pytest.mark.usefixtures("two_users")
+@inside
+def test_a_scripted_minute_of_two_users(box):
+    """Real processes and real snapshots, each of which stands for a stretch of the minute."""
+    sampler, clock = Sampler(find_backend()), START
+    ledger = Ledger(box.folder / "minute.db", find_backend().gpus())
+
+    def lasts(seconds, *activities):
+        nonlocal clock
+
+        def look():
+            machine = sampler.take()
+            return tuple(each.activity for each in machine.gpus) == activities and machine
+
+        record(ledger, until(look, what=sampler.take), clock, seconds)
+        clock += seconds
+
+    box.hold("--gpus", "0,1", user=ALICE)
+    lasts(10, "idle", "idle", "free")
+    box.start("--gpus", "1", "--wait", user=BOB).reaches("queued")
+    box.job(2, user=BOB)
+    lasts(15, "idle", "idle", "used")
+    job = box.job(0, duty=0.9, user=ALICE)
+    lasts(30, "used", "idle", "used")
+    job.kill()
+    lasts(5, "idle", "idle", "used")
+    ledger.close()
+
+    report = box.run("usage", "--json", "--ledger", ledger.path, user=BOB).json
+    keys = "user", "held_seconds", "idle_seconds", "used_seconds", "waited_seconds"
+    assert [[row[key] for key in keys] for row in report["usage"]] == [
+        [str(ALICE), 120, 90, 30, 0],
+        [str(BOB), 0, 0, 50, 50],
+    ]
+    assert report["observed_seconds"] == 60

@@ -1,0 +1,100 @@
+"""The page, in Chromium."""
+
+import signal
+import time
+
+import pytest
+
+from keep_gpu.devices.base import GPU
+from tests.support import ALICE, BOB, until
+from tests.web import history
+from tests.web.served import Served
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+ENTER, TAB = "\ue007", "\ue004"
+MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
+
+
+def row(index):
+    return f'[aria-label="GPU {index}"]'
+
+
+@pytest.mark.box(gpus=3)
+def test_the_wall_view(two_users, box, browser):
+    listed = box.run("list-gpus", "--json").json["gpus"]
+    gpus = [GPU(each["index"], each["uuid"], each["name"], 1) for each in listed]
+    history.write_busy_past(box.folder / "past.db", gpus, time.time(), 1, 3600)
+    server = Served(box, "--ledger", box.folder / "past.db")
+    browser.open(server.public_url)
+    browser.shows(row(0), "Free")
+
+    note = f"{MARKUP}\u202e {'long' * 100}"
+    box.hold("--gpus", "0", "--vram", "40GiB", "--for", "2h", "--note", note, user=ALICE)
+    box.spawn(*box.job_argv(1, 70), "--comm", "<i>train</i>", user=BOB).says("started")
+    box.start("--gpus", "0", "--wait", "--name", "next", user=BOB).reaches("queued")
+    box.machine.fault("lost", 2)
+    browser.shows(row(0), "Held idle", str(ALICE), "left", f"{MARKUP}\\u202e", "0% real work")
+    browser.shows(row(0), "% keep-gpu")
+    browser.shows(row(1), "In use", f"{BOB} <i>train</i> 70.5 GiB", " W")
+    browser.shows(row(2), "Unknown", "the GPU is lost", "? real work", "? W")
+    browser.shows("#queue", f"1 {BOB} next", "need 1, 0 free")
+    assert browser.evaluate("document.querySelectorAll('main img, main button').length") == 0
+    bar, part = (browser.find(f"{row(0)} .bar{each}").size["width"] for each in ("", " .hatched"))
+    assert part / bar == pytest.approx(0.5, abs=0.02)
+
+    browser.shows("#usage", "alice", "kWh", "unknown")
+    browser.find("label:has([value=hold])").click()
+    browser.shows("#usage", "hold-")
+    browser.find("label:has([value=week])").click()
+    browser.shows("#timeline", "Mon", "% in use")
+    assert "unknown 6 d" in browser.find(".track").get_attribute("aria-label")
+
+    for width in (320, 390, 820, 1280, 3840):
+        browser.resize(width, 900)
+        assert browser.evaluate("document.documentElement.scrollWidth") <= width
+    origins = "performance.getEntriesByType('resource').map(each => new URL(each.name).port)"
+    assert set(browser.evaluate(origins)) == {str(server.port)}
+    assert browser.complaints() == []
+
+
+@pytest.mark.box(gpus=0)
+def test_a_hold_from_start_to_stop_by_keyboard(box, browser):
+    server = Served(box, "--simulate", "2")
+    browser.open(server.url, 390, 800, "dark")
+    browser.shows("header", "Simulated GPUs", "Hold GPUs")
+    assert browser.driver.current_url == server.public_url
+    assert browser.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(14, 17, 22)"
+
+    browser.press(TAB, TAB, ENTER, TAB, "1", TAB, "20", ENTER)
+    browser.shows("#start-dialog .problem", "'20' is ambiguous")
+    browser.find("[name=vram]").send_keys("GiB", TAB, TAB, "lunch", TAB, "exp", ENTER)
+    browser.shows(row(1), "Held idle", "exp 20 GiB 2 h left", "lunch")
+
+    browser.press(TAB)
+    focused = "document.activeElement.ariaLabel"
+    assert browser.evaluate(focused) == "Extend exp"
+    box.hold("--simulate", "2", "--gpus", "0", "--name", "other")
+    browser.shows(row(0), "other")
+    assert browser.evaluate(focused) == "Extend exp"  # updates leave the focus where it is
+    browser.press(ENTER, ENTER)
+    browser.shows(row(1), "3 h left")
+    browser.press(TAB, ENTER)
+    browser.shows("#stop-dialog", "Stop exp?")
+    browser.press(TAB, ENTER)
+    browser.shows(row(1), "Free")
+    assert list(box.holds()) == ["other"]
+
+
+@pytest.mark.box(gpus=0)
+def test_it_says_when_it_has_lost_the_server_and_finds_it_again(box, browser):
+    server = Served(box, "--simulate", "1")
+    browser.open(server.url)
+    browser.shows("footer", "Acting as")
+    server.process.send(signal.SIGSTOP)  # silence, with the connection still open
+    browser.shows("#lost", "Lost the server")
+    server.process.kill()
+    Served(box, "--simulate", "1", port=server.port)
+    browser.shows("#connection", "Live")
+    browser.shows("footer", "the token has expired")
+    until(lambda: browser.text("#lost, #hold") == "")

@@ -75,9 +75,13 @@ def write_busy_past(path, gpus, now, days, job_seconds):
     chance, ledger = random.Random(1), Ledger(path, gpus)
     states, end = {}, int(now // 600 * 600)
     ledger._connection.execute("PRAGMA synchronous = OFF")  # a year is many commits
-    for start in range(end - days * DAY, end, 600):
+    start = end - days * DAY
+    while start < end:
+        # Steps may be as long as the rows that they would be merged into.
+        recent = end - start <= 3 * DAY
+        stretch = 600 if recent or start % 3600 else 3600
         for device in gpus:
-            if device not in states or chance.random() < 600 / job_seconds:
+            if device not in states or chance.random() < stretch / job_seconds:
                 user = chance.choice(USERS)
                 holds, work = (
                     [f"{user}/hold-{chance.getrandbits(24):06x}"],
@@ -86,6 +90,7 @@ def write_busy_past(path, gpus, now, days, job_seconds):
                 state = chance.choices([(holds, work), (holds, {}), ((), {})], [7, 2, 1])[0]
                 states[device] = gpu(device.index, *state, uuid=device.uuid)
         queue = (HoldStatus(name="next", user=chance.choice(USERS), phase=Phase.QUEUED),)
-        pace = 60 if end - start <= 3 * DAY else 600  # older minutes are merged anyway
-        record(ledger, Snapshot(tuple(states.values()), queue), start, 600, pace)
+        machine = Snapshot(tuple(states.values()), queue)
+        record(ledger, machine, start, stretch, pace=60 if recent else stretch)
+        start += stretch
     ledger.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from keep_gpu.accounts import usage
 from tests.support import ALICE, BOB, GIB, until
 from tests.web.served import Served
 
@@ -101,7 +102,8 @@ def test_pretend_holds_show_and_their_record_survives_a_kill(box):
     server = Served(box, "--simulate", "2")
     gpu = server.sees_gpus("free", "idle")["gpus"][1]
     assert (gpu["free_bytes"], gpu["real_utilization"], gpu["watts"]) == (60 * GIB, 0, None)
-    until(lambda: server.get("/api/usage").json["usage"])
+    until(lambda: usage.report(ledger=server.ledger).usage)
+    assert server.get("/api/usage?by=gpu").json["observed_seconds"] > 0
     server.process.send(signal.SIGKILL)
     assert server.ledger.name == "ledger-simulated.db"
     report = box.run("usage", "--json", "--by", "hold", "--ledger", server.ledger).json

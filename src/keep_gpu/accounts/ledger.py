@@ -92,7 +92,7 @@ class Ledger:
             with self._connection:
                 self._insert()
             self._unwritten.clear()
-            if abs(self._now - self._merged_at) >= HOUR:
+            if abs(self._now - self._merged_at) >= DAY:
                 self._merged_at = self._now
                 with self._connection:
                     self._merge()

@@ -18,7 +18,7 @@ from keep_gpu.units import format_time
 from keep_gpu.web.live import Live
 from keep_gpu.web.replies import encode, reply
 
-_REUSE_FACTOR = 2000
+_CPU_SHARE = 0.0005  # of a core, for one question however many viewers ask it
 _LONGEST_REUSE_SECONDS = 60
 _MOST_ANSWERS = 16
 
@@ -88,16 +88,21 @@ class _Answers:
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
-        self._known: dict[Hashable, tuple[float, bytes]] = {}
+        self._known: dict[Hashable, tuple[float, bytes]] = {}  # each with its expiry
 
     async def get(self, question: Hashable, work: Callable[[], object]) -> bytes:
         async with self._turn:
-            began = time.monotonic()
-            self._known = {key: each for key, each in self._known.items() if each[0] > began}
+            now = time.monotonic()
+            self._known = {key: each for key, each in self._known.items() if each[0] > now}
             if question in self._known:
                 return self._known[question][1]
-            answer = await run_in_threadpool(lambda: encode(work()))
-            lifetime = min(_REUSE_FACTOR * (time.monotonic() - began), _LONGEST_REUSE_SECONDS)
+            answer, cpu_seconds = await run_in_threadpool(_timed, work)
             if len(self._known) < _MOST_ANSWERS:
-                self._known[question] = began + lifetime, answer
+                lifetime = min(cpu_seconds / _CPU_SHARE, _LONGEST_REUSE_SECONDS)
+                self._known[question] = now + lifetime, answer
             return answer
+
+
+def _timed(work: Callable[[], object]) -> tuple[bytes, float]:
+    began = time.thread_time()
+    return encode(work()), time.thread_time() - began

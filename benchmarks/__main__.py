@@ -1,4 +1,4 @@
-"""Measure keep-gpu, and print Markdown tables. On the simulator, a missed target is exit 1."""
+"""Measure keep-gpu, and print Markdown tables. A missed limit is exit 1."""
 
 import argparse
 import compileall
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import holding, rig, sharing
+from benchmarks import hardware, holding, rig, sharing
 
 PERIODS_MS = (200, 1000)
 
@@ -53,58 +53,93 @@ def limits(engine, theirs):
     return most
 
 
-def compare(contenders, measure):
-    results = {contender.name: measure(contender) for contender in contenders}
+def show_by_contender(results):
     labels = dict.fromkeys(label for figures in results.values() for label in figures)
-    show(
-        ["", *results],
-        [[label, *(each.get(label) for each in results.values())] for label in labels],
-    )
-    return results
+    rows = [[label, *(each.get(label) for each in results.values())] for label in labels]
+    show(["", *results], rows)
 
 
-def holding_misses(others):
+def misses(name, figures, most):
+    for label, limit in most.items():
+        if figures[label] is None:
+            yield f"{name}: {label}: it could not be measured"
+        elif figures[label] > limit:
+            yield f"{name}: {label}: {figures[label]:.3g} is above {limit:.3g}"
+
+
+def measure_holding(others):
     contenders = [*others, rig.ours("driver"), rig.ours("torch")]
     with rig.machine() as box:
         starts = holding.start_times(box, box.used, contenders, 2)
-    results = compare(contenders, lambda each: starts[each.name] | simulate(each))
+    results = {each.name: starts[each.name] | simulate(each) for each in contenders}
+    show_by_contender(results)
     theirs = results[others[0].name] if others else None
     for engine in ("driver", "torch"):
-        figures = results[engine]
-        for label, most in limits(engine, theirs).items():
-            if figures[label] > most:
-                yield f"{engine}: {label}: {figures[label]:.3g} is above {most:.3g}"
+        yield from misses(engine, results[engine], limits(engine, theirs))
         for period in PERIODS_MS:
-            if not figures[holding.lowest(period)]:
+            if not results[engine][holding.lowest(period)]:
                 yield f"{engine}: a sample of {period} ms read 0"
 
 
-def sharing_misses():
-    rows = [row for benchmark in sharing.ALL for row in benchmark()]
+def measure_frugality():
+    before, now = contenders = [rig.first_release(), rig.ours("driver")]
+    results = holding.frugality(contenders)
+    for contender in contenders:
+        results[contender.name] |= holding.reaction(contender)
+    show_by_contender(results)
+    then = results[before.name]
+    most = {label: 0.7 * then[label] for label in (holding.CPU, holding.YIELDING_CPU)}
+    most |= {holding.SWING: max(then[holding.SWING], 1), holding.REACTION: 25}  # whole percents
+    return misses(now.name, results[now.name], most)
+
+
+def measure_rows(benchmarks):
+    rows = [row for benchmark in benchmarks for row in benchmark()]
     show(["", "Measured", "Limit"], rows)
-    return [f"{label}: {value:.3g} is above {most}" for label, value, most in rows if value > most]
+    for label, value, most in rows:
+        if most is not None and value > most:
+            yield f"{label}: {value:.3g} is above {most}"
+
+
+def measure_hardware(others):
+    telemetry = rig.Telemetry()
+    print(f"On {', '.join(gpu.name for gpu in telemetry.gpus)}:\n")
+    ours = [rig.ours(engine) for engine in telemetry.backend.engines]
+    results = hardware.cost(telemetry, others + ours)
+    show_by_contender(results)
+    show_by_contender(hardware.neighbours(telemetry, others + ours[:1]))
+    if "driver" in results:
+        most = dict(hardware.LIMITS)
+        if others:
+            most[holding.START] = hardware.START_RATIO * results[others[0].name][holding.START]
+        yield from misses("driver", results["driver"], most)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["holding", "sharing", "hardware"])
+    parts = {
+        "holding": lambda: measure_holding(others()),
+        "frugality": measure_frugality,
+        "sharing": lambda: measure_rows(sharing.ALL),
+        "hardware": lambda: measure_hardware(others()),
+    }
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all but hardware")
     parser.add_argument("--no-baseline", action="store_true", help="do not install KeepGPU 1.0.0")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(keep_gpu.__file__).parent, quiet=1)  # as pip does at install
-    with tempfile.TemporaryDirectory() as folder:
-        alone = arguments.no_baseline or arguments.part == "sharing"
-        others = [] if alone else [rig.baseline(folder)]
-        if arguments.part == "hardware":
-            telemetry = rig.Telemetry()
-            print(f"On {', '.join(gpu.name for gpu in telemetry.gpus)}:\n")
-            contenders = others + [rig.ours(engine) for engine in telemetry.backend.engines]
-            compare(contenders, lambda contender: holding.on_hardware(telemetry, contender))
-            return 0
+    if arguments.part != "hardware":
         print("All figures are simulated.\n")
-        misses = list(holding_misses(others)) if arguments.part != "sharing" else []
-        misses += sharing_misses() if arguments.part != "holding" else []
-    print("\n".join(f"MISSED {miss}" for miss in misses) or "Every target is met.")
-    return bool(misses)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def others():
+            return [] if arguments.no_baseline else [rig.baseline(folder)]
+
+        chosen = (
+            [arguments.part] if arguments.part else [each for each in parts if each != "hardware"]
+        )
+        missed = [miss for part in chosen for miss in parts[part]()]
+    print("\n".join(f"MISSED {miss}" for miss in missed) or "Every limit is met.")
+    return bool(missed)
 
 
 sys.exit(main())

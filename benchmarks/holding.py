@@ -5,6 +5,7 @@ import signal
 import statistics
 import sys
 import time
+from pathlib import Path
 
 from benchmarks.rig import cpu_percent, machine, resident_mib, samples, seconds_until
 from tests.support import GIB, MIB
@@ -18,7 +19,14 @@ LEFT = "Left on the card after release() (MiB)"
 SLOWDOWN = "A busy job's slowdown over 10 s"
 CPU_GROWTH = "Host CPU, 20 GPUs against 2"
 MEMORY_GROWTH = "Resident memory, 20 GPUs against 2"
+YIELDING_CPU = "Host CPU under `--yield-to` (% of a core per GPU)"
+SWING = "Furthest sample from 30% (points)"
+REACTION = "A job is listed until the free begins, worst of 20 (ms)"
+RACES = 50
+RACES_LOST = f"Races lost to the quickest job, of {RACES}"
 
+YIELDING = ("--yield-to", "me", "--settle", "0.1")
+_QUICKEST_JOB = Path(__file__).with_name("quickest_job.py")
 _RELEASE = """
 import sys, time
 from keep_gpu.single_gpu_controller.cuda_gpu_controller import CudaGPUController
@@ -153,30 +161,48 @@ def growth(contender):
     return {CPU_GROWTH: 10 * many[CPU] / few[CPU], MEMORY_GROWTH: many[RESIDENT] / few[RESIDENT]}
 
 
-def on_hardware(telemetry, contender):
-    """Every visible GPU of this machine, as its telemetry sees them."""
-    count = len(telemetry.gpus)
-    gib = max(1, min(20, *(each.free_bytes // GIB // 2 for each in telemetry.read())))
+def races_lost(box, hold, job_bytes):
+    """`hold` yields on GPU 0, and the job needs its memory."""
+    lost = 0
+    for race in range(RACES):
+        hold.has_gpu("working")
+        time.sleep(0.1 + 0.007 * race)  # so that arrivals fall at different phases
+        job = box.spawn(sys.executable, _QUICKEST_JOB, job_bytes)
+        assert job.code in (0, 3), job.err
+        lost += 1 if job.code else 0
+    return lost
 
-    def mean(field, readings):
-        values = [getattr(each, field) for sample in readings for each in sample]
-        return None if None in values else statistics.fmean(values)
 
-    with machine(0) as box:
-        box.env |= telemetry.backend.mask(telemetry.gpus)
-        time.sleep(10)  # for the clocks to fall back after the contender before
-        idle_watts = mean("watts", samples(telemetry.read, 5, 0.25))
-        hold, _ = start_holding(box, telemetry.used, contender, count, gib)
-        time.sleep(3)
-        working = samples(telemetry.read, 10, 0.25)
-        hold.kill()
-        seconds_until(lambda: max(telemetry.used()) < 64 * MIB)
-        watts = mean("watts", working)
-        return {
-            "Held per GPU (GiB)": gib,
-            "Mean utilization (%)": mean("utilization", working),
-            "Power above idle (W per GPU)": watts and idle_watts and watts - idle_watts,
-            **start_times(box, telemetry.used, [contender], count, gib, 3)[contender.name],
-            **cost(box, telemetry.used, contender, count, gib, repeats=3),
-            **left_after_release(box, telemetry.used, contender, telemetry.backend.vendor),
-        }
+def frugality(contenders, rounds=3):
+    """By contender, where NVML's calls cost their real CPU time. They take turns."""
+    runs = {contender.name: [] for contender in contenders}
+    for _ in range(rounds):
+        for contender in contenders:
+            with machine(1, call_costs=True) as box:
+                run = {}
+                for label, options in [(CPU, ()), (YIELDING_CPU, YIELDING)]:
+                    hold = contender.start(box, 1, 20, *options)
+                    time.sleep(3)
+                    run[label] = cpu_percent(hold.pid, 6)
+                    seen = samples(lambda box=box: box.gpu(0)["utilization"], 3, 0.2)
+                    run[SWING] = max(run.get(SWING, 0), *(abs(each - 30) for each in seen))
+                    hold.kill()
+                runs[contender.name].append(run)
+    return {
+        name: {label: statistics.median(run[label] for run in each) for label in each[0]}
+        for name, each in runs.items()
+    }
+
+
+def reaction(contender):
+    delays = []
+    with machine(1, call_costs=True) as box:
+        hold = contender.start(box, 1, 20, *YIELDING)
+        for arrival in range(20):
+            seconds_until(lambda: box.used()[0] > 20 * GIB)
+            time.sleep(6 if arrival % 5 == 0 else 0.3 + 0.007 * arrival)  # also after a quiet time
+            job = box.job()
+            seconds_until(lambda: box.use_of(hold.pid)["bytes"] < GIB)
+            delays.append(box.use_of(hold.pid)["free_began_at"] - box.use_of(job.pid)["listed_at"])
+            job.kill()
+    return {REACTION: 1000 * max(delays)}

@@ -1,5 +1,6 @@
 """What the benchmarks measure on, and with."""
 
+import compileall
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from keep_gpu.devices.base import Detail
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.monitor import Monitors
+from tests.release.source import RELEASE, release_source
 from tests.support import KEEP_GPU, Box
 
 
@@ -21,13 +23,20 @@ class Contender:
     env: dict[str, str]
     engine: str | None = None
 
-    def start(self, box, gpus, gib=20):
+    def start(self, box, gpus, gib=20, *options):
         numbers = ",".join(map(str, range(gpus)))
-        return box.spawn(*self.argv, "--gpu-ids", numbers, "--vram", f"{gib}GiB", env=self.env)
+        argv = [*self.argv, "--gpu-ids", numbers, "--vram", f"{gib}GiB", *options]
+        return box.spawn(*argv, env=self.env)
 
 
 def ours(engine):
     return Contender(engine, (*KEEP_GPU, "--engine", engine), {}, engine)
+
+
+def first_release():
+    """From git history, with the driver engine."""
+    compileall.compile_dir(release_source(), quiet=1)
+    return Contender(RELEASE[:7], KEEP_GPU, {"PYTHONPATH": str(release_source())})
 
 
 def baseline(folder):

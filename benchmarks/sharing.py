@@ -1,4 +1,4 @@
-"""How quickly holds list, yield and hand over. Each figure comes with its limit."""
+"""How quickly holds list, queue and hand over. Each figure comes with its limit."""
 
 import signal
 import statistics
@@ -34,23 +34,9 @@ def waiting():
             job = box.job()
             waiter = box.start("--count", "1", "--wait", "--settle", "1").reaches("queued")
             job.kill()
-            delays.append(seconds_until(lambda: box.used()[0] >= GIB + 500 * 2**20 + 1) - 1)
+            delays.append(seconds_until(lambda: box.used()[0] >= GIB) - 1)
             waiter.kill()
     yield "A waiter holds a freed GPU after the settle time, worst of 5 (s)", max(delays), 1
-
-
-def yielding():
-    delays = []
-    with machine(1) as box:
-        hold = box.hold("--vram", "60GiB", "--yield-to", "me", "--settle", "0.2")
-        for _ in range(20):
-            seconds_until(lambda: box.used()[0] > 60 * GIB)
-            time.sleep(0.3)
-            job = box.spawn(*box.job_argv())
-            seconds_until(lambda job=job: box.use_of(job.pid))
-            delays.append(seconds_until(lambda: box.use_of(hold.pid)["bytes"] < GIB))
-            job.kill()
-    yield "A job appears until the memory is yielded, worst of 20 (s)", max(delays), 0.15
 
 
 def running():
@@ -82,4 +68,4 @@ def handing_over():
     yield "Times that a rival waiter got in meanwhile", intrusions, 0
 
 
-ALL = [status, waiting, yielding, running, handing_over]
+ALL = [status, waiting, running, handing_over]

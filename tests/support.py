@@ -22,6 +22,7 @@ from tests.gpusim import gpusim
 
 MIB, GIB = 2**20, 2**30
 CONTEXT = 500 * MIB  # what gpusim charges for one
+SHRUNK_CONTEXT = 236 * MIB  # the driver engine's own
 ROOT = Path(__file__).resolve().parent.parent
 KEEP_GPU = [sys.executable, "-m", "keep_gpu"]
 ALICE, BOB = 60001, 60002  # uids without accounts
@@ -280,4 +281,4 @@ class Box:
 
 def holds_about(used, size):
     """Whether `used` is one context and `size`, to within 8 MiB."""
-    return 0 <= used - CONTEXT - size <= 8 * MIB
+    return any(0 <= used - context - size <= 8 * MIB for context in (CONTEXT, SHRUNK_CONTEXT))

@@ -1,10 +1,13 @@
 """The package as users get it, away from the checkout."""
 
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT
 
@@ -37,3 +40,31 @@ def test_an_installed_command_holds_a_gpu(box, tmp_path, source):
     assert (where.code, where.out) == (0, f"{target}/keep_gpu/__init__.py\n")
     hold = box.spawn(target / "bin/keep-gpu", "--engine", "driver", "--for", "0.1s", env=env)
     assert (hold.code, "working, 1 GiB held" in hold.err) == (0, True)
+
+
+def _with_requirements(names):
+    found = {}
+    while names:
+        package = importlib.metadata.distribution(names.pop())
+        if found.setdefault(package.name, package) is package:
+            required = map(Requirement, package.requires or ())
+            names += [r.name for r in required if not r.marker or r.marker.evaluate({"extra": ""})]
+    return found.values()
+
+
+def test_the_light_install_works_on_nvidia_without_torch(box, tmp_path):
+    page = (ROOT / "docs/install.md").read_text()
+    names = re.search(r"pip install (nvidia-ml-py.*)", page)[1].split()
+    (tmp_path / "keep_gpu").symlink_to(ROOT / "src/keep_gpu")
+    for package in _with_requirements(names):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            (tmp_path / top).symlink_to(package.locate_file(top))
+
+    def light(*arguments):
+        argv = [sys.executable, "-S", "-m", "keep_gpu", *arguments]  # -S: no other package
+        return box.spawn(*argv, env={"PYTHONPATH": str(tmp_path)})
+
+    for line in ["--help", "start --name a", "status", "run --hold a true", "stop a", "doctor"]:
+        assert (done := light(*line.split())).code == 0, done.err
+    assert "PyTorch does not load" in done.out
+    assert light("--engine", "torch").code == 69

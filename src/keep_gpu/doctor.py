@@ -61,6 +61,7 @@ class Checkup:
     masks: dict[str, str | None]
     gpus: tuple[ListedGPU, ...] = ()
     engines: list[Trial] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
     failure: KeepGPUError | None = None
 
 
@@ -71,9 +72,10 @@ def check(
     masks = {name: os.environ.get(name) for name in (*amd.MASKS, "CUDA_DEVICE_ORDER")}
     checkup = Checkup(simulated=bool(simulate), versions=_versions(), masks=masks)
     try:
-        backend = find_backend(simulate)
+        backend = find_backend(simulate, dedicated=True)
         checkup.gpus = snapshot.take(backend).gpus
         checkup.versions |= backend.versions()
+        checkup.advice = backend.advice()
         gpu = _pick(select(backend.gpus(), selectors), checkup.gpus)
         on_hold(gpu)
         checkup.engines = trials = _try_engines(backend, gpu)

@@ -103,7 +103,7 @@ def test_spent_retries_exit_75_and_leave_nothing_on_any_gpu(box):
     box.job(1, gib=70)
     hold = box.run("--vram", "20GiB", "--max-retries", "2", "--interval", "0.05", expect=75)
     for attempt in (1, 2, 3):
-        assert f"GPU 1: allocating: attempt {attempt} of 3: 11.42 GiB short" in hold.err
+        assert f"GPU 1: allocating: attempt {attempt} of 3: 11.16 GiB short" in hold.err
     assert box.used() == [0, 70 * GIB + CONTEXT]
 
 

@@ -14,7 +14,14 @@ def test_doctor_tries_each_engine_on_a_free_gpu(box):
     assert report["masks"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     seen = [(e["engine"], e["gpu"], e["taken_bytes"], e["left_bytes"]) for e in report["engines"]]
     assert seen == [("driver", 1, 256 * MIB, 0), ("torch", 1, 256 * MIB, CONTEXT)]
-    assert all(each["working_watts"] > each["idle_watts"] for each in report["engines"])
+    extra_watts = [each["working_watts"] - each["idle_watts"] for each in report["engines"]]
+    assert (extra_watts[0], extra_watts[1] > 50, report["advice"]) == (0, True, [])
+
+
+@pytest.mark.box(faults=["old-driver"])
+def test_doctor_says_when_a_newer_driver_would_save_power(box):
+    (box.folder / "torch.py").write_text("raise ImportError('left out, as it is slow')")
+    assert "From 580.105.08 on" in box.run("doctor").out
 
 
 @pytest.mark.box(amd=True)

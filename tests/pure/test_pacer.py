@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keep_gpu.control.pacer import Pacer
+from keep_gpu.control.pacer import Pacer, cycle_seconds
 
 
 class Rig:
@@ -20,10 +20,10 @@ class Rig:
         self.batches.append(SimpleNamespace(start=self.now, end=self.now + seconds))
         return seconds
 
-    def run(self, duty, seconds):
+    def run(self, duty, seconds, period=None):
         end = self.now + seconds
         while self.now < end:
-            self.pacer.run(self, duty, 0.25)
+            self.pacer.run(self, duty, 0.25, cycle_seconds(duty, period))
 
     def busy(self, start, seconds):
         spans = [min(b.end, start + seconds) - max(b.start, start) for b in self.batches]
@@ -32,11 +32,20 @@ class Rig:
 
 @pytest.mark.parametrize("period", [1 / 6, 0.2, 0.5, 1])
 @pytest.mark.parametrize("duty", [5, 30, 90])
-def test_every_sample_sees_the_duty(period, duty):
+@pytest.mark.parametrize("known", [False, True])
+def test_every_sample_sees_the_duty(period, duty, known):
     rig = Rig()
-    rig.run(duty, 10)
+    rig.run(duty, 10, period if known else None)
+    assert max(batch.end - batch.start for batch in rig.batches) <= 0.035
+    if known:  # a card may measure over only half of its period
+        assert [round(rig.busy(0.013 + n * period, period / 2)) for n in range(8)] == [duty] * 8
     assert [round(rig.busy(0.013 + n * period, period)) for n in range(8)] == [duty] * 8
     assert round(rig.pacer.measured_duty) == duty
+
+
+def test_batches_are_as_few_as_the_card_and_the_next_glance_allow():
+    per_second = [1 / cycle_seconds(30, *known) for known in [(None,), (0.2,), (0.2, 0.012)]]
+    assert [round(each) for each in per_second] == [30, 10, 30]
 
 
 def test_waking_late_does_not_lower_the_duty_and_a_stall_brings_no_burst():

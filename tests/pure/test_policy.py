@@ -73,7 +73,6 @@ def test_without_utilization_batches_run_only_when_we_are_seen_to_be_alone(pids,
 def test_a_long_interval_slows_only_the_checks_at_rest():
     assert plan(0, settings={"interval": 300}).pause <= 0.5
     assert plan(100, settings={"interval": 300}).pause == 300
-    assert plan(100, settings={"interval": 300, "yield_to": "me"}).pause < 0.1
 
 
 def test_retries_are_spaced_and_bounded():

@@ -69,7 +69,7 @@ def test_start_status_extend_and_stop(box):
 def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
     failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", expect=75)
-    assert "keep-gpu: GPU 0: attempt 1 of 1: 11.42 GiB short" in failed.err
+    assert "keep-gpu: GPU 0: attempt 1 of 1: 11.16 GiB short" in failed.err
     assert not list(box.folder.glob("keep-gpu/*"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
 
@@ -135,7 +135,7 @@ def test_another_users_gpu_is_refused_skipped_or_shared(box, two_users, occupant
         else box.hold("--gpus", "0", "--vram", "10GiB", user=ALICE)
     )
     refused = box.run("--gpus", "0,1", user=BOB, expect=75).err
-    assert all(words in refused for words in (f"{ALICE}'s", f"pid {theirs.pid}", "10.49 GiB for "))
+    assert all(words in refused for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
     skipping = box.run("start", "--name", "rest", user=BOB)
     assert "skipping GPU 0" in skipping.err
     assert [gpu["index"] for gpu in box.holds()["rest"]["gpus"]] == [1]

@@ -36,7 +36,7 @@ def command(
             parts.append(table(checkup.gpus))
         if checkup.engines:
             parts.append(_trials(checkup.engines))
-        output.show("\n\n".join(parts))
+        output.show("\n\n".join(parts + checkup.advice))
     if failure:
         raise failure
 

@@ -39,6 +39,11 @@ class Arrivals:
             )
 
     @property
+    def matter(self) -> bool:
+        """Whether the hold yields to anybody."""
+        return self._yield_to != "none"
+
+    @property
     def own(self) -> str | None:
         """One of the owner's processes."""
         return self._first([pid for pid, uid in self._owners.items() if uid == os.getuid()])

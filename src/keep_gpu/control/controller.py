@@ -1,5 +1,6 @@
 """One GPU's thread: orders go in, the one loop carries them out, and status comes out."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 from keep_gpu.control import policy
 from keep_gpu.control.observer import Observer
-from keep_gpu.control.pacer import Pacer
+from keep_gpu.control.pacer import Pacer, cycle_seconds
 from keep_gpu.control.policy import LoanTerms, Plan, Step
 from keep_gpu.control.remarks import Remarks
 from keep_gpu.control.reservation import Reservation
@@ -64,6 +65,7 @@ class GPUController:
         self._orders = Orders()
         self._obeyed: Orders | None = None
         self._doorbell: Mailbox[Orders] = Mailbox()
+        self._glance_seconds = math.inf
 
     # For the coordinator
 
@@ -85,17 +87,18 @@ class GPUController:
     def _run(self) -> None:
         """However the loop ends, free first and report last."""
         try:
-            observer = Observer(self._backend, self.gpu, self._settings, self._dedicated)
-            with closing(observer):
-                self._loop(observer)
+            self._observer = Observer(self._backend, self.gpu, self._settings, self._dedicated)
+            with closing(self._observer):
+                self._loop()
             self.reservation.close()
         except Exception as error:
             self._fail(error)
         else:
             self._report_end(State.RELEASED, self._orders.stop or "")
 
-    def _loop(self, observer: Observer) -> None:
-        reservation, plan, pacer = self.reservation, Plan(), Pacer(self._sleep)
+    def _loop(self) -> None:
+        observer, reservation = self._observer, self.reservation
+        plan, pacer = Plan(), Pacer(self._sleep)
         while not (orders := self._orders).stop:
             facts = observer.look(reservation, pacer, orders.loan)
             plan = policy.decide(self._settings, plan, facts, time.monotonic())
@@ -115,14 +118,29 @@ class GPUController:
                 case Step.STAY:
                     self.stranger = facts.stranger
                     self._remarks.on_plan(plan, facts, observer.arrivals.own)
-                    longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
-                    pacer.run(reservation.engine, plan.duty, min(plan.pause, longest))
+                    self._pace(pacer, plan)
+
+    def _pace(self, pacer: Pacer, plan: Plan) -> None:
+        observer, engine = self._observer, self.reservation.engine
+        must_yield = observer.arrivals.matter and self.reservation.memory.held_bytes
+        # A batch follows a glance and ends by the next, so that a free need not wait for it.
+        self._glance_seconds = observer.glance_seconds if must_yield else math.inf
+        sample_seconds = observer.sample_seconds if engine and engine.times_its_batches else None
+        cycle = cycle_seconds(plan.duty, sample_seconds, self._glance_seconds)
+        longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
+        pacer.run(engine, plan.duty, min(plan.pause, longest), cycle)
 
     def _sleep(self, seconds: float) -> bool:
-        """True if new orders cut the sleep short."""
-        seconds = max(seconds, 0.0)
-        self.due = time.monotonic() + seconds
-        return self._doorbell.get(seconds) is not None
+        """True if new orders, or a change on the GPU, cut the sleep short."""
+        self.due = end = time.monotonic() + max(seconds, 0.0)
+        if self._glance_seconds == math.inf:
+            return self._doorbell.get(seconds) is not None
+        for glances_left in range(max(1, math.ceil(seconds / self._glance_seconds)), 0, -1):
+            if self._doorbell.get((end - time.monotonic()) / glances_left) is not None:
+                return True
+            if self._observer.glance() or self._observer.glance_seconds < self._glance_seconds:
+                return True
+        return False
 
     def _fail(self, error: Exception) -> None:
         failure = error if isinstance(error, KeepGPUError) else DeviceError(first_line(error))

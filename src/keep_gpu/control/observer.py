@@ -1,11 +1,11 @@
-"""Gather what the policy needs to know about one GPU."""
+"""Gather what the policy needs to know about one GPU, and ask the telemetry for no more."""
 
 import os
 import time
 
 from keep_gpu.control.arrivals import Arrivals
 from keep_gpu.control.pacer import Pacer
-from keep_gpu.control.policy import Facts, LoanTerms, duty_cap
+from keep_gpu.control.policy import Facts, LoanTerms, Memory, duty_cap
 from keep_gpu.control.reservation import Reservation
 from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitor
@@ -15,36 +15,46 @@ from keep_gpu.settings import HoldSettings
 _PATIENCE_SECONDS = 0.1
 _FIRST_PATIENCE_SECONDS = 0.5
 
+_PROCESS_LIST_SECONDS = 1.0  # it costs several times as much as the utilization
+_SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
+
+# A job is listed 80 ms before it allocates, and freeing takes 33 ms. So for a while after any
+# process has started CUDA, the glances come quicker. Torch takes 4 s from there to a card.
+_GLANCE_SECONDS = 0.035
+_ALERT_GLANCE_SECONDS = 0.012
+_ALERT_SECONDS = 5
+
 
 class Observer:
     def __init__(self, backend: Backend, gpu: GPU, settings: HoldSettings, dedicated: bool) -> None:
         self.arrivals = Arrivals(settings.yield_to)
         self.late = False  # the last reading has not come yet, and the one before stands in
-        self._monitor = Monitor(backend, gpu)
+        self.sample_seconds: float | None = None
+        self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._patience = _FIRST_PATIENCE_SECONDS
         # In a guest, the host program's kernels run under our pid, so shares cannot reveal them.
         target = settings.target_utilization
-        needs_shares = dedicated and target > duty_cap(settings.busy_threshold, target)
-        self._detail = Detail.SHARES if needs_shares else Detail.BASIC
+        self._needs_shares = dedicated and target > duty_cap(settings.busy_threshold, target)
         self._own_share_seen = False
+        self._asked = Detail.BASIC
         self._asked_after_holding = False
+        self._began = self._list_due = time.monotonic()
 
     def look(self, reservation: Reservation, pacer: Pacer, loan: LoanTerms | None) -> Facts:
+        memory = reservation.memory
         if not self.late:
-            self._asked_after_holding = reservation.memory.ever_held
-        reading = self._monitor.read(self._detail, self._patience)
+            self._asked, self._asked_after_holding = self._needed(memory), memory.ever_held
+        reading = self._monitor.read(self._asked, self._patience)
         self.late = reading is None
-        if reservation.memory.attempts or reservation.memory.ever_held:
+        if memory.attempts or memory.ever_held:
             self._patience = _PATIENCE_SECONDS
         if reading is not None:
-            self._reading = reading
             if reading.error and reservation.engine:
                 reservation.engine.free_bytes()  # raises if it is the GPU itself that is lost
-            if self._asked_after_holding:
-                self.arrivals.update(reading)
+            self._take_in(reading)
         return Facts(
-            memory=reservation.memory,
+            memory=memory,
             reading=self._reading,
             own_duty=pacer.duty_range(time.monotonic()),
             others_share=self._others_share(),
@@ -52,6 +62,41 @@ class Observer:
             stranger=self.arrivals.stranger,
             loan=loan,
         )
+
+    def _needed(self, memory: Memory) -> Detail:
+        now = time.monotonic()
+        detail = Detail.UTILIZATION
+        if not memory.held_bytes or self._reading.utilization is None:
+            detail, self._list_due = Detail.BASIC, now
+        elif now >= self._list_due:
+            detail, self._list_due = detail | Detail.PROCESSES, now + _PROCESS_LIST_SECONDS
+            if self.sample_seconds is None and now - self._began < _SAMPLE_PERIOD_SECONDS:
+                detail |= Detail.SAMPLE_PERIOD
+        return detail | Detail.SHARES if self._needs_shares else detail
+
+    def _take_in(self, reading: Reading) -> None:
+        self.sample_seconds = reading.sample_seconds or self.sample_seconds
+        if Detail.PROCESSES not in self._asked and reading.processes is None:
+            reading = reading._replace(processes=self._reading.processes)
+        elif self._asked_after_holding:
+            self.arrivals.update(reading)
+        self._reading = reading
+
+    @property
+    def glance_seconds(self) -> float:
+        """The longest time between two glances, for a hold that must yield in time."""
+        alert = self._backend.seconds_since_a_process_started() < _ALERT_SECONDS
+        return _ALERT_GLANCE_SECONDS if alert else _GLANCE_SECONDS
+
+    def glance(self) -> bool:
+        """Check only who is on the GPU. True if it is time for a proper look."""
+        if self.late:
+            return False
+        reading = self._monitor.read(Detail.PROCESSES, self._patience)
+        if reading is not None and reading.pids == self._reading.pids:
+            return False
+        self._list_due = 0
+        return True
 
     def _others_share(self) -> float | None:
         """Trusted only once we have seen our own pid in the figures, which proves both right."""

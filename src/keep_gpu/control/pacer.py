@@ -1,5 +1,6 @@
 """Spread batches evenly over time, and measure the duty that they add up to."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,12 +9,30 @@ from keep_gpu.devices.base import Engine
 
 # Every known sample period (1/6, 1/5, 1/2 and 1 s) is a whole number of these cycles, so each
 # sample sees the same share of batches.
-CYCLE_SECONDS = 1 / 30
-LONGEST_BATCH_SECONDS = 0.02
+_ANY_CARDS_CYCLE_SECONDS = 1 / 30
+_ANY_CARDS_BATCH_SECONDS = 0.02
+
+# Each batch costs a wake-up, so they come as seldom as the card's own period allows.
+_LONGEST_CYCLE_SECONDS = 0.105
+_LONGEST_BATCH_SECONDS = 0.035  # a free waits for the running one
 
 # A sample covers up to a second, and is replaced up to a second later.
 _SAMPLE_REACH_SECONDS = 2.1
 _SHORTEST_WINDOW_SECONDS = 0.25
+
+
+def cycle_seconds(
+    duty: float, sample_seconds: float | None, longest_batch: float = math.inf
+) -> float:
+    """The time from one batch to the next. `duty` is in percent."""
+    if sample_seconds is None:
+        cycle, longest = _ANY_CARDS_CYCLE_SECONDS, _ANY_CARDS_BATCH_SECONDS
+    else:
+        # With one batch for each 200 ms sample, an H100 read twice the duty, as if it measured
+        # over half of its period. So whole cycles must fit into each half.
+        half = sample_seconds / 2
+        cycle, longest = half / math.ceil(half / _LONGEST_CYCLE_SECONDS), _LONGEST_BATCH_SECONDS
+    return cycle / max(1, math.ceil(duty / 100 * cycle / min(longest, longest_batch)))
 
 
 class Pacer:
@@ -39,7 +58,7 @@ class Pacer:
         duties = [self._duty, *(duty for _, duty in self._history)]
         return min(duties), max(duties)
 
-    def run(self, engine: Engine | None, duty: float, seconds: float) -> None:
+    def run(self, engine: Engine | None, duty: float, seconds: float, cycle: float) -> None:
         """Run batches for `duty` percent of about this long, or until new orders come."""
         now = self._clock()
         if bool(duty) != bool(self._duty):
@@ -50,16 +69,13 @@ class Pacer:
             self._wait(seconds)
             return
         share, end = duty / 100, now + seconds
-        length = share * CYCLE_SECONDS
-        if length > LONGEST_BATCH_SECONDS:
-            length /= 2
         # Leaving just as a batch is due costs no wake-up, and measures whole cycles.
         while now < end:
             if now >= self._due:
-                ran = engine.work(length)
+                ran = engine.work(share * cycle)
                 self._window_busy += ran
                 # Lateness is made up for, but never with a burst of batches.
-                self._due = max(self._due, now - CYCLE_SECONDS) + ran / share
+                self._due = max(self._due, now - cycle) + ran / share
             if self._wait(self._due - self._clock()):
                 break
             now = self._clock()

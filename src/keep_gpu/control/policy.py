@@ -8,7 +8,6 @@ from keep_gpu.settings import NEVER_BACK_OFF, HoldSettings
 from keep_gpu.status import State
 
 WORKING_CHECK_SECONDS = 0.25
-ARRIVAL_CHECK_SECONDS = 0.03
 
 _ROUNDING_POINTS = 1  # the telemetry gives whole percents
 _VISIBILITY_MARGIN_POINTS = 5
@@ -141,8 +140,6 @@ def _keep_busy(settings: HoldSettings, last: Plan, facts: Facts, target: float) 
             duty, capped = cap, True
             reason = f"batches are capped at {cap:g}% of the time, so that an arriving job shows"
     pause = min(settings.interval, WORKING_CHECK_SECONDS) if duty else settings.interval
-    if settings.yield_to != "none":
-        pause = min(pause, ARRIVAL_CHECK_SECONDS)
     state = State.WORKING if duty else State.RESTING
     return Plan(state, reason, duty=duty, other=other, pause=pause, capped=capped)
 

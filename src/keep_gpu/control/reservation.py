@@ -8,7 +8,9 @@ from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
 
-TYPICAL_CONTEXT_BYTES = 512 * MIB
+# On an H100. Ours is this large as it opens, and half as large from then on.
+CONTEXT_BYTES = 520 * MIB
+TORCH_CONTEXT_BYTES = 616 * MIB
 
 
 def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
@@ -46,7 +48,7 @@ class Reservation:
         except OutOfMemoryError:
             # Not even the context fits, so it is missing too.
             size = wanted.on(gpu.total_bytes, free_bytes=0)
-            self._fall_short(size, reading.free_bytes, TYPICAL_CONTEXT_BYTES)
+            self._fall_short(size, reading.free_bytes, CONTEXT_BYTES)
             return
         except NotObtainedError as error:
             if not self.memory.ever_held:
@@ -62,7 +64,7 @@ class Reservation:
             engine.reserve(size)
         except OutOfMemoryError:
             if not self.memory.ever_held:
-                check_fit(gpu, self._settings, min(self.context_bytes, TYPICAL_CONTEXT_BYTES))
+                check_fit(gpu, self._settings, min(self.context_bytes, TORCH_CONTEXT_BYTES))
             self._fall_short(size, engine.free_bytes())
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)

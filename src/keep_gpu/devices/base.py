@@ -1,9 +1,10 @@
 """What every vendor and engine provides. Their own errors and sentinels stop below this line."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Flag, auto
 from typing import ClassVar, NamedTuple
 
 from keep_gpu.errors import DeviceError
@@ -35,13 +36,20 @@ class GPUProcess(NamedTuple):
     used_bytes: int | None
 
 
-class Detail(Enum):
-    """What a reading includes besides utilization, free memory and compute processes."""
+class Detail(Flag):
+    """What a reading must include. Each costs CPU time, so a reader may leave the rest out."""
 
-    BASIC = auto()
+    UTILIZATION = auto()
+    MEMORY = auto()
+    PROCESSES = auto()
     SHARES = auto()  # utilization by process
-    FULL = auto()  # graphics processes, power and energy
-    ALL = auto()  # both of those
+    GRAPHICS = auto()
+    POWER = auto()  # and energy
+    SAMPLE_PERIOD = auto()
+
+    BASIC = UTILIZATION | MEMORY | PROCESSES
+    FULL = BASIC | GRAPHICS | POWER
+    ALL = FULL | SHARES
 
 
 class Reading(NamedTuple):
@@ -55,6 +63,7 @@ class Reading(NamedTuple):
     graphics: tuple[GPUProcess, ...] = ()
     watts: float | None = None
     joules: float | None = None  # a counter, since the driver was loaded
+    sample_seconds: float | None = None  # how often the card samples its utilization
     error: str | None = None
     lost: bool = False
 
@@ -84,6 +93,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     closes_context: ClassVar[bool] = True
+    times_its_batches: ClassVar[bool] = False  # they last as long as asked, however long
     remark: str | None = None  # what the hold's owner should know of how it was opened
 
     @abstractmethod
@@ -140,3 +150,11 @@ class Backend(ABC):
 
     @abstractmethod
     def versions(self) -> dict[str, str | None]: ...
+
+    def advice(self) -> list[str]:
+        """What the machine's admin could do to make holds cheaper."""
+        return []
+
+    def seconds_since_a_process_started(self) -> float:
+        """Since any process on the machine last started to use the driver, as far as is known."""
+        return math.inf

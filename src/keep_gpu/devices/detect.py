@@ -16,12 +16,15 @@ amd_backend = functools.cache(amd.AmdBackend)
 simulated_backend = functools.cache(SimulatedBackend)
 
 
-def find_backend(simulate: int | None = None) -> Backend:
-    """The backend for this machine. Raises `UnavailableError` with the cause if there is none."""
+def find_backend(simulate: int | None = None, dedicated: bool = False) -> Backend:
+    """The backend for this machine. Raises `UnavailableError` with the cause if there is none.
+
+    `dedicated`: this process exists only to hold. That counts at the process's first call alone.
+    """
     if simulate:
         return simulated_backend(simulate)
     causes = []
-    for backend in (nvidia_backend, amd_backend):
+    for backend in (functools.partial(nvidia_backend, dedicated), amd_backend):
         try:
             return backend()
         except UnavailableError as error:

@@ -20,6 +20,7 @@ class Monitor:
         self._questions: Mailbox[Detail | None] = Mailbox()
         self._answers: Mailbox[tuple[float, Reading]] = Mailbox()
         self._asked_at: float | None = None
+        self._asked_for = Detail.BASIC
         name = f"keep-gpu-telemetry-{gpu.index}"
         reader = backend.reader(gpu)
         threading.Thread(target=self._serve, args=(reader,), name=name, daemon=True).start()
@@ -34,7 +35,7 @@ class Monitor:
 
     def ask(self, detail: Detail) -> None:
         if self._asked_at is None:
-            self._asked_at = time.monotonic()
+            self._asked_at, self._asked_for = time.monotonic(), detail
             self._questions.put(detail)
 
     def read(self, detail: Detail, patience: float) -> Reading | None:
@@ -47,7 +48,8 @@ class Monitor:
             return Reading(error="the telemetry does not answer") if hung else None
         answered_at, reading = answer
         self._asked_at = None
-        if waited > patience and time.monotonic() - answered_at > _STALE_SECONDS:
+        stale = waited > patience and time.monotonic() - answered_at > _STALE_SECONDS
+        if stale or detail not in self._asked_for:  # it answers an earlier question
             return self.read(detail, patience)
         return reading
 

@@ -138,7 +138,9 @@ class Hold:
         )
 
     def _held_gpus(self) -> tuple[HeldGPU, ...]:
-        stuck = {each.gpu.uuid for each in self.coordinator.stuck(_STUCK_SECONDS)}
+        # A guest's threads also stand still while its program keeps the GIL.
+        overdue = self.coordinator.stuck(_STUCK_SECONDS) if self.dedicated else []
+        stuck = {each.gpu.uuid for each in overdue}
         gpus = []
         for status in self.statuses():
             reason = printable(status.reason, _LONGEST_GPU_REASON)

@@ -58,7 +58,7 @@ def launch_dedicated(
     settings: HoldSettings, subscribers: Iterable[Subscriber], command: str | None = None
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
-    backend = detect.find_backend(settings.simulate)
+    backend = detect.find_backend(settings.simulate, dedicated=True)
     gpus = candidates(settings, backend)
     return launch(settings, backend, gpus, subscribers, dedicated=True, command=command)
 

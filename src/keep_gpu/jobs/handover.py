@@ -72,7 +72,9 @@ class Handover:
         """Take a reading, and return the time until the next is due."""
         while self._vacated:  # first, so that no older reading meets the new baseline
             self._vacated.popleft().lender_left()
-        for meter, reading in zip(self._meters, self._monitors.read(Detail.SHARES), strict=True):
+        for meter, reading in zip(
+            self._meters, self._monitors.read(Detail.BASIC | Detail.SHARES), strict=True
+        ):
             meter.add(reading)
         for meter in [each for each in self._to_vacate if each.job_shows]:
             self._to_vacate.remove(meter)

@@ -51,10 +51,11 @@ class HoldClient:
         if hold.state == UNRESPONSIVE:
             if not self.is_own and os.geteuid() != 0:
                 raise not_yours(hold)
-            raise NoAnswerError(
-                f"{who} does not answer: its process is stopped or hung; resume it with "
-                "kill -CONT, or end it with kill -KILL"
-            )
+            if _is_stopped(hold):  # one that is only busy will get round to the request
+                raise NoAnswerError(
+                    f"{who} does not answer: its process is stopped; resume it with kill -CONT, "
+                    "or end it with kill -KILL"
+                )
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
         if answer is None or (answer.hung_up and self.socket not in sockets.listening(self.socket)):
             raise HoldEndedError(f"{hold.label} has just ended")
@@ -111,9 +112,16 @@ def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
     """A hold that says nothing still has its claims, which tell its GPUs."""
     if hold.status.state != UNRESPONSIVE:
         return hold
-    reason = "its process is stopped or hung"
+    reason = "its program is too busy to answer just now"
+    if _is_stopped(hold.status):
+        reason = "its process is stopped"
     gpus = tuple(HeldGPU(uuid=uuid, state=UNRESPONSIVE, reason=reason) for uuid in uuids)
-    return replace(hold, status=replace(hold.status, gpus=gpus))
+    return replace(hold, status=replace(hold.status, reason=reason, gpus=gpus))
+
+
+def _is_stopped(hold: HoldStatus) -> bool:
+    process = processes.find(hold.pid) if hold.pid else None
+    return process is not None and process.stopped
 
 
 def is_named(hold: HoldStatus, name: str) -> bool:

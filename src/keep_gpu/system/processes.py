@@ -18,6 +18,7 @@ class Process:
     parent: int = field(compare=False)
     group: int = field(compare=False)
     zombie: bool = field(compare=False)
+    stopped: bool = field(compare=False)  # by a signal or a debugger
 
     @property
     def age_seconds(self) -> float:
@@ -43,7 +44,12 @@ def find(pid: int) -> Process | None:
     # A main thread that has exited reads as a zombie while other threads still run.
     zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
     return Process(
-        pid, parent=int(fields[1]), group=int(fields[2]), start_ticks=int(fields[19]), zombie=zombie
+        pid,
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        start_ticks=int(fields[19]),
+        zombie=zombie,
+        stopped=fields[0] in b"Tt",
     )
 
 

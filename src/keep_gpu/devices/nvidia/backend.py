@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.nvidia import cuda_driver as cu
+from keep_gpu.devices.nvidia import startup
 from keep_gpu.devices.nvidia.driver_engine import DriverEngine
 from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import UnavailableError
@@ -23,9 +25,11 @@ class NvidiaBackend(Backend):
     vendor = "nvidia"
     engines = ("driver", "torch")
 
-    def __init__(self) -> None:
+    def __init__(self, dedicated: bool = False) -> None:
+        """`dedicated`: this process runs no CUDA work of its own."""
         try:
-            cu.call("cuInit", 0)
+            with startup.frugal_environment() if dedicated else nullcontext():
+                cu.call("cuInit", 0)
         except OSError as error:
             raise UnavailableError(f"no NVIDIA driver ({first_line(error)})") from None
         except cu.DriverError as error:
@@ -67,6 +71,18 @@ class NvidiaBackend(Backend):
 
         major, minor = divmod(cu.get("cuDriverGetVersion"), 1000)
         return {"nvidia_driver": driver_version(), "cuda_driver": f"{major}.{minor // 10}"}
+
+    def advice(self) -> list[str]:
+        driver = self.versions()["nvidia_driver"]
+        if driver and tuple(map(int, re.findall(r"\d+", driver))) < startup.FIRST_FRUGAL_DRIVER:
+            return [
+                f"Driver {driver} raises the clocks for any context, which costs an H100 about "
+                "50 W. From 580.105.08 on, a hold can save that."
+            ]
+        return []
+
+    def seconds_since_a_process_started(self) -> float:
+        return startup.start_watch().seconds_since_last()
 
 
 @contextmanager

@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuDevicePrimaryCtxRelease_v2": [_Device],
     "cuCtxCreate_v2": [POINTER(_Handle), c_uint, _Device],
     "cuCtxDestroy_v2": [_Handle],
+    "cuCtxSetLimit": [c_int, c_size_t],
     "cuCtxSetCurrent": [_Handle],
     "cuMemGetInfo_v2": [POINTER(c_size_t), POINTER(c_size_t)],
     "cuMemAlloc_v2": [POINTER(_Address), c_size_t],
@@ -60,6 +61,7 @@ ATTRIBUTE_COMPUTE_MODE = 20
 COMPUTE_MODE_EXCLUSIVE = 3
 CAPTURE_MODE_RELAXED = 2
 CONTEXT_BLOCKING_SYNC = 4
+LIMIT_STACK, LIMIT_PRINTF_FIFO, LIMIT_MALLOC_HEAP = 0, 1, 2
 STREAM_NON_BLOCKING = 1
 EVENT_BLOCKING_SYNC = 1
 EVENT_DISABLE_TIMING = 2

@@ -30,6 +30,7 @@ def _refusals() -> Iterator[None]:
 
 class DriverEngine(Engine):
     name = "driver"
+    times_its_batches = True
 
     def __init__(self, gpu: GPU) -> None:
         self._reserved: int | None = None
@@ -53,6 +54,10 @@ class DriverEngine(Engine):
         else:
             context = cu.get("cuCtxCreate_v2", cu.CONTEXT_BLOCKING_SYNC, device)
             self._undo.callback(cu.call, "cuCtxDestroy_v2", context)
+            # Half of a context is room for what our kernel never uses.
+            for limit in (cu.LIMIT_STACK, cu.LIMIT_PRINTF_FIFO, cu.LIMIT_MALLOC_HEAP):
+                with suppress(cu.DriverError):
+                    cu.call("cuCtxSetLimit", limit, 0)
 
     def _prepare_kernel(self) -> None:
         module = cu.get("cuModuleLoadData", PTX_PATH.read_bytes())

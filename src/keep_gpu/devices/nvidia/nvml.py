@@ -1,8 +1,9 @@
 """NVIDIA's telemetry. Importing this module loads nvidia-ml-py."""
 
 import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pynvml
@@ -12,7 +13,7 @@ from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
 MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
 
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_LONGEST_SAMPLE_SECONDS = 1.2
+_SHORTEST_SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 0.15, 1.2
 
 
 @functools.cache
@@ -57,23 +58,28 @@ class NvmlReader:
             return pynvml.nvmlDeviceGetHandleByPciBusId(self._gpu.pci_address)
 
     def _read(self, detail: Detail) -> Reading:
-        full = detail in (Detail.FULL, Detail.ALL)
-        rates = self._query(pynvml.nvmlDeviceGetUtilizationRates)
-        processes = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
-        memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
+        def ask(part: Detail, function: Callable[[Any], Any]) -> Any:
+            return self._query(function) if part in detail else None
+
+        rates = ask(Detail.UTILIZATION, pynvml.nvmlDeviceGetUtilizationRates)
+        processes = ask(Detail.PROCESSES, pynvml.nvmlDeviceGetComputeRunningProcesses)
+        memory = ask(Detail.MEMORY, pynvml.nvmlDeviceGetMemoryInfo)
         if rates is None and processes is None and memory is None:
+            if Detail.BASIC not in detail:  # only the other figures tell a refusal from a failure
+                return self._read(detail | Detail.BASIC)
             raise self._last_error
-        graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses) if full else None
-        milliwatts = self._query(pynvml.nvmlDeviceGetPowerUsage) if full else None
-        millijoules = self._query(pynvml.nvmlDeviceGetTotalEnergyConsumption) if full else None
+        graphics = ask(Detail.GRAPHICS, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
+        milliwatts = ask(Detail.POWER, pynvml.nvmlDeviceGetPowerUsage)
+        millijoules = ask(Detail.POWER, pynvml.nvmlDeviceGetTotalEnergyConsumption)
         return Reading(
             utilization=None if rates is None else rates.gpu,
             free_bytes=None if memory is None else memory.free,
-            processes=processes,
-            shares=self._shares() if detail in (Detail.SHARES, Detail.ALL) else None,
-            graphics=graphics or (),
+            processes=None if processes is None else _listed(processes),
+            shares=self._shares() if Detail.SHARES in detail else None,
+            graphics=_listed(graphics or ()),
             watts=None if milliwatts is None else milliwatts / 1000,
             joules=None if millijoules is None else millijoules / 1000,
+            sample_seconds=ask(Detail.SAMPLE_PERIOD, _sample_seconds),
         )
 
     def _query(self, function: Callable[[Any], Any]) -> Any:
@@ -85,12 +91,6 @@ class NvmlReader:
             self._last_error = error  # cards refuse one figure in many ways, and give the others
             return None
 
-    def _processes(self, function: Callable[[Any], Any]) -> tuple[GPUProcess, ...] | None:
-        listed = self._query(function)
-        if listed is None:
-            return None
-        return tuple(GPUProcess(each.pid, each.usedGpuMemory or None) for each in listed)
-
     def _shares(self) -> dict[int, float] | None:
         since = int((time.time() - _LONGEST_SAMPLE_SECONDS) * 1e6)
         try:
@@ -100,3 +100,16 @@ class NvmlReader:
             return {} if idle else None
         oldest_first = sorted(samples, key=lambda sample: sample.timeStamp)
         return {each.pid: each.smUtil for each in oldest_first if each.pid and each.smUtil <= 100}
+
+
+def _listed(processes: Iterable[Any]) -> tuple[GPUProcess, ...]:
+    return tuple(GPUProcess(each.pid, each.usedGpuMemory or None) for each in processes)
+
+
+def _sample_seconds(handle: Any) -> float | None:
+    """The spacing of the card's recent samples, if it is one that NVML documents."""
+    _, samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)
+    microseconds = sorted(each.timeStamp for each in samples)
+    gaps = sorted((later - earlier) / 1e6 for earlier, later in itertools.pairwise(microseconds))
+    median = gaps[len(gaps) // 2] if gaps else 0
+    return median if _SHORTEST_SAMPLE_SECONDS <= median <= _LONGEST_SAMPLE_SECONDS else None

@@ -5,15 +5,16 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from keep_gpu.control.reservation import TYPICAL_CONTEXT_BYTES
+from keep_gpu.control.reservation import CONTEXT_BYTES, TORCH_CONTEXT_BYTES
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import processes
 from keep_gpu.system.text import printable
 from keep_gpu.units import MIB, Size, format_bytes, format_duration, parse_time
 
-# Without a process list, this much means that somebody is there. Idle cards show a little.
-IN_USE_BYTES = 384 * MIB
+# Without a process list, this much means that somebody is there. Idle cards show a little, and
+# the smallest context, our own, takes 254 MiB.
+IN_USE_BYTES = 200 * MIB
 IN_USE_UTILIZATION = 10
 
 _EMPTY_SLACK_BYTES = 64 * MIB
@@ -90,7 +91,7 @@ def survey(
     listed = tuple(_process(each, claim_of.get(each.pid)) for each in reading.processes or ())
     if own_torch_bytes is None or os.getpid() in reading.pids:
         return Card(gpu, reading, listed, claims)
-    own_bytes = own_torch_bytes + TYPICAL_CONTEXT_BYTES
+    own_bytes = own_torch_bytes + TORCH_CONTEXT_BYTES
     unknown = (each for each in listed if each.uid is None)
     us = min(unknown, key=lambda each: abs((each.used_bytes or 0) - own_bytes), default=None)
     others = tuple(each for each in listed if each is not us)
@@ -188,6 +189,6 @@ def _shortfall(card: Card, rules: Rules) -> int:
     total, free = card.gpu.total_bytes, card.reading.free_bytes
     if rules.size is None or free is None:
         return 0
-    needed = rules.size.on(total, free - TYPICAL_CONTEXT_BYTES) + TYPICAL_CONTEXT_BYTES
+    needed = rules.size.on(total, free - CONTEXT_BYTES) + CONTEXT_BYTES
     # A context's size is a guess, so an empty card is always worth a try.
     return max(0, min(needed, total - _EMPTY_SLACK_BYTES) - free)

@@ -46,7 +46,8 @@ class Holder:
             self._hold.release(Ending(Cause.RELEASED, "released by its Ray hold"))
 
     def _launch(self) -> Hold:
-        settings, backend = HoldSettings.parse({**self._options, "gpu_ids": [0]}), find_backend()
+        settings = HoldSettings.parse({**self._options, "gpu_ids": [0]})
+        backend = find_backend(dedicated=True)
         if (visible := len(backend.gpus())) > 1:
             raise UnavailableError(
                 f"Ray shows this holder {visible} GPUs instead of its own; start Ray on that node "

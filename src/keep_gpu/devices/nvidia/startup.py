@@ -1,0 +1,51 @@
+"""How a process that exists only to hold starts the driver, and how it hears of others that do."""
+
+import ctypes
+import functools
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# The driver reads these once, at `cuInit`, for the whole process. Any context raises the card's
+# clocks, which costs an H100 about 50 W, and each connection costs start-up time and memory.
+# Both would slow real work.
+FRUGAL = {"CUDA_DISABLE_PERF_BOOST": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+FIRST_FRUGAL_DRIVER = (580, 105, 8)  # older ones boost anyway
+
+_UVM_DEVICE = b"/dev/nvidia-uvm"
+_IN_OPEN = 0x20
+
+
+@contextmanager
+def frugal_environment() -> Iterator[None]:
+    """Set what the user has not. `os.environ` never shows it, so no child of ours gets it."""
+    ours = FRUGAL.keys() - os.environ.keys()
+    try:
+        for name in ours:
+            os.putenv(name, FRUGAL[name])
+        yield
+    finally:
+        for name in ours:
+            os.unsetenv(name)
+
+
+class StartWatch:
+    """Every process opens this device as it starts CUDA, well before it can allocate."""
+
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        self._last_start = -math.inf
+        # Where the device cannot be watched, no start is ever heard of.
+        self._events: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        libc.inotify_add_watch(self._events, _UVM_DEVICE, _IN_OPEN)
+
+    def seconds_since_last(self) -> float:
+        with suppress(OSError):
+            os.read(self._events, 4096)
+            self._last_start = time.monotonic()
+        return time.monotonic() - self._last_start
+
+
+start_watch = functools.cache(StartWatch)

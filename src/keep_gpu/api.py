@@ -60,6 +60,8 @@ class _Controller:
         """
         with self._beginning:
             hold = self._hold
+            if hold and hold.phase is Phase.DRAINING:  # a new hold would take the job's memory
+                hold.check_not_ending()
             if hold is None or hold.ending:
                 self.release()
                 hold = launch(self.settings, self._backend, self._gpus)
@@ -108,21 +110,17 @@ class _Controller:
     def extend(self, duration: str | float) -> None:
         """Add to the time left. A hold without an expiry gets one, this far from now."""
         hold = self._hold
-        if hold is None or hold.ending:
+        if hold is None or hold.phase in (Phase.STOPPING, Phase.ENDED):
             raise SettingsError("there is no hold to extend; call keep() first")
         hold.extend(checked("duration", parse_duration, duration))
 
     def allocation_status(self) -> KeepGPUError | None:
         """Why memory that should be held is not, or `None`."""
         hold = self._hold
-        if hold is None:
-            return None
-        if hold.ending and hold.ending.error and hold.phase is Phase.ENDED:
-            return hold.ending.error
+        if hold is None or hold.failure:
+            return hold and hold.failure
         for controller in hold.coordinator.controllers:
             status = controller.status
-            if status.state is State.FAILED:
-                return controller.error
             if status.state is State.YIELDED and status.attempts:
                 return AllocationError(f"{controller.gpu}: {status.reason}", status.shortfall_bytes)
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import GIB, KEEP_GPU, holds_about, until
+from tests.support import GIB, KEEP_GPU, until
 from tests.terminal import Terminal
 
 ENDINGS = {
@@ -69,13 +69,25 @@ def test_a_config_that_never_ends_does_not_block_signals(box, command, code):
         assert waiting.send(signal.SIGTERM).code == code
 
 
-def test_a_report_that_nobody_reads_keeps_neither_the_gpu_nor_a_signal(box):
+@pytest.mark.parametrize("job_ends", [False, True])
+def test_one_signal_ends_a_run_whose_report_nobody_reads(box, job_ends):
     os.mkfifo(box.folder / "fifo")
     hold = box.hold("--gpus", "0", "--name", "exp")
-    run = box.start("run", "--hold", "exp", "--report", "fifo", "echo", "done").says("done")
-    hold.has_gpu("working")
-    assert holds_about(box.used()[0], GIB)
-    until(lambda: not run.send(signal.SIGINT).alive)
+    script = "echo started" if job_ends else "echo started; exec sleep 170"
+    run = box.start("run", "--hold", "exp", "--report", "fifo", "sh", "-c", script).says("started")
+    if job_ends:
+        hold.has_gpu("working")
+    assert run.send(signal.SIGTERM).code == 143
+    assert hold.has_gpu("working").status["gpus"][0]["held_bytes"] == GIB
+
+
+def test_stalled_output_does_not_cost_a_borrower_its_turn(box, full_pipe):
+    hold = box.hold("--gpus", "0", "--name", "exp")
+    first = box.start("run", "--hold", "exp", "sleep", "170")
+    hold.reaches("lent")
+    box.start("run", "--hold", "exp", "--wait", "touch", "ran", stderr=full_pipe).reaches("queued")
+    first.send(signal.SIGTERM)
+    until((box.folder / "ran").exists)
 
 
 @pytest.mark.parametrize(("options", "code"), [(["--wait"], 143), (["--wait-timeout", "3s"], 75)])

@@ -4,10 +4,12 @@ import signal
 
 import pytest
 
+from keep_gpu import CudaGPUController, HoldEndedError, State
+from tests.inside import inside
 from tests.jobs.test_handover import gated, go
+from tests.support import until
 
 ENDINGS = {
-    "expiry": lambda box, hold: box.run("extend", "exp", "1ms"),
     "stop": lambda box, hold: box.run("stop", "exp"),
     "stop-all": lambda box, hold: box.run("stop", "--all"),
     "term": lambda box, hold: hold.send(signal.SIGTERM),
@@ -17,8 +19,22 @@ ENDINGS = {
 
 @pytest.fixture
 def lent(box):
-    hold = box.hold("--gpus", "0", "--name", "exp")
+    hold = box.hold("--gpus", "0", "--name", "exp", "--for", "1h")
     return hold, box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
+
+
+@inside
+def test_a_controller_drains_at_expiry_and_cannot_be_kept_over_its_job(box):
+    with CudaGPUController(name="exp") as held:
+        box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
+        held.extend("1ms")
+        until(lambda: box.holds()["exp"]["phase"] == "draining")
+        for call in (held.keep, lambda: held.extend("1h")):
+            with pytest.raises(HoldEndedError):
+                call()
+        assert held.status().held_bytes == 0
+        go(box)
+        until(lambda: held.status().state is State.RELEASED)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -107,6 +107,13 @@ def test_a_started_hold_has_our_folder_but_imports_nothing_from_it(box):
     until((box.folder / "work/here").exists)
 
 
+def test_start_works_from_a_folder_that_its_user_cannot_enter(box, two_users):
+    (box.folder / "private").mkdir(0o700)
+    as_alice = ["setpriv", f"--reuid={ALICE}", f"--regid={ALICE}", "--clear-groups", *KEEP_GPU]
+    env = {"XDG_STATE_HOME": str(box.folder / "alice")}
+    assert box.spawn("env", "-C", "private", *as_alice, "start", env=env).code == 0
+
+
 def test_namespaces_do_not_meet(box):
     box.hold("--name", "ours")
     assert box.holds(env={"KEEP_GPU_NAMESPACE": box.env["KEEP_GPU_NAMESPACE"] + " /x" * 50}) == {}

@@ -46,5 +46,5 @@ def _table(hold: HoldStatus) -> str:
     ]
     table = output.table(["GPU", "STATE", "HELD", "OURS", "OTHERS", "LEFT", "ENGINE", "WHY"], rows)
     if hold.phase is Phase.DRAINING:
-        return f"{table}\nIt ends with its job. Ctrl-C ends it at once."
+        return f"{table}\nIt ends with its job. Ctrl-C twice ends it at once."
     return table

@@ -12,7 +12,7 @@ from keep_gpu.system.console import complain
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
-    StopResult.DRAINING: "{} is lent to a job. It is draining, and will end when the job does.",
+    StopResult.DRAINING: "{} is lent. It is draining, and will end when the work on it does.",
     StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
 }
 

@@ -23,13 +23,13 @@ class Acquisition:
     def __init__(
         self,
         settings: HoldSettings,
-        machine: StateMachine,
+        state: StateMachine,
         coordinator: Coordinator,
         publish: Callable[[Event], None],
     ) -> None:
         self.admission: Admission | None = None
         self.waiting_for = Choice([], {})
-        self._settings, self._machine = settings, machine
+        self._settings, self._state = settings, machine
         self._coordinator, self._publish = coordinator, publish
         self._began = time.monotonic()
 
@@ -48,8 +48,8 @@ class Acquisition:
         )
         try:
             admission.join_queue()
-            while not self._machine.is_stopping():
-                choice = admission.attempt(self._machine.is_stopping)
+            while not self._state.is_stopping():
+                choice = admission.attempt(self._state.is_stopping)
                 if not choice.gpus:
                     self._queue(choice, _LOOK_SECONDS)
                 elif self._reserve(choice.gpus, admission):
@@ -63,9 +63,9 @@ class Acquisition:
 
     def _reserve(self, gpus: list[GPU], admission: Admission) -> bool:
         """False if a job was quicker to the memory, and we are back in the queue."""
-        self._machine.advance(Trigger.CLAIMED)
+        self._state.advance(Trigger.CLAIMED)
         try:
-            self._coordinator.start(gpus, self._machine.is_stopping)
+            self._coordinator.start(gpus, self._state.is_stopping)
         except NotObtainedError as error:
             if not self._settings.wait or isinstance(error, NeverFitsError):
                 raise
@@ -76,16 +76,16 @@ class Acquisition:
         return True
 
     def _queue(self, choice: Choice, seconds: float) -> None:
-        machine, timeout = self._machine, self._settings.wait_timeout
+        state, timeout = self._state, self._settings.wait_timeout
         if timeout is not None:
             if (left := self._began + timeout - time.monotonic()) <= 0:
                 waited = format_duration(timeout)
                 raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
             seconds = min(seconds, left)
-        with machine.changed:
-            news = machine.current.phase is not Phase.QUEUED or choice.gist != self.waiting_for.gist
+        with state.changed:
+            news = state.current.phase is not Phase.QUEUED or choice.gist != self.waiting_for.gist
             self.waiting_for = choice
-            if news and not machine.is_stopping():
-                machine.advance(Trigger.BLOCKED)
+            if news and not state.is_stopping():
+                state.advance(Trigger.BLOCKED)
                 self._publish(Queued(choice.reason))
-            machine.wait_for(machine.is_stopping, seconds)
+            state.wait_for(state.is_stopping, seconds)

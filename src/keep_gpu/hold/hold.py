@@ -55,13 +55,13 @@ class Hold:
         self.settings = replace(settings, name=self.name)
         self.dedicated, self.command = dedicated, command
         self._backend, self._candidates = backend, candidates
-        self._machine = machine = StateMachine(self.name)
+        self._state = state = StateMachine(self.name)
         self._events = EventBus()
         self.coordinator = Coordinator(
-            self.settings, backend, dedicated, machine.changed, self._publish
+            self.settings, backend, dedicated, state.changed, self._publish
         )
-        self.lending = Lending(machine, self.coordinator, settings.share)
-        self._acquisition = Acquisition(settings, machine, self.coordinator, self._publish)
+        self.lending = Lending(state, self.coordinator, settings.share)
+        self._acquisition = Acquisition(settings, state, self.coordinator, self._publish)
         self._expiry = Expiry(settings.duration)
         self._started_at = format_time(time.time())
         self._held_since: Timestamp | None = None
@@ -81,12 +81,19 @@ class Hold:
 
     @property
     def phase(self) -> Phase:
-        return self._machine.current.phase
+        return self._state.current.phase
 
     @property
     def ending(self) -> Ending | None:
         """Why it has ended, or is going to."""
-        return self._machine.current.ending
+        return self._state.current.ending
+
+    @property
+    def failure(self) -> KeepGPUError | None:
+        """Why it has failed, or else why the first of its GPUs has."""
+        if self.ending and self.ending.error and self.phase is Phase.ENDED:
+            return self.ending.error
+        return next((each.error for each in self.coordinator.failed), None)
 
     @property
     def was_held(self) -> bool:
@@ -101,7 +108,7 @@ class Hold:
         """Of the GPUs that were taken or, until then, of the candidates."""
         if controllers := self.coordinator.controllers:
             return [each.status for each in controllers]
-        life = self._machine.current
+        life = self._state.current
         return [blank_status(gpu, *self._untaken(gpu, life)) for gpu in self._candidates]
 
     def _untaken(self, gpu: GPU, life: Lifecycle) -> tuple[State, str]:
@@ -113,12 +120,14 @@ class Hold:
         return State.WAITING, obstacle.text if obstacle else self._acquisition.waiting_for.reason
 
     def snapshot(self) -> HoldStatus:
-        life, loans = self._machine.current, self.lending.loans.current
+        life, loans = self._state.current, self.lending.loans.current
         commands = [loan.request.command for loan in loans if loan.request.command]
         command = commands[0] if commands else self.command
         reason = self._acquisition.waiting_for.reason if life.phase is Phase.QUEUED else None
         reason = life.ending.reason if life.ending else reason
         left = self._expiry.seconds_left(time.monotonic())
+        if life.ending and life.ending.cause is not Cause.EXPIRED:
+            left = None
         return HoldStatus(
             name=self.name,
             pid=os.getpid(),
@@ -154,19 +163,19 @@ class Hold:
         """One at each change, and at least this often. The last is of the ended hold."""
         while (status := self.snapshot()).phase is not Phase.ENDED:
             yield status
-            with self._machine.changed:
+            with self._state.changed:
                 if self.phase is status.phase:
-                    self._machine.changed.wait(longest_seconds)
+                    self._state.changed.wait(longest_seconds)
         yield status
 
     def wait_until_held(self) -> None:
         """Return once the memory is held, or the hold was ended first. Raise if it failed."""
-        self._machine.wait_for(lambda: self.was_held or self.phase is Phase.ENDED)
+        self._state.wait_for(lambda: self.was_held or self.phase is Phase.ENDED)
         if not self.was_held and self.ending and self.ending.error:
             raise self.ending.error
 
     def wait_until_ended(self, timeout: float) -> None:
-        if not self._machine.wait_for(lambda: self.phase is Phase.ENDED, timeout):
+        if not self._state.wait_for(lambda: self.phase is Phase.ENDED, timeout):
             stuck = ", ".join(str(each.gpu) for each in self.coordinator.active) or self.name
             raise ReleaseTimeoutError(
                 f"{stuck}: not released after {format_duration(timeout)}; the driver is busy or "
@@ -177,10 +186,10 @@ class Hold:
 
     def end(self, ending: Ending) -> None:
         """Begin to end: at once or, while it is lent, by draining."""
-        with self._machine.changed:
+        with self._state.changed:
             self.lending.reclaim()
             was_lent = self.phase is Phase.LENT
-            self._machine.advance(Trigger.END, ending)
+            self._state.advance(Trigger.END, ending)
             if was_lent:
                 self._publish(events.Draining(ending))
                 for controller in self.coordinator.active:
@@ -189,7 +198,7 @@ class Hold:
 
     def abort(self, ending: Ending) -> None:
         """Begin to end at once, even if it is lent."""
-        self._machine.advance(Trigger.ABORT, ending)
+        self._state.advance(Trigger.ABORT, ending)
 
     def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
         """Abort, and return once the memory is free and the subscribers have had their moment."""
@@ -197,14 +206,17 @@ class Hold:
         self.wait_until_ended(timeout)
         self._thread.join()
 
+    def check_not_ending(self) -> None:
+        self._state.check_not_ending()
+
     def extend(self, seconds: float) -> None:
-        with self._machine.changed:
-            self._machine.check_not_ending()
+        with self._state.changed:
+            self._state.check_not_ending()
             self._expiry = self._expiry.extended(seconds, time.monotonic())
-            self._machine.changed.notify_all()
+            self._state.changed.notify_all()
 
     def _publish(self, event: Event) -> None:
-        with self._machine.changed:
+        with self._state.changed:
             self._events.publish(event, self.snapshot())
 
     # The supervising thread
@@ -213,8 +225,8 @@ class Hold:
         try:
             for_job = self.command is not None
             admission = self._acquisition.run(self._backend, self._candidates, server, for_job)
-            with self._machine.changed:
-                if not self._machine.is_stopping():
+            with self._state.changed:
+                if not self._state.is_stopping():
                     self._begin_holding()
                     self._supervise(admission)
         except Exception as error:
@@ -223,8 +235,8 @@ class Hold:
         self.coordinator.stop(self.ending.reason)
         if server:
             server.drop_all()  # before `stop` hears back, so that the name is free again
-        with self._machine.changed:
-            self._machine.advance(Trigger.FREED)
+        with self._state.changed:
+            self._state.advance(Trigger.FREED)
             self._publish(events.Ended(self.ending))
         if server:
             server.close()
@@ -233,7 +245,7 @@ class Hold:
     def _begin_holding(self) -> None:
         now, controllers = time.monotonic(), self.coordinator.controllers
         self._held_since, self._expiry = format_time(time.time()), self._expiry.started(now)
-        self._machine.advance(Trigger.RESERVED)
+        self._state.advance(Trigger.RESERVED)
         for each in controllers:
             if each.gpu.exclusive and self.command is None:
                 closes = each.reservation.closes_context
@@ -246,7 +258,7 @@ class Hold:
     def _supervise(self, admission: Admission) -> None:
         """Return once the hold is stopping. The lock is held, except while this sleeps."""
         claimed = list(self.coordinator.controllers)
-        while not self._machine.is_stopping():
+        while not self._state.is_stopping():
             ended = [each for each in claimed if each.status.state.ended]
             for controller in ended:
                 claimed.remove(controller)
@@ -259,8 +271,8 @@ class Hold:
             pause = self._check_expiry(time.monotonic())
             if any(loan.request.borrower for loan in self.lending.loans.current):
                 pause = min(pause, _BORROWER_SECONDS)
-            if not self._machine.is_stopping():
-                self._machine.changed.wait(min(pause, threading.TIMEOUT_MAX))
+            if not self._state.is_stopping():
+                self._state.changed.wait(min(pause, threading.TIMEOUT_MAX))
 
     def _check_expiry(self, now: float) -> float:
         """Returns the time until the next check."""

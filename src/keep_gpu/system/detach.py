@@ -87,7 +87,8 @@ class Parent:
 def _be_the_child() -> None:
     parent = Parent()
     folder, environment, main, task = pickle.load(sys.stdin.buffer)
-    os.chdir(folder)
+    with suppress(PermissionError):  # as under sudo, where we could read nothing there either
+        os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     signals.interrupt()

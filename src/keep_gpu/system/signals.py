@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -92,10 +93,13 @@ def pause(timeout: float | None = None, ending: Collection[int] = ENDING) -> Non
         timeout = 0
 
 
-def in_background(work: Callable[[], T], ending: Collection[int] = ENDING) -> T:
+def in_background(
+    work: Callable[[], T], ending: Collection[int] = ENDING, timeout: float | None = None
+) -> T:
     """Run something that may block where no signal reaches it, as in a driver or an import.
 
-    If a signal comes first, this raises `Interrupted` and leaves the work running.
+    If a signal comes first, this raises `Interrupted` and leaves the work running. So does the
+    timeout, with `TimeoutError`.
     """
     results: list[T] = []
     errors: list[BaseException] = []
@@ -107,10 +111,12 @@ def in_background(work: Callable[[], T], ending: Collection[int] = ENDING) -> T:
             errors.append(error)
         wake()
 
-    pause(0, ending)
+    deadline = None if timeout is None else time.monotonic() + timeout
     threading.Thread(target=run, name="keep-gpu-background", daemon=True).start()
     while not results:
         if errors:
             raise errors[0]
-        pause(None, ending)
+        if deadline is not None and time.monotonic() >= deadline:
+            raise TimeoutError
+        pause(None if deadline is None else deadline - time.monotonic(), ending)
     return results[0]

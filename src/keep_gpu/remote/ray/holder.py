@@ -12,7 +12,7 @@ from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import GPUStatus
+from keep_gpu.status import GPUStatus, State
 from keep_gpu.system.text import first_line
 
 
@@ -38,8 +38,9 @@ class Holder:
             with suppress(HoldEndedError):  # it has just been stopped on its own machine
                 hold.extend(seconds_left)
         (status,) = hold.statuses()
-        errors = [each.error for each in (*hold.coordinator.failed, hold.ending) if each]
-        return _for_ray(errors[0]) if errors and errors[0] else status
+        if status.state is State.FAILED:
+            return _for_ray(hold.failure or KeepGPUError(status.reason))
+        return status
 
     def release(self) -> None:
         if self._hold:

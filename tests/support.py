@@ -93,6 +93,7 @@ def clean_environment():
         if "KEEP_GPU_" not in name
         and not name.endswith("_VISIBLE_DEVICES")
         and name not in ("CUDA_DEVICE_ORDER", "NOTIFY_SOCKET", "NO_COLOR", "SUDO_USER")
+        and name not in ("GPU_DEVICE_ORDINAL", "ROCM_PATH", "CUDA_MPS_PIPE_DIRECTORY")
     }
 
 
@@ -136,7 +137,7 @@ class Running:
     @property
     def status(self):
         """What its hold answers now, or `None`. Starting `keep-gpu status` would be too slow."""
-        pattern = rf" @(keep-gpu/{self._namespace}/(?:hold|job)/.*)"
+        pattern = rf" @(keep-gpu/{self._namespace}/hold/.*)"
         for name in set(re.findall(pattern, Path("/proc/net/unix").read_text(errors="replace"))):
             with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, ValueError):
                 connection.settimeout(5)

@@ -17,15 +17,18 @@ from keep_gpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from keep_gpu.api import (
+    from keep_gpu.accounts.history import HistoryRecord
+    from keep_gpu.accounts.report import GPUReport, JobReport
+    from keep_gpu.api.controllers import (
         BaseGPUController,
         CudaGPUController,
         GlobalGPUController,
         RocmGPUController,
     )
+    from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
     from keep_gpu.jobs.measure import measure
-    from keep_gpu.jobs.report import GPUReport, JobReport
-    from keep_gpu.status import GPUStatus, State
+    from keep_gpu.machine.snapshot import ListedGPU
+    from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
 
 __version__ = "0.1.0"
 
@@ -37,31 +40,53 @@ __all__ = [
     "GPUReport",
     "GPUStatus",
     "GlobalGPUController",
+    "HeldGPU",
+    "HistoryRecord",
     "HoldEndedError",
+    "HoldHandle",
+    "HoldStatus",
     "JobReport",
     "KeepGPUError",
+    "ListedGPU",
     "NeverFitsError",
     "NotObtainedError",
     "NotPermittedError",
+    "Phase",
     "ReleaseTimeoutError",
     "RocmGPUController",
     "SettingsError",
     "State",
     "UnavailableError",
+    "attach",
+    "history",
+    "holds",
+    "list_gpus",
     "measure",
+    "start",
 ]
 
 # Loaded at first use, so that the command catches signals before it imports anything slow.
 _HOMES = {
-    "BaseGPUController": "api",
-    "CudaGPUController": "api",
-    "RocmGPUController": "api",
-    "GlobalGPUController": "api",
+    "BaseGPUController": "api.controllers",
+    "CudaGPUController": "api.controllers",
+    "RocmGPUController": "api.controllers",
+    "GlobalGPUController": "api.controllers",
     "GPUStatus": "status",
     "State": "status",
-    "GPUReport": "jobs.report",
-    "JobReport": "jobs.report",
+    "GPUReport": "accounts.report",
+    "JobReport": "accounts.report",
     "measure": "jobs.measure",
+    "HoldHandle": "api.handles",
+    "attach": "api.handles",
+    "history": "api.handles",
+    "holds": "api.handles",
+    "list_gpus": "api.handles",
+    "start": "api.handles",
+    "HistoryRecord": "accounts.history",
+    "ListedGPU": "machine.snapshot",
+    "HeldGPU": "status",
+    "HoldStatus": "status",
+    "Phase": "status",
 }
 
 if not TYPE_CHECKING:

@@ -1,10 +1,11 @@
 """The `keep-gpu` command."""
 
-from keep_gpu.system import signals
+from keep_gpu.system import signals, streams
 
 
 def main() -> None:
-    signals.defer()  # first, so that Ctrl-C during the imports below is not a traceback
+    streams.fill_closed()  # before anything is opened
+    signals.defer()  # early, so that Ctrl-C during the imports below is not a traceback
     from keep_gpu.cli.app import run
     from keep_gpu.system.console import run_as_main
 

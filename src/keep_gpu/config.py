@@ -10,6 +10,7 @@ from pathlib import Path
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked
 from keep_gpu.settings import OPTIONS, HoldSettings, Option
+from keep_gpu.system import files
 from keep_gpu.system.text import did_you_mean
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def _read_toml(path: Path) -> dict[str, object]:
         import tomli as tomllib
 
     try:
-        data = path.expanduser().read_bytes()
+        data = files.absolute(path).read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
@@ -101,3 +102,9 @@ def _read_toml(path: Path) -> dict[str, object]:
         raise SettingsError(
             f'{path} is not valid TOML: {error}; text needs straight quotes, as in vram = "20GiB"'
         ) from None
+    except RecursionError:
+        raise SettingsError(f"{path} nests its values too deeply to be read") from None
+    except SettingsError:
+        raise
+    except ValueError:  # Python's own limit
+        raise SettingsError(f"{path} has a number with too many digits") from None

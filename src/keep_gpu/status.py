@@ -79,6 +79,7 @@ class HeldGPU:
     shortfall_bytes: int | None = None
     own_utilization: float | None = None
     other_utilization: float | None = None
+    promised_bytes: int | None = None  # to its job, which may not have allocated them yet
     simulated: bool = False
 
 
@@ -92,7 +93,7 @@ class HoldStatus:
     user: str | None = None
     state: str = UNRESPONSIVE  # coarser than the phase: waiting, allocating, holding or running
     phase: Phase | None = None
-    reason: str | None = None  # why it waits, or why it is ending
+    reason: str | None = None  # why it waits or is ending. It numbers no GPU, as viewers differ
     note: str | None = None
     command: str | None = None
     started_at: Timestamp | None = None
@@ -101,6 +102,7 @@ class HoldStatus:
     queue_position: int | None = None  # from 1, among those who wait for the same GPUs
     for_job: bool = False  # made by `run`, and ends with its job
     borrows_from: str | None = None  # for a job on a hold, that hold's name
+    waiting_pids: tuple[int, ...] = ()  # of the jobs that wait to borrow from it, in order
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal, NewType
@@ -183,6 +184,10 @@ def format_duration(seconds: float) -> str:
 def format_time(seconds: float) -> Timestamp:
     """A time given in seconds since the epoch."""
     return Timestamp(datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"))
+
+
+def now_text() -> Timestamp:
+    return format_time(time.time())
 
 
 def parse_time(text: str) -> float:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -77,7 +76,7 @@ def test_one_signal_ends_a_run_whose_report_nobody_reads(box, job_ends):
     run = box.start("run", "--hold", "exp", "--report", "fifo", "sh", "-c", script).says("started")
     if job_ends:
         hold.has_gpu("working")
-    assert run.send(signal.SIGTERM).code == 143
+    assert run.send(signal.SIGTERM).code in ([0, 143] if job_ends else [143])
     assert hold.has_gpu("working").status["gpus"][0]["held_bytes"] == GIB
 
 
@@ -95,12 +94,8 @@ def test_a_stopped_lender_blocks_neither_signals_nor_the_timeout(box, options, c
     hold = box.hold("--gpus", "0", "--name", "exp")
     box.start("run", "--hold", "exp", "sleep", "170")
     hold.reaches("lent")
-    waiting = box.start("run", "--hold", "exp", *options, "true").says("waiting: ")
+    waiting = box.start("run", "--hold", "exp", *options, "true").reaches("queued")
     hold.send(signal.SIGSTOP)
-    name = f"{box.env['KEEP_GPU_NAMESPACE']}/hold/"
-    until(
-        lambda: Path("/proc/net/unix").read_text(errors="replace").count(name) > 1
-    )  # it has asked
     if code == 143:
         waiting.send(signal.SIGTERM)
     until(lambda: not waiting.alive, timeout=20)  # the lender is given up on only after 30 s

@@ -49,7 +49,7 @@ def test_it_drains_whatever_ends_it(box, lent, ending):
 
 def test_it_says_so_and_refuses_borrowers_and_more_time(box, lent):
     hold, _ = lent
-    waiting = box.start("run", "--hold", "exp", "--wait", "touch", "ran").says("waiting: ")
+    waiting = box.start("run", "--hold", "exp", "--wait", "touch", "ran").reaches("queued")
     box.run("stop", "exp")
     assert waiting.code == 75
     assert "draining" in box.run("extend", "exp", "2h", expect=75).err

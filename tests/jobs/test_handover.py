@@ -88,7 +88,7 @@ def test_borrowers_are_served_in_order(box):
     box.hold("--gpus", "0", "--name", "exp")
     box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
     borrow = ["run", "--hold", "exp", "--wait", "sh", "-c"]
-    runs = [box.start(*borrow, f"echo {n} >> order").says("waiting: exp") for n in range(4)]
+    runs = [box.start(*borrow, f"echo {n} >> order").reaches("queued") for n in range(4)]
     go(box)
     assert [run.code for run in runs] == [0] * 4
     assert (box.folder / "order").read_text().split() == ["0", "1", "2", "3"]
@@ -116,7 +116,7 @@ def test_a_gpu_yielded_to_another_user_is_not_lent(box, two_users):
     box.job(0, user=BOB)
     hold.has_gpu("yielded")
     refused = box.run("run", "--hold", "exp", "true", user=ALICE, expect=75)
-    assert f"has yielded GPU 0 to {BOB}'s" in refused.err
+    assert f"has yielded a GPU to {BOB}'s" in refused.err
 
 
 @pytest.mark.box(gpus=1)

@@ -14,6 +14,7 @@ LAYERS = [
     "devices",
     "control",
     "machine",
+    "accounts",
     "hold",
     "service remote ray",
     "jobs",

@@ -106,7 +106,23 @@ def test_taking_back_is_never_given_up():
 
 
 def test_a_loan_frees_first_and_runs_batches_only_if_asked():
-    assert plan(loan=LoanTerms("job", close=True)).step is Step.FREE
-    assert plan(memory=GIVEN_UP, loan=LoanTerms("job", close=True)).step is Step.CLOSE
+    assert plan(loan=LoanTerms("job", alone=True)).step is Step.FREE
+    assert plan(memory=GIVEN_UP, loan=LoanTerms("job", alone=True)).step is Step.CLOSE
     assert plan(memory=GIVEN_UP, loan=LoanTerms("job")).duty == 0
     assert plan(memory=GIVEN_UP, loan=LoanTerms("job", target=40)).duty == 40
+
+
+@pytest.mark.parametrize(
+    ("context_open", "company", "step"),
+    [
+        (True, True, Step.CLOSE),
+        (True, False, Step.STAY),
+        (False, True, Step.STAY),
+        (False, False, Step.OPEN),
+        (False, None, Step.STAY),
+    ],
+)
+def test_our_context_is_on_a_lent_card_just_while_nobody_elses_is(context_open, company, step):
+    facts = {"memory": GIVEN_UP._replace(context_open=context_open), "company": company}
+    assert plan(loan=LoanTerms("job", vacate=True), **facts).step is step
+    assert plan(loan=LoanTerms("job", alone=True), **facts).step is not Step.OPEN

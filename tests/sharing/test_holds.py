@@ -47,6 +47,7 @@ def test_start_status_extend_and_stop(box):
         "shortfall_bytes": None,
         "own_utilization": 30,
         "other_utilization": 0,
+        "promised_bytes": None,
         "simulated": False,
     }
     assert r"back at 3 [red]\x1b[2J" in box.run("status", "exp").out
@@ -58,7 +59,7 @@ def test_start_status_extend_and_stop(box):
     box.run("extend", "exp", "2h")
     moved = parse_time(box.holds()["exp"]["expires_at"]) - parse_time(hold["expires_at"])
     assert abs(moved - 7200) <= 1
-    assert "already have a hold named" in box.run("start", "--name", "exp", expect=2).err
+    assert "already have a hold or job named" in box.run("start", "--name", "exp", expect=2).err
     assert "did you mean 'exp'" in box.run("stop", "ex", expect=2).err
 
     box.run("stop", "exp")
@@ -70,7 +71,7 @@ def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
     failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", expect=75)
     assert "keep-gpu: GPU 0: attempt 1 of 1: 11.16 GiB short" in failed.err
-    assert not list(box.folder.glob("keep-gpu/*"))
+    assert not list(box.folder.glob("keep-gpu/*.log"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
 
 

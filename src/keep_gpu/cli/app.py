@@ -1,6 +1,5 @@
 """The commands, put together for typer."""
 
-import contextlib
 import os
 import sys
 from importlib import import_module
@@ -17,7 +16,12 @@ from keep_gpu.system import signals
 # Each has a module, whose `command` is a function, or a Typer with commands of its own.
 COMMANDS = (
     "start",
+    "wait",
+    "shell",
+    "env",
     "run",
+    "logs",
+    "history",
     "status",
     "stop",
     "extend",
@@ -32,8 +36,7 @@ _ENDED_BY_SIGNALS = {"start", "run", "service"}
 
 
 def run() -> None:
-    with contextlib.suppress(AttributeError):
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _build(sys.argv[1:])(sys.argv[1:], prog_name="keep-gpu")
 
 

@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from keep_gpu import config
+from keep_gpu.parsers import checked, one_of
 from keep_gpu.settings import Option
 from keep_gpu.system import console
 
@@ -21,10 +22,21 @@ Simulate = Annotated[
     typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs."),
 ]
 
+Mask = Annotated[
+    str,
+    typer.Option(
+        metavar="numbers|uuid", help="How CUDA_VISIBLE_DEVICES and its kin name the GPUs."
+    ),
+]
+
 _Config = Annotated[
     str | None,
     typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
 ]
+
+
+def masks_by_uuid(mask: str) -> bool:
+    return bool(checked("--mask", one_of("numbers", "uuid"), mask) == "uuid")
 
 
 def simulated_count(simulate: str | None) -> int | None:

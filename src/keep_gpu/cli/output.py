@@ -19,9 +19,21 @@ Row = Sequence[str]
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Data. Unlike a diagnostic, it is what the command is for, so losing it is an error."""
-    try:
+    with _writing_data():
         print(text, end=end, flush=True)
+
+
+def show_bytes(data: bytes) -> None:
+    with _writing_data():
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def _writing_data() -> Iterator[None]:
+    """Unlike a diagnostic, data is what the command is for, so losing it is an error."""
+    try:
+        yield
     except BrokenPipeError:
         raise SystemExit(128 + signal.SIGPIPE) from None  # as after `| head`, which needs no word
     except OSError as error:
@@ -53,6 +65,8 @@ def table(header: Row, rows: Sequence[Row]) -> str:
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     spacing = [char for char in text if not unicodedata.combining(char)]
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
 

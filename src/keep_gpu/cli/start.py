@@ -1,14 +1,20 @@
 """`keep-gpu start`"""
 
+from dataclasses import asdict
+
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.cli.options import Flags, Json, hold_options
+from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold import background
+from keep_gpu.hold.background import Started
+from keep_gpu.machine import snapshot
 from keep_gpu.system import signals
+from keep_gpu.system.console import complain
 
 
 @hold_options()
-def command(flags: Flags) -> None:
+def command(flags: Flags, as_json: Json = False) -> None:
     """Hold in the background. Returns once the memory is held, or the request is queued."""
     try:
         signals.interrupt()
@@ -16,6 +22,17 @@ def command(flags: Flags) -> None:
     except signals.Interrupted as signal:
         output.say("Cancelled; nothing is held.")
         raise SystemExit(signal.exit_code) from None
+    announce(started, f"It logs to {started.log}. End it with: keep-gpu stop", as_json)
+
+
+def announce(started: Started, hint: str, as_json: bool) -> None:
+    """`hint` ends in a command that takes the name."""
     name = started.status.name
-    output.say(f"{started.summary}\nIt logs to {started.log}. End it with: keep-gpu stop {name}")
-    output.show(name)
+    output.say(f"{started.summary}\n{hint} {name}")
+    try:
+        if as_json:
+            output.print_json(asdict(snapshot.latest(started.status)))
+        else:
+            output.show(name)
+    except KeepGPUError as error:  # it has started all the same, and a failure would deny that
+        complain(error)

@@ -13,11 +13,15 @@ class Arrivals:
         self._yield_to = yield_to
         self._before: set[int] | None = None  # ourselves, under whatever pid, and earlier comers
         self._owners: dict[int, int | None] = {}
+        self.why_blind: str | None = "the telemetry has not answered yet"  # to the owner's arrivals
 
     def update(self, reading: Reading) -> None:
         """Take in a reading. The first must be made while our own context is on the GPU."""
         if self._before is None:
-            self._check_visible(reading)
+            self.why_blind = _why_blind(reading, "me")
+            if self._yield_to != "none" and (why := _why_blind(reading, self._yield_to)):
+                advice = "; yield to 'anyone' instead" if reading.pids else ""
+                raise SettingsError(f"yielding needs to see processes arrive, but {why}{advice}")
             if reading.processes is not None:
                 self._before = reading.pids | {os.getpid()}
         elif reading.processes is not None:
@@ -26,17 +30,9 @@ class Arrivals:
                 for pid in sorted(reading.pids - self._before)
             }
 
-    def _check_visible(self, reading: Reading) -> None:
+    def include_owner(self) -> None:
         if self._yield_to == "none":
-            return
-        if not reading.pids:
-            cause = reading.error or "the telemetry lists no processes for it"
-            raise SettingsError(f"yielding needs to see processes arrive, but {cause}")
-        if self._yield_to == "me" and os.getpid() not in reading.pids:
-            raise SettingsError(
-                "yielding to 'me' needs to know whose a process is, but the listed pids belong "
-                "to another namespace, as in a container; yield to 'anyone' instead"
-            )
+            self._yield_to = "me"
 
     @property
     def matter(self) -> bool:
@@ -67,3 +63,13 @@ class Arrivals:
         uid = self._owners[pids[0]]
         whose = "" if uid is None else f"{processes.user_name(uid)}'s "
         return f"{whose}pid {pids[0]}"
+
+
+def _why_blind(reading: Reading, yield_to: YieldTo) -> str | None:
+    if not reading.pids:
+        return reading.error or "the telemetry lists no processes for it"
+    if yield_to == "me" and os.getpid() not in reading.pids:
+        return (
+            "the listed pids belong to another namespace, as in a container, so hide their owners"
+        )
+    return None

@@ -25,6 +25,7 @@ from keep_gpu.system.text import first_line
 @dataclass(frozen=True, eq=False)
 class Orders:
     loan: LoanTerms | None = None
+    yield_to_owner: bool = False  # whatever the settings say
     stop: str | None = None  # why
 
 
@@ -57,12 +58,14 @@ class GPUController:
         self.status = blank_status(gpu, State.ALLOCATING, "reserving memory")
         self.error: KeepGPUError | None = None
         self.stranger: str | None = None  # another user's process that has come since
+        self.visitor: str | None = None  # a process that it has yielded to
+        self.why_blind: str | None = None  # to the arrival of the owner's processes
         self.due = time.monotonic()  # when the thread should next be heard from
         self.reservation = Reservation(backend, gpu, settings)
         self._backend, self._settings, self._dedicated = backend, settings, dedicated
         self._changed, self._on_change = changed, on_change
         self._remarks = Remarks(gpu, settings, dedicated, on_remark)
-        self._orders = Orders()
+        self.orders = Orders()
         self._obeyed: Orders | None = None
         self._doorbell: Mailbox[Orders] = Mailbox()
         self._glance_seconds = math.inf
@@ -74,13 +77,13 @@ class GPUController:
 
     def order(self, **changes: Any) -> None:
         """Change some of its `Orders`, and return at once."""
-        self._orders = replace(self._orders, **changes)
-        self._doorbell.put(self._orders)
+        self.orders = replace(self.orders, **changes)
+        self._doorbell.put(self.orders)
 
     @property
     def up_to_date(self) -> bool:
         """Whether the thread has carried out its latest orders, or has ended."""
-        return self._obeyed is self._orders or self.status.state.ended
+        return self._obeyed is self.orders or self.status.state.ended
 
     # The thread
 
@@ -94,14 +97,18 @@ class GPUController:
         except Exception as error:
             self._fail(error)
         else:
-            self._report_end(State.RELEASED, self._orders.stop or "")
+            self._report_end(State.RELEASED, self.orders.stop or "")
 
     def _loop(self) -> None:
         observer, reservation = self._observer, self.reservation
         plan, pacer = Plan(), Pacer(self._sleep)
-        while not (orders := self._orders).stop:
+        while not (orders := self.orders).stop:
+            if orders.yield_to_owner:
+                observer.arrivals.include_owner()
             facts = observer.look(reservation, pacer, orders.loan)
             plan = policy.decide(self._settings, plan, facts, time.monotonic())
+            self.stranger, self.why_blind = facts.stranger, observer.arrivals.why_blind
+            self.visitor = None if orders.loan else facts.visitor
             if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:
                 self._report_plan(orders, plan, pacer.measured_duty)
             match plan.step:
@@ -112,11 +119,12 @@ class GPUController:
                     reservation.free()
                 case Step.CLOSE:
                     reservation.close()
+                case Step.OPEN:
+                    reservation.show_presence(facts.reading)
                 case Step.GIVE_UP:
                     advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
                 case Step.STAY:
-                    self.stranger = facts.stranger
                     self._remarks.on_plan(plan, facts, observer.arrivals.own)
                     self._pace(pacer, plan)
 
@@ -171,7 +179,7 @@ class GPUController:
 
     def _report_end(self, state: State, reason: str) -> None:
         self._report(
-            self._orders,
+            self.orders,
             state=state,
             reason=reason,
             held_bytes=0,

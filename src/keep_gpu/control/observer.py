@@ -6,7 +6,7 @@ import time
 from keep_gpu.control.arrivals import Arrivals
 from keep_gpu.control.pacer import Pacer
 from keep_gpu.control.policy import Facts, LoanTerms, Memory, duty_cap
-from keep_gpu.control.reservation import Reservation
+from keep_gpu.control.reservation import IN_USE_BYTES, Reservation
 from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitor
 from keep_gpu.settings import HoldSettings
@@ -32,6 +32,7 @@ class Observer:
         self.sample_seconds: float | None = None
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
+        self._total_bytes = gpu.total_bytes
         self._patience = _FIRST_PATIENCE_SECONDS
         # In a guest, the host program's kernels run under our pid, so shares cannot reveal them.
         target = settings.target_utilization
@@ -60,6 +61,7 @@ class Observer:
             others_share=self._others_share(),
             visitor=self.arrivals.visitor,
             stranger=self.arrivals.stranger,
+            company=self._company(reservation),
             loan=loan,
         )
 
@@ -97,6 +99,18 @@ class Observer:
             return False
         self._list_due = 0
         return True
+
+    def _company(self, reservation: Reservation) -> bool | None:
+        """From the process list, whose pids need not be ours to know, or else from the memory."""
+        reading, ours = self._reading, reservation.memory
+        if self.late:
+            return None
+        if len(reading.pids) > (1 if ours.context_open else 0):
+            return True
+        if reading.pids or reading.free_bytes is None:
+            return None if reading.processes is None else False
+        own_bytes = ours.held_bytes + (reservation.context_bytes if ours.context_open else 0)
+        return self._total_bytes - reading.free_bytes - own_bytes >= IN_USE_BYTES
 
     def _others_share(self) -> float | None:
         """Trusted only once we have seen our own pid in the figures, which proves both right."""

@@ -9,6 +9,7 @@ from keep_gpu.status import State
 
 WORKING_CHECK_SECONDS = 0.25
 
+_LENT_CHECK_SECONDS = 0.4
 _ROUNDING_POINTS = 1  # the telemetry gives whole percents
 _VISIBILITY_MARGIN_POINTS = 5
 
@@ -18,6 +19,7 @@ class Step(Enum):
     RESERVE = auto()
     FREE = auto()
     CLOSE = auto()  # the context too
+    OPEN = auto()  # only the context
     GIVE_UP = auto()
 
 
@@ -26,7 +28,8 @@ class LoanTerms(NamedTuple):
 
     reason: str
     target: float = 0  # utilization to keep up meanwhile
-    close: bool = False  # give the context up too
+    vacate: bool = False  # give the context up too, while anybody else shows on the GPU
+    alone: bool = False  # give it up in any case, as the GPU takes one process only
 
 
 class Memory(NamedTuple):
@@ -48,6 +51,7 @@ class Facts(NamedTuple):
     others_share: float | None = None  # from per-process figures, where they can be trusted
     visitor: str | None = None  # a process that we yield to
     stranger: str | None = None  # another user's process, which arrived after us
+    company: bool | None = None  # whether any other process shows on the GPU
     loan: LoanTerms | None = None
 
 
@@ -91,14 +95,17 @@ def _retry(state: State, reason: str, seconds_left: float) -> Plan:
 def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> Plan:
     if facts.memory.held_bytes:
         return Plan(State.YIELDED, loan.reason, Step.FREE)
-    if loan.close and facts.memory.context_open:
+    if facts.memory.context_open and (loan.alone or (loan.vacate and facts.company)):
         return Plan(State.YIELDED, loan.reason, Step.CLOSE)
+    # Between a job's GPU processes the card would look free to those who do not use keep-gpu.
+    looks_empty = not facts.memory.context_open and facts.company is False
+    if looks_empty and not loan.alone and last.step is not Step.OPEN:
+        return Plan(State.YIELDED, loan.reason, Step.OPEN)
     if loan.target and facts.memory.context_open:
         busy = _keep_busy(settings, last, facts, loan.target)
         return Plan(State.YIELDED, loan.reason, duty=busy.duty, other=busy.other, pause=busy.pause)
-    return Plan(
-        State.YIELDED, loan.reason, other=facts.reading.utilization, pause=settings.interval
-    )
+    pause = min(settings.interval, _LENT_CHECK_SECONDS)
+    return Plan(State.YIELDED, loan.reason, other=facts.reading.utilization, pause=pause)
 
 
 def _yield(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:

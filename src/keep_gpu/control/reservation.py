@@ -1,6 +1,7 @@
 """One GPU's context and memory: open, reserve, free, close, and say what was missing."""
 
 import time
+from contextlib import suppress
 
 from keep_gpu.control.policy import Memory
 from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
@@ -11,6 +12,10 @@ from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
 # On an H100. Ours is this large as it opens, and half as large from then on.
 CONTEXT_BYTES = 520 * MIB
 TORCH_CONTEXT_BYTES = 616 * MIB
+
+# Without a process list, this much means that somebody is there. Idle cards show a little, and
+# the smallest context, our own, takes 254 MiB.
+IN_USE_BYTES = 200 * MIB
 
 
 def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
@@ -69,6 +74,11 @@ class Reservation:
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
             self._least_bytes = max(self._least_bytes, size // 2)
+
+    def show_presence(self, reading: Reading) -> None:
+        """Open only the context, unless somebody has come meanwhile and left no room for it."""
+        with suppress(OutOfMemoryError, NotObtainedError):
+            self._open(reading)
 
     def _open(self, reading: Reading) -> Engine:
         self.engine = self._backend.open_engine(self._gpu, self._settings)

@@ -26,9 +26,12 @@ class GPU:
     error: str | None = None  # why the driver could not describe it
     shown_as: str | None = None  # its number in messages, if their reader counts otherwise
 
+    @property
+    def number(self) -> str:
+        return self.shown_as or str(self.index)
+
     def __str__(self) -> str:
-        number = self.index if self.shown_as is None else self.shown_as
-        return f"simulated GPU {number}" if self.simulated else f"GPU {number}"
+        return f"simulated GPU {self.number}" if self.simulated else f"GPU {self.number}"
 
 
 class GPUProcess(NamedTuple):
@@ -150,6 +153,10 @@ class Backend(ABC):
 
     @abstractmethod
     def versions(self) -> dict[str, str | None]: ...
+
+    def hidden_gpus(self) -> list[GPU]:
+        """Those that this process's mask hides, as far as is known. They can only be read."""
+        return []
 
     def advice(self) -> list[str]:
         """What the machine's admin could do to make holds cheaper."""

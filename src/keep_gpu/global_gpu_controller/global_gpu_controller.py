@@ -1,3 +1,3 @@
-from keep_gpu.api import GlobalGPUController
+from keep_gpu.api.controllers import GlobalGPUController
 
 __all__ = ["GlobalGPUController"]

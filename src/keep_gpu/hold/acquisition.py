@@ -9,14 +9,15 @@ from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.hold.events import Event, Queued, Remark
 from keep_gpu.hold.lifecycle import Trigger
 from keep_gpu.hold.state_machine import StateMachine
+from keep_gpu.machine.admission import queue
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.admission.choice import Choice
+from keep_gpu.machine.admission.occupancy import Obstacle
+from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Phase
 from keep_gpu.units import format_duration
-
-_LOOK_SECONDS = 0.2
 
 
 class Acquisition:
@@ -29,7 +30,7 @@ class Acquisition:
     ) -> None:
         self.admission: Admission | None = None
         self.waiting_for = Choice([], {})
-        self._settings, self._state = settings, machine
+        self._settings, self._state = settings, state
         self._coordinator, self._publish = coordinator, publish
         self._began = time.monotonic()
 
@@ -51,12 +52,20 @@ class Acquisition:
             while not self._state.is_stopping():
                 choice = admission.attempt(self._state.is_stopping)
                 if not choice.gpus:
-                    self._queue(choice, _LOOK_SECONDS)
+                    self._queue(choice, admission.look_seconds)
                 elif self._reserve(choice.gpus, admission):
+                    self.end_turn()
                     break
         finally:
             admission.stop_looking()
         return admission
+
+    def wants(self) -> Wanted:
+        return self.admission.wants() if self.admission else Wanted()
+
+    def end_turn(self) -> None:
+        """Users take turns. A hold has had one when it gets its GPUs, and when it ends."""
+        queue.requeue_own([each.gpu.uuid for each in self._coordinator.controllers])
 
     def _warn(self, text: str) -> None:
         self._publish(Remark(text))
@@ -69,9 +78,12 @@ class Acquisition:
         except NotObtainedError as error:
             if not self._settings.wait or isinstance(error, NeverFitsError):
                 raise
+            short = {
+                each.gpu: Obstacle("short", each.status.reason) for each in self._coordinator.failed
+            }
             self._coordinator.reset()
             admission.join_queue()
-            self._queue(Choice([], {}, str(error)), self._settings.interval)
+            self._queue(Choice([], short, "its memory was not to be had"), self._settings.interval)
             return False
         return True
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 
 from keep_gpu.control.controller import GPUController
 from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.errors import SettingsError
 from keep_gpu.hold.events import Event, GPUChanged, Remark
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import GPUStatus, State
+
+_OBEY_SECONDS = 20
 
 
 class Coordinator:
@@ -77,11 +80,24 @@ class Coordinator:
         """Forget the controllers of a start that failed."""
         self.controllers = ()
 
-    def wait_until_obeyed(self, gpus: Collection[GPU], timeout: float) -> bool:
+    def yield_to_owner(self) -> None:
+        """Return once every controller is watching for the owner's processes."""
+        for controller in self.active:
+            if controller.gpu.exclusive:
+                raise SettingsError(
+                    "in exclusive-process mode, no process can arrive during a hold"
+                )
+            if controller.why_blind and self._settings.yield_to == "none":
+                raise SettingsError(f"processes cannot be seen to arrive: {controller.why_blind}")
+        for controller in self.active:
+            controller.order(yield_to_owner=True)
+        self.wait_until_obeyed([each.gpu for each in self.active])
+
+    def wait_until_obeyed(self, gpus: Collection[GPU]) -> bool:
         """Taking memory back counts as obeyed after one attempt."""
         with self._changed:
             return self._changed.wait_for(
-                lambda: all(each.up_to_date for each in self.on(gpus)), timeout
+                lambda: all(each.up_to_date for each in self.on(gpus)), _OBEY_SECONDS
             )
 
     def stop(self, reason: str) -> None:

@@ -16,6 +16,10 @@ from keep_gpu.units import Size
 _BACKLOG = 1000  # a subscriber that is stuck for days loses the oldest events
 
 
+class Launched:
+    """Always the first event."""
+
+
 @dataclass(frozen=True)
 class Queued:
     """The hold has to wait, or what it waits for has changed."""
@@ -70,7 +74,7 @@ class Ended:
     ending: Ending
 
 
-Event = Queued | Obtained | GPUChanged | Remark | Lost | Expiring | Draining | Ended
+Event = Launched | Queued | Obtained | GPUChanged | Remark | Lost | Expiring | Draining | Ended
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold import log
@@ -10,6 +11,7 @@ from keep_gpu.hold.events import Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.recording import Recording
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Phase
 from keep_gpu.system import signals
@@ -23,14 +25,21 @@ def hold_until_it_ends(
     subscribers: Iterable[Subscriber] = (),
     watcher: Callable[[Hold], None] | None = None,
     drain: bool = True,
+    log_file: Path | None = None,
 ) -> None:
     """Return when the hold expires, is stopped or gets a signal. Raise if it fails.
 
     `watcher` runs beside the hold on a thread of its own. With `drain`, a hold that is lent when a
-    signal comes goes on until its jobs have ended, or a second signal comes.
+    signal comes goes on until its jobs have ended, or a second signal comes. `log_file` is where
+    this process's stderr goes, for the history to tell.
     """
     with suppress(signals.Interrupted), signals.deferred():
-        everyone = [log.write, *subscribers, lambda event, status: signals.wake()]
+        everyone: list[Subscriber] = [
+            log.write,
+            Recording(log_file),
+            *subscribers,
+            lambda event, status: signals.wake(),
+        ]
         hold = signals.in_background(lambda: launch_dedicated(settings, everyone))
         watching = threading.Thread(target=watcher or _ignore, args=(hold,), daemon=True)
         watching.start()

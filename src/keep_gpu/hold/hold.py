@@ -10,6 +10,8 @@ from keep_gpu.control.controller import blank_status
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import (
     DeviceError,
+    KeepGPUError,
+    NotObtainedError,
     ReleaseTimeoutError,
 )
 from keep_gpu.hold import events
@@ -25,14 +27,15 @@ from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system.console import as_our_error
-from keep_gpu.system.processes import user_name
+from keep_gpu.system.processes import Process, user_name
 from keep_gpu.system.records import LONGEST_TEXT
 from keep_gpu.system.text import printable
-from keep_gpu.units import Timestamp, format_duration, format_time
+from keep_gpu.units import Timestamp, format_duration, format_time, now_text
 
 RELEASE_SECONDS = 10.0
 
 _BORROWER_SECONDS = 0.5
+_FOLLOW_SECONDS = 0.25
 _STUCK_SECONDS = 30
 _SUBSCRIBER_SECONDS = 1.5
 _LONGEST_GPU_REASON = 250  # so that a snapshot of 64 GPUs fits in one message
@@ -61,9 +64,14 @@ class Hold:
             self.settings, backend, dedicated, state.changed, self._publish
         )
         self.lending = Lending(state, self.coordinator, settings.share)
-        self._acquisition = Acquisition(settings, state, self.coordinator, self._publish)
+        self.acquisition = Acquisition(settings, state, self.coordinator, self._publish)
+        # Of `all`, a job is promised the whole card.
+        self._promised_bytes = {
+            gpu.uuid: settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
+            for gpu in candidates
+        }
         self._expiry = Expiry(settings.duration)
-        self._started_at = format_time(time.time())
+        self._started_at = now_text()
         self._held_since: Timestamp | None = None
 
     def subscribe(self, subscriber: Subscriber) -> None:
@@ -72,9 +80,9 @@ class Hold:
 
     def start(self, server: Server | None) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
-        self._thread = threading.Thread(
-            target=self._run, args=(server,), name="keep-gpu-hold", daemon=True
-        )
+        self.server = server
+        self._thread = threading.Thread(target=self._run, name="keep-gpu-hold", daemon=True)
+        self._publish(events.Launched())
         self._thread.start()
 
     # Looking
@@ -99,11 +107,6 @@ class Hold:
     def was_held(self) -> bool:
         return self._held_since is not None
 
-    @property
-    def wants(self) -> list[str]:
-        """The UUIDs that later waiters should leave to this one."""
-        return admission.wants if (admission := self._acquisition.admission) else []
-
     def statuses(self) -> list[GPUStatus]:
         """Of the GPUs that were taken or, until then, of the candidates."""
         if controllers := self.coordinator.controllers:
@@ -116,14 +119,14 @@ class Hold:
             return State.FAILED if life.ending.error else State.RELEASED, life.ending.reason
         if life.phase is not Phase.QUEUED:
             return State.ALLOCATING, "looking at the GPUs"
-        obstacle = self._acquisition.waiting_for.passed_over.get(gpu)
-        return State.WAITING, obstacle.text if obstacle else self._acquisition.waiting_for.reason
+        obstacle = self.acquisition.waiting_for.passed_over.get(gpu)
+        return State.WAITING, obstacle.text if obstacle else "free"
 
     def snapshot(self) -> HoldStatus:
         life, loans = self._state.current, self.lending.loans.current
         commands = [loan.request.command for loan in loans if loan.request.command]
         command = commands[0] if commands else self.command
-        reason = self._acquisition.waiting_for.reason if life.phase is Phase.QUEUED else None
+        reason = self.acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
         reason = life.ending.reason if life.ending else reason
         left = self._expiry.seconds_left(time.monotonic())
         if life.ending and life.ending.cause is not Cause.EXPIRED:
@@ -142,6 +145,7 @@ class Hold:
             held_since=self._held_since,
             expires_at=None if left is None else format_time(time.time() + left),
             for_job=self.command is not None,
+            waiting_pids=self.lending.loans.waiting_pids,
             simulated=self._candidates[0].simulated,
             gpus=self._held_gpus(),
         )
@@ -154,6 +158,8 @@ class Hold:
         for status in self.statuses():
             reason = printable(status.reason, _LONGEST_GPU_REASON)
             gpu = replace(HeldGPU(**vars(status)), reason=reason)
+            if self.command:
+                gpu = replace(gpu, promised_bytes=self._promised_bytes[gpu.uuid])
             if status.state.holds_memory and status.uuid in stuck:
                 gpu = replace(gpu, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
             gpus.append(gpu)
@@ -215,16 +221,36 @@ class Hold:
             self._expiry = self._expiry.extended(seconds, time.monotonic())
             self._state.changed.notify_all()
 
+    def end_with(self, process: Process) -> None:
+        """End when that process does."""
+
+        def follow() -> None:
+            while process.is_running():
+                if self._state.wait_for(self._state.is_stopping, _FOLLOW_SECONDS):
+                    return
+            self.end(Ending(Cause.RELEASED, "the shell or program that it was for has ended"))
+
+        threading.Thread(target=follow, name="keep-gpu-follow", daemon=True).start()
+
+    def yield_to_owner(self) -> None:
+        """From now on. Raises `SettingsError` where processes cannot be seen to come."""
+        with self._state.changed:
+            self._state.check_not_ending()
+            if not self.was_held:
+                raise NotObtainedError(f"{self.name} has no GPUs yet")
+            self.coordinator.yield_to_owner()
+
     def _publish(self, event: Event) -> None:
         with self._state.changed:
             self._events.publish(event, self.snapshot())
 
     # The supervising thread
 
-    def _run(self, server: Server | None) -> None:
+    def _run(self) -> None:
+        server = self.server
         try:
             for_job = self.command is not None
-            admission = self._acquisition.run(self._backend, self._candidates, server, for_job)
+            admission = self.acquisition.run(self._backend, self._candidates, server, for_job)
             with self._state.changed:
                 if not self._state.is_stopping():
                     self._begin_holding()
@@ -233,6 +259,8 @@ class Hold:
             self.abort(Ending.of(as_our_error(error)))
         assert self.ending
         self.coordinator.stop(self.ending.reason)
+        if self.was_held:
+            self.acquisition.end_turn()
         if server:
             server.drop_all()  # before `stop` hears back, so that the name is free again
         with self._state.changed:
@@ -244,7 +272,7 @@ class Hold:
 
     def _begin_holding(self) -> None:
         now, controllers = time.monotonic(), self.coordinator.controllers
-        self._held_since, self._expiry = format_time(time.time()), self._expiry.started(now)
+        self._held_since, self._expiry = now_text(), self._expiry.started(now)
         self._state.advance(Trigger.RESERVED)
         for each in controllers:
             if each.gpu.exclusive and self.command is None:
@@ -269,7 +297,7 @@ class Hold:
                 raise DeviceError("; ".join(str(each.error) for each in self.coordinator.failed))
             self.lending.reclaim()
             pause = self._check_expiry(time.monotonic())
-            if any(loan.request.borrower for loan in self.lending.loans.current):
+            if self.lending.has_borrowers:
                 pause = min(pause, _BORROWER_SECONDS)
             if not self._state.is_stopping():
                 self._state.changed.wait(min(pause, threading.TIMEOUT_MAX))

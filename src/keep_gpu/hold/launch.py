@@ -65,7 +65,7 @@ def launch_dedicated(
 
 def _register(hold: Hold) -> Server | None:
     """`None` where there are no abstract sockets."""
-    server = Server(functools.partial(requests.respond, hold))
+    server = Server(requests.responder_for(hold))
     try:
         registration.register(server, hold.name)
     except BaseException as error:

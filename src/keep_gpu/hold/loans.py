@@ -6,34 +6,35 @@ from dataclasses import dataclass
 from keep_gpu.control.policy import LoanTerms
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import NotObtainedError
-from keep_gpu.system import processes
+from keep_gpu.system import marks, processes
 from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural, printable
-
-JOB_MARK = "_KEEP_GPU_JOB"  # in a job's environment, to find it by if its `run` is killed
-
-_IN_LINE_SECONDS = 5  # a borrower that has not asked for this long is hung
 
 
 class Borrower:
     """Another process's job, which we follow without being its parent."""
 
-    def __init__(self, runner: Process, mark: str) -> None:
-        self.runner = runner  # the process that asked, and that starts the job
-        self.finished = False  # by the runner's word
-        self._mark = mark
+    def __init__(self, runner: Process, mark: str, in_process: bool = False) -> None:
+        """`in_process`: the runner does the work itself, so its children are not the job."""
+        self.runner, self.mark = runner, mark
+        self.started = in_process  # by the runner's word, as is the next
+        self.finished = False
+        self.leftovers: list[Process] = []  # the job's processes that the runner no longer attends
+        self._in_process = in_process
         self._members: list[Process] = []
 
     def is_present(self) -> bool:
-        runner_lives = self.runner.is_running()
-        attended = runner_lives and not self.finished
+        attended = not self.finished and self.runner.is_running()
+        if self._in_process:
+            return attended
         roots = [each for each in self._members if each.is_running()]
         if not attended and not roots:
-            roots = processes.started_with(JOB_MARK, self._mark)
+            roots = marks.find(self.mark)
         pids = [each.pid for each in roots]
-        if runner_lives:
+        if self.runner.is_running():
             pids.append(self.runner.pid)
         self._members = [each for each in {*processes.descendants(pids), *roots} if not each.zombie]
+        self.leftovers = [] if attended else self._members
         return attended or bool(self._members)
 
 
@@ -42,6 +43,8 @@ class LoanRequest:
     command: str | None = None  # None: for a block of the hold's own program
     target: float = 0
     borrower: Borrower | None = None  # None: this process, which returns the loan itself
+    uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
+    count: int | None = None  # None: all of those
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,70 +54,80 @@ class Loan:
 
     @property
     def reason(self) -> str:
-        command = self.request.command
-        return (
-            f"handed to {printable(command, 80)}"
-            if command
-            else "released for a block of its program"
-        )
+        command, borrower = self.request.command, self.request.borrower
+        if command is None:
+            return "released for a block of its program"
+        if borrower and borrower.leftovers:
+            left = processes.describe(borrower.leftovers)
+            return f"kept for {left}, left running by {printable(command, 40)}"
+        return f"handed to {printable(command, 80)}"
 
     def terms(self, gpu: GPU) -> LoanTerms:
-        # A job also gets the only context that a card in exclusive-process mode allows.
-        close = gpu.exclusive and self.request.command is not None
-        return LoanTerms(self.reason, self.request.target, close)
+        alone = gpu.exclusive and self.request.command is not None
+        return LoanTerms(self.reason, self.request.target, alone=alone)
 
 
 class Loans:
-    """Only the books: it neither frees memory nor takes a lock."""
+    """Only the books: it neither frees memory nor takes a lock. Borrowers are served in order."""
 
     def __init__(self, hold_name: str) -> None:
         self.current: tuple[Loan, ...] = ()
         self._hold_name = hold_name
-        self._line: dict[Process, float] = {}  # when each last asked, in order of first asking
+        self._line: dict[str, tuple[Process, float]] = {}  # by mark: who, and until when
 
     @property
     def lent(self) -> set[GPU]:
         return {gpu for loan in self.current for gpu in loan.gpus}
 
-    def grant(self, request: LoanRequest, gpus: Sequence[GPU], now: float) -> Loan:
-        """Lend these GPUs. Raises `NotObtainedError` if any is lent, or others are ahead."""
-        ahead = self._take_place(request.borrower, now) if request.borrower else 0
-        obstacles = [
-            f"is already lent: {loan.reason}" for loan in self.current if {*loan.gpus} & {*gpus}
-        ]
-        if ahead:
+    @property
+    def waiting_pids(self) -> tuple[int, ...]:
+        return tuple(runner.pid for runner, _ in self._line.copy().values())
+
+    def line_up(self, borrower: Borrower, until: float) -> None:
+        """Take a place, or keep it. A borrower that has not asked again by `until` is hung."""
+        self._line[borrower.mark] = (borrower.runner, until)
+
+    def leave_line(self, mark: str) -> None:
+        self._line.pop(mark, None)
+
+    def drop_absent(self, now: float) -> bool:
+        """True if somebody has lost their place. Only the first's process is looked at."""
+        waiting = len(self._line)
+        self._line = {mark: place for mark, place in self._line.items() if place[1] > now}
+        for mark, (runner, _) in list(self._line.items()):
+            if runner.is_running() and not runner.is_stopped():
+                break
+            self.leave_line(mark)
+        return len(self._line) < waiting
+
+    def ahead_of(self, borrower: Borrower) -> int | None:
+        """`None` if it is not in line."""
+        return list(self._line).index(borrower.mark) if borrower.mark in self._line else None
+
+    def grant(self, request: LoanRequest, gpus: Sequence[GPU]) -> Loan:
+        """Lend from `gpus`. Raises `NotObtainedError` if too many are lent, or others are ahead."""
+        free, need = [gpu for gpu in gpus if gpu not in self.lent], request.count or len(gpus)
+        obstacles = []
+        if len(free) < need:
+            reasons = [loan.reason for loan in self.current if {*loan.gpus} & {*gpus}]
+            obstacles.append(f"is already lent: {'; '.join(reasons[:2])}")
+        if request.borrower and (ahead := self.ahead_of(request.borrower)):
             obstacles.append(f"has {plural(ahead, 'request')} ahead")
         if obstacles:
             raise NotObtainedError(f"{self._hold_name} {', and '.join(obstacles)}")
         if request.borrower:
-            del self._line[request.borrower.runner]
-        loan = Loan(request, tuple(gpus))
+            self.leave_line(request.borrower.mark)
+        loan = Loan(request, tuple(free[:need]))
         self.current += (loan,)
         return loan
-
-    def _take_place(self, borrower: Borrower, now: float) -> int:
-        """How many are ahead. Borrowers keep their places for as long as they keep asking."""
-        self._line = {
-            runner: asked_at
-            for runner, asked_at in self._line.items()
-            if now - asked_at < _IN_LINE_SECONDS and runner.is_running()
-        }
-        self._line[borrower.runner] = now
-        return list(self._line).index(borrower.runner)
 
     def end(self, loan: Loan) -> None:
         self.current = tuple(each for each in self.current if each is not loan)
 
-    def of(self, pid: int | None) -> Loan | None:
+    def of(self, pid: int | None, mark: str | None) -> Loan | None:
+        """The first release's borrowers give no mark, and have one loan at most."""
         for loan in self.current:
-            if loan.request.borrower and loan.request.borrower.runner.pid == pid:
+            borrower = loan.request.borrower
+            if borrower and borrower.runner.pid == pid and mark in (None, borrower.mark):
                 return loan
         return None
-
-    def abandoned(self) -> list[Loan]:
-        """Those whose jobs have no process left."""
-        return [
-            loan
-            for loan in self.current
-            if loan.request.borrower and not loan.request.borrower.is_present()
-        ]

@@ -29,12 +29,8 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
     match event:
         case Queued(reason):
             return logging.INFO, f"waiting: {reason}"
-        case Obtained(gpus, size, left):
-            what = ", ".join(map(str, gpus))
-            if size.kind == "all":
-                what += f" ({size})"
-            until = "until it is stopped" if left is None else f"for {format_duration(left)}"
-            return logging.INFO, f"{hold.name} holds {what} {until}"
+        case Obtained():
+            return logging.INFO, summary(event, hold)
         case GPUChanged():
             return _describe_change(event)
         case Remark(text):
@@ -42,6 +38,14 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
         case Draining(ending):
             return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
     return None
+
+
+def summary(event: Obtained, hold: HoldStatus) -> str:
+    what, left = ", ".join(map(str, event.gpus)), event.seconds_left
+    if event.size.kind == "all":
+        what += f" ({event.size})"
+    until = "until it is stopped" if left is None else f"for {format_duration(left)}"
+    return f"{hold.name} holds {what} {until}"
 
 
 def _describe_change(event: GPUChanged) -> tuple[int, str] | None:

@@ -1,27 +1,35 @@
-"""The lent GPUs during a job: its view of them, the lender's retreat, and the accounts."""
+"""Hand lent GPUs to a job: its environment, the lender's leaving, and what the job uses."""
 
 import functools
 import logging
 import os
-import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 
+from keep_gpu.accounts.report import JobReport
 from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Monitors
-from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.jobs import strays
+from keep_gpu.jobs.job import HOLD_VARIABLE, Job
 from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.meter import Meter
-from keep_gpu.jobs.report import GPUReport
-from keep_gpu.machine.admission.admission import GRANTED_BY
+from keep_gpu.machine.admission.admission import granted_by
+from keep_gpu.machine.borrowing import as_seen_here
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.system import processes
+from keep_gpu.system.best_effort import in_passing
 
 log = logging.getLogger(__name__)
 
-# A peak of half a second is seen twice. Until the lender has left, the job is watched for closely.
+# A peak of half a second is seen twice. Until the job has shown on its GPUs it is watched for more
+# closely, and closest just after it may have started CUDA: one that strays can fail within 80 ms.
 _SAMPLE_SECONDS = 0.2
 _ARRIVAL_SECONDS = 0.1
+_ALERT_SAMPLE_SECONDS = 0.04
+_ALERT_SECONDS = 1
+_STRAY_SECONDS = 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,37 +38,39 @@ def _is_job(pid: int) -> bool:
 
 
 class Handover:
-    def __init__(self, lender: Lender, lent: Sequence[LentGPU], lender_works: bool) -> None:
+    def __init__(self, job: Job, lender: Lender, lent: Sequence[LentGPU]) -> None:
         if not lent:
             raise NotObtainedError("the hold ended before it could hand its GPUs over")
-        self._lender, self._lender_works = lender, lender_works
-        visible = {gpu.uuid: gpu for gpu in lender.backend.gpus()}
-        self.gpus = [_usable(visible, each) for each in lent]
-        self._monitors = Monitors(lender.backend, self.gpus)
+        self._lender, self._lender_works = lender, bool(job.settings.target_utilization)
+        self._backend = backend = lender.backend
+        gpus = as_seen_here(backend, [each.uuid for each in lent])
+        self._mask = backend.mask(gpus, job.mask_by_uuid)
+        self._monitors = Monitors(backend, gpus)
+        self._strays, self._strays_due = strays.StrayWatch(backend, gpus, _is_job), 0.0
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
         self._vacated: deque[Meter] = deque()  # filled by other threads
-        for gpu, loan, start in zip(
-            self.gpus, lent, self._monitors.read(Detail.BASIC), strict=True
-        ):
+        for gpu, loan, start in zip(gpus, lent, self._monitors.read(Detail.BASIC), strict=True):
+            self._check_exclusive(gpu, loan)
             context_bytes = 0 if gpu.exclusive else loan.context_bytes  # there, it has closed
-            meter = Meter(gpu, start, lender.pid, context_bytes, _is_job)
-            self._meters.append(meter)
-            if gpu.exclusive and lender_works:
-                log.warning("%s takes one process only, so its idle phases cannot be filled", gpu)
-            if loan.closes_context and not (gpu.exclusive or lender_works):
+            self._meters.append(meter := Meter(gpu, start, lender.pid, context_bytes, _is_job))
+            if loan.closes_context and not (gpu.exclusive or self._lender_works):
                 self._to_vacate.append(meter)
+        backend.seconds_since_a_process_started()  # it watches from its first call on
+
+    def _check_exclusive(self, gpu: GPU, loan: LentGPU) -> None:
+        if gpu.exclusive and not loan.closes_context:
+            raise SettingsError(
+                f"{gpu} takes one process only, and the torch engine cannot leave it to the job; "
+                "hold it with the driver engine"
+            )
+        if gpu.exclusive and self._lender_works:
+            _warn(f"{gpu} takes one process only, so its idle phases cannot be filled")
 
     def environment(self) -> dict[str, str]:
-        """The job's whole environment."""
-        claimants = map(str, {self._lender.pid, os.getpid()})
-        granted = filter(None, [os.environ.get(GRANTED_BY), *claimants])
-        changed = {
-            **os.environ,
-            **self._lender.backend.mask(self.gpus),
-            GRANTED_BY: ",".join(granted),
-        }
-        return {name: value for name, value in changed.items() if value is not None}
+        """The job's whole environment. A `run` in it must not queue for the hold that it is on."""
+        changes = self._mask | granted_by(self._lender.pid, os.getpid()) | {HOLD_VARIABLE: None}
+        return processes.environment_with(changes)
 
     @property
     def lone_process_works(self) -> bool:
@@ -72,40 +82,44 @@ class Handover:
         """Take a reading, and return the time until the next is due."""
         while self._vacated:  # first, so that no older reading meets the new baseline
             self._vacated.popleft().lender_left()
-        for meter, reading in zip(
-            self._meters, self._monitors.read(Detail.BASIC | Detail.SHARES), strict=True
-        ):
+        readings = self._monitors.read(Detail.BASIC | Detail.SHARES)
+        for meter, reading in zip(self._meters, readings, strict=True):
             meter.add(reading)
         for meter in [each for each in self._to_vacate if each.job_shows]:
             self._to_vacate.remove(meter)
             # A lender that is slow or stopped must not hold up signals and the timeout.
-            threading.Thread(target=self._vacate, args=(meter,), daemon=True).start()
-        return _ARRIVAL_SECONDS if self._to_vacate else _SAMPLE_SECONDS
+            in_passing("vacating", functools.partial(self._vacate, meter), logging.DEBUG)
+        arriving = not all(meter.job_shows for meter in self._meters)
+        alert = arriving and self._backend.seconds_since_a_process_started() < _ALERT_SECONDS
+        if alert or time.monotonic() >= self._strays_due:
+            self._strays_due = time.monotonic() + _STRAY_SECONDS
+            for gpu in self._strays.look():
+                _warn(strays.complaint(gpu))
+        if alert:
+            return _ALERT_SAMPLE_SECONDS
+        return _ARRIVAL_SECONDS if arriving else _SAMPLE_SECONDS
 
     def _vacate(self, meter: Meter) -> None:
-        try:
-            self._lender.vacate(meter.gpu.uuid)
-        except KeepGPUError as error:
-            log.debug("%s: the lender did not leave: %s", meter.gpu, error)
-        else:
-            self._vacated.append(meter)
+        self._lender.vacate(meter.gpu.uuid)
+        self._vacated.append(meter)
 
-    def reports(self) -> dict[str, GPUReport]:
+    def account(self, report: JobReport) -> list[str]:
+        """Put the GPUs in the report. Returns their keys there, as the job counts them."""
         self._monitors.close()
-        while self._vacated:
-            self._vacated.popleft().lender_left()
-        for meter in self._to_vacate:
-            meter.lender_left()  # it would have, had the job come
-        return {str(each.gpu.index): each.report(self._lender_works) for each in self._meters}
+        self._strays.close()
+        for meter in [*self._vacated, *self._to_vacate]:  # it would have left, had the job come
+            meter.lender_left()
+        report.simulated = self._meters[0].gpu.simulated
+        report.gpus = {each.gpu.number: each.report(self._lender_works) for each in self._meters}
+        if not self._strays.found:
+            return list(report.gpus)
+        report.gpus |= {gpu.number: found for gpu, found in self._strays.found.items()}
+        report.notes += map(strays.complaint, self._strays.found)
+        # Its mask is no longer ours, so its numbers tell a GPU only if it has used just one.
+        used = [*self._strays.found, *(each.gpu for each in self._meters if each.job_shows)]
+        return [used[0].number] if len(used) == 1 else []
 
 
-def _usable(visible: dict[str, GPU], lent: LentGPU) -> GPU:
-    gpu = visible.get(lent.uuid)
-    if gpu is None:
-        raise SettingsError(f"the hold's GPU {lent.uuid} is hidden by this environment's mask")
-    if gpu.exclusive and not lent.closes_context:
-        raise SettingsError(
-            f"{gpu} takes one process only, and the torch engine cannot leave it to the job; "
-            "hold it with the driver engine"
-        )
-    return gpu
+def _warn(text: str) -> None:
+    """Our stderr may be stalled."""
+    in_passing("a warning", lambda: log.warning("%s", text))

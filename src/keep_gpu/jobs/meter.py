@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from keep_gpu.accounts.report import GPUReport
 from keep_gpu.devices.base import GPU, Reading
-from keep_gpu.jobs.report import GPUReport
 from keep_gpu.machine.admission.claims import ClaimReader
 from keep_gpu.machine.admission.occupancy import survey
 from keep_gpu.units import MIB
@@ -33,7 +33,7 @@ class Meter:
         self._start = start
         self._free_without_job = start.free_bytes
         self._own_bytes = self._own_peak = self._total_peak = 0
-        self._samples = 0
+        self._samples = self._missed = 0
         self._own_busy = self._total_busy = 0.0
         self._shares_match = self._shared = False
         self._neighbours = Reading()
@@ -44,6 +44,10 @@ class Meter:
         self.keeper_bytes = 0
 
     def add(self, reading: Reading) -> None:
+        if reading.processes is None and reading.free_bytes is None:
+            self._missed += 1
+            self.at_work = False
+            return
         own = {pid for pid in reading.pids if self._is_job(pid)}
         own_bytes = sum(reading.bytes_of(pid) or 0 for pid in own)
         self._per_process |= bool(own_bytes)
@@ -71,6 +75,9 @@ class Meter:
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
         report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self.keeper_bytes)
+        if self._missed and not self.job_shows:  # it may have come just then
+            return report
+        report.partial = bool(self._missed)
         if self._per_process:
             report.method = "per-process"
             report.set_peak(self._own_peak, self._free_without_job)

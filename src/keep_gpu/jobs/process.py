@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.jobs.group_signals import GroupSignals
-from keep_gpu.system import processes
+from keep_gpu.system import marks, processes
 from keep_gpu.system.processes import Process
 
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -30,6 +30,11 @@ class CannotRunError(KeepGPUError):
         cause = "command not found" if missing else os.strerror(number or 0)
         super().__init__(f"{program}: {cause}")
         self.exit_code = 127 if missing else 126
+        self._arguments = (program, number)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A detached job sends it to its parent."""
+        return type(self), self._arguments
 
 
 def check_program(program: str) -> None:
@@ -59,10 +64,20 @@ class JobProcess:
         self._terminated: set[Process] = set()
 
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], stderr: int, descriptors: list[int]
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        mark: str,
+        stdout: int | None,
+        stderr: int,
+        descriptors: list[int],
     ) -> None:
+        env = {**env, marks.VARIABLE: mark}
         try:
-            self._main = subprocess.Popen(argv, env=env, stderr=stderr, pass_fds=descriptors)
+            with marks.passed_on(mark):
+                self._main = subprocess.Popen(
+                    argv, env=env, stdout=stdout, stderr=stderr, pass_fds=descriptors
+                )
         except OSError as error:
             raise CannotRunError(argv[0], error.errno) from None
 

@@ -44,7 +44,7 @@ class Relay:
             _STANDBY, shell=True, stdin=subprocess.PIPE, stdout=self._source, start_new_session=True
         )
         self.helper_pid = self._standby.pid
-        self.ends_in_newline = True
+        self._ends_in_newline = True
 
     def start(self) -> None:
         os.close(self.job_end)
@@ -80,7 +80,7 @@ class Relay:
         if not chunk:
             self._still_open = False
             return 0
-        self.ends_in_newline = chunk.endswith(b"\n")
+        self._ends_in_newline = chunk.endswith(b"\n")
         try:
             self._on_data(chunk)
         except Exception:  # reading along must never cost the job its output
@@ -100,9 +100,10 @@ class Relay:
             self._standby.kill()
             self._standby.wait()
 
-    def drain(self) -> None:
-        """After `close`, wait for a slow reader however long it takes."""
+    def drain(self) -> bool:
+        """After `close`, wait for a slow reader. False if the output ended in mid-line."""
         self._thread.join()
+        return self._ends_in_newline
 
 
 def _write(data: bytes) -> None:

@@ -1,187 +1,171 @@
-"""One job's whole way: wait, hold, hand over, account, take back."""
+"""One job's whole way: wait, hand over, run, take back, and record."""
 
-import logging
-import math
-import os
-import shlex
 import signal
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from pathlib import Path
 
+from keep_gpu.accounts import history
+from keep_gpu.accounts.report import JobReport, Outcome
 from keep_gpu.errors import KeepGPUError, NotObtainedError
-from keep_gpu.hold.loans import JOB_MARK
-from keep_gpu.jobs import oom
+from keep_gpu.hold import log
+from keep_gpu.hold.events import Subscriber
+from keep_gpu.jobs import supervision
+from keep_gpu.jobs.borrowed_hold import BorrowedHold
 from keep_gpu.jobs.handover import Handover
-from keep_gpu.jobs.lenders import BorrowedHold, Lender, OwnHold
-from keep_gpu.jobs.oom_watch import OomWatch
-from keep_gpu.jobs.process import (
-    CANCELLING,
-    FORWARDED,
-    JobProcess,
-    check_program,
-    inherited_descriptors,
-)
-from keep_gpu.jobs.relay import Relay
-from keep_gpu.jobs.report import JobReport, Outcome
-from keep_gpu.settings import HoldSettings
-from keep_gpu.system import notify, signals
-from keep_gpu.system.best_effort import best_effort
-from keep_gpu.system.text import plural
+from keep_gpu.jobs.job import Job
+from keep_gpu.jobs.lenders import Lender, OwnHold
+from keep_gpu.jobs.process import CANCELLING, check_program, inherited_descriptors
+from keep_gpu.jobs.report_file import ReportFile
+from keep_gpu.jobs.supervision import Supervision
+from keep_gpu.status import HoldStatus
+from keep_gpu.system import console, signals
+from keep_gpu.system.best_effort import best_effort, in_passing
+from keep_gpu.units import now_text
 
-TIMEOUT_EXIT_CODE = 124
-
-_LONGEST_COMMAND = 1000
-_LONGEST_PAUSE_SECONDS = 1.0
-# Ctrl-C may only break into a debugger. A job that goes on for longer was not cancelled by it.
-_INTERRUPT_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Job:
-    argv: tuple[str, ...]
-    settings: HoldSettings  # a target above 0 keeps the lender filling idle phases
-    hold: str | None  # the name of one to borrow
-    timeout: float | None
-    kill_after: float
-    gpus_given: bool  # even as `all`; with neither that nor a count, the job gets one
+_TELLING_SECONDS = 0.5
+_CANCELLED_OUTPUT_SECONDS = 3
 
 
 class Run:
     """For the main thread, as it handles signals."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._mark = os.urandom(8).hex()
+    def __init__(
+        self,
+        job: Job,
+        *,
+        record_id: str | None = None,
+        log_file: Path | None = None,
+        subscriber: Subscriber | None = None,
+        on_start: Callable[[HoldStatus], None] = lambda status: None,
+    ) -> None:
+        """`log_file` is where this process's stderr goes. The job's stdout then goes there too."""
+        self._job, self._log_file, self._on_start = job, log_file, on_start
+        self._record_id = record_id or history.new_id(job.name)
+        self._subscribers = [log.write_briefly, *filter(None, [subscriber])]
         self._descriptors = inherited_descriptors()  # before any driver opens its own
-        self._cancelled_until = 0.0  # a job that ends before then was cancelled
-        self._watch = OomWatch()
-        self._relay: Relay | None = None
-        self.report = JobReport(simulated=bool(job.settings.simulate))
-
-    def drain(self) -> bool:
-        """Wait until the job's stderr is all passed on. False if it ended in mid-line."""
-        if self._relay:
-            self._relay.drain()
-        return self._relay is None or self._relay.ends_in_newline
+        self._began = time.monotonic()
+        self._recorder: history.Recorder | None = None
+        self._supervision: Supervision | None = None
+        self._reason: str | None = None
+        self._signalled_late = False
+        self.error: KeepGPUError | None = None  # why the job could not be started
+        self.report = JobReport(
+            name=job.name,
+            command=job.command,
+            queued_at=now_text(),
+            simulated=bool(job.settings.simulate),
+        )
 
     def execute(self) -> None:
-        """Fill `report`, however the run ends. Raises only if the job could not be started."""
-        report, began = self.report, time.monotonic()
-        try:
-            with signals.deferred(*FORWARDED, signal.SIGCHLD, signal.SIGWINCH):
-                self._execute(began)
-        except (signals.Interrupted, KeepGPUError) as error:
-            if report.outcome is None:
-                report.waited_seconds = round(time.monotonic() - began, 3)
-                report.notes.append("the job was not started")
-                report.outcome = "failed" if isinstance(error, KeepGPUError) else "cancelled"
-                report.exit_code = error.exit_code
-            if isinstance(error, KeepGPUError):
-                raise
+        """Fill `report` and the history, however the run ends."""
+        report = self.report
+        with signals.deferred(*supervision.SIGNALS):
+            try:
+                check_program(self._job.argv[0])
+                self._execute(signals.in_background(self._find_lender, CANCELLING))
+            except signals.Interrupted as interruption:
+                self._not_started("cancelled", interruption.exit_code, str(interruption))
+            except KeepGPUError as error:
+                self.error = error
+                self._not_started("failed", error.exit_code, str(error))
+            report.ended_at = now_text()
+            if self._recorder:
+                self._recorder.update(
+                    outcome=report.outcome,
+                    reason=self._reason,
+                    exit_code=report.exit_code,
+                    started_at=report.started_at,
+                    ended_at=report.ended_at,
+                    gpus=report.gpus,
+                    report=report,
+                )
 
-    def _execute(self, began: float) -> None:
-        check_program(self._job.argv[0])
-        lender = signals.in_background(self._find_lender, CANCELLING)
-        try:
-            handover = self._hand_over(lender)
-            self._relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
-            process = JobProcess(helpers=lambda: {relay.helper_pid, *notify.running.copy()})
-            with closing(relay), closing(process):
-                signals.pause(0, CANCELLING)
-                self.report.waited_seconds = round(time.monotonic() - began, 3)
-                ended_at = self._attend(process, lender, handover, relay)
-        finally:
-            # If a signal cuts this short, our exit ends the hand-over just as well.
-            with best_effort("ending the hand-over"), suppress(signals.Interrupted):
-                signals.in_background(lender.end, CANCELLING)
-        with best_effort("the report"):
-            self._account(handover, ended_at)
+    def _not_started(self, outcome: Outcome, exit_code: int, reason: str) -> None:
+        report = self.report
+        report.outcome, report.exit_code = outcome, exit_code
+        report.waited_seconds = round(time.monotonic() - self._began, 3)
+        report.notes.append("the job was not started")
+        self._reason = self._reason or reason
 
     def _find_lender(self) -> Lender:
-        job, command = self._job, shlex.join(self._job.argv)[:_LONGEST_COMMAND]
-        if job.hold is not None:
-            return BorrowedHold(job.hold, job.settings, command, self._mark)
-        count = job.settings.count or (None if job.gpus_given else 1)
-        settings = replace(job.settings, count=count, duration=None, yield_to="none")
-        return OwnHold(settings, command, on_stop=signals.wake)
+        job = self._job
+        if job.hold:
+            return BorrowedHold(job, job.hold, self._subscribers, on_stop=signals.wake)
+        return OwnHold(job, self._subscribers, on_stop=signals.wake)
 
-    def _hand_over(self, lender: Lender) -> Handover:
-        fills_idle_phases = bool(self._job.settings.target_utilization)
+    def _execute(self, lender: Lender) -> None:
         try:
-            return signals.in_background(
-                lambda: Handover(lender, lender.borrow(), fills_idle_phases), CANCELLING
+            handover = self._wait_for_gpus(lender)
+            self._supervision = job = Supervision(self._job, lender, handover, self.report)
+            with closing(job):
+                signals.pause(0, CANCELLING)
+                self.report.waited_seconds = round(time.monotonic() - self._began, 3)
+                job.start(self._descriptors, relay_stdout=self._log_file is not None)
+                telling = in_passing("telling of the job's start", lambda: self._tell_start(lender))
+                job.see_to_its_end()
+            telling.join(_TELLING_SECONDS)
+        finally:
+            self._reason = lender.stop_reason
+            left_running = bool(self._supervision and self._supervision.left_running)
+            # If a signal cuts the wait for this short, our exit ends the hand-over just as well.
+            try:
+                with best_effort("ending the hand-over"):
+                    signals.in_background(lambda: lender.end(left_running), CANCELLING)
+            except signals.Interrupted:
+                self._signalled_late = True
+        with best_effort("the report"):
+            job.account()
+        self._reason = self._reason or next(iter(self.report.notes), None)
+
+    def _wait_for_gpus(self, lender: Lender) -> Handover:
+        def wait() -> Handover:
+            # Only now is the name ours, so that a refused namesake leaves no record.
+            self._recorder = history.Recorder(
+                self._record_id,
+                name=self._job.name,
+                kind="job",
+                command=self._job.command,
+                note=self._job.settings.note,
+                log=self._log_file and str(self._log_file),
+                simulated=lender.status().simulated,
             )
+            self._recorder.update()
+            return Handover(self._job, lender, lender.borrow())
+
+        def check_not_stopped() -> None:
+            if lender.stop_reason:
+                raise signals.Interrupted(signal.SIGTERM)
+
+        try:
+            return signals.in_background(wait, CANCELLING, on_wake=check_not_stopped)
         except NotObtainedError:
-            if lender.was_stopped:
-                raise signals.Interrupted(signal.SIGTERM) from None
+            check_not_stopped()
             raise
 
-    def _attend(
-        self, process: JobProcess, lender: Lender, handover: Handover, relay: Relay
-    ) -> float:
-        """Run the job to its end, set the outcome, and return when that was."""
-        job, report = self._job, self.report
-        env = handover.environment() | {JOB_MARK: self._mark}
-        process.start(job.argv, env, relay.job_end, self._descriptors)
-        relay.start()
-        began = sample_at = time.monotonic()
-        timeout_at, kill_at = began + (job.timeout or math.inf), math.inf
-        forced: Outcome | None = None
-        while (exit_code := process.exit_code) is None:
-            now = time.monotonic()
-            if not forced and (now >= timeout_at or lender.was_stopped):
-                forced = "cancelled" if lender.was_stopped else "timeout"
-                kill_at = now + job.kill_after
-                process.terminate()
-            elif now >= kill_at:
-                process.kill()
-            elif now >= sample_at:
-                sample_at = now + _LONGEST_PAUSE_SECONDS
-                with best_effort("a sample", logging.DEBUG):
-                    sample_at = now + handover.sample()
-                    if handover.lone_process_works:
-                        self._watch.worked_at = now
-            else:
-                self._hear(process, min(sample_at, kill_at if forced else timeout_at) - now)
-        ended_at = time.monotonic()
-        while self._hear(process, 0):  # the Ctrl-C that ended it may still be queued
-            pass
-        outcome = forced or ("cancelled" if ended_at < self._cancelled_until else None)
-        report.runtime_seconds = round(ended_at - began, 3)
-        report.outcome = outcome or ("failed" if exit_code else "completed")
-        report.exit_code = TIMEOUT_EXIT_CODE if outcome == "timeout" else exit_code
-        if outcome:
-            self._sweep(process, min(kill_at, ended_at + job.kill_after))
-        elif left := len(process.members()):
-            report.notes.append(f"it left {plural(left, 'program')} running in the background")
-        return ended_at
+    def _tell_start(self, lender: Lender) -> None:
+        self._on_start(lender.status())
+        with suppress(KeepGPUError):  # the lender has ended or hangs, which the job need not mind
+            lender.job_started()
+        if self._recorder:
+            self._recorder.update(outcome=history.RUNNING, started_at=self.report.started_at)
 
-    def _hear(self, process: JobProcess, seconds: float) -> bool:
-        """Act on the next signal. False if none came in time."""
-        if (number := signals.wait(seconds)) is None:
-            return False
-        if number in FORWARDED:
-            process.forward(number)
-        if number in CANCELLING:
-            lasting = _INTERRUPT_SECONDS if number == signal.SIGINT else math.inf
-            self._cancelled_until = max(self._cancelled_until, time.monotonic() + lasting)
-        elif number == signal.SIGCHLD:
-            process.members()  # reaps orphans
-        elif number == signal.SIGWINCH and self._relay:
-            self._relay.resize()
-        return True
+    def conclude(self, file: ReportFile | None) -> int:
+        """Deliver the report and the last of the job's output, and return the exit code."""
 
-    def _sweep(self, process: JobProcess, kill_at: float) -> None:
-        """Leave nothing of a job that was ended from outside."""
-        process.terminate()
-        while process.members() and time.monotonic() < kill_at:
-            signals.wait(0.05)
-        process.kill()
+        def deliver() -> None:
+            if self.error:
+                console.complain(self.error)
+            if file:
+                file.deliver(self.report)
+            if self._supervision and not self._supervision.relay.drain():
+                console.say("")  # the job's last line has no end
+            console.say(f"keep-gpu: {self.report}")
 
-    def _account(self, handover: Handover, ended_at: float) -> None:
-        report = self.report
-        report.simulated = handover.gpus[0].simulated
-        report.gpus = handover.reports()
-        if report.outcome == "failed" and (refusals := self._watch.verdict(ended_at)):
-            oom.record(report, refusals, list(report.gpus))
+        # Whoever has cancelled the job wants it gone, even if nobody reads what it has to say.
+        cancelled = self.report.outcome == "cancelled" or self._signalled_late
+        timeout = _CANCELLED_OUTPUT_SECONDS if cancelled else None
+        with suppress(TimeoutError):
+            signals.in_background(deliver, timeout=timeout)
+        return self.report.exit_code or 0

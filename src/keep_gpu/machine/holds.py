@@ -1,12 +1,19 @@
 """Find this machine's holds, and ask things of them."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NotObtainedError,
+    NotPermittedError,
+    SettingsError,
+)
 from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.ipc import client, protocol, sockets
@@ -20,6 +27,7 @@ ORDER_SECONDS = 30
 STATUS_SECONDS = 0.7
 
 _EXIT_SECONDS = 2
+_POLL_SECONDS = 0.1
 
 
 class NoAnswerError(KeepGPUError):
@@ -69,14 +77,28 @@ class HoldClient:
             raise KeepGPUError(f"{who} gave a reply that makes no sense: {error}") from None
         raise refusal.to_error()
 
+    def refresh(self) -> HoldStatus:
+        """Its status now, with the GPUs numbered as the hold counts them."""
+        answers = client.ask([self.socket], protocol.Status(), STATUS_SECONDS, only=self.peer)
+        if self.socket not in answers or answers[self.socket].hung_up:
+            raise HoldEndedError(f"{self.status.label} has ended")
+        return answers[self.socket].as_status(self.status.name)
+
+    def wait_until_held(self, deadline: float = math.inf) -> None:
+        """Raises `NotObtainedError` if it ends first, or the monotonic `deadline` comes."""
+        while (status := self.refresh()).state not in ("holding", "running"):
+            if time.monotonic() >= deadline:
+                raise NotObtainedError(f"time is up, and {status.label} is still {status.state}")
+            time.sleep(_POLL_SECONDS)
+
     def extend(self, seconds: float) -> HoldStatus:
         return self.ask(protocol.Extend(seconds), HoldStatus)
 
-    def stop(self) -> StopResult:
+    def stop(self, reason: str | None = None) -> StopResult:
         """End the hold, and return once its memory is free."""
         process = processes.find(self.status.pid) if self.status.pid else None
         try:
-            reply = self.ask(protocol.Stop(), protocol.Stopped)
+            reply = self.ask(protocol.Stop(reason), protocol.Stopped)
         except HoldEndedError:
             return StopResult.STOPPED
         if reply.exiting and process:  # the torch engine's context goes only with its process
@@ -104,8 +126,20 @@ def find_all() -> list[HoldClient]:
     if any(hold.status.state == UNRESPONSIVE for hold in found):
         claimed = claims.by_pid()
         found = [_with_claims(hold, claimed.get(hold.status.pid, [])) for hold in found]
+    found = [_with_place(hold, found) for hold in found]
     last = "~"  # sorts after any time
     return sorted(found, key=lambda hold: (hold.status.started_at or last, hold.socket))
+
+
+def _with_place(job: HoldClient, everybodys: list[HoldClient]) -> HoldClient:
+    """A job that waits for a loan has its place from its lender."""
+    if not job.status.borrows_from or job.status.phase is not Phase.QUEUED:
+        return job
+    for lender in (each.status for each in everybodys):
+        if lender.uid == job.status.uid and job.status.pid in lender.waiting_pids:
+            position = 1 + lender.waiting_pids.index(job.status.pid)
+            return replace(job, status=replace(job.status, queue_position=position))
+    return job
 
 
 def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
@@ -148,7 +182,16 @@ def find(name: str) -> HoldClient:
     return found[0]
 
 
-def stop_own() -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
+def client_of(hold: HoldStatus) -> HoldClient:
+    """For a hold that the caller has just started."""
+    peer = sockets.Peer(hold.pid, os.geteuid())
+    for socket, listener in client.peers(registration.sockets_of(hold.name)).items():
+        if listener == peer:
+            return HoldClient(socket, peer, hold)
+    raise HoldEndedError(f"{hold.label} has already ended")
+
+
+def stop_own(reason: str | None = None) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
     """Stop the caller's holds, but no job that runs. One that fails does not spare the others."""
     own = [hold for hold in find_all() if hold.is_own]
     # Waiters go first, or they would take the GPUs that the others give up.
@@ -156,7 +199,7 @@ def stop_own() -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
         result: StopResult | KeepGPUError = StopResult.LEFT_RUNNING
         if not (hold.status.for_job and hold.status.state == "running"):
             try:
-                result = hold.stop()
+                result = hold.stop(reason)
             except KeepGPUError as error:
                 result = error
         yield hold.status, result

@@ -4,14 +4,14 @@ import errno
 import os
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine.ipc import client
+from keep_gpu.machine.ipc import client, sockets
 from keep_gpu.machine.ipc.server import Server
 
 FOLDER = "hold/"
 
 
-def new_name() -> str:
-    return f"hold-{os.urandom(3).hex()}"
+def new_name(kind: str = "hold") -> str:
+    return f"{kind}-{os.urandom(3).hex()}"
 
 
 def name_in(socket: str) -> str:
@@ -19,19 +19,35 @@ def name_in(socket: str) -> str:
     return parts[2] if len(parts) > 2 else "?"
 
 
+def _socket_of(name: str) -> str:
+    return f"{FOLDER}{os.getuid()}/{name}"
+
+
+def sockets_of(name: str) -> list[str]:
+    """Those on which a hold of this user and name could be. Anybody may have bound them."""
+    socket = _socket_of(name)
+    return [
+        each
+        for each in sockets.listening(socket)
+        if each == socket or each.startswith(f"{socket}/")
+    ]
+
+
 def register(server: Server, name: str) -> None:
     """Raises `SettingsError` if the user has one of that name, and `OSError` without sockets."""
-    socket = f"{FOLDER}{os.getuid()}/{name}"
+    socket = _socket_of(name)
     try:
         server.listen(socket)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
-        if any(
-            peer is None or peer.uid == os.geteuid() for peer in client.peers([socket]).values()
-        ):
-            raise SettingsError(
-                f"you already have a hold named {name!r}; choose another name, or end it with "
-                f"`keep-gpu stop {name}`"
-            ) from None
-        server.listen(f"{socket}/{os.urandom(3).hex()}")  # another user has bound our name
+        socket += f"/{os.urandom(3).hex()}"  # it may be another user who has bound our name
+        server.listen(socket)
+    # Bind first and look second, so that of two at once at least one sees the other.
+    namesakes = client.peers(each for each in sockets_of(name) if each != socket)
+    if any(peer and peer.uid == os.geteuid() for peer in namesakes.values()):
+        server.drop(socket)
+        raise SettingsError(
+            f"you already have a hold or job named {name!r}; choose another name, or end it with "
+            f"`keep-gpu stop {name}`"
+        )

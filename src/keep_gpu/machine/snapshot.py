@@ -56,6 +56,12 @@ def take(backend: Backend | None = None) -> Snapshot:
     return Snapshot(_read_gpus(backend) if backend else (), _numbered(found))
 
 
+def latest(hold: HoldStatus) -> HoldStatus:
+    """The hold as `status` lists it now or, if it has ended, as it was."""
+    same = (each for each in take().holds if (each.name, each.pid) == (hold.name, hold.pid))
+    return next(same, hold)
+
+
 def _read_gpus(backend: Backend) -> tuple[ListedGPU, ...]:
     gpus, claimed = backend.gpus(), claims.ClaimReader().read()
     with closing(Monitors(backend, gpus)) as monitors:

@@ -53,9 +53,10 @@ class _Systemd:
 
 
 def _status_line(hold: HoldStatus) -> str:
-    if hold.phase is Phase.QUEUED:
-        return f"waiting: {hold.reason}"
     label = "simulated GPU" if hold.simulated else "GPU"
+    if hold.phase is Phase.QUEUED:
+        each_gpu = [f"{label} {gpu.index}: {gpu.reason}" for gpu in hold.gpus]
+        return "; ".join([f"waiting: {hold.reason}", *each_gpu])
     parts = [f"draining: {hold.reason}"] if hold.phase is Phase.DRAINING else []
     for gpu in hold.gpus:
         detail = f", {format_bytes(gpu.held_bytes)} held" if gpu.held_bytes else f": {gpu.reason}"

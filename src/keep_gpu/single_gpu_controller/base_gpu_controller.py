@@ -1,3 +1,3 @@
-from keep_gpu.api import BaseGPUController
+from keep_gpu.api.controllers import BaseGPUController
 
 __all__ = ["BaseGPUController"]

@@ -1,3 +1,3 @@
-from keep_gpu.api import CudaGPUController
+from keep_gpu.api.controllers import CudaGPUController
 
 __all__ = ["CudaGPUController"]

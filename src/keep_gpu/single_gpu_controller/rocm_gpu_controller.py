@@ -1,3 +1,3 @@
-from keep_gpu.api import RocmGPUController
+from keep_gpu.api.controllers import RocmGPUController
 
 __all__ = ["RocmGPUController"]

@@ -20,6 +20,14 @@ from keep_gpu.system import console, signals
 T = TypeVar("T")
 
 
+def environment_for_our_modules() -> dict[str, str]:
+    """With this, and started in the root folder, `python -m` imports just what we do.
+
+    In our own folder, it would put the files there before the standard library.
+    """
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 class Child:
     """The parent's side."""
 
@@ -34,14 +42,11 @@ class Child:
                 f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of "
                 "yours"
             ) from None
-        # It must import what we do, and `-m` would put the files of our folder first. So it starts
-        # in the root folder with our search path, and takes on our surroundings afterwards.
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, name],
                 cwd="/",
-                env=os.environ | {"PYTHONPATH": search_path},
+                env=environment_for_our_modules(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -62,8 +67,10 @@ class Child:
             raise KeepGPUError(f"the background process died at once; see {self._log}") from None
 
     def end(self) -> None:
-        """Return once it has gone."""
         self._process.terminate()
+        self.wait()
+
+    def wait(self) -> None:
         self._process.wait()
         self._messages.close()
 

@@ -3,10 +3,27 @@
 import os
 from pathlib import Path
 
+from keep_gpu.errors import SettingsError
+
+
+def absolute(path: str | Path) -> Path:
+    """A path as the user gave it. Raises `SettingsError` if its `~` is nobody's home."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise SettingsError(f"{path}: the home folder that this names is not known") from None
+
+
+def base_folder(variable: str, default: str) -> Path:
+    """One of XDG's folders."""
+    try:
+        return absolute(os.environ.get(variable) or default)
+    except SettingsError as error:
+        raise SettingsError(f"{error}; set HOME or {variable}") from None
+
 
 def state_folder() -> Path:
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(home, "keep-gpu").absolute()
+    return base_folder("XDG_STATE_HOME", "~/.local/state") / "keep-gpu"
 
 
 def draft_of(path: Path) -> Path:

@@ -4,9 +4,11 @@ import functools
 import os
 import pwd
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+from keep_gpu.system.text import printable
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,13 @@ class Process:
         now = find(self.pid)
         return now is not None and now == self and not now.zombie
 
+    def is_stopped(self) -> bool:
+        now = find(self.pid)
+        return now is not None and now.stopped
 
-def _read(pid: int, name: str) -> bytes:
+
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID, which reads as empty if the process is gone or hidden."""
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
@@ -38,7 +45,7 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def find(pid: int) -> Process | None:
-    fields = _read(pid, "stat").rpartition(b")")[2].split()  # the name before may hold anything
+    fields = read(pid, "stat").rpartition(b")")[2].split()  # the name before may hold anything
     if not fields:
         return None
     # A main thread that has exited reads as a zombie while other threads still run.
@@ -55,7 +62,7 @@ def find(pid: int) -> Process | None:
 
 def status_field(pid: int, name: str) -> str | None:
     """The first value on a line of /proc/PID/status."""
-    _, found, rest = _read(pid, "status").partition(f"\n{name}:".encode())
+    _, found, rest = read(pid, "status").partition(f"\n{name}:".encode())
     return rest.split()[0].decode() if found else None
 
 
@@ -75,10 +82,10 @@ def user_name(uid: int) -> str:
 
 def children(pid: int) -> list[int]:
     if not os.path.exists("/proc/thread-self/children"):  # a kernel option
-        return [each.pid for each in map(find, _all_pids()) if each and each.parent == pid]
+        return [each.pid for each in map(find, all_pids()) if each and each.parent == pid]
     with suppress(OSError):
         tasks = os.listdir(f"/proc/{pid}/task")
-        return [int(word) for task in tasks for word in _read(pid, f"task/{task}/children").split()]
+        return [int(word) for task in tasks for word in read(pid, f"task/{task}/children").split()]
     return []
 
 
@@ -101,12 +108,31 @@ def descends_from(pid: int, ancestor: int) -> bool:
     return False
 
 
-def started_with(variable: str, value: str) -> list[Process]:
-    """The running processes whose environment had this entry at their start."""
-    entry = f"{variable}={value}".encode()
-    pids = (pid for pid in _all_pids() if entry in _read(pid, "environ").split(b"\0"))
-    return [process for process in map(find, pids) if process]
+def name(pid: int) -> str | None:
+    """What `ps` calls it, which the kernel cuts to 15 bytes."""
+    return os.fsdecode(read(pid, "comm")).removesuffix("\n") or None
 
 
-def _all_pids() -> list[int]:
+def describe(found: Collection[Process]) -> str:
+    """The oldest few, by name and pid."""
+    oldest = sorted(found, key=lambda each: (each.start_ticks, each.pid))[:3]
+    text = ", ".join(f"{printable(name(each.pid) or '?')} (pid {each.pid})" for each in oldest)
+    return f"{text} and {len(found) - 3} more" if len(found) > 3 else text
+
+
+def identity(pid: int) -> str | None:
+    """Text that no other process of this machine has, even after a reboot. `None` if it is gone."""
+    process = find(pid)
+    if process is None or process.zombie:
+        return None
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{pid}/{process.start_ticks}"
+
+
+def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Ours, for a child. `None` unsets a variable."""
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
+def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]

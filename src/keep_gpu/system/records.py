@@ -2,19 +2,19 @@
 
 import functools
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from keep_gpu.units import Timestamp, parse_time
 
 Record = TypeVar("Record")
+_Reader = Callable[[Any], Any]  # raises `ValueError` for a value of the wrong type
 
 LONGEST_TEXT = 1000
-
-_types_of_fields = functools.cache(get_type_hints)
 
 
 def read_record(kind: type[Record], data: object) -> Record:
@@ -22,55 +22,81 @@ def read_record(kind: type[Record], data: object) -> Record:
 
     A field that is missing or wrong gets its default. If it has none, this raises `ValueError`.
     """
-    if not (isinstance(data, dict) and is_dataclass(kind)):
-        raise ValueError("not a JSON object")
     values = {}
-    for field in fields(kind):
+    given = _checked(dict, data)
+    for name, read, required in _fields_of(kind):  # type: ignore[arg-type]
         try:
-            values[field.name] = _read(_types_of_fields(kind)[field.name], data.get(field.name))
+            values[name] = read(given.get(name))
         except ValueError:
-            if field.default is MISSING and field.default_factory is MISSING:
-                raise ValueError(f"{field.name!r} is missing or wrong") from None
+            if required:
+                raise ValueError(f"{name!r} is missing or wrong") from None
     return kind(**values)
 
 
-def _read(kind: Any, value: object) -> object:
+@functools.cache
+def _fields_of(kind: Any) -> list[tuple[str, _Reader, bool]]:
+    types = get_type_hints(kind)
+    return [
+        (each.name, _reader(types[each.name]), each.default is each.default_factory is MISSING)
+        for each in fields(kind)
+    ]
+
+
+def _reader(kind: Any) -> _Reader:
     container, parts = get_origin(kind), get_args(kind)
     if container in (Union, UnionType):
-        (wanted,) = set(parts) - {NoneType}
-        return None if value is None else _read(wanted, value)
-    if container is tuple and isinstance(value, list):
-        return tuple(_read_each(parts[0], value))
+        (wanted,) = map(_reader, set(parts) - {NoneType})
+        return lambda value: None if value is None else wanted(value)
+    if container in (tuple, list):
+        item = _reader(parts[0])
+        return lambda value: container(_read_each(item, _checked(list, value)))
+    if container is dict:
+        entry = _reader(parts[1])
+        return lambda value: {key: entry(each) for key, each in _checked(dict, value).items()}
+    if container is Literal:
+        return lambda value: parts[parts.index(value)]
+    if kind in _SCALARS:
+        return _SCALARS[kind]
     if isinstance(kind, type) and is_dataclass(kind):
-        return read_record(kind, value)
-    if container is None:
-        return _read_scalar(kind, value)
-    raise ValueError(value)
+        return functools.partial(read_record, kind)
+    assert issubclass(kind, Enum)
+    return lambda value: kind(value)
 
 
-def _read_each(kind: Any, values: list[object]) -> list[object]:
+def _checked(kind: type, value: object) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"not a JSON {kind.__name__}")
+    return value
+
+
+def _read_each(read: _Reader, values: list[object]) -> list[object]:
     """One wrong item does not cost the others."""
     items = []
     for value in values:
         with suppress(ValueError):
-            items.append(_read(kind, value))
+            items.append(read(value))
     return items
 
 
-def _read_scalar(kind: Any, value: object) -> object:
-    match value:
-        case bool():
-            if kind is bool:
-                return value
-        case int() if kind in (int, float) and abs(value) < 2**63:
-            return value
-        case float() if kind is float and math.isfinite(value):
-            return value
-        case str() if kind is str:
-            return value[:LONGEST_TEXT]
-        case str() if kind is Timestamp:
-            parse_time(value)
-            return value
-        case str() if issubclass(kind, Enum):
-            return kind(value)
-    raise ValueError(value)
+def _read_int(value: object) -> object:
+    if abs(_checked(int, value)) >= 2**63:
+        raise ValueError("too large")
+    return value
+
+
+def _read_float(value: object) -> object:
+    return value if type(value) is float and math.isfinite(value) else _read_int(value)
+
+
+def _read_time(value: object) -> object:
+    parse_time(_checked(str, value))
+    return value
+
+
+_SCALARS: dict[object, _Reader] = {
+    bool: functools.partial(_checked, bool),
+    int: _read_int,
+    float: _read_float,
+    str: lambda value: _checked(str, value)[:LONGEST_TEXT],
+    Timestamp: _read_time,
+}

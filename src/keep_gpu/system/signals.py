@@ -94,12 +94,15 @@ def pause(timeout: float | None = None, ending: Collection[int] = ENDING) -> Non
 
 
 def in_background(
-    work: Callable[[], T], ending: Collection[int] = ENDING, timeout: float | None = None
+    work: Callable[[], T],
+    ending: Collection[int] = ENDING,
+    timeout: float | None = None,
+    on_wake: Callable[[], None] = lambda: None,
 ) -> T:
     """Run something that may block where no signal reaches it, as in a driver or an import.
 
     If a signal comes first, this raises `Interrupted` and leaves the work running. So does the
-    timeout, with `TimeoutError`.
+    timeout, with `TimeoutError`, and whatever `on_wake` raises.
     """
     results: list[T] = []
     errors: list[BaseException] = []
@@ -116,6 +119,7 @@ def in_background(
     while not results:
         if errors:
             raise errors[0]
+        on_wake()
         if deadline is not None and time.monotonic() >= deadline:
             raise TimeoutError
         pause(None if deadline is None else deadline - time.monotonic(), ending)

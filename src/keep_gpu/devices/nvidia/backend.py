@@ -1,18 +1,21 @@
 """NVIDIA GPUs: counted by the CUDA driver, which applies the mask and order that torch sees."""
 
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
+from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.devices.nvidia import cuda_driver as cu
 from keep_gpu.devices.nvidia import startup
 from keep_gpu.devices.nvidia.driver_engine import DriverEngine
 from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system.best_effort import in_passing
 from keep_gpu.system.text import first_line
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -64,7 +67,33 @@ class NvidiaBackend(Backend):
         return engine
 
     def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
-        return {MASK: ",".join(gpu.uuid for gpu in gpus)}  # right in any device order
+        uuids = [gpu.uuid for gpu in gpus]
+        numbers = {} if by_uuid else self._agreed_numbers()
+        if not all(uuid in numbers for uuid in uuids):
+            return {MASK: ",".join(uuids)}
+        return {MASK: ",".join(numbers[uuid] for uuid in uuids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def _agreed_numbers(self) -> dict[str, str]:
+        """By UUID, if NVML counts as CUDA does in bus order. Launchers look numbers up in both.
+
+        A GPU that is lost, forbidden or split by MIG is counted by only one of them.
+        """
+        addresses = [gpu.pci_address or "" for gpu in self._inventory]
+        if not all(addresses) or addresses != sorted(addresses):
+            return {}
+        return {gpu.uuid: str(gpu.index) for gpu in self._inventory}
+
+    @functools.cached_property
+    def _inventory(self) -> list[GPU]:
+        from keep_gpu.devices.nvidia.nvml import inventory
+
+        found: list[GPU] = []
+        in_passing("listing the GPUs", lambda: found.extend(inventory())).join(HUNG_SECONDS)
+        return found.copy()
+
+    def hidden_gpus(self) -> list[GPU]:
+        visible = {gpu.uuid for gpu in self.gpus()}
+        return [gpu for gpu in self._inventory if gpu.uuid not in visible]
 
     def versions(self) -> dict[str, str | None]:
         from keep_gpu.devices.nvidia.nvml import driver_version

@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -113,3 +114,24 @@ def _sample_seconds(handle: Any) -> float | None:
     gaps = sorted((later - earlier) / 1e6 for earlier, later in itertools.pairwise(microseconds))
     median = gaps[len(gaps) // 2] if gaps else 0
     return median if _SHORTEST_SAMPLE_SECONDS <= median <= _LONGEST_SAMPLE_SECONDS else None
+
+
+def inventory() -> list[GPU]:
+    """Every GPU, whatever the mask, numbered by NVML. One that CUDA may not count has an error."""
+    try:
+        _start()
+        return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+
+
+def _describe(index: int) -> GPU:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, address = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetPciInfo(handle).busId
+    except pynvml.NVMLError as error:
+        return GPU(index, f"unknown-{index}", "unknown", 0, error=str(error))
+    with suppress(pynvml.NVMLError):  # most cards have no such mode
+        if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+            return GPU(index, uuid, "unknown", 0, error="it is split by MIG")
+    return GPU(index, uuid, "unknown", 0, pci_address=address, shown_as=uuid[:12])

@@ -1,8 +1,9 @@
 """Get a request its GPUs: look without a context, wait in turn, and claim all or nothing."""
 
 import os
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from keep_gpu.control.reservation import check_fit
@@ -12,15 +13,24 @@ from keep_gpu.devices.pytorch.loader import torch_footprint
 from keep_gpu.errors import NeverFitsError, NotObtainedError, UnavailableError
 from keep_gpu.machine.admission import choice, claims, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
-from keep_gpu.machine.admission.occupancy import Obstacle, Rules, survey
+from keep_gpu.machine.admission.occupancy import Obstacle, Rules, assess, survey
+from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.text import plural
 
 GRANTED_BY = "_KEEP_GPU_GRANTED_BY"  # in a job's environment: the pids of the holds it was given
 
+_LOOK_SECONDS = 0.2
+_LONGEST_LOOK_SECONDS = 15
 _RECOUNT_SECONDS = 2  # between looks at the queue while there is nothing to compete for
 _HUNG_SECONDS = 5
+
+
+def granted_by(*pids: int) -> dict[str, str]:
+    """The variable with which a child gets past the claims of these processes."""
+    earlier = os.environ.get(GRANTED_BY)
+    return {GRANTED_BY: ",".join(dict.fromkeys(map(str, [earlier, *pids] if earlier else pids)))}
 
 
 def _demand(settings: HoldSettings, for_job: bool) -> Demand:
@@ -36,7 +46,7 @@ def _demand(settings: HoldSettings, for_job: bool) -> Demand:
         own_jobs=settings.count is not None or for_job,
         unknown_use=settings.wait or not named,
         needs_telemetry=picky,
-        size=settings.vram_to_keep if picky else None,
+        size=settings.vram_to_keep if picky or (for_job and settings.share) else None,
     )
     return Demand(
         rules,
@@ -70,7 +80,10 @@ class Admission:
         self._ahead: list[queue.Waiter] = []
         self._counted_at = float("-inf")
         self._looked_at = time.monotonic()
-        self._ticket = queue.new_ticket() if settings.wait else None
+        self._queue, self._joined_ns = queue.QueueReader(), time.monotonic_ns()
+        self._ticket = queue.ticket(self._joined_ns) if settings.wait else None
+        self._in_queue = False
+        self._ticket_lock = threading.Lock()
         self._monitors = Monitors(backend, self._gpus)
 
     def _large_enough(self, gpus: Sequence[GPU], settings: HoldSettings) -> list[GPU]:
@@ -95,17 +108,35 @@ class Admission:
                 self._warn(f"skipping {refusal}")
         return fitting
 
-    @property
-    def wants(self) -> list[str]:
+    def wants(self) -> Wanted:
         """For later waiters. A request that has stopped looking keeps nothing from them."""
-        return self._wants if time.monotonic() - self._looked_at < _HUNG_SECONDS else []
+        hung = time.monotonic() - self._looked_at > self.look_seconds + _HUNG_SECONDS
+        return Wanted(() if hung else tuple(self._wants), self._demand.rules.share)
+
+    @property
+    def look_seconds(self) -> float:
+        """The time until the next look. Those far back in a long queue can look seldom."""
+        wants, shares = set(self._wants), self._demand.rules.share
+        before_us = [each for each in self._ahead if each.wants >= wants and each.shares == shares]
+        turns = len(before_us) // len(self._gpus)
+        return min(_LOOK_SECONDS * (1 + 2 * turns), _LONGEST_LOOK_SECONDS)
 
     def join_queue(self) -> None:
         """Give up any claims and, if we may wait, stand at our original place."""
         self._unclaim_all()
-        if self._server and self._ticket:
-            with suppress(OSError):
+        with self._ticket_lock, suppress(OSError):
+            if self._server and self._ticket:
                 self._server.listen(self._ticket)
+                self._in_queue = True
+
+    def requeue(self, uuids: Collection[str], at_ns: int) -> None:
+        """If we wait for any of these GPUs, go behind all who were waiting at that time."""
+        with self._ticket_lock:
+            concerned = any(gpu.uuid in uuids for gpu in self._gpus)
+            if self._server and self._ticket and self._in_queue and concerned:
+                before, self._ticket = self._ticket, queue.ticket(self._joined_ns, at_ns)
+                self._server.listen(self._ticket)
+                self._server.drop(before)
 
     def attempt(self, abandoned: Callable[[], bool]) -> Choice:
         """Claim the GPUs, or say why to wait. Raises if waiting cannot help, or is not wanted."""
@@ -116,7 +147,7 @@ class Admission:
                 self._admit(chosen)
                 return chosen
             outrun = Obstacle("outrun", "another request has just claimed it")
-            chosen = Choice([], {lost: outrun}, f"{lost}: {outrun.text}")
+            chosen = Choice([], {lost: outrun}, "a rival was quicker")
             if races_left:
                 chosen, races_left = self._look(abandoned), races_left - 1
         self._check_hope()
@@ -135,7 +166,8 @@ class Admission:
         self._wants = choice.wants(sightings, now)
         could_take = choice.choose(self._demand, sightings, [], now).gpus
         if could_take or now - self._counted_at > _RECOUNT_SECONDS:
-            self._ahead, self._counted_at = queue.ahead_of(self._ticket), now
+            self._ahead = self._queue.ahead_of(self._ticket, afresh=bool(could_take))
+            self._counted_at = now
         return choice.choose(self._demand, sightings, self._ahead, now)
 
     def _claim(self, gpus: list[GPU]) -> GPU | None:
@@ -145,15 +177,26 @@ class Admission:
         blocks = self._demand.rules.claim_blocks
         for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # one order, so that one rival wins all
             name = claims.claim(self._server, gpu.uuid, lambda hold: blocks(hold.pid, hold.uid))
-            if name is None:
+            if name is not None:
+                self._own_claims[gpu] = name
+            if name is None or self._overbooked(gpu):
                 self._unclaim_all()
                 return gpu
-            self._own_claims[gpu] = name
         return None
 
+    def _overbooked(self, gpu: GPU) -> bool:
+        """Claims that share never refuse each other, so one may have come since our look."""
+        if not self._demand.rules.share:
+            return False
+        holds = self._claims.read().get(gpu.uuid, [])
+        card = survey(gpu, self._sightings[gpu].card.reading, holds, torch_footprint(gpu))
+        return assess(card, self._demand.rules).obstacle is not None
+
     def _admit(self, chosen: Choice) -> None:
-        if self._server and self._ticket:
-            self._server.drop(self._ticket)
+        with self._ticket_lock:
+            if self._server and self._ticket:
+                self._server.drop(self._ticket)
+            self._in_queue = False
         if self._demand.need is None:
             for gpu, obstacle in chosen.passed_over.items():
                 self._warn(f"skipping {gpu}: {obstacle.text}")

@@ -31,8 +31,13 @@ class Sighting(NamedTuple):
 class Choice(NamedTuple):
     gpus: list[GPU]  # empty unless the demand is met in full
     passed_over: dict[GPU, Obstacle]
-    reason: str = ""
+    summary: str = ""  # without the GPUs' numbers, which differ between viewers
     waiters_ahead: int = 0
+
+    @property
+    def reason(self) -> str:
+        each_gpu = [f"{gpu}: {obstacle.text}" for gpu, obstacle in self.passed_over.items()]
+        return "; ".join([self.summary, *each_gpu])
 
     @property
     def gist(self) -> object:
@@ -77,12 +82,11 @@ def choose(
         ready.sort(key=lambda card: card.gpu.total_bytes - (card.reading.free_bytes or 0))
     if len(ready) >= (demand.need or 1):
         return Choice([card.gpu for card in ready[: demand.need]], passed_over)
-    parts = [f"need {demand.need or 1}, {len(ready)} free"]
-    parts += [f"{gpu}: {obstacle.text}" for gpu, obstacle in passed_over.items()]
+    summary = f"need {demand.need or 1}, {len(ready)} free"
     ours = {each.card.gpu.uuid for each in sightings}
     if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
-        parts.append(f"{plural(rivals, 'request')} ahead")
-    return Choice([], passed_over, "; ".join(parts), rivals)
+        summary += f", {plural(rivals, 'request')} ahead"
+    return Choice([], passed_over, summary, rivals)
 
 
 def _obstacle(
@@ -91,11 +95,13 @@ def _obstacle(
     card = sighting.card
     if sighting.assessment.obstacle:
         return sighting.assessment.obstacle
-    if card.vacant and not demand.rules.share and not _kept_too_long(sighting, now):
-        for waiter in ahead:
-            if card.gpu.uuid in waiter.wants:
-                whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
-                return Obstacle("kept", f"kept for an earlier request, {whose}")
+    for waiter in ahead:
+        # One that shares takes nothing from those who need the card to themselves, and they have
+        # no use for a card that is occupied.
+        rivals = waiter.shares if demand.rules.share else card.vacant
+        if rivals and card.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
+            whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
+            return Obstacle("kept", f"kept for an earlier request, {whose}")
     if now < sighting.settled_at:
         return Obstacle("settling", "just emptied, and must stay so a moment")
     return None

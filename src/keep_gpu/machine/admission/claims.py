@@ -80,6 +80,11 @@ def claim(server: Server, uuid: str, blocks: Callable[[HoldStatus], bool]) -> st
     return None
 
 
+def add(server: Server, uuid: str) -> None:
+    """Claim a GPU that is already this user's to use, whoever else has a claim."""
+    claim(server, uuid, blocks=lambda hold: False)
+
+
 def _holder_in(name: str) -> list[HoldStatus]:
     if not (found := _holders([name])):
         time.sleep(0.02)  # bound, but not yet listening; or just gone

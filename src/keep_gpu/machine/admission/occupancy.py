@@ -5,16 +5,14 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from keep_gpu.control.reservation import CONTEXT_BYTES, TORCH_CONTEXT_BYTES
+from keep_gpu.control.reservation import CONTEXT_BYTES, IN_USE_BYTES, TORCH_CONTEXT_BYTES
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import processes
 from keep_gpu.system.text import printable
 from keep_gpu.units import MIB, Size, format_bytes, format_duration, parse_time
 
-# Without a process list, this much means that somebody is there. Idle cards show a little, and
-# the smallest context, our own, takes 254 MiB.
-IN_USE_BYTES = 200 * MIB
+# Without a process list, this much means that somebody is there.
 IN_USE_UTILIZATION = 10
 
 _EMPTY_SLACK_BYTES = 64 * MIB
@@ -29,6 +27,8 @@ class Occupant(NamedTuple):
     used_bytes: int | None = None
     age_seconds: float | None = None
     hold: str | None = None
+    promised_bytes: int = 0  # to a claim's job
+    unallocated_bytes: int = 0  # the part of that which it has yet to take
 
     def __str__(self) -> str:
         whose = f"{self.user}'s " if self.user else ""
@@ -86,7 +86,7 @@ def survey(
 
     `own_torch_bytes` is set if this process has a context there, which must not read as another's.
     """
-    claims = tuple(_claim(hold, reading) for hold in holds)
+    claims = tuple(_claim(hold, gpu, reading) for hold in holds)
     claim_of = {claim.pid: claim for claim in claims}
     listed = tuple(_process(each, claim_of.get(each.pid)) for each in reading.processes or ())
     if own_torch_bytes is None or os.getpid() in reading.pids:
@@ -98,10 +98,21 @@ def survey(
     return Card(gpu, reading, others, claims, (us and us.used_bytes) or own_bytes)
 
 
-def _claim(hold: HoldStatus, reading: Reading) -> Occupant:
+def _claim(hold: HoldStatus, gpu: GPU, reading: Reading) -> Occupant:
     used_bytes = reading.bytes_of(hold.pid) if hold.pid else None
     age = time.time() - parse_time(hold.held_since) if hold.held_since else None
-    return Occupant(hold.pid, hold.uid, hold.user, used_bytes, age, printable(hold.name, 60))
+    name = printable(hold.borrows_from or hold.name, 60)
+    claim = Occupant(hold.pid, hold.uid, hold.user, used_bytes, age, name)
+    promised = sum(each.promised_bytes or 0 for each in hold.gpus if each.uuid == gpu.uuid)
+    if promised <= 0 or hold.pid is None:
+        return claim
+    promised += CONTEXT_BYTES
+    job = [pid for pid in reading.pids if pid == hold.pid or processes.descends_from(pid, hold.pid)]
+    allocated = sum(reading.bytes_of(pid) or 0 for pid in job)
+    # The job may be among processes whose owners are hidden. Its memory must not count twice.
+    pids_known = bool(reading.pids) and all(map(processes.find, reading.pids))
+    unallocated = max(0, promised - allocated) if pids_known else 0
+    return claim._replace(promised_bytes=promised, unallocated_bytes=unallocated)
 
 
 def _process(listed: GPUProcess, claim: Occupant | None) -> Occupant:
@@ -189,6 +200,11 @@ def _shortfall(card: Card, rules: Rules) -> int:
     total, free = card.gpu.total_bytes, card.reading.free_bytes
     if rules.size is None or free is None:
         return 0
+    promises = [each for each in card.claims if each.pid not in (rules.pid, *rules.granted_by)]
+    free = min(
+        free - sum(each.unallocated_bytes for each in promises),
+        total - sum(each.promised_bytes for each in promises),
+    )
     needed = rules.size.on(total, free - CONTEXT_BYTES) + CONTEXT_BYTES
     # A context's size is a guess, so an empty card is always worth a try.
     return max(0, min(needed, total - _EMPTY_SLACK_BYTES) - free)

@@ -1,12 +1,13 @@
-"""The wait queue. A ticket is a socket named for its time of arrival, so there is no broker."""
+"""The wait queue. A ticket is a socket whose name gives its place, so there is no broker."""
 
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.status import HoldStatus
-from keep_gpu.system.processes import user_name
+from keep_gpu.system import processes
 from keep_gpu.system.records import read_record
 
 FOLDER = "queue/"
@@ -18,22 +19,48 @@ class Waiter(NamedTuple):
     user: str
     pid: int | None
     wants: frozenset[str]  # the UUIDs of the GPUs to leave to it
+    shares: bool = False
 
 
-def new_ticket() -> str:
-    """Tickets sort by arrival: the monotonic clock is the same for every process."""
-    return f"{FOLDER}{time.monotonic_ns():020d}-{os.getpid()}"
+def ticket(joined_ns: int, requeued_ns: int = 0) -> str:
+    """Tickets sort by these times, as the monotonic clock is the same for every process."""
+    return f"{FOLDER}{max(joined_ns, requeued_ns):020d}-{joined_ns:020d}-{os.getpid()}"
 
 
-def ahead_of(ticket: str | None) -> list[Waiter]:
-    """The earlier waiters. One that hangs is passed over."""
-    earlier = [name for name in sockets.listening(FOLDER) if ticket is None or name < ticket]
-    waiters = []
-    for answer in client.ask(earlier, protocol.Wants(), _PATIENCE_SECONDS).values():
-        if answer.peer and answer.message:
-            wants = frozenset(read_record(protocol.Wanted, answer.message).wants)
-            waiters.append(Waiter(user_name(answer.peer.uid), answer.peer.pid, wants))
-    return waiters
+class QueueReader:
+    def __init__(self) -> None:
+        self._known: dict[str, Waiter | None] = {}  # by ticket; None: it did not answer
+
+    def ahead_of(self, own_ticket: str | None, afresh: bool) -> list[Waiter]:
+        """The earlier waiters. Unless `afresh`, only new ones are asked what they want."""
+        earlier = sorted(sockets.listening(FOLDER))
+        earlier = [name for name in earlier if own_ticket is None or name < own_ticket]
+        self._known = {name: self._known[name] for name in earlier if name in self._known}
+        unknown = [name for name in earlier if afresh or name not in self._known]
+        self._known |= dict.fromkeys(unknown)
+        for name, answer in client.ask(unknown, protocol.Wants(), _PATIENCE_SECONDS).items():
+            if answer.peer and answer.message:
+                wanted, user = read_record(protocol.Wanted, answer.message), answer.peer.uid
+                self._known[name] = Waiter(
+                    processes.user_name(user),
+                    answer.peer.pid,
+                    frozenset(wanted.wants),
+                    wanted.shares,
+                )
+        return [waiter for name in earlier if (waiter := self._known[name])]
+
+
+def requeue_own(uuids: Sequence[str]) -> None:
+    """This user has had a turn on these GPUs, so their other requests go behind other users'."""
+    tickets = sockets.listening(FOLDER)
+    pids = {name: name.rpartition("-")[2] for name in tickets}
+    own = [
+        name
+        for name, pid in pids.items()
+        if pid.isdecimal() and processes.owner(int(pid)) == os.getuid()
+    ]
+    if len(own) < len(tickets):
+        client.ask(own, protocol.Requeue(tuple(uuids), time.monotonic_ns()), _PATIENCE_SECONDS)
 
 
 def in_order() -> list[HoldStatus]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
+    NeverFitsError,
     NotObtainedError,
     NotPermittedError,
     SettingsError,
@@ -22,6 +23,7 @@ from keep_gpu.system.text import first_line, printable
 Message = dict[str, Any]
 
 MAX_BYTES = 128 * 1024
+LONGEST_PATIENCE = 20  # seconds
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,18 @@ class Wants(Request):
 @dataclass(frozen=True)
 class Wanted:
     wants: tuple[str, ...] = ()  # UUIDs
+    shares: bool = False  # it would take a GPU beside others
 
 
 # For the owner and root
 
 
+@dataclass(frozen=True)
 class Stop(Request):
     """The reply is `Stopped`, once the memory is free."""
 
     op = "stop"
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,12 @@ class Lend(Request):
 
     op = "lend"
     command: str
-    mark: str  # the value of `JOB_MARK` in the job's environment
+    mark: str  # the value that the job's processes are marked with
     target: float  # utilization to keep up meanwhile
+    uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
+    count: int | None = None  # None: all of those
+    patience_seconds: float = 0  # how long to wait for its turn before refusing
+    in_process: bool = False  # the caller does the work itself, and starts no job
 
 
 @dataclass(frozen=True)
@@ -105,10 +114,41 @@ class Vacate(Request):
     uuid: str
 
 
+@dataclass(frozen=True)
+class JobStarted(Request):
+    """From the borrower: the next in line may go ahead."""
+
+    op = "job_started"
+    mark: str
+
+
+@dataclass(frozen=True)
 class Return(Request):
-    """From the borrower: the loan may end once the job's processes have gone."""
+    """From the borrower: end the loan once the job's processes have gone, or drop the request."""
 
     op = "return"
+    mark: str | None = None
+
+
+class YieldToOwner(Request):
+    """From now on, free a GPU while one of the owner's processes is on it."""
+
+    op = "yield_to_owner"
+
+
+class EndWithCaller(Request):
+    """End when the process that sends this does."""
+
+    op = "end_with_caller"
+
+
+@dataclass(frozen=True)
+class Requeue(Request):
+    """The owner has had a turn on these GPUs. If you wait for any, go behind other users."""
+
+    op = "requeue"
+    uuids: tuple[str, ...]
+    at_ns: int  # on the monotonic clock. All get the same, and so keep their order
 
 
 @dataclass(frozen=True)
@@ -133,16 +173,18 @@ class Refusal:
         return cls(f"bad request: {first_line(error)}", type(error).__name__)
 
     def to_error(self) -> KeepGPUError:
-        known = (NotPermittedError, SettingsError, NotObtainedError)
+        known = (NotPermittedError, SettingsError, NotObtainedError, NeverFitsError)
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
         return (HoldEndedError if self.final else kind)(printable(self.error))
 
 
+_REQUESTS = {kind.op: kind for kind in Request.__subclasses__()}
+
+
 def read_request(message: Message) -> Request:
     """Raises `SettingsError` for an op that this release lacks, and `ValueError` for nonsense."""
-    for kind in (Status, Wants, Stop, Extend, Lend, Vacate, Return):
-        if kind.op == message.get("op"):
-            return read_record(kind, message)
+    if kind := _REQUESTS.get(str(message.get("op"))):
+        return read_record(kind, message)
     raise SettingsError(f"this hold does not know the order {message.get('op')!r}")
 
 

@@ -44,6 +44,13 @@ class Server:
                 self._selector.unregister(listener)
                 listener.close()
 
+    def descriptors(self, folder: str) -> list[int]:
+        """Whoever inherits these keeps those names taken."""
+        with self._lock:
+            return [
+                each.fileno() for name, each in self._listeners.items() if name.startswith(folder)
+            ]
+
     def drop_all(self) -> None:
         for name in list(self._listeners):
             self.drop(name)

@@ -19,10 +19,12 @@ from keep_gpu.errors import (
     NotObtainedError,
     SettingsError,
 )
+from keep_gpu.hold import log
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.loans import LoanRequest
+from keep_gpu.hold.recording import Recording
 from keep_gpu.parsers import GPUSelector, checked, whole_number
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import GPUStatus, Phase, State
@@ -64,7 +66,7 @@ class _Controller:
                 hold.check_not_ending()
             if hold is None or hold.ending:
                 self.release()
-                hold = launch(self.settings, self._backend, self._gpus)
+                hold = launch(self.settings, self._backend, self._gpus, [log.write, Recording()])
                 self._last, self._last_pid = hold, os.getpid()
         if block:
             try:
@@ -118,7 +120,7 @@ class _Controller:
         """Why memory that should be held is not, or `None`."""
         hold = self._hold
         if hold is None or hold.failure:
-            return hold and hold.failure
+            return hold.failure if hold else None
         for controller in hold.coordinator.controllers:
             status = controller.status
             if status.state is State.YIELDED and status.attempts:

@@ -1,15 +1,10 @@
 """What a job or a block used, as one typed record, in JSON and in words."""
 
-import json
-import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from keep_gpu.errors import SettingsError
-from keep_gpu.system.files import draft_of, write_atomically
 from keep_gpu.system.text import printable
-from keep_gpu.units import format_bytes, format_duration
+from keep_gpu.units import Timestamp, format_bytes, format_duration
 
 Outcome = Literal["completed", "failed", "oom", "timeout", "cancelled"]
 Method = Literal["per-process", "device-total", "torch"]
@@ -35,6 +30,8 @@ class GPUReport:
     keeper_bytes: int = 0  # what keep-gpu itself occupied throughout
     leaked_bytes: int | None = None  # only from `measure(cleanup=True)`
     neighbours: list[str] = field(default_factory=list)
+    partial: bool = False  # the telemetry failed for some of the time, which the figures miss
+    given: bool = True  # false: the job went there by itself
 
     def set_peak(self, peak_bytes: int | None, headroom_bytes: int | None) -> None:
         self.peak_bytes, self.headroom_bytes = peak_bytes, headroom_bytes
@@ -47,6 +44,11 @@ class JobReport:
     """`gpus` is keyed by the caller's GPU numbers, as strings. `outcome` is set at the end."""
 
     version: int = 1
+    name: str | None = None
+    command: str | None = None
+    queued_at: Timestamp | None = None
+    started_at: Timestamp | None = None
+    ended_at: Timestamp | None = None
     outcome: Outcome | None = None
     exit_code: int | None = None
     waited_seconds: float = 0.0
@@ -78,44 +80,12 @@ def _usage(gpu: GPUReport) -> str:
         parts.append(f"{share:.0f}% of the {format_bytes(gpu.headroom_bytes)} free for it")
     if gpu.mean_utilization is not None:
         parts.append(f"{gpu.mean_utilization:.0f}% busy on average")
+    if gpu.partial:
+        parts.append("while the telemetry worked")
+    if not gpu.given:
+        parts.append("although the job was not given it")
     if gpu.leaked_bytes:
         parts.append(f"{format_bytes(gpu.leaked_bytes)} leaked")
     if gpu.keeper_bytes:
         parts.append(f"beside {format_bytes(gpu.keeper_bytes)} of keep-gpu's own")
     return ", ".join(parts) + (f" ({_METHOD_WORDS[gpu.method]})" if gpu.method else "")
-
-
-class ReportFile:
-    """Where a report goes. Checked when it is named, so that a day's run is not for nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
-        try:
-            if self.path.is_dir():
-                raise SettingsError(f"cannot write the report {path}: it is a folder")
-            if self.path.exists() and not os.access(self.path, os.W_OK):
-                raise SettingsError(f"cannot write the report {path}: Permission denied")
-            if not self._is_stream:
-                draft = draft_of(self.path.resolve())
-                draft.touch(exist_ok=False)
-                draft.unlink()
-        except OSError as error:
-            raise SettingsError(f"cannot write the report {path}: {error.strerror}") from None
-
-    @property
-    def _is_stream(self) -> bool:
-        """Such as /dev/stdout or a FIFO, which must be written to and never replaced."""
-        special = self.path.exists() and not self.path.is_file()
-        return special or self.path.parent in (Path("/dev"), Path("/dev/fd"))
-
-    def deliver(self, report: JobReport) -> None:
-        """A failure goes into the report's notes, since it must not change the job's result."""
-        text = json.dumps(report.to_dict(), indent=2) + "\n"
-        try:
-            if self._is_stream:
-                with self.path.open("a") as stream:
-                    stream.write(text)
-            else:
-                write_atomically(self.path.resolve(), text)
-        except OSError as error:
-            report.notes.append(f"could not write {self.path}: {error.strerror}")

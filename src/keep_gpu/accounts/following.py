@@ -1,0 +1,120 @@
+"""Follow a hold or a job by its name: wait for it, or read its log."""
+
+import math
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from keep_gpu.accounts import history
+from keep_gpu.accounts.history import HistoryRecord
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.machine import holds
+from keep_gpu.status import HoldStatus
+
+_POLL_SECONDS = 0.1
+_RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
+_CHUNK_BYTES = 64 * 1024
+
+
+class WaitTimeoutError(NotObtainedError):
+    """It is still going on."""
+
+
+class Followed:
+    """The hold or job that has this name now, or else the last that had it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        everybodys = holds.find_all()
+        named = [hold for hold in everybodys if holds.is_named(hold.status, name)]
+        self._live = next((hold for hold in named if hold.is_own), None)
+        self._id = self._find_record()
+        if self._id is None:  # then somebody else's will do
+            self._live = self._live or next(iter(named), None)
+        if self._id is None and self._live is None:
+            raise SettingsError(
+                f"there is no hold or job {name!r}; `keep-gpu status` and `keep-gpu history` "
+                "list them"
+            )
+
+    def _find_record(self) -> str | None:
+        found = list(history.find(self._live.status.name if self._live else self.name))
+        ours = [(key, each) for key, each in found if each.host == socket.gethostname()]
+        if self._live:
+            pid, since = self._live.status.pid, self._live.status.started_at or ""
+            matching = (key for key, each in ours if each.pid == pid and each.queued_at >= since)
+            return next(matching, None)
+        return next((key for key, _ in ours or found), None)
+
+    def record(self) -> HistoryRecord | None:
+        """`None` for one that keeps no history, as those of the first release do not."""
+        self._id = self._id or self._find_record()
+        return history.load(self._id) if self._id else None
+
+    def status(self) -> HoldStatus | None:
+        """`None` once it has ended."""
+        with suppress(HoldEndedError):
+            return self._live.refresh() if self._live else None
+        return None
+
+    def wait(self, deadline: float = math.inf) -> HoldStatus | HistoryRecord:
+        """Until a hold has its memory or a job has ended, or `deadline` on the monotonic clock.
+
+        Raises `NotObtainedError` if time runs out, or the hold has ended without its GPUs.
+        """
+        while True:
+            status, record = self.status(), self.record()
+            if status and not status.for_job and status.state in ("holding", "running"):
+                return status
+            if record and record.kind == "hold" and record.started_at:
+                return record
+            if record and record.is_over:
+                if record.kind == "hold":
+                    raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
+                return record
+            if not status and not record:
+                raise HoldEndedError(f"{self.name} has ended, and left no record of how")
+            if time.monotonic() >= deadline:
+                state = record.outcome if record else status and status.state
+                raise WaitTimeoutError(f"time is up, and {self.name} is still {state}")
+            time.sleep(_POLL_SECONDS)
+
+    def log(self, follow: bool = False) -> Iterator[bytes]:
+        """Its log in pieces. With `follow`, what is added too, until it has ended."""
+        path = self._log_path()
+        try:
+            with path.open("rb") as file:
+                while True:
+                    last_round = not (follow and self._may_write_more())
+                    while chunk := file.read(_CHUNK_BYTES):
+                        yield chunk
+                    if last_round:
+                        break
+                    time.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
+
+    def _log_path(self) -> Path:
+        deadline = time.monotonic() + _RECORD_SECONDS
+        while not (record := self.record()) and self._live and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if record:
+            if record.log is None:
+                raise SettingsError(f"{self.name} ran in the foreground, so it has no log")
+            return Path(record.log)
+        if self._live and not self._live.is_own:
+            raise holds.not_yours(self._live.status)
+        return history.hold_log(self.name)
+
+    def _may_write_more(self) -> bool:
+        record = self.record()
+        return not record.is_over if record else self.status() is not None
+
+
+def exit_code_of(result: HoldStatus | HistoryRecord) -> int:
+    """For what `wait` returns. A job that was lost has no code of its own."""
+    if isinstance(result, HoldStatus) or result.kind == "hold":
+        return 0
+    return 1 if result.exit_code is None else result.exit_code

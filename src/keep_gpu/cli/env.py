@@ -1,0 +1,31 @@
+"""`keep-gpu env`"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Mask, masks_by_uuid
+from keep_gpu.jobs import workspace
+from keep_gpu.machine import borrowing
+from keep_gpu.parsers import checked, one_of
+from keep_gpu.system import processes, shell
+
+
+def command(
+    name: Annotated[str, typer.Argument(help="One of your holds.")],
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="sh|fish|dotenv", help="Default: fish in fish, else sh."),
+    ] = None,
+    mask: Mask = "numbers",
+) -> None:
+    """Print the variables with which to work in a hold: eval "$(keep-gpu env exp)"
+
+    From then on, the hold frees a GPU whenever one of your programs comes to it.
+    """
+    default = "fish" if processes.name(os.getppid()) == "fish" else "sh"
+    form = checked("--format", one_of(*shell.FORMATS), form or default)
+    variables = workspace.enter(borrowing.find_own(name), masks_by_uuid(mask))
+    output.show(shell.assignments(variables, form))

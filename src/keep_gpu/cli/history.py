@@ -1,0 +1,68 @@
+"""`keep-gpu history`"""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+
+from keep_gpu.accounts import history
+from keep_gpu.accounts.history import HistoryRecord
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Json
+from keep_gpu.parsers import checked
+from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
+
+
+def command(
+    name: Annotated[str | None, typer.Argument(help="Only those of this name.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only this far back, such as 2d or 12h.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List your own holds and jobs, newest first, with how each went."""
+    seconds = None if since is None else checked("--since", parse_duration, since)
+    records = history.records(name, seconds)
+    if as_json:  # on one line, since indenting thousands of records takes a second
+        output.show(json.dumps({"history": records}, default=vars))
+    elif records:
+        header = ["NAME", "KIND", "QUEUED", "RAN", "PEAK", "OUTCOME"]
+        output.show(output.table(header, [_row(record) for record in records]))
+    else:
+        output.say(
+            "There is nothing in your history that matches."
+            if name or since
+            else "Your history is empty."
+        )
+
+
+def _row(record: HistoryRecord) -> list[str]:
+    queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
+    peaks = [gpu.peak_bytes for gpu in record.gpus.values() if gpu.peak_bytes is not None]
+    kind = f"simulated {record.kind}" if record.simulated else record.kind
+    peak = format_bytes(max(peaks)) if peaks else "-"
+    return [record.name, kind, queued, _runtime(record), peak, _outcome(record)]
+
+
+def _runtime(record: HistoryRecord) -> str:
+    if not record.started_at:
+        return "-"
+    if record.report:
+        return format_duration(record.report.runtime_seconds)
+    if record.is_over and not record.ended_at:
+        return output.UNKNOWN
+    end = parse_time(record.ended_at) if record.ended_at else time.time()
+    return format_duration(end - parse_time(record.started_at))
+
+
+def _outcome(record: HistoryRecord) -> str:
+    if record.outcome == "oom":
+        shortfalls = [gpu.shortfall_bytes or 0 for gpu in record.gpus.values()]
+        short = max(shortfalls, default=0)
+        return f"out of memory, {format_bytes(short)} short" if short else "out of memory"
+    if record.outcome == "failed" and record.kind == "job" and record.started_at:
+        return f"failed, exit {record.exit_code}"
+    if record.outcome in ("failed", "not_obtained"):
+        return f"{record.outcome.replace('_', ' ')}: {record.reason}"
+    return record.outcome

@@ -1,0 +1,55 @@
+"""`keep-gpu shell`"""
+
+from typing import Annotated
+
+import typer
+
+from keep_gpu import config
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Flags, Mask, hold_options, masks_by_uuid
+from keep_gpu.errors import SettingsError
+from keep_gpu.hold import background
+from keep_gpu.jobs import workspace
+from keep_gpu.machine import borrowing, holds
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import protocol
+
+
+@hold_options()
+def command(
+    flags: Flags,
+    hold_name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="One of your holds.")
+    ] = None,
+    mask: Mask = "numbers",
+) -> None:
+    """Open your shell on a hold's GPUs. Programs that you run there just get them.
+
+    Without NAME, it starts a hold that ends with the shell: of one GPU, unless told otherwise.
+    """
+    by_uuid, shell = masks_by_uuid(mask), workspace.users_shell()
+    if hold_name is None:
+        hold = _start_for_this_process(flags.gather())
+    elif flags.typed:
+        option = next(iter(flags.typed))
+        raise SettingsError(
+            f"--{option} does not go with {hold_name!r}, which has its own settings"
+        )
+    else:
+        hold = borrowing.find_own(hold_name)
+        if hold.status.state == "waiting":
+            output.say(
+                f"{hold.status.label} is waiting for its GPUs. The shell opens once it has them."
+            )
+    hold.wait_until_held()
+    workspace.become_shell(shell, hold, by_uuid, output.say)
+
+
+def _start_for_this_process(values: config.Values) -> HoldClient:
+    if "gpus" not in values:
+        values.setdefault("count", 1)
+    started = background.start(config.settings_from(values))
+    hold = holds.client_of(started.status)
+    hold.ask(protocol.EndWithCaller(), protocol.Done)
+    output.say(f"{started.summary}. It ends with the shell.")
+    return hold

@@ -1,0 +1,50 @@
+"""`keep-gpu wait`"""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from keep_gpu.accounts.following import Followed, exit_code_of
+from keep_gpu.accounts.history import HistoryRecord
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Json
+from keep_gpu.machine import snapshot
+from keep_gpu.parsers import checked
+from keep_gpu.status import HoldStatus
+from keep_gpu.units import parse_seconds
+
+
+def command(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Holds and jobs.")],
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Give up after this long (exit 75).")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until holds have their GPUs, and jobs have ended.
+
+    A job gives its exit code, even long afterwards. Of several, the first that is not 0 counts.
+    """
+    seconds = math.inf if timeout is None else checked("--timeout", parse_seconds, timeout)
+    deadline, results = time.monotonic() + seconds, []
+    for followed in [Followed(name) for name in names]:
+        result = followed.wait(deadline)
+        results.append(snapshot.latest(result) if isinstance(result, HoldStatus) else result)
+        output.say(_sentence(result))
+    if as_json:
+        records = [asdict(each) for each in results]
+        output.print_json(records[0] if len(records) == 1 else {"results": records})
+    raise SystemExit(next(filter(None, map(exit_code_of, results)), 0))
+
+
+def _sentence(result: HoldStatus | HistoryRecord) -> str:
+    if isinstance(result, HoldStatus):
+        return f"{result.label} has its GPUs."
+    if result.kind == "hold":
+        return f"{result.name} got its GPUs, and has ended since."
+    code = "" if result.exit_code is None else f" (exit {result.exit_code})"
+    reason = f": {result.reason}" if result.reason else "."
+    return f"{result.name}: {result.outcome}{code}{reason}"

@@ -1,0 +1,152 @@
+"""A job on one of its owner's holds. It has a name, a place in line and claims of its own."""
+
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from keep_gpu.devices.base import Backend
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.hold import requests
+from keep_gpu.hold.events import Ended, EventBus, Queued, Remark, Subscriber
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.jobs.job import Job
+from keep_gpu.machine import borrowing, registration
+from keep_gpu.machine.admission import claims
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.machine.ipc.protocol import LentGPU
+from keep_gpu.machine.ipc.server import Server
+from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.system.text import printable
+from keep_gpu.units import format_duration, now_text, parse_time
+
+_LITTLE_TIME_SECONDS = 30 * 60
+_SUBSCRIBER_SECONDS = 1
+
+
+class BorrowedHold:
+    """A `Lender`."""
+
+    def __init__(
+        self, job: Job, hold: str, subscribers: list[Subscriber], on_stop: Callable[[], None]
+    ) -> None:
+        self._job, self._on_stop = job, on_stop
+        self._hold = borrowing.find_own(hold)
+        lender, settings = self._hold.status, job.settings
+        self._request = protocol.Lend(
+            job.command,
+            job.mark,
+            settings.target_utilization,
+            uuids=borrowing.uuids_of(lender, settings.gpu_ids),
+            count=settings.count,
+        )
+        self._status = HoldStatus(
+            name=job.name,
+            pid=os.getpid(),
+            uid=lender.uid,
+            user=lender.user,
+            state="allocating",
+            phase=Phase.LOOKING,
+            note=settings.note,
+            command=printable(job.command),
+            started_at=now_text(),
+            for_job=True,
+            borrows_from=lender.name,
+            simulated=lender.simulated,
+        )
+        self.pid = lender.pid or 0
+        self.helper_pids: set[int] = set()
+        self.stop_reason: str | None = None
+        self._ended = threading.Event()
+        self._server = Server(requests.responder(self.status, self._obey))
+        registration.register(self._server, job.name)
+        self._events = EventBus()
+        for subscriber in subscribers:
+            self._events.subscribe(subscriber)
+        self._warn_of_expiry()
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        """Not before it is needed: on ROCm it costs each waiting job half a gigabyte."""
+        return borrowing.backend_of(self._hold.status)
+
+    def status(self) -> HoldStatus:
+        return self._status
+
+    def _warn_of_expiry(self) -> None:
+        lender = self._hold.status
+        if lender.expires_at:
+            left = parse_time(lender.expires_at) - time.time()
+            if left < max(_LITTLE_TIME_SECONDS, self._job.timeout or 0):
+                remark = (
+                    f"{lender.name} ends in {format_duration(left)}, and starts no job after that; "
+                    f"add time with `keep-gpu extend {lender.name} 2h`"
+                )
+                self._events.publish(Remark(remark), self._status)
+
+    def borrow(self) -> tuple[LentGPU, ...]:
+        settings = self._job.settings
+        wait_seconds = (settings.wait_timeout or math.inf) if settings.wait else 0
+        try:
+            lent = borrowing.borrow(self._hold, self._request, wait_seconds, self._on_queued)
+        except HoldEndedError as error:
+            raise HoldEndedError(f"its hold ended before its turn: {error}") from None
+        reason = f"borrowed from {self._status.borrows_from}"
+        self._status = replace(
+            self._status,
+            state="running",
+            phase=Phase.LENT,
+            reason=None,
+            held_since=now_text(),
+            gpus=tuple(
+                HeldGPU(
+                    uuid=gpu.uuid,
+                    state=State.YIELDED,
+                    reason=reason,
+                    held_bytes=0,
+                    simulated=self._status.simulated,
+                )
+                for gpu in lent
+            ),
+        )
+        for gpu in lent:  # the job keeps its GPUs even if the hold is ended at once, or killed
+            claims.add(self._server, gpu.uuid)
+        return lent
+
+    def _on_queued(self, refusal: str) -> None:
+        reason = f"waiting for its turn on {self._status.borrows_from}"
+        self._status = replace(self._status, state="waiting", phase=Phase.QUEUED, reason=reason)
+        self._events.publish(Queued(refusal), self._status)
+
+    def job_started(self) -> None:
+        try:
+            self._hold.ask(protocol.JobStarted(self._job.mark), protocol.Done)
+        except SettingsError:  # the first release does not know this order, and has no use for it
+            return
+
+    def vacate(self, uuid: str) -> None:
+        self._hold.ask(protocol.Vacate(uuid), protocol.Done)
+
+    def end(self, left_running: bool) -> None:
+        """The hold itself follows whatever was left running."""
+        self._server.drop_all()
+        try:
+            borrowing.give_back(self._hold, self._job.mark)
+        finally:
+            self._ended.set()
+            self._events.publish(Ended(Ending(Cause.RELEASED, "its job has ended")), self._status)
+            self._server.close()
+            self._events.join(_SUBSCRIBER_SECONDS)
+
+    def _obey(self, peer: Peer, request: protocol.Request) -> protocol.Stopped:
+        if not isinstance(request, protocol.Stop):
+            raise requests.not_for_a_job(self._job.name, request)
+        self.stop_reason = requests.stopped_by(peer, request)
+        self._on_stop()
+        if not self._ended.wait(requests.STOP_SECONDS):
+            raise KeepGPUError(f"{self._job.name} has had TERM, and is still ending")
+        return protocol.Stopped(exiting=True)

@@ -1,0 +1,90 @@
+"""Keep a job's GPUs claimed for as long as any of its processes runs, even once `run` has gone.
+
+While `run` lives, the standby is only a shell that waits for it to go, with a copy of its claims.
+Then it becomes this module, which takes the job's name and follows its processes.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.hold.loans import Borrower
+from keep_gpu.hold.requests import responder
+from keep_gpu.machine import registration
+from keep_gpu.machine.admission import claims
+from keep_gpu.machine.ipc.server import Server
+from keep_gpu.status import HoldStatus
+from keep_gpu.system import detach, processes
+from keep_gpu.system.records import read_record
+
+_FOLLOW_SECONDS = 0.25
+
+
+class Standby:
+    def __init__(self, status: HoldStatus, mark: str, claim_descriptors: list[int]) -> None:
+        self._shell = subprocess.Popen(
+            [
+                "/bin/sh",
+                "-c",
+                'read -r task; read _; exec "$@" "$task"',
+                "sh",
+                sys.executable,
+                "-m",
+                __name__,
+            ],
+            cwd="/",
+            env=detach.environment_for_our_modules(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=claim_descriptors,
+            start_new_session=True,
+        )
+        self.pid = self._shell.pid
+        assert self._shell.stdin is not None
+        self._shell.stdin.write(
+            f"{json.dumps([asdict(status), mark, claim_descriptors])}\n".encode()
+        )
+        self._shell.stdin.flush()
+
+    def dismiss(self) -> None:
+        self._shell.kill()
+        self._shell.communicate()
+
+
+def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> None:
+    myself = processes.find(os.getpid())
+    assert myself is not None
+    job = Borrower(myself, mark)
+    job.finished = True
+    if not job.is_present():
+        return
+
+    def describe() -> HoldStatus:
+        reason = f"kept for {processes.describe(job.leftovers)}, left running by the job"
+        gpus = tuple(replace(gpu, reason=reason) for gpu in status.gpus)
+        return replace(status, reason=reason, gpus=gpus)
+
+    def refuse(*_: object) -> None:
+        left = processes.describe(job.leftovers)
+        raise KeepGPUError(f"{status.name}'s `run` has gone; its claim ends once you end {left}")
+
+    server = Server(responder(describe, refuse))
+    for gpu in status.gpus:
+        claims.add(server, gpu.uuid)
+    for descriptor in inherited_claims:  # they bear the credentials of `run`, and never answer
+        os.close(descriptor)
+    with suppress(SettingsError):  # a later job has the name by now
+        registration.register(server, status.name)
+    while job.is_present():
+        time.sleep(_FOLLOW_SECONDS)
+
+
+if __name__ == "__main__":
+    described, job_mark, descriptors = json.loads(sys.argv[1])
+    _stand_in(read_record(HoldStatus, described), job_mark, descriptors)

@@ -1,0 +1,130 @@
+"""Stay with a job from its start to its end: pass signals on, keep its time, and sample it."""
+
+import logging
+import math
+import signal
+import time
+
+from keep_gpu.accounts.report import JobReport, Outcome
+from keep_gpu.jobs import oom
+from keep_gpu.jobs.handover import Handover
+from keep_gpu.jobs.job import Job
+from keep_gpu.jobs.lenders import Lender
+from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
+from keep_gpu.jobs.relay import Relay
+from keep_gpu.system import notify, processes, signals
+from keep_gpu.system.best_effort import best_effort
+from keep_gpu.units import now_text
+
+SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that must be deferred meanwhile
+TIMEOUT_EXIT_CODE = 124
+
+_LONGEST_PAUSE_SECONDS = 1.0
+_LEFTOVER_SECONDS = 1.0  # helpers such as multiprocessing's resource tracker end just after a job
+# Ctrl-C may only break into a debugger. A job that goes on for longer was not cancelled by it.
+_INTERRUPT_SECONDS = 60
+
+
+class Supervision:
+    """For the main thread, as it hears the signals."""
+
+    def __init__(self, job: Job, lender: Lender, handover: Handover, report: JobReport) -> None:
+        self._job, self._lender, self._handover, self._report = job, lender, handover, report
+        self._watch = OomWatch()
+        self.relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
+        self._process = JobProcess(
+            helpers=lambda: {relay.helper_pid, *lender.helper_pids, *notify.running.copy()}
+        )
+        self.left_running = False
+        self._forced: Outcome | None = None
+        self._forced_at = math.inf
+        self._signalled = False  # to end for good
+        self._interrupted_at = -math.inf
+
+    def start(self, descriptors: list[int], relay_stdout: bool) -> None:
+        job, stderr = self._job, self.relay.job_end
+        stdout = stderr if relay_stdout else None
+        self._process.start(
+            job.argv, self._handover.environment(), job.mark, stdout, stderr, descriptors
+        )
+        self.relay.start()
+        self._began = time.monotonic()
+        self._report.started_at = now_text()
+
+    def see_to_its_end(self) -> None:
+        """Sets the report's outcome, exit code and runtime."""
+        report, exit_code = self._report, self._wait_for_exit()
+        self._ended_at = time.monotonic()
+        while self._hear(0):  # the Ctrl-C that ended it may still be queued
+            pass
+        interrupted = exit_code and self._ended_at - self._interrupted_at < _INTERRUPT_SECONDS
+        outcome = self._forced or ("cancelled" if self._signalled or interrupted else None)
+        report.runtime_seconds = round(self._ended_at - self._began, 3)
+        report.outcome = outcome or ("failed" if exit_code else "completed")
+        report.exit_code = TIMEOUT_EXIT_CODE if outcome == "timeout" else exit_code
+        if outcome:  # leave nothing of a job that was ended from outside
+            self._process.terminate()
+            self._wait_for_members(min(self._forced_at, self._ended_at) + self._job.kill_after)
+            self._process.kill()
+        else:
+            self._wait_for_members(self._ended_at + _LEFTOVER_SECONDS)
+        if left := self._process.members():
+            self.left_running = True
+            report.notes.append(
+                f"it left {processes.describe(left)} running in the background, so its GPUs stay "
+                "claimed"
+            )
+
+    def _wait_for_exit(self) -> int:
+        sample_at, timeout_at = self._began, self._began + (self._job.timeout or math.inf)
+        while (exit_code := self._process.exit_code) is None:
+            now, kill_at = time.monotonic(), self._forced_at + self._job.kill_after
+            if not self._forced and (now >= timeout_at or self._lender.stop_reason):
+                self._forced = "cancelled" if self._lender.stop_reason else "timeout"
+                self._forced_at = now
+                self._process.terminate()
+            elif now >= kill_at:
+                self._process.kill()
+            elif now >= sample_at:
+                sample_at = now + _LONGEST_PAUSE_SECONDS
+                with best_effort("a sample", logging.DEBUG):
+                    sample_at = now + self._handover.sample()
+                    if self._handover.lone_process_works:
+                        self._watch.worked_at = now
+            else:
+                self._hear(min(sample_at, kill_at if self._forced else timeout_at) - now)
+        return exit_code
+
+    def _hear(self, seconds: float) -> bool:
+        """Act on the next signal. False if none came in time."""
+        if (number := signals.wait(seconds)) is None:
+            return False
+        if number in FORWARDED:
+            self._process.forward(number)
+        if number == signal.SIGINT:
+            self._interrupted_at = time.monotonic()
+        elif number in CANCELLING:
+            self._signalled = True
+        elif number == signal.SIGCHLD:
+            self._process.members()  # reaps orphans
+        elif number == signal.SIGWINCH:
+            self.relay.resize()
+        return True
+
+    def _wait_for_members(self, deadline: float) -> None:
+        while self._process.members() and time.monotonic() < deadline:
+            signals.wait(0.05)
+
+    def close(self) -> None:
+        self._process.close()
+        self.relay.close()
+
+    def account(self) -> None:
+        """After `close`, put what the job used, and any lack of memory, in the report."""
+        report = self._report
+        numbers = self._handover.account(report)
+        if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
+            oom.record(report, refusals, numbers)
+        elif report.outcome == "timeout":
+            oom.note(report, self._watch.unanswered(until=self._forced_at), numbers)

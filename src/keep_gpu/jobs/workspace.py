@@ -1,0 +1,77 @@
+"""Work in a hold by hand: the variables that lead programs to its GPUs, and a shell with them."""
+
+import math
+import os
+import pwd
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.jobs.job import HOLD_VARIABLE
+from keep_gpu.machine import borrowing
+from keep_gpu.machine.admission.admission import granted_by
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.status import State
+from keep_gpu.system import marks, processes
+
+Variables = dict[str, str | None]  # None: unset it
+
+
+def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
+    """Under these, a program sees the hold's GPUs alone, and `keep-gpu run` borrows from it."""
+    status = hold.refresh()
+    if status.state not in ("holding", "running"):
+        raise NotObtainedError(
+            f"{status.label} has no GPUs yet; `keep-gpu wait {status.name}` waits"
+        )
+    backend = borrowing.backend_of(status)
+    uuids = [gpu.uuid for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
+    mask = backend.mask(borrowing.as_seen_here(backend, uuids), by_uuid)
+    return mask | {HOLD_VARIABLE: status.name} | granted_by(status.pid or 0)
+
+
+def enter(hold: HoldClient, by_uuid: bool = False) -> Variables:
+    """The variables. From now on, the hold frees a GPU whenever its owner's programs come to it."""
+    found = variables(hold, by_uuid)
+    try:
+        hold.ask(protocol.YieldToOwner(), protocol.Done)
+    except SettingsError as error:
+        name = hold.status.name
+        raise SettingsError(
+            f"{name} cannot make room by itself: {error}\n"
+            f"Use `keep-gpu shell {name}` or `keep-gpu run --hold {name} -- COMMAND`."
+        ) from None
+    return found
+
+
+def users_shell() -> str:
+    shell = os.environ.get("SHELL")
+    with suppress(KeyError):  # no entry, as in some containers
+        shell = shell or pwd.getpwuid(os.getuid()).pw_shell
+    if found := shutil.which(shell or "/bin/sh"):
+        return found
+    raise SettingsError(f"your shell, {shell}, cannot be run; set SHELL to one that can")
+
+
+def become_shell(
+    shell: str, hold: HoldClient, by_uuid: bool, say: Callable[[str], None]
+) -> NoReturn:
+    """This process turns into the shell, which so has the real terminal and job control."""
+    found, name, mark = variables(hold, by_uuid), hold.status.label, marks.new_mark()
+    try:
+        hold.ask(protocol.YieldToOwner(), protocol.Done)
+    except SettingsError as error:
+        say(f"{name} cannot make room for each program: {error}.")
+        request = protocol.Lend(shell, mark, target=0)
+        borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
+        say("So its GPUs are lent to this shell for its whole life, and stay claimed.")
+        found[marks.VARIABLE] = mark
+    else:
+        say(f"You are in {name}. Each GPU makes room when a program of yours comes to it.")
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the shell would too
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(shell, [shell], processes.environment_with(found))

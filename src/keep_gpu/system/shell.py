@@ -1,0 +1,32 @@
+"""Variables as text for a shell's `eval`, or for a dotenv file."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+
+FORMATS = ("sh", "fish", "dotenv")
+
+
+def assignments(variables: Mapping[str, str | None], form: str) -> str:
+    """`None` unsets a variable, which a dotenv file cannot do."""
+    lines = (_assignment(name, value, form) for name, value in variables.items())
+    return "\n".join(filter(None, lines))
+
+
+def _assignment(name: str, value: str | None, form: str) -> str | None:
+    # The semicolons are for an unquoted `eval $(...)`, which joins the lines.
+    match form, value:
+        case "sh", None:
+            return f"unset {name};"
+        case "sh", str(text):
+            return f"export {name}={shlex.quote(text)};"
+        case "fish", None:
+            return f"if set -q {name}; set -e {name}; end;"
+        case "fish", str(text):
+            quoted = re.sub(r"['\\]", r"\\\g<0>", text)
+            return f"set -gx {name} '{quoted}';"
+        case _, str(text):
+            plain = re.fullmatch(r"[\w,.:@+-]*", text)
+            return f"{name}={text if plain else json.dumps(text, ensure_ascii=False)}"
+    return None

@@ -1,0 +1,19 @@
+"""The standard streams of a process whose caller has closed some of them."""
+
+import os
+import sys
+
+
+def fill_closed() -> None:
+    """Or a driver's file would get such a number, and output meant for the stream would go there.
+
+    Diagnostics are then dropped, while writing data fails, as it would have.
+    """
+    for number, name, flags in [
+        (0, "stdin", os.O_RDONLY),
+        (1, "stdout", os.O_RDONLY),
+        (2, "stderr", os.O_WRONLY),
+    ]:
+        if getattr(sys, name) is None:  # as Python leaves one that was closed at its start
+            os.set_inheritable(os.open(os.devnull, flags), True)  # it gets the lowest free number
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))

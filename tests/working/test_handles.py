@@ -1,0 +1,58 @@
+"""Holds in processes of their own, from Python."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+
+import keep_gpu
+from keep_gpu import HoldEndedError, NotObtainedError, Phase, SettingsError
+from tests.inside import inside
+from tests.support import GIB, until
+
+
+@inside
+def test_start_borrow_extend_and_look(box):
+    with keep_gpu.start(count=2, vram_to_keep="70GiB", name="nb", duration="1h") as hold:
+        assert (box.use_of(os.getpid()), box.gpu(0)["processes"][0]["boost"]) == (None, False)
+        box.spawn("sleep", "170")  # a child that is no part of the block
+        with hold.borrow(gpu_ids=[1]) as gpus, keep_gpu.attach("nb").borrow(count=1) as others:
+            assert (gpus, others, max(box.used()) < GIB) == ([1], [0], True)
+            with pytest.raises(NotObtainedError, match="gave up"), hold.borrow(timeout=0.1):
+                pass
+        status = hold.status()
+        assert [gpu.held_bytes for gpu in status.gpus] == [70 * GIB] * 2
+        assert (status.phase, status.waiting_pids) == (Phase.HOLDING, ())
+        hold.extend("1h")
+        assert keep_gpu.holds()[0].expires_at > status.expires_at
+        assert [gpu.free for gpu in keep_gpu.list_gpus()] == [False, False]
+    assert (box.used(), keep_gpu.holds()) == ([0, 0], [])
+    assert [(each.name, each.outcome) for each in keep_gpu.history()] == [("nb", "stopped")]
+    with pytest.raises(HoldEndedError):
+        hold.status()
+
+
+@inside
+def test_start_works_from_any_thread_and_waits_or_raises_as_the_command_does(box):
+    started = []
+    thread = threading.Thread(target=lambda: started.append(keep_gpu.start()))
+    thread.start()
+    thread.join()
+    with pytest.raises(NotObtainedError):
+        keep_gpu.start(count=1)
+    with pytest.raises(SettingsError, match="vram_to_keep"):
+        keep_gpu.start(vram_to_keep="lots")
+    late = keep_gpu.start(count=1, wait=True, settle=0.1)
+    with pytest.raises(NotObtainedError):
+        late.wait(timeout=0.1)
+    assert (late.status().queue_position, started[0].stop()) == (1, True)
+    assert late.wait().phase is Phase.HOLDING
+
+
+@pytest.mark.parametrize(("line", "survives"), [("with {}: ", False), ("{}; ", True)])
+def test_only_as_a_context_manager_does_it_end_with_its_program(box, line, survives):
+    program = "import os, keep_gpu\n" + line.format("keep_gpu.start()") + "os.kill(os.getpid(), 9)"
+    assert box.spawn(sys.executable, "-c", program).code == -signal.SIGKILL
+    until(lambda: bool(box.holds()) == survives)

@@ -1,0 +1,137 @@
+"""What is stored of holds and jobs, and how it reads later."""
+
+import json
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from tests.support import until
+
+# As the first release with a history wrote it. It must open for ever.
+VERSION_1 = {
+    "version": 1,
+    "process": "7c1f0c0e-5f0b-4a53-9a3c-0d6f3c5b1e42/4711/81234",
+    "name": "lr3",
+    "kind": "job",
+    "command": "python train.py 3",
+    "note": "wide net",
+    "host": "node7",
+    "queued_at": "2026-12-24T22:00:00Z",
+    "started_at": "2026-12-24T23:00:00Z",
+    "ended_at": "2026-12-24T23:30:00Z",
+    "outcome": "oom",
+    "reason": "GPU 1 ran out of memory",
+    "exit_code": 1,
+    "log": None,
+    "gpus": {"1": {"uuid": "GPU-a1", "peak_bytes": 2**36, "shortfall_bytes": 2**31}},
+    "report": {"version": 1, "outcome": "oom", "exit_code": 1, "runtime_seconds": 1800.0},
+    "simulated": False,
+    "pid": 4711,
+}
+pytestmark = pytest.mark.box(gpus=0)
+
+
+def store(box, days_ago=0, **changes):
+    record = VERSION_1 | changes
+    folder = box.folder / "keep-gpu/history"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{time.time_ns() - days_ago * 86400 * 10**9:020d}-abcdef-{record['name']}.json"
+    path.write_text(json.dumps(record))
+    return path
+
+
+def history(box, *arguments):
+    return box.run("history", "--json", *arguments).json["history"]
+
+
+def job(box, *arguments, **options):
+    return box.run("run", "--simulate", "1", *arguments, **options)
+
+
+def test_a_stored_record_opens_whole(box):
+    store(box)
+    (record,) = history(box)
+    for key, value in VERSION_1.items():
+        if key == "gpus":
+            assert value["1"].items() <= record[key]["1"].items()
+        elif key == "report":
+            assert value.items() <= record[key].items()
+        elif key not in ("version", "process"):
+            assert record[key] == value
+    assert "30 min  64 GiB  out of memory, 2 GiB short" in box.run("history").out
+    box.run("wait", "lr3", expect=1)
+
+
+def test_a_hold_is_recorded_with_how_it_ended_and_has_a_log(box):
+    box.run("start", "--simulate", "2", "--name", "exp", "--note", "why")
+    following = box.start("logs", "-f", "exp")
+    box.run("stop", "exp")
+    (record,) = history(box, "exp", "--since", "1h")
+    assert (record["kind"], record["outcome"], record["note"]) == ("hold", "stopped", "why")
+    assert record["queued_at"] <= record["started_at"] <= record["ended_at"]
+    assert (list(record["gpus"]), record["host"]) == (["0", "1"], socket.gethostname())
+    assert (following.code, "exp holds" in following.out) == (0, True)
+    box.run("wait", "exp")
+
+
+def test_a_hold_that_never_got_its_gpus_is_exit_75_now_and_later(box):
+    box.hold("--simulate", "1")
+    box.run("start", "--simulate", "1", "--wait", "--name", "late")
+    waiting = box.start("wait", "late")
+    box.run("stop", "late")
+    assert (waiting.code, box.start("wait", "late").code) == (75, 75)
+    assert "no hold or job" in box.run("wait", "never", expect=2).err
+
+
+def test_a_name_used_again_overwrites_nothing(box):
+    for word in ("one", "two"):
+        job(box, "--detach", "--name", "same", "echo", word)
+        box.run("wait", "same")
+    assert [open(each["log"]).readline() for each in history(box)] == ["two\n", "one\n"]  # noqa: SIM115
+    assert box.run("logs", "same").out.startswith("two\n")
+    job(box, "--name", "same", "true")
+    assert "foreground" in box.run("logs", "same", expect=2).err
+
+
+def test_a_killed_run_or_a_reboot_reads_as_lost_and_another_machines_run_does_not(box):
+    unended = {"outcome": "running", "ended_at": None, "report": None}
+    store(box, name="before-reboot", host=socket.gethostname(), pid=os.getpid(), **unended)
+    store(box, name="elsewhere", **unended)
+    hold = box.hold("--simulate", "1", "--name", "killed")
+    until(lambda: history(box)[0]["outcome"] == "running" and len(history(box)) == 3)
+    assert hold.send(signal.SIGKILL).code
+    assert [each["outcome"] for each in history(box)] == ["lost", "running", "lost"]
+
+
+@pytest.mark.parametrize(
+    "damage", ["", "{", "[]", '{"name": 1}', "[" * 10**5, "\0\0\0"], ids=range(6)
+)
+def test_a_damaged_file_is_skipped_with_a_warning(box, damage):
+    store(box)
+    damaged = store(box, name="damaged")
+    damaged.write_text(damage)
+    done = box.run("history", "--json")
+    assert ([each["name"] for each in done.json["history"]], str(damaged) in done.err) == (
+        ["lr3"],
+        True,
+    )
+
+
+def test_a_history_that_cannot_be_written_never_fails_a_job(box):
+    done = job(box, "echo", "ran", env={"XDG_STATE_HOME": "/proc/nowhere"})
+    assert (done.out, done.err.count("missing from the history")) == ("ran\n", 1)
+
+
+def test_old_records_and_their_logs_are_pruned(box):
+    long_ago = dict.fromkeys(["queued_at", "started_at", "ended_at"], "2020-01-01T00:00:00Z")
+    old = store(box, days_ago=91, name="old", **long_ago)
+    store(box, days_ago=89, name="recent", **long_ago)
+    log = box.folder / "keep-gpu/logs" / f"{old.stem}.log"
+    log.parent.mkdir()
+    log.touch()
+    job(box, "--name", "new", "true")
+    assert ([each["name"] for each in history(box)], log.exists()) == (["new", "recent"], False)
+    assert [each["name"] for each in history(box, "--since", "2d")] == ["new"]

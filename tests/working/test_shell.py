@@ -1,0 +1,107 @@
+"""`shell` and `env`: unmodified programs in a hold."""
+
+import os
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.support import GIB, KEEP_GPU, holds_about, until
+from tests.terminal import Terminal
+
+# It lets the hold win the race, which a busy test machine could not promise.
+TRAIN = """
+import sys, time, torch
+while torch.cuda.mem_get_info()[0] < 70 * 2**30:
+    time.sleep(0.02)
+torch.empty(70 * 2**30, dtype=torch.uint8, device="cuda")
+print("trained", sys.argv[1], "on", torch.cuda.device_count())
+"""
+
+
+@pytest.fixture
+def bash(box):
+    """An interactive one, with `keep-gpu` on its path."""
+    command = box.folder / "keep-gpu-bin/keep-gpu"
+    command.parent.mkdir()
+    command.write_text(f'#!/bin/sh\nexec {shlex.join(KEEP_GPU)} "$@"\n')
+    command.chmod(0o755)
+    (box.folder / ".bashrc").write_text("PS1='${KEEP_GPU_HOLD:-outside}> '")
+    path = f"{command.parent}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    box.env |= {"PATH": path, "HOME": str(box.folder), "SHELL": shutil.which("bash")}
+    return Terminal(box, "bash", "-i").shows("outside> ")
+
+
+@pytest.mark.box(gpus=3, torch=True)
+def test_a_whole_day(box, bash):
+    (box.folder / "train.py").write_text(TRAIN)
+    colleague = box.job(0)
+    bash.type("keep-gpu start --count 2 --vram 70GiB --wait --for 12h --name exp --settle 0.3\n")
+    bash.type("keep-gpu wait exp && keep-gpu shell exp\n").shows("exp> ")
+    rival = box.start("--count", "1", "--wait", "--settle", "0.01").reaches("queued")
+    for attempt in range(3):
+        bash.type(f"python train.py {attempt}\n").shows(f"trained {attempt} on 2")
+        until(lambda: all(holds_about(used, 70 * GIB) for used in box.used()[1:]))
+    assert box.used()[0] == box.use_of(colleague.pid)["bytes"]
+
+    bash.type("sh -c 'echo sleep$((1+1)); exec sleep 170'\n").shows("sleep2")
+    bash.type("\x1a").shows("Stopped").type("kill -9 %1\n")
+    each = "keep-gpu run --count 1 --detach --name lr$lr -- python train.py lr$lr"
+    bash.type(f"for lr in 1 2 3; do {each}; done; keep-gpu logs -f lr2\n").shows("trained lr2 on 1")
+    bash.type("keep-gpu wait lr1 lr2 lr3; echo code=$?; keep-gpu history\n").shows("code=0")
+    bash.shows("OUTCOME").type("exit\n")
+    assert (rival.status["phase"], box.holds()["exp"]["phase"]) == ("queued", "holding")
+
+
+def test_without_a_name_the_hold_ends_with_the_shell(box, bash):
+    bash.type("keep-gpu shell --name mine --vram 2GiB; echo code=$?\n").shows("mine> ")
+    assert [holds_about(used, 2 * GIB) for used in box.used()] == [True, False]
+    bash.type("yes | head -1; echo pipe=${PIPESTATUS[0]}; exit 3\n").shows("pipe=141").shows(
+        "code=3"
+    )
+    until(lambda: (box.holds(), box.used()) == ({}, [0, 0]))
+
+
+@pytest.mark.parametrize("fault", ["host-pids", "no-processes", "exclusive"])
+def test_where_arrivals_cannot_be_seen_the_cards_are_lent_for_the_shells_life(box, bash, fault):
+    box.machine.fault(fault)
+    hold = box.hold("--gpus", "1", "--name", "exp", "--vram", "70GiB")
+    assert "keep-gpu shell exp" in box.run("env", "exp", expect=2).err
+    bash.type("keep-gpu shell exp\n").shows("whole life").shows("exp> ")
+    bash.type(f"{shlex.join(map(str, box.job_argv(gib=70, seconds=0)))}\n").shows("kernels")
+    assert hold.status["phase"] == "lent"
+    bash.type("exit\n")
+    hold.reaches("holding")
+
+
+@pytest.mark.parametrize(
+    ("shell", "line"),
+    [("sh", 'eval "$("$@")"'), ("sh", 'eval $("$@")'), ("fish", "$argv | source")],
+)
+def test_env_leads_programs_to_the_hold_which_yields_from_then_on(box, shell, line):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    hold = box.hold("--gpus", "1", "--name", "exp")
+    script = f"{line}; echo $KEEP_GPU_HOLD; exec {shlex.join(map(str, box.job_argv()))}"
+    arguments = [*KEEP_GPU, "env", "exp"]
+    job = box.spawn(shell, "-c", script, *(["sh"] if shell == "sh" else []), *arguments)
+    assert job.says("started").out.startswith("exp\n")
+    assert box.use_of(job.pid, 1)
+    hold.has_gpu("yielded", 1)
+
+
+def test_env_as_a_dotenv_file_and_not_before_the_gpus_are_held(box):
+    box.hold("--gpus", "1", "--name", "exp")
+    lines = box.run("env", "exp", "--format", "dotenv").out.splitlines()
+    assert {"CUDA_VISIBLE_DEVICES=1", "KEEP_GPU_HOLD=exp"} <= set(lines)
+    box.start("--gpus", "1", "--wait", "--name", "late").reaches("queued")
+    assert box.run("env", "late", expect=75).out == ""
+
+
+def test_inside_a_hold_status_numbers_gpus_one_way(box):
+    box.hold("--gpus", "1", "--name", "exp")
+    box.start("--gpus", "1", "--wait", "--name", "late").reaches("queued")
+    listed = box.run("status", "--json", env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert [hold["gpus"][0]["index"] for hold in listed.json["holds"]] == [0, 0]
+    assert "GPU 1" not in listed.out + box.run("status", env={"CUDA_VISIBLE_DEVICES": "1"}).out

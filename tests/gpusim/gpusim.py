@@ -37,7 +37,18 @@ FAULTS = (
     "no-uvm",
     "no-limits",
     "no-samples",
+    "partitioned",
+    "card-total",
+    "odd-function",
+    "no-uuid",
+    "average-power",
 )
+# Where each way of installing ROCm has AMD SMI, below its own folder in the build.
+ROCM_INSTALLS = {
+    "system": "lib/libamd_smi.so",
+    "6.3": "lib/libamd_smi.so",
+    "wheels": "_rocm_sdk_core/lib/libamd_smi.so.26",
+}
 # Bits match `enum Role` in src/machine.h.
 COMPUTE, GRAPHICS, MPS_SERVER = 1, 2, 4
 PR_SET_NAME = 15
@@ -46,7 +57,8 @@ PR_SET_NAME = 15
 def build() -> Path:
     """Compile the library, once per version of its source, and return its path."""
     sources = sorted((HERE / "src").iterdir())
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    recipe = b"".join(path.read_bytes() for path in [*sources, HERE / "gpusim.py"])
+    digest = hashlib.sha256(recipe).hexdigest()
     root = Path(tempfile.gettempdir()) / f"gpusim-{os.getuid()}-{digest[:12]}"
     if not root.exists():
         draft = Path(tempfile.mkdtemp())
@@ -56,9 +68,17 @@ def build() -> Path:
         subprocess.run(
             ["cc", *flags, *c_files, "-o", draft / "lib/libgpusim.so", "-ldl"], check=True
         )
-        for name in ("libcuda.so.1", "libnvidia-ml.so.1", "libamd_smi.so"):
+        for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
             (draft / "lib" / name).symlink_to("libgpusim.so")
-        for path in (draft, draft / "lib", draft / "lib/libgpusim.so"):
+        for install, place in ROCM_INSTALLS.items():
+            smi = draft / f"rocm-{install}" / place
+            smi.parent.mkdir(parents=True)
+            if install == "6.3":  # it finds the machine in the preloaded library
+                old = ["-DROCM_6_3", HERE / "src/amdsmi.c"]
+                subprocess.run(["cc", *flags, *old, "-o", smi], check=True)
+            else:
+                smi.symlink_to(os.path.relpath(draft / "lib/libgpusim.so", smi.parent))
+        for path in (draft, *draft.rglob("*")):
             path.chmod(0o755)  # whatever the umask, for tenants that run as other users
         try:
             draft.rename(root)
@@ -73,8 +93,20 @@ def load(path: str | None = None) -> ctypes.CDLL:
     return library
 
 
-def prepended(folder: Path, variable: str) -> str:
-    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+def prepended(folders: list[Path], variable: str) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+
+def rocm_environment(built: Path, rocm: str, amdsmi: str | None) -> dict[str, str]:
+    env, sites = {}, [HERE / "rocm_site"]
+    if rocm == "wheels":
+        sites.append(built / "rocm-wheels")
+    else:
+        env["ROCM_PATH"] = str(built / f"rocm-{rocm}")
+    if amdsmi:
+        sites.append(HERE / "amdsmi_site")
+        env["GPUSIM_AMDSMI"] = amdsmi
+    return env | {"PYTHONPATH": prepended(sites, "PYTHONPATH")}
 
 
 class Machine:
@@ -94,6 +126,8 @@ class Machine:
         amd: bool = False,
         sample_ms: float = 200,
         call_costs: bool = False,
+        rocm: str = "system",
+        amdsmi: str | None = None,
     ) -> Machine:
         library, state = build(), folder.resolve() / "gpusim.state"
         for path in (state, Path(f"{state}.uvm")):
@@ -109,11 +143,10 @@ class Machine:
             "GPUSIM_STATE": str(state),
             "GPUSIM_LIBRARY": str(library),
             "LD_PRELOAD": str(library),
-            "LD_LIBRARY_PATH": prepended(library.parent, "LD_LIBRARY_PATH"),
+            "LD_LIBRARY_PATH": prepended([library.parent], "LD_LIBRARY_PATH"),
         }
         if amd:
-            env["ROCM_PATH"] = str(library.parent.parent)
-            env["PYTHONPATH"] = prepended(HERE / "rocm_site", "PYTHONPATH")
+            env |= rocm_environment(library.parent.parent, rocm, amdsmi)
         return cls(state, env)
 
     def report(self) -> dict[str, Any]:
@@ -182,6 +215,8 @@ def parser() -> argparse.ArgumentParser:
     shape.add_argument("--gpus", type=int, default=2)
     shape.add_argument("--gib", type=float, default=80, help="memory per GPU")
     shape.add_argument("--amd", action="store_true")
+    shape.add_argument("--rocm", choices=ROCM_INSTALLS, default="system", help="with --amd")
+    shape.add_argument("--amdsmi", choices=("vram", "gtt", "broken"), help="add AMD's package")
     shape.add_argument("--sample-ms", type=float, default=200, help="utilization sample period")
     shape.add_argument("--call-costs", action="store_true", help="burn NVML's real CPU time")
     top = argparse.ArgumentParser(description=__doc__)
@@ -213,9 +248,8 @@ def main() -> int:
     if args.command in ("run", "env"):
         folder = Path(tempfile.mkdtemp(prefix="gpusim-machine-"))
         folder.chmod(0o755)
-        env = Machine.create(
-            folder, args.gpus, args.gib, args.amd, args.sample_ms, args.call_costs
-        ).env
+        shape = args.gpus, args.gib, args.amd, args.sample_ms, args.call_costs
+        env = Machine.create(folder, *shape, args.rocm, args.amdsmi).env
         if args.command == "run":
             os.execvpe(args.argv[0], args.argv, os.environ | env)
         print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in env.items()))

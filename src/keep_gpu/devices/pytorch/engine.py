@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from keep_gpu.devices.base import GPU, SEED_VALUES, Engine, OutOfMemoryError
+from keep_gpu.devices.pytorch.loader import release_of
 from keep_gpu.errors import DeviceError, NotObtainedError
 from keep_gpu.system.text import first_line
 from keep_gpu.units import MIB
@@ -48,7 +49,7 @@ def _translated() -> Iterator[None]:
 def _pools_work() -> bool:
     options = [os.environ.get(f"PYTORCH_{each}ALLOC_CONF", "") for each in ("", "CUDA_", "HIP_")]
     return (
-        torch.__version__ >= "2.8"
+        release_of(torch.__version__) >= (2, 8)
         and _cuda.get_allocator_backend() == "native"
         and "expandable_segments:True" not in "".join(options).replace(" ", "")
     )

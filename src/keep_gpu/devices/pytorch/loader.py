@@ -1,5 +1,6 @@
 """Deal with torch without importing it before it is needed."""
 
+import re
 import sys
 from contextlib import suppress
 from typing import Any, Literal
@@ -20,6 +21,11 @@ def load_torch(platform: Literal["CUDA", "ROCm"]) -> Any:
             f"PyTorch {torch.__version__} is a {build} build; install a {platform} build"
         )
     return torch
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor number. Torch 2.1's own comparisons need `packaging`, which it lacks."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def torch_footprint(gpu: GPU) -> int | None:

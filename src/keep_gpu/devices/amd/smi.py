@@ -3,15 +3,19 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import logging
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from pyrsmi import rocml
 
+from keep_gpu.devices.amd import processes, smi_library
 from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.system.text import first_line
 
 _NO_READING = 0xFFFF
@@ -32,6 +36,7 @@ _starting = threading.Lock()
 _addresses: dict[str, int] = {}  # SMI's own index, by PCI address
 _unanswered: set[int] = set()  # indices that have not given their address yet
 _refused: set[int] = set()
+_NO_ANSWER = "the telemetry does not answer"
 _LOST = Reading(error="the GPU is lost (AMD SMI gets no answer from it)", lost=True)
 
 
@@ -48,6 +53,17 @@ class _Muted:
         return getattr(self._stdout, name)
 
 
+def _started() -> str | None:
+    """Why the library cannot be used, if it cannot."""
+    # The handle list is written under this lock, and only read afterwards.
+    if not _starting.acquire(timeout=HUNG_SECONDS):
+        return _NO_ANSWER
+    try:
+        return _start()
+    finally:
+        _starting.release()
+
+
 @functools.cache
 def _start() -> str | None:
     """Start the library once, and say why not if it fails.
@@ -58,13 +74,9 @@ def _start() -> str | None:
     rocml.logging = logging.Logger("pyrsmi", level=logging.CRITICAL + 1)
     # It wants a descriptor behind sys.stderr, to blank it for the whole process for a moment.
     rocml._suppress_stderr = contextlib.nullcontext
-    with contextlib.suppress(Exception):  # the amdsmi package may serve without this library
-        rocml._load_rocm_library()
-        for name, types in _SIGNATURES.items():
-            if hasattr(rocml.rocm_lib, name):
-                getattr(rocml.rocm_lib, name).argtypes = types
     try:
-        with contextlib.redirect_stdout(_Muted()):  # amdsmi prints its import errors
+        with contextlib.redirect_stdout(_Muted()), _without_a_broken_package():
+            _load_library()
             rocml.smi_initialize()
     except Exception as error:
         return f"AMD SMI does not start: {first_line(error)}"
@@ -72,13 +84,41 @@ def _start() -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def _without_a_broken_package() -> Iterator[None]:
+    """Let pyrsmi go on to the library, which it does only after an `ImportError`.
+
+    An `amdsmi` package that misses its library, or has another version, prints and raises others.
+    """
+    modules: dict[str, Any] = sys.modules
+    with contextlib.ExitStack() as undo:
+        try:
+            importlib.import_module("amdsmi")
+        except Exception:
+            if "amdsmi" not in modules:
+                modules["amdsmi"] = None  # which makes importing it an ImportError
+                undo.callback(modules.pop, "amdsmi")
+        yield
+
+
+def _load_library() -> None:
+    try:
+        rocml.rocm_lib = rocml.rocm_lib or smi_library.load()
+    except OSError:
+        if sys.modules["amdsmi"] is None:
+            raise
+        return  # the package serves without it
+    for name, types in _SIGNATURES.items():
+        if hasattr(rocml.rocm_lib, name):
+            getattr(rocml.rocm_lib, name).argtypes = types
+
+
 def _learn_addresses() -> None:
     """Ask each GPU apart, so that one which hangs does not hide the others."""
 
     def learn(index: int) -> None:
         if (pci := rocml.smi_get_device_pci_id(index)) >= 0:
-            domain = pci >> (32 if _package() else 16)
-            _addresses.setdefault(pci_address(domain, pci >> 8 & 0xFF, pci >> 3 & 0x1F), index)
+            _addresses.setdefault(_pci_address(pci), index)
         else:
             _refused.add(index)
         _unanswered.discard(index)
@@ -93,8 +133,10 @@ def _learn_addresses() -> None:
         thread.join(max(0.0, deadline - time.monotonic()))
 
 
-def pci_address(domain: int, bus: int, device: int) -> str:
-    return f"{domain:04x}:{bus:02x}:{device:02x}.0"
+def _pci_address(pci_id: int) -> str:
+    domain = pci_id >> (32 if _package() else 16)
+    bus, device, function = pci_id >> 8 & 0xFF, pci_id >> 3 & 0x1F, pci_id & 0x7
+    return f"{domain:04x}:{bus:02x}:{device:02x}.{function}"
 
 
 def _package() -> Any:
@@ -107,42 +149,68 @@ def _number(value: object, below: float = float("inf")) -> Any:
     return value if isinstance(value, int | float) and 0 <= value < below else None
 
 
+def addresses() -> list[str]:
+    """The PCI address of every GPU on the machine, whatever the masks. Empty if unknown."""
+    return [] if _started() or _unanswered or _refused else list(_addresses)
+
+
 def read(gpu: GPU, detail: Detail) -> Reading:
-    with _starting:  # the handle list is written here, and only read afterwards
-        if error := _start():
-            return Reading(error=error)
     if gpu.pci_address is None:
-        return Reading(error="PyTorch before 2.8 gives no PCI address to match AMD SMI's GPUs by")
+        return Reading(error=gpu.error)
+    if error := _started():
+        return Reading(error=error)
     index = _addresses.get(gpu.pci_address)
     if index is None:
         if _unanswered:
-            return Reading(error="the telemetry does not answer")
+            return Reading(error=_NO_ANSWER)
         return _LOST if _refused else Reading(error=f"AMD SMI has no GPU at {gpu.pci_address}")
     utilization = _number(rocml.smi_get_device_utilization(index), below=101)
     total = _number(rocml.smi_get_device_memory_total(index))
     used = _number(rocml.smi_get_device_memory_used(index))
     if utilization is None and used is None and rocml.smi_get_device_pci_id(index) < 0:
         return _LOST
-    processes = _processes(index)
-    watts = (
-        rocml.smi_get_device_average_power(index) if detail in (Detail.FULL, Detail.ALL) else None
-    )
+    listed = _processes(gpu, index)
     return Reading(
         utilization=utilization,
-        free_bytes=None if total is None or used is None else total - used,
-        processes=processes,
-        machine_pids=_machine_pids() if processes is None else None,
-        watts=_number(watts, below=_NO_READING),
+        free_bytes=None if total is None or used is None else _free_bytes(gpu, total, used),
+        processes=listed,
+        machine_pids=_machine_pids() if listed is None else None,
+        watts=_watts(index) if detail in (Detail.FULL, Detail.ALL) else None,
     )
 
 
-def _processes(index: int) -> tuple[GPUProcess, ...] | None:
+def _free_bytes(gpu: GPU, total: int, used: int) -> int:
+    # An MI300X's partition, which has half of the card at most, is given the card's total.
+    is_the_cards = total > 1.5 * gpu.total_bytes
+    return max(0, (gpu.total_bytes if is_the_cards else total) - used)
+
+
+def _watts(index: int) -> float | None:
+    """A card has a current or an average power. pyrsmi takes the mark of a missing one for it."""
+    with contextlib.suppress(Exception):  # the package's errors differ between releases
+        figures = _current_and_average_power(rocml._get_processor_handle(index))
+        return next((float(each) for each in figures if _number(each, below=_NO_READING)), None)
+    return None
+
+
+def _current_and_average_power(handle: Any) -> list[Any]:
+    if amdsmi := _package():
+        record = amdsmi.amdsmi_get_power_info(handle)
+        return [record.get("current_socket_power"), record.get("average_socket_power")]
+    words = (ctypes.c_uint32 * 128)()  # more than any release's record
+    if rocml.rocm_lib.amdsmi_get_power_info(handle, words):
+        return []
+    # ROCm 6.4, the first with this function, put 64 bits before the two figures. In an older
+    # record, what pyrsmi reads in their place are voltages.
+    since_6_4 = hasattr(rocml.rocm_lib, "amdsmi_get_gpu_enumeration_info")
+    return words[2:4] if since_6_4 else words[0:2]
+
+
+def _processes(gpu: GPU, index: int) -> tuple[GPUProcess, ...] | None:
     if amdsmi := _package():
         with contextlib.suppress(Exception):  # its errors and fields differ between releases
             listed = amdsmi.amdsmi_get_gpu_process_list(rocml._get_processor_handle(index))
-            sizes = {each["pid"]: _number(each["memory_usage"]["vram_mem"]) for each in listed}
-            # A process that has only counted the GPUs is listed on each, with no memory.
-            return tuple(GPUProcess(pid, size) for pid, size in sizes.items() if size != 0)
+            return processes.users(listed, gpu.integrated)
     return None
 
 

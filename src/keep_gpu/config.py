@@ -66,7 +66,7 @@ def _read_environment() -> Values:
 
 def read_file(path: Path) -> Values:
     values: Values = {}
-    for written, value in _read_toml(path).items():
+    for written, value in read_toml(path).items():
         key = written.lower().replace("_", "-").removeprefix("--")
         option = _BY_KEY.get(key)
         if isinstance(value, dict):
@@ -79,11 +79,12 @@ def read_file(path: Path) -> Values:
             raise SettingsError(f"{path}: {option.key!r} is set twice, once as {written!r}")
         # As text, `vram = 20` and `for = 2` are as ambiguous here as on the command line.
         keep = isinstance(value, list) or (isinstance(value, bool) and option.metavar is None)
-        values[option.key] = _check(f"{path}: {written}", option, value if keep else str(value))
+        label = f"{path}: {written}"
+        values[option.key] = _check(label, option, value if keep else checked(label, str, value))
     return values
 
 
-def _read_toml(path: Path) -> dict[str, object]:
+def read_toml(path: Path) -> dict[str, object]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:

@@ -5,6 +5,7 @@ Sizes and durations are in `units`.
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,8 @@ def checked(label: str, parse: Callable[[Any], Any], value: object) -> Any:
         return parse(value)
     except SettingsError as error:
         raise SettingsError(f"{label}: {error}") from None
+    except (ValueError, RecursionError):  # Python refuses even to print it
+        raise SettingsError(f"{label}: the value has too many digits or levels") from None
 
 
 def parse_gpus(value: object) -> tuple[GPUSelector, ...] | None:
@@ -106,7 +109,9 @@ def parse_switch(value: object) -> bool:
 
 def parse_name(value: object) -> str:
     name = str(value)
-    if not re.fullmatch(r"\w[\w.:@+-]*", name) or len(name.encode()) > MAX_NAME_BYTES:
+    # Many scripts write vowels and accents as combining marks, which `\w` leaves out.
+    letters = "".join(char for char in name[1:] if not unicodedata.category(char).startswith("M"))
+    if not re.fullmatch(r"\w[\w.:@+-]*", name[:1] + letters) or len(name.encode()) > MAX_NAME_BYTES:
         raise SettingsError(
             f"{value!r} is not a name: use up to {MAX_NAME_BYTES} letters, digits and . _ - : @ +, "
             "starting with a letter or digit; free text goes in the note"

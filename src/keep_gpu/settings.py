@@ -148,6 +148,11 @@ class HoldSettings:
         whole_number(1, MOST_SIMULATED),
         "Use N pretend GPUs, to try keep-gpu anywhere.",
     )
+    idle_timeout: float | None = _option(
+        "--idle-timeout TIME",
+        parse_duration,
+        "End the hold once you have not used it for this long.",
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> "HoldSettings":
@@ -179,6 +184,7 @@ class HoldOptions(TypedDict, total=False):
     relu_iterations: int | None
     engine: EngineName
     duration: str | float | None
+    idle_timeout: str | float | None
     name: str | None
     note: str | None
     share: bool

@@ -3,13 +3,15 @@
 import json
 import os
 import shlex
+import signal
 import sys
 
 import pytest
 
 from keep_gpu import measure
 from tests.inside import inside
-from tests.support import CONTEXT, GIB, MIB, until
+from tests.support import CONTEXT, GIB, MIB, steadily, until
+from tests.working.test_sweeps import OUT_OF_MEMORY
 
 TAKE = """
 import torch, time
@@ -98,6 +100,47 @@ def test_a_job_that_works_on_after_the_error_did_not_die_of_it(box):
     job = shlex.join(map(str, box.job_argv(duty=0.5, seconds=3)))
     script = f"echo 'RuntimeError: CUDA error: out of memory' >&2; {job}; exit 1"
     assert report_of(box, "sh", "-c", script, expect=1)[0]["outcome"] == "failed"
+
+
+def test_a_job_that_hangs_after_running_out_of_memory_has_the_error_in_its_notes(box):
+    script = OUT_OF_MEMORY.replace("exit 1", "exec sleep 170")
+    report, _ = report_of(box, "--timeout", "1.5s", "sh", "-c", script, expect=124)
+    assert (report["outcome"], "ran out of memory" in report["notes"][0]) == ("timeout", True)
+
+
+def test_a_child_that_ends_just_after_the_job_is_no_leftover(box):
+    program = """
+import multiprocessing
+worker = multiprocessing.get_context("spawn").Process(target=int)
+worker.start()
+worker.join()"""
+    assert report_of(box, sys.executable, "-c", program)[0]["notes"] == []
+
+
+def test_a_shell_that_had_a_ctrl_c_and_exits_0_was_not_cancelled(box):
+    script = "trap 'exit 0' INT; echo started; while :; do sleep 0.02; done"
+    run = box.start("run", "--report", "-", "sh", "-c", script).says("started")
+    assert run.send(signal.SIGINT).code == 0
+    assert json.loads(run.out.removeprefix("started"))["outcome"] == "completed"
+
+
+@pytest.mark.parametrize("seen_first", [False, True])
+def test_figures_that_the_telemetry_missed_are_unknown_or_called_partial(box, seen_first):
+    job = shlex.join(map(str, box.job_argv(gib=70, duty=1, seconds=170 if seen_first else 3)))
+    hang = f"{sys.executable} gpusim.py fault telemetry-hangs"
+    script = f"{hang}; {job}"
+    if seen_first:
+        script = f"{job} & until [ -e go ]; do sleep 0.02; done; {hang}; sleep 3; kill $!"
+    run = box.start("run", "--report", "r.json", "sh", "-c", script).says("started")
+    if seen_first:  # the lender leaves once the job has been seen, and one more sample has its peak
+        steadily(lambda: box.use_of(run.pid) is None, 0.5)
+    (box.folder / "go").touch()
+    assert run.code == 0
+    gpu = json.loads((box.folder / "r.json").read_text())["gpus"]["0"]
+    if seen_first:
+        assert (gpu["peak_bytes"], gpu["partial"]) == (70 * GIB + CONTEXT, True)
+    else:
+        assert (gpu["peak_bytes"], gpu["mean_utilization"], gpu["method"]) == (None, None, None)
 
 
 def test_a_report_replaces_the_old_one_whole_and_through_a_link(box):

@@ -10,6 +10,7 @@ from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.errors import SettingsError
+from keep_gpu.machine.admission import limits
 from keep_gpu.remote.ray import require_ray
 from keep_gpu.remote.ray.records import RayHoldStatus
 from keep_gpu.remote.ray.request import STRATEGIES, Shape
@@ -22,7 +23,7 @@ command = typer.Typer(
     rich_markup_mode=None,
 )
 
-_ONE_MACHINE_ONLY = ("gpus", "notify", "simulate")
+_ONE_MACHINE_ONLY = ("gpus", "notify", "simulate", "idle-timeout")
 
 _Address = Annotated[
     str | None,
@@ -65,9 +66,9 @@ def hold(
         if key in values:
             raise SettingsError(
                 f"{key!r} does not apply on Ray; take it out of the config file or unset "
-                f"KEEP_GPU_{key.upper()}"
+                f"KEEP_GPU_{key.upper().replace('-', '_')}"
             )
-    settings = config.settings_from(values)
+    settings = limits.current().applied_to(config.settings_from(values))
     shape = Shape.parse(settings.count or 1, cpus_per_gpu, cpu_bundles, strategy)
     _connect(address)
     from keep_gpu.remote.ray.obtain import obtain

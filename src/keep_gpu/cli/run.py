@@ -17,7 +17,7 @@ from keep_gpu.system import signals
 from keep_gpu.units import parse_seconds
 
 
-@hold_options(without={"for", "yield-to"})
+@hold_options(without={"for", "yield-to", "idle-timeout"})
 def command(
     flags: Flags,
     argv: Annotated[

@@ -22,20 +22,24 @@ def command(
     everything: Annotated[
         bool, typer.Option("--all", help="Stop all your holds, but no job that is running.")
     ] = False,
+    reason: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Why, for the owner's log, notification and history."),
+    ] = None,
 ) -> None:
     """End a hold, and return once its memory is free."""
     if everything == (name is not None):
         raise SettingsError("give either a hold's name or --all")
     if name is None:
-        _stop_all()
+        _stop_all(reason)
     else:
         hold = holds.find(name)
-        output.say(_SENTENCES[hold.stop()].format(hold.status.label))
+        output.say(_SENTENCES[hold.stop(reason)].format(hold.status.label))
 
 
-def _stop_all() -> None:
+def _stop_all(reason: str | None) -> None:
     found, exit_code = False, 0
-    for hold, result in holds.stop_own():
+    for hold, result in holds.stop_own(reason):
         found = True
         if isinstance(result, KeepGPUError):
             complain(result)

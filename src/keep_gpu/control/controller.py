@@ -60,6 +60,7 @@ class GPUController:
         self.stranger: str | None = None  # another user's process that has come since
         self.visitor: str | None = None  # a process that it has yielded to
         self.why_blind: str | None = None  # to the arrival of the owner's processes
+        self.used_at = 0.0  # when its owner's work was last on the GPU, or may have been
         self.due = time.monotonic()  # when the thread should next be heard from
         self.reservation = Reservation(backend, gpu, settings)
         self._backend, self._settings, self._dedicated = backend, settings, dedicated
@@ -108,6 +109,8 @@ class GPUController:
             facts = observer.look(reservation, pacer, orders.loan)
             plan = policy.decide(self._settings, plan, facts, time.monotonic())
             self.stranger, self.why_blind = facts.stranger, observer.arrivals.why_blind
+            if self._settings.idle_timeout and (orders.loan or observer.owner_may_work(facts)):
+                self.used_at = time.monotonic()
             self.visitor = None if orders.loan else facts.visitor
             if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:
                 self._report_plan(orders, plan, pacer.measured_duty)

@@ -9,7 +9,9 @@ from keep_gpu.control.policy import Facts, LoanTerms, Memory, duty_cap
 from keep_gpu.control.reservation import IN_USE_BYTES, Reservation
 from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitor
+from keep_gpu.devices.pytorch.loader import torch_footprint
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system import processes
 
 # How long a slow answer may hold up batches and orders. The first ones load the library.
 _PATIENCE_SECONDS = 0.1
@@ -32,7 +34,7 @@ class Observer:
         self.sample_seconds: float | None = None
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
-        self._total_bytes = gpu.total_bytes
+        self._gpu, self._dedicated = gpu, dedicated
         self._patience = _FIRST_PATIENCE_SECONDS
         # In a guest, the host program's kernels run under our pid, so shares cannot reveal them.
         target = settings.target_utilization
@@ -68,7 +70,7 @@ class Observer:
     def _needed(self, memory: Memory) -> Detail:
         now = time.monotonic()
         detail = Detail.UTILIZATION
-        if not memory.held_bytes or self._reading.utilization is None:
+        if not memory.held_bytes or self._reading.utilization is None or not self._reading.pids:
             detail, self._list_due = Detail.BASIC, now
         elif now >= self._list_due:
             detail, self._list_due = detail | Detail.PROCESSES, now + _PROCESS_LIST_SECONDS
@@ -100,6 +102,15 @@ class Observer:
         self._list_due = 0
         return True
 
+    def owner_may_work(self, facts: Facts) -> bool:
+        """False only where the telemetry shows that no process of the owner's is on the GPU."""
+        if not self._dedicated and torch_footprint(self._gpu) is not None:
+            return True  # our host program has a context there
+        if os.getpid() not in facts.reading.pids:  # so owners cannot be told
+            return facts.company is not False
+        others = facts.reading.pids - {os.getpid()}
+        return any(processes.owner(pid) in (os.getuid(), None) for pid in others)
+
     def _company(self, reservation: Reservation) -> bool | None:
         """From the process list, whose pids need not be ours to know, or else from the memory."""
         reading, ours = self._reading, reservation.memory
@@ -110,7 +121,7 @@ class Observer:
         if reading.pids or reading.free_bytes is None:
             return None if reading.processes is None else False
         own_bytes = ours.held_bytes + (reservation.context_bytes if ours.context_open else 0)
-        return self._total_bytes - reading.free_bytes - own_bytes >= IN_USE_BYTES
+        return self._gpu.total_bytes - reading.free_bytes - own_bytes >= IN_USE_BYTES
 
     def _others_share(self) -> float | None:
         """Trusted only once we have seen our own pid in the figures, which proves both right."""

@@ -1,5 +1,6 @@
 """Things that a hold's owner should hear of one GPU, once."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -33,6 +34,12 @@ class Remarks:
                 "cap",
                 f"{self._gpu}: the target is not met: {plan.reason}; a lower busy threshold "
                 "raises the cap",
+            )
+        if os.getpid() in facts.reading.mps_clients:
+            self._once(
+                "mps",
+                f"{self._gpu}: this hold is a client of an MPS server, which serves one user at a "
+                "time, so other users' programs may stall until it ends",
             )
         if own_job and facts.memory.held_bytes:
             name, held = self._hold_name, format_bytes(facts.memory.held_bytes)

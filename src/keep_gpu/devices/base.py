@@ -63,7 +63,8 @@ class Reading(NamedTuple):
     processes: tuple[GPUProcess, ...] | None = None
     machine_pids: tuple[int, ...] | None = None  # on any GPU, where there is no list for each
     shares: Mapping[int, float] | None = None
-    graphics: tuple[GPUProcess, ...] = ()
+    graphics: tuple[GPUProcess, ...] = ()  # and other residents, which occupy nothing
+    mps_clients: frozenset[int] = frozenset()
     watts: float | None = None
     joules: float | None = None  # a counter, since the driver was loaded
     sample_seconds: float | None = None  # how often the card samples its utilization

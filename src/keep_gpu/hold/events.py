@@ -63,6 +63,13 @@ class Expiring:
 
 
 @dataclass(frozen=True)
+class Idle:
+    """It will end unless its owner uses it within this time."""
+
+    seconds_left: float
+
+
+@dataclass(frozen=True)
 class Draining:
     ending: Ending
 
@@ -74,7 +81,9 @@ class Ended:
     ending: Ending
 
 
-Event = Launched | Queued | Obtained | GPUChanged | Remark | Lost | Expiring | Draining | Ended
+Event = (
+    Launched | Queued | Obtained | GPUChanged | Remark | Lost | Expiring | Idle | Draining | Ended
+)
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
 
 

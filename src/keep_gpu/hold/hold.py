@@ -1,5 +1,6 @@
 """One hold: the thread that supervises it from the queue to its end, and calls to steer it."""
 
+import math
 import os
 import threading
 import time
@@ -19,8 +20,9 @@ from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.hold.events import Event, EventBus, Subscriber
 from keep_gpu.hold.lending import Lending
-from keep_gpu.hold.lifecycle import Cause, Ending, Expiry, Lifecycle, Trigger
+from keep_gpu.hold.lifecycle import Cause, Ending, Lifecycle, Trigger
 from keep_gpu.hold.state_machine import StateMachine
+from keep_gpu.hold.timers import Timers
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.registration import new_name
@@ -70,7 +72,7 @@ class Hold:
             gpu.uuid: settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
             for gpu in candidates
         }
-        self._expiry = Expiry(settings.duration)
+        self._timers = Timers(settings, self._publish)
         self._started_at = now_text()
         self._held_since: Timestamp | None = None
 
@@ -128,7 +130,7 @@ class Hold:
         command = commands[0] if commands else self.command
         reason = self.acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
         reason = life.ending.reason if life.ending else reason
-        left = self._expiry.seconds_left(time.monotonic())
+        left = self._timers.expiry.seconds_left(time.monotonic())
         if life.ending and life.ending.cause is not Cause.EXPIRED:
             left = None
         return HoldStatus(
@@ -218,7 +220,12 @@ class Hold:
     def extend(self, seconds: float) -> None:
         with self._state.changed:
             self._state.check_not_ending()
-            self._expiry = self._expiry.extended(seconds, time.monotonic())
+            self._timers.extend(seconds)
+            self._state.changed.notify_all()
+
+    def expire_within(self, seconds: float) -> None:
+        with self._state.changed:
+            self._timers.expiry = self._timers.expiry.capped(seconds, time.monotonic())
             self._state.changed.notify_all()
 
     def end_with(self, process: Process) -> None:
@@ -271,8 +278,8 @@ class Hold:
         self._events.join(_SUBSCRIBER_SECONDS)
 
     def _begin_holding(self) -> None:
-        now, controllers = time.monotonic(), self.coordinator.controllers
-        self._held_since, self._expiry = now_text(), self._expiry.started(now)
+        controllers, self._held_since = self.coordinator.controllers, now_text()
+        self._timers.start()
         self._state.advance(Trigger.RESERVED)
         for each in controllers:
             if each.gpu.exclusive and self.command is None:
@@ -280,8 +287,8 @@ class Hold:
                 how_long = "during the hold" if closes else "until this one exits"
                 text = f"is in exclusive-process mode: no other process can start on it {how_long}"
                 self._publish(events.Remark(f"{each.gpu} {text}"))
-        gpus, left = tuple(each.gpu for each in controllers), self._expiry.seconds_left(now)
-        self._publish(events.Obtained(gpus, self.settings.vram_to_keep, left))
+        gpus, seconds = tuple(each.gpu for each in controllers), self._timers.expiry.duration
+        self._publish(events.Obtained(gpus, self.settings.vram_to_keep, seconds))
 
     def _supervise(self, admission: Admission) -> None:
         """Return once the hold is stopping. The lock is held, except while this sleeps."""
@@ -296,20 +303,18 @@ class Hold:
             if not claimed:
                 raise DeviceError("; ".join(str(each.error) for each in self.coordinator.failed))
             self.lending.reclaim()
-            pause = self._check_expiry(time.monotonic())
+            pause = self._check_timers()
             if self.lending.has_borrowers:
                 pause = min(pause, _BORROWER_SECONDS)
             if not self._state.is_stopping():
                 self._state.changed.wait(min(pause, threading.TIMEOUT_MAX))
 
-    def _check_expiry(self, now: float) -> float:
+    def _check_timers(self) -> float:
         """Returns the time until the next check."""
-        if self.ending:
-            return threading.TIMEOUT_MAX
-        if now >= self._expiry.notice_at:
-            self._expiry = self._expiry.noticed()
-            self._publish(events.Expiring())
-        if now >= self._expiry.deadline:
-            self.end(Ending(Cause.EXPIRED, "its time is up"))
-            return 0
-        return min(self._expiry.notice_at, self._expiry.deadline) - now
+        if not self.ending:
+            used_at = max(each.used_at for each in self.coordinator.controllers)
+            if ending := self._timers.check(
+                time.monotonic() if self.phase is Phase.LENT else used_at
+            ):
+                self.end(ending)
+        return math.inf if self.ending else self._timers.next_check() - time.monotonic()

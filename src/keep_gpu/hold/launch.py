@@ -17,6 +17,7 @@ from keep_gpu.hold.events import Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.machine import registration
+from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 
@@ -42,7 +43,9 @@ def launch(
     dedicated: bool = False,
     command: str | None = None,
 ) -> Hold:
-    """Returns at once. Raises `SettingsError` if its name is taken."""
+    """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
+    if command is None:  # no limit ever ends a job
+        settings = limits.current().applied_to(settings)
     hold = Hold(settings, backend, gpus, dedicated=dedicated, command=command)
     server = _register(hold)
     for subscriber in subscribers:

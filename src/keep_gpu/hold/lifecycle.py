@@ -61,6 +61,7 @@ _STATE = {
 
 class Cause(str, Enum):
     EXPIRED = "expired"
+    IDLE = "idle"
     STOPPED = "stopped"  # by `keep-gpu stop`
     SIGNAL = "signal"
     RELEASED = "released"  # by the program or the job that it was for
@@ -104,23 +105,32 @@ class Expiry:
     """When a hold ends by itself. Times are on a monotonic clock, which nobody can set."""
 
     duration: float | None  # until the clock starts, which is once the memory is held
-    running: bool = False
+    started_at: float | None = None
     deadline: float = math.inf
     notice_at: float = math.inf  # when to warn of the deadline
 
     def started(self, now: float) -> "Expiry":
-        return self._ending_in(self.duration or math.inf, now)
+        return replace(self, started_at=now)._ending_in(self.duration or math.inf, now)
 
     def extended(self, seconds: float, now: float) -> "Expiry":
         """A hold without an expiry gets one, this far from now."""
-        if not self.running:
+        if self.started_at is None:
             return Expiry((self.duration or 0) + seconds)
         return self._ending_in((self.seconds_left(now) or 0) + seconds, now)
+
+    def capped(self, seconds: float, now: float) -> "Expiry":
+        return self._ending_in(seconds, now) if now + seconds < self.deadline else self
+
+    def total_seconds(self) -> float:
+        """From when the memory is held to the deadline."""
+        if self.started_at is None:
+            return self.duration or math.inf
+        return self.deadline - self.started_at
 
     def _ending_in(self, seconds: float, now: float) -> "Expiry":
         deadline = now + seconds
         notice_at = deadline - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
-        return replace(self, running=True, deadline=deadline, notice_at=notice_at)
+        return replace(self, deadline=deadline, notice_at=notice_at)
 
     def noticed(self) -> "Expiry":
         return replace(self, notice_at=math.inf)

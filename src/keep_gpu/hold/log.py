@@ -2,7 +2,7 @@
 
 import logging
 
-from keep_gpu.hold.events import Draining, Event, GPUChanged, Obtained, Queued, Remark
+from keep_gpu.hold.events import Draining, Event, GPUChanged, Idle, Obtained, Queued, Remark
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.units import format_bytes, format_duration
 
@@ -35,6 +35,11 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
+        case Idle(left):
+            return (
+                logging.WARNING,
+                f"{hold.label} is idle, and ends in {format_duration(left)} unless it is used",
+            )
         case Draining(ending):
             return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
     return None

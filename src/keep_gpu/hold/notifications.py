@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from keep_gpu.hold.events import Ended, Event, Expiring, Lost, Obtained
+from keep_gpu.hold.events import Ended, Event, Expiring, Idle, Lost, Obtained
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.system.notify import Notifier
 
@@ -16,6 +16,8 @@ def send(command: str, event: Event, hold: HoldStatus) -> None:
             name, gpus = "lost", tuple(gpu for gpu in gpus if gpu.uuid in uuids)
         case Expiring():
             name, gpus = "expiring", tuple(gpu for gpu in gpus if gpu.state != State.FAILED)
+        case Idle():
+            name = "idle"
         case Ended(ending):
             name = "gave_up" if ending.error and not hold.held_since else "ended"
             cause = ending.cause.value

@@ -56,4 +56,5 @@ def job_settings(
     elif "gpus" not in values:
         values.setdefault("count", 1)
     settings = config.settings_from(values)
-    return replace(settings, name=settings.name or new_name("job"), duration=None, yield_to="none")
+    name = settings.name or new_name("job")
+    return replace(settings, name=name, duration=None, idle_timeout=None, yield_to="none")

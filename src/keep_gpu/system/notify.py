@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import os
 import signal
 import subprocess
 import threading
@@ -41,8 +40,8 @@ class Notifier:
                 stdin.seek(0)
                 output = cleanup.enter_context(tempfile.TemporaryFile())
                 process = subprocess.Popen(
-                    self._command,
-                    shell=True,
+                    # It may outlive us, so the time limit cannot be ours to keep.
+                    ["timeout", "-s", "KILL", str(TIMEOUT_SECONDS), "sh", "-c", self._command],
                     stdin=stdin,
                     stdout=output,
                     stderr=output,
@@ -59,15 +58,12 @@ class Notifier:
 
     def _see_out(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
         with output:
-            try:
-                if process.wait(TIMEOUT_SECONDS):
-                    output.seek(max(0, output.tell() - 200))
-                    said = printable(output.read(200).decode(errors="replace").strip())
-                    log.warning("the notify command exited with %d. %s", process.returncode, said)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-                log.warning("the notify command was ended after %d s", TIMEOUT_SECONDS)
+            if (code := process.wait()) == -signal.SIGKILL:
+                log.warning("the notify command was killed; it may run for %d s", TIMEOUT_SECONDS)
+            elif code:
+                output.seek(max(0, output.tell() - 200))
+                said = printable(output.read(200).decode(errors="replace").strip())
+                log.warning("the notify command exited with %d. %s", code, said)
         running.discard(process.pid)
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.monitor import HUNG_SECONDS
@@ -31,12 +31,16 @@ class NvidiaBackend(Backend):
     def __init__(self, dedicated: bool = False) -> None:
         """`dedicated`: this process runs no CUDA work of its own."""
         try:
-            with startup.frugal_environment() if dedicated else nullcontext():
+            with self._for_holding() if dedicated else nullcontext():
                 cu.call("cuInit", 0)
         except OSError as error:
             raise UnavailableError(f"no NVIDIA driver ({first_line(error)})") from None
         except cu.DriverError as error:
             raise UnavailableError(_why_not_started(error)) from None
+
+    def _for_holding(self) -> AbstractContextManager[None]:
+        # In exclusive-process mode an MPS server is the only way onto the card.
+        return startup.environment(avoid_mps=not any(gpu.exclusive for gpu in self._inventory))
 
     def gpus(self) -> list[GPU]:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import pynvml
 
 from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+from keep_gpu.devices.nvidia import residents
 
 MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
 
@@ -72,7 +73,7 @@ class NvmlReader:
         graphics = ask(Detail.GRAPHICS, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
         milliwatts = ask(Detail.POWER, pynvml.nvmlDeviceGetPowerUsage)
         millijoules = ask(Detail.POWER, pynvml.nvmlDeviceGetTotalEnergyConsumption)
-        return Reading(
+        reading = Reading(
             utilization=None if rates is None else rates.gpu,
             free_bytes=None if memory is None else memory.free,
             processes=None if processes is None else _listed(processes),
@@ -81,6 +82,24 @@ class NvmlReader:
             watts=None if milliwatts is None else milliwatts / 1000,
             joules=None if millijoules is None else millijoules / 1000,
             sample_seconds=ask(Detail.SAMPLE_PERIOD, _sample_seconds),
+        )
+        return self._without_residents(reading) if reading.processes else reading
+
+    def _without_residents(self, reading: Reading) -> Reading:
+        """Count them with the graphics processes, and an MPS server's clients in its place."""
+        listed, rendering = reading.processes or (), {each.pid for each in reading.graphics}
+        servers = list(filter(residents.is_mps_server, listed))
+        idle = servers + [
+            each for each in listed if residents.is_desktop(each, each.pid in rendering)
+        ]
+        clients: tuple[GPUProcess, ...] = ()
+        if servers:
+            clients = _listed(self._query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses) or ())
+        unlisted = [each for each in clients if each.pid not in reading.pids]
+        return reading._replace(
+            processes=tuple(each for each in (*listed, *unlisted) if each not in idle),
+            graphics=(*reading.graphics, *(each for each in idle if each.pid not in rendering)),
+            mps_clients=frozenset(each.pid for each in clients),
         )
 
     def _query(self, function: Callable[[Any], Any]) -> Any:
@@ -129,9 +148,11 @@ def _describe(index: int) -> GPU:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid, address = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetPciInfo(handle).busId
+        mode = pynvml.nvmlDeviceGetComputeMode(handle)
     except pynvml.NVMLError as error:
         return GPU(index, f"unknown-{index}", "unknown", 0, error=str(error))
     with suppress(pynvml.NVMLError):  # most cards have no such mode
         if pynvml.nvmlDeviceGetMigMode(handle)[0]:
             return GPU(index, uuid, "unknown", 0, error="it is split by MIG")
-    return GPU(index, uuid, "unknown", 0, pci_address=address, shown_as=uuid[:12])
+    exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return GPU(index, uuid, "unknown", 0, address, exclusive=exclusive, shown_as=uuid[:12])

@@ -10,25 +10,34 @@ from contextlib import contextmanager, suppress
 
 # The driver reads these once, at `cuInit`, for the whole process. Any context raises the card's
 # clocks, which costs an H100 about 50 W, and each connection costs start-up time and memory.
-# Both would slow real work.
+# Both would slow real work. A value that the user has set stays.
 FRUGAL = {"CUDA_DISABLE_PERF_BOOST": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 FIRST_FRUGAL_DRIVER = (580, 105, 8)  # older ones boost anyway
+
+# An MPS server serves one user at a time, so a hold among its clients would stall all others. A
+# process that cannot reach the daemon runs without it.
+_WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/dev/null"}
 
 _UVM_DEVICE = b"/dev/nvidia-uvm"
 _IN_OPEN = 0x20
 
 
 @contextmanager
-def frugal_environment() -> Iterator[None]:
-    """Set what the user has not. `os.environ` never shows it, so no child of ours gets it."""
-    ours = FRUGAL.keys() - os.environ.keys()
+def environment(avoid_mps: bool) -> Iterator[None]:
+    """For `cuInit`. `os.environ` never shows it, so no child of ours gets it."""
+    ours = {name: value for name, value in FRUGAL.items() if name not in os.environ}
+    if avoid_mps:
+        ours |= _WITHOUT_MPS
     try:
-        for name in ours:
-            os.putenv(name, FRUGAL[name])
+        for name, value in ours.items():
+            os.putenv(name, value)
         yield
     finally:
         for name in ours:
-            os.unsetenv(name)
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
 
 
 class StartWatch:

@@ -1,5 +1,6 @@
 """Get a request its GPUs: look without a context, wait in turn, and claim all or nothing."""
 
+import math
 import os
 import threading
 import time
@@ -10,13 +11,15 @@ from keep_gpu.control.reservation import check_fit
 from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.devices.pytorch.loader import torch_footprint
-from keep_gpu.errors import NeverFitsError, NotObtainedError, UnavailableError
-from keep_gpu.machine.admission import choice, claims, queue
+from keep_gpu.errors import NeverFitsError, NotObtainedError, NotPermittedError, UnavailableError
+from keep_gpu.machine.admission import choice, claims, limits, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
+from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.admission.occupancy import Obstacle, Rules, assess, survey
 from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
+from keep_gpu.status import HoldStatus
 from keep_gpu.system.text import plural
 
 GRANTED_BY = "_KEEP_GPU_GRANTED_BY"  # in a job's environment: the pids of the holds it was given
@@ -33,7 +36,7 @@ def granted_by(*pids: int) -> dict[str, str]:
     return {GRANTED_BY: ",".join(dict.fromkeys(map(str, [earlier, *pids] if earlier else pids)))}
 
 
-def _demand(settings: HoldSettings, for_job: bool) -> Demand:
+def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Demand:
     named = settings.gpu_ids is not None and settings.count is None
     picky = settings.count is not None or settings.wait
     granted = os.environ.get(GRANTED_BY, "").split(",")
@@ -48,9 +51,13 @@ def _demand(settings: HoldSettings, for_job: bool) -> Demand:
         needs_telemetry=picky,
         size=settings.vram_to_keep if picky or (for_job and settings.share) else None,
     )
+    need = len(settings.gpu_ids or ()) if named else settings.count
+    if limit and (need or 1) > limit.value:
+        raise NotPermittedError(f"a hold of {plural(need or 1, 'GPU')} is more than {limit}")
     return Demand(
         rules,
-        need=len(settings.gpu_ids or ()) if named else settings.count,
+        need,
+        most_gpus=limit.value if limit else math.inf,
         emptiest_first=settings.count is not None,
         settle_seconds=settings.settle if settings.wait else 0,
     )
@@ -69,8 +76,11 @@ class Admission:
         for_job: bool,
         warn: Callable[[str], None],
     ) -> None:
-        """Raises `NeverFitsError` if too few of the GPUs could ever do."""
-        self._demand, self._server, self._warn = _demand(settings, for_job), server, warn
+        """Raises `NeverFitsError` if too few of the GPUs could ever do, and
+        `NotPermittedError` if it asks for more than any user may have.
+        """
+        self._limit, self._server, self._warn = limits.current().gpus, server, warn
+        self._demand = _demand(settings, for_job, self._limit)
         self._gpus = self._large_enough(gpus, settings)
         self._may_wait = settings.wait
         self._claims = claims.ClaimReader()
@@ -82,6 +92,7 @@ class Admission:
         self._looked_at = time.monotonic()
         self._queue, self._joined_ns = queue.QueueReader(), time.monotonic_ns()
         self._ticket = queue.ticket(self._joined_ns) if settings.wait else None
+        self._owned_before: set[str] = set()
         self._in_queue = False
         self._ticket_lock = threading.Lock()
         self._monitors = Monitors(backend, self._gpus)
@@ -151,6 +162,11 @@ class Admission:
             if races_left:
                 chosen, races_left = self._look(abandoned), races_left - 1
         self._check_hope()
+        if chosen.over_limit and not self._may_wait:
+            raise NotPermittedError(
+                f"with your other holds, this is more than {self._limit}\n"
+                "End one of them, or queue for your share with --wait."
+            )
         if not self._may_wait:
             raise NotObtainedError(f"{chosen.reason}\n{self._advice(chosen)}")
         return chosen._replace(gpus=[])
@@ -163,12 +179,23 @@ class Admission:
             card = survey(gpu, reading, holds.get(gpu.uuid, []), torch_footprint(gpu))
             self._sightings[gpu] = choice.sight(self._demand, card, self._sightings.get(gpu), now)
         sightings = list(self._sightings.values())
-        self._wants = choice.wants(sightings, now)
-        could_take = choice.choose(self._demand, sightings, [], now).gpus
+        self._owned_before = owned = self._owned(holds)
+        alone = choice.choose(self._demand, sightings, [], now, owned)
+        could_take = alone.gpus
+        self._wants = [] if alone.over_limit else choice.wants(sightings, now)
         if could_take or now - self._counted_at > _RECOUNT_SECONDS:
             self._ahead = self._queue.ahead_of(self._ticket, afresh=bool(could_take))
             self._counted_at = now
-        return choice.choose(self._demand, sightings, self._ahead, now)
+        return choice.choose(self._demand, sightings, self._ahead, now, owned)
+
+    def _owned(self, holds: dict[str, list[HoldStatus]]) -> set[str]:
+        """The GPUs that count against this user's limit. Pretend ones are counted apart."""
+        kind = (os.getuid(), self._gpus[0].simulated)
+        return {
+            uuid
+            for uuid, there in holds.items()
+            if kind in [(each.uid, each.simulated) for each in there]
+        }
 
     def _claim(self, gpus: list[GPU]) -> GPU | None:
         """Claim all, or else none, and return the GPU on which a rival was quicker."""
@@ -185,12 +212,15 @@ class Admission:
         return None
 
     def _overbooked(self, gpu: GPU) -> bool:
-        """Claims that share never refuse each other, so one may have come since our look."""
-        if not self._demand.rules.share:
+        """Whether a claim that ours does not clash with has taken our room since we looked."""
+        if not (self._demand.rules.share or self._limit):
             return False
-        holds = self._claims.read().get(gpu.uuid, [])
-        card = survey(gpu, self._sightings[gpu].card.reading, holds, torch_footprint(gpu))
-        return assess(card, self._demand.rules).obstacle is not None
+        holds = self._claims.read()
+        if gpu.uuid not in self._owned_before and len(self._owned(holds)) > self._demand.most_gpus:
+            return True
+        reading = self._sightings[gpu].card.reading
+        card = survey(gpu, reading, holds.get(gpu.uuid, []), torch_footprint(gpu))
+        return self._demand.rules.share and assess(card, self._demand.rules).obstacle is not None
 
     def _admit(self, chosen: Choice) -> None:
         with self._ticket_lock:

@@ -1,6 +1,7 @@
 """Which GPUs a request may take now, and if none, why. Pure: time and the queue are given."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from keep_gpu.devices.base import GPU
@@ -17,6 +18,7 @@ class Demand(NamedTuple):
     need: int | None  # None: whichever are to be had, and at least one
     emptiest_first: bool = False
     settle_seconds: float = 0
+    most_gpus: float = math.inf  # that one user may have, in all their holds
 
 
 class Sighting(NamedTuple):
@@ -33,6 +35,7 @@ class Choice(NamedTuple):
     passed_over: dict[GPU, Obstacle]
     summary: str = ""  # without the GPUs' numbers, which differ between viewers
     waiters_ahead: int = 0
+    over_limit: bool = False  # it must wait for the user's other holds to end
 
     @property
     def reason(self) -> str:
@@ -42,7 +45,11 @@ class Choice(NamedTuple):
     @property
     def gist(self) -> object:
         """Equal for two choices if the second is no news to a waiter."""
-        return {gpu: each.gist for gpu, each in self.passed_over.items()}, self.waiters_ahead
+        return (
+            {gpu: each.gist for gpu, each in self.passed_over.items()},
+            self.waiters_ahead,
+            self.over_limit,
+        )
 
 
 def sight(demand: Demand, card: Card, last: Sighting | None, now: float) -> Sighting:
@@ -70,8 +77,13 @@ def _kept_too_long(sighting: Sighting, now: float) -> bool:
 
 
 def choose(
-    demand: Demand, sightings: Sequence[Sighting], ahead: Sequence[Waiter], now: float
+    demand: Demand,
+    sightings: Sequence[Sighting],
+    ahead: Sequence[Waiter],
+    now: float,
+    owned: Collection[str] = (),
 ) -> Choice:
+    """`owned` has the UUIDs of the GPUs that this user has claimed already."""
     ready, passed_over = [], {}
     for each in sightings:
         if obstacle := _obstacle(demand, each, ahead, now):
@@ -80,13 +92,28 @@ def choose(
             ready.append(each.card)
     if demand.emptiest_first:
         ready.sort(key=lambda card: card.gpu.total_bytes - (card.reading.free_bytes or 0))
-    if len(ready) >= (demand.need or 1):
-        return Choice([card.gpu for card in ready[: demand.need]], passed_over)
+    allowed = _within_limit([card.gpu for card in ready], owned, demand.most_gpus)
+    if len(allowed) >= (demand.need or 1):
+        return Choice(allowed[: demand.need], passed_over)
+    reusable = [card for card in ready if card.gpu.uuid in owned]
+    if len(owned) + (demand.need or 1) - len(reusable) > demand.most_gpus:
+        share = f"{len(owned)} of the {demand.most_gpus:g} GPUs allowed"
+        summary = f"need {demand.need or 1}, and its user already has {share}"
+        return Choice([], passed_over, summary, over_limit=True)
     summary = f"need {demand.need or 1}, {len(ready)} free"
     ours = {each.card.gpu.uuid for each in sightings}
     if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
         summary += f", {plural(rivals, 'request')} ahead"
     return Choice([], passed_over, summary, rivals)
+
+
+def _within_limit(gpus: list[GPU], owned: Collection[str], most: float) -> list[GPU]:
+    allowed, uuids = [], set(owned)
+    for gpu in gpus:
+        if gpu.uuid in uuids or len(uuids) < most:
+            allowed.append(gpu)
+            uuids.add(gpu.uuid)
+    return allowed
 
 
 def _obstacle(

@@ -1,11 +1,15 @@
 """Ask many sockets at once, under one deadline."""
 
+import os
+import resource
 import selectors
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
+from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine.ipc import protocol, sockets
 from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.sockets import Peer
@@ -13,7 +17,8 @@ from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.records import read_record
 
-_BATCH = 512  # connections at a time, well within the usual limit of 1,024 open files
+_MOST_AT_ONCE = 512
+_RETRY_SECONDS = 0.002
 
 # The first release tells only the state.
 _PHASE_OF_STATE = {
@@ -51,11 +56,17 @@ def ask(
     Names that nobody listens on are left out, and with `only`, so are those of anybody else.
     """
     listed = list(names)
-    batches = [listed[start : start + _BATCH] for start in range(0, len(listed), _BATCH)]
     answers: dict[str, Answer] = {}
-    for batch in batches:
-        answers |= _ask_together(batch, request, time.monotonic() + timeout / len(batches), only)
+    size = _connections_at_once() if len(listed) > 1 else 1
+    for start in range(0, len(listed), size):
+        answers |= _ask_together(listed[start : start + size], request, timeout, only)
     return answers
+
+
+def _connections_at_once() -> int:
+    """Half of the descriptors that are left, since other threads need some too."""
+    left = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    return max(1, min(left // 2, _MOST_AT_ONCE))
 
 
 def peers(names: Iterable[str]) -> dict[str, Peer | None]:
@@ -64,32 +75,44 @@ def peers(names: Iterable[str]) -> dict[str, Peer | None]:
 
 
 def _ask_together(
-    names: list[str], request: Request, deadline: float, only: Peer | None
+    names: list[str], request: Request, timeout: float, only: Peer | None
 ) -> dict[str, Answer]:
-    answers = {}
+    answers, deadline = {name: Answer() for name in names}, time.monotonic() + timeout
     with selectors.PollSelector() as selector, ExitStack() as connections:
-        for name in names:
+
+        def send(name: str) -> bool:
+            """False if its backlog is full, as while somebody floods it."""
             try:
                 connection = connections.enter_context(sockets.connect(name))
             except BlockingIOError:
-                answers[name] = Answer()
-                continue
-            except OSError:
-                continue
-            answer = Answer(sockets.peer_of(connection))
-            if only not in (None, answer.peer):
-                continue
-            answers[name] = answer
-            with suppress(OSError):  # shows below, as a hang-up
-                protocol.send(connection, request.to_message())
-            selector.register(connection, selectors.EVENT_READ, (connection, bytearray(), answer))
-        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
-            for key, _ in selector.select(left):
-                connection, buffer, answer = key.data
-                try:
-                    answer.message = protocol.receive(connection, buffer)
-                except OSError:
-                    answer.hung_up = True
-                if answer.hung_up or answer.message is not None:
-                    selector.unregister(connection)
+                return False
+            except ConnectionRefusedError:
+                del answers[name]
+                return True
+            except OSError as error:
+                raise KeepGPUError(f"cannot ask this machine's holds: {error.strerror}") from None
+            answers[name].peer = sockets.peer_of(connection)
+            if only in (None, answers[name].peer):
+                with suppress(OSError):  # shows below, as a hang-up
+                    protocol.send(connection, request.to_message())
+                selector.register(connection, selectors.EVENT_READ, (answers[name], bytearray()))
+            else:
+                del answers[name]
+            return True
+
+        unsent = [name for name in names if not send(name)]
+        while (unsent or selector.get_map()) and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(_RETRY_SECONDS if unsent else left):
+                if _receive(key.fileobj, *key.data):
+                    selector.unregister(key.fileobj)
+            unsent = [name for name in unsent if not send(name)]
     return answers
+
+
+def _receive(connection: Any, answer: Answer, buffer: bytearray) -> bool:
+    """True once there is no more to come."""
+    try:
+        answer.message = protocol.receive(connection, buffer)
+    except OSError:
+        answer.hung_up = True
+    return answer.hung_up or answer.message is not None

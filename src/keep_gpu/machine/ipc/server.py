@@ -5,8 +5,10 @@ import selectors
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from keep_gpu.machine.ipc import protocol, sockets
 from keep_gpu.machine.ipc.protocol import Message
@@ -19,12 +21,18 @@ _MOST_CLIENTS = 64  # these descriptors count against the host program's limit
 _CLIENT_SECONDS = 5.0
 
 
+class _Client(NamedTuple):
+    peer: Peer
+    since: float
+    buffer: bytearray
+
+
 class Server:
     def __init__(self, respond: Respond) -> None:
         self._respond = respond
         self._selector = selectors.DefaultSelector()
         self._listeners: dict[str, socket.socket] = {}
-        self._clients: dict[socket.socket, tuple[float, bytearray]] = {}  # oldest first
+        self._clients: dict[socket.socket, _Client] = {}  # oldest first
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()  # a listener must not be closed in the midst of an accept
         self._closing, self._close = os.pipe()
@@ -77,9 +85,19 @@ class Server:
                     self._accept(key.data)
                 elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._clients:
                     self._hear(key.fileobj)
-            for client, (since, _) in list(self._clients.items()):
-                if len(self._clients) > _MOST_CLIENTS or time.monotonic() - since > _CLIENT_SECONDS:
-                    self._forget(client).close()
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Drop those who take too long, then the oldest of the user who has the most places."""
+        overdue = time.monotonic() - _CLIENT_SECONDS
+        for connection in [
+            each for each, client in self._clients.items() if client.since < overdue
+        ]:
+            self._forget(connection).close()
+        while len(self._clients) > _MOST_CLIENTS:
+            [(uid, _)] = Counter(each.peer.uid for each in self._clients.values()).most_common(1)
+            oldest = next(each for each, client in self._clients.items() if client.peer.uid == uid)
+            self._forget(oldest).close()
 
     def _accept(self, name: str) -> None:
         try:
@@ -90,7 +108,7 @@ class Server:
         except OSError:
             time.sleep(0.1)  # out of descriptors: the listener stays readable, so do not spin
             return
-        self._clients[client] = (time.monotonic(), bytearray())
+        self._clients[client] = _Client(sockets.peer_of(client), time.monotonic(), bytearray())
         self._selector.register(client, selectors.EVENT_READ)
 
     def _forget(self, client: socket.socket) -> socket.socket:
@@ -100,10 +118,10 @@ class Server:
 
     def _hear(self, client: socket.socket) -> None:
         try:
-            request = protocol.receive(client, self._clients[client][1])
+            request = protocol.receive(client, self._clients[client].buffer)
             if request is None:
                 return
-            reply = self._respond(sockets.peer_of(client), request)
+            reply = self._respond(self._clients[client].peer, request)
         except Exception:  # whatever one client does, the others must be served
             self._forget(client).close()
             return

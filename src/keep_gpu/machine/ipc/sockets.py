@@ -12,6 +12,7 @@ import zlib
 from typing import NamedTuple
 
 _LISTENING = b"00010000"
+_BACKLOG = 512  # few enough to get through in a moment, should somebody keep it full
 _CREDENTIALS = struct.Struct("iII")
 
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -55,7 +56,7 @@ def listen(name: str) -> socket.socket:
     listener = unshared(socket.socket(socket.AF_UNIX))
     try:
         listener.bind(_address(name))
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(_BACKLOG)
     except OSError:
         listener.close()
         raise
@@ -84,7 +85,7 @@ def listening(folder: str = "") -> dict[str, int]:
     try:
         with open("/proc/net/unix", "rb") as table:
             lines = table.read().split(b"\n")
-    except OSError:
+    except (FileNotFoundError, PermissionError):
         return {}
     prefix = f"@{_prefix()}".encode()
     wanted = prefix + folder.encode()

@@ -1,13 +1,12 @@
 """The actor in a GPU bundle: an ordinary hold, on the one GPU that Ray shows it."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
 
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Cause, Ending
@@ -32,11 +31,10 @@ class Holder:
             hold = self._hold = self._hold or self._launch()
         except KeepGPUError as error:
             return _for_ray(error)
-        # Only once, as extensions add up; and no sooner, as the hold's clock starts when it holds.
+        # No sooner than this, as the hold's clock starts when it holds.
         if seconds_left and hold.was_held and not self._expiring:
             self._expiring = True
-            with suppress(HoldEndedError):  # it has just been stopped on its own machine
-                hold.extend(seconds_left)
+            hold.expire_within(seconds_left)
         (status,) = hold.statuses()
         if status.state is State.FAILED:
             return _for_ray(hold.failure or KeepGPUError(status.reason))

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from dotenv import dotenv_values
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.system import files
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def _checked_url(url: str) -> str:
 
 def _read(path: Path) -> Mapping[str, str | None]:
     try:
-        data = Path(os.path.expanduser(path)).read_bytes()
+        data = files.absolute(path).read_bytes()
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

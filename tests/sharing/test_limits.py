@@ -1,0 +1,137 @@
+"""The admin's limits, the idle timeout, and a reason for a stop."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from keep_gpu import GlobalGPUController, NotPermittedError
+from keep_gpu.units import parse_time
+from tests.inside import inside
+from tests.support import ALICE, BOB, steadily, until
+
+pytestmark = pytest.mark.box(gpus=4)
+
+
+def limit(box, text):
+    (box.folder / "limits.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    box.env["KEEP_GPU_LIMITS"] = os.environ["KEEP_GPU_LIMITS"] = str(box.folder / "limits.toml")
+
+
+@pytest.fixture(autouse=True)
+def _keep_our_environment(monkeypatch):
+    monkeypatch.setenv("KEEP_GPU_LIMITS", "")
+
+
+def events(box):
+    path = box.folder / "events"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_more_than_a_limit_is_exit_77_and_names_it(box):
+    limit(box, 'max-duration = "2h"\nmax_gpus_per_user = 2\nidle-timeout = "1h"')
+    for options, key in [
+        (["start", "--for", "3h"], "max-duration"),
+        (["--count", "3", "--wait"], "max-gpus-per-user"),
+        (["run", "--gpus", "0-2", "true"], "max-gpus-per-user"),
+        (["--idle-timeout", "2h"], "idle-timeout"),
+    ]:
+        assert f"({key} in {box.folder}/limits.toml)" in box.run(*options, expect=77).err
+    assert box.used() == [0] * 4
+
+
+def test_a_hold_that_names_nothing_gets_what_is_allowed_and_no_extension_beyond(box):
+    limit(box, 'max-duration = "2h"\nmax-gpus-per-user = 3')
+    box.hold("--gpus", "3", "--name", "short", "--for", "1h")
+    status = box.hold("--name", "most", "--gpus", "all").status
+    assert abs(parse_time(status["expires_at"]) - parse_time(status["held_since"]) - 7200) <= 1
+    assert [gpu["index"] for gpu in status["gpus"]] == [0, 1, 3]
+    box.run("extend", "most", "1m", expect=77)
+    box.run("extend", "short", "1h")
+    box.run("extend", "short", "1m", expect=77)
+
+
+def test_a_waiter_waits_for_its_own_share_and_keeps_nothing_from_others(box, two_users):
+    limit(box, f"max-gpus-per-user = 1\n[users.{BOB}]\nmax-gpus-per-user = 'none'")
+    first = box.hold("--count", "1", user=ALICE)
+    box.run("--count", "1", user=ALICE, expect=77)
+    second = box.start("--count", "1", "--wait", "--settle", "0.1", user=ALICE).reaches("queued")
+    box.hold("--count", "3", user=BOB)
+    first.kill()
+    second.reaches("holding")
+
+
+def test_requests_at_the_same_moment_do_not_get_past_the_limit(box):
+    limit(box, "max-gpus-per-user = 2")
+    holds = [box.start("--gpus", gpu, "--wait", "--settle", "0.1") for gpu in range(4)]
+    phases = ["holding", "holding", "queued", "queued"]
+    steadily(lambda: sorted((each.status or {}).get("phase", "") for each in holds) == phases)
+
+
+def test_no_limit_ends_a_job(box):
+    limit(box, 'max-duration = "0.1s"\nidle-timeout = "0.1s"')
+    box.run("run", "sleep", "1")
+
+
+@inside
+def test_limits_bind_python_too(box):
+    limit(box, "max-gpus-per-user = 1")
+    with pytest.raises(NotPermittedError):
+        GlobalGPUController([0, 1]).keep()
+    with GlobalGPUController() as held:
+        assert len(held.status()) == 1
+
+
+def test_a_further_file_can_only_tighten(box):
+    (box.folder / "system.toml").write_text('max-duration = "2h"\nmax-gpus-per-user = 2')
+    limit(box, 'max-duration = "none"\nmax-gpus-per-user = 1')
+    program = """
+import pathlib, keep_gpu.__main__, keep_gpu.machine.admission.limits as limits
+limits.SYSTEM_FILE = pathlib.Path("system.toml")
+keep_gpu.__main__.main()"""
+    for options, file in [(["--for", "3h"], "system.toml"), (["--count", "2"], "limits.toml")]:
+        done = box.spawn(sys.executable, "-c", program, *options)
+        assert (done.code, file in done.err) == (77, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("max-duration = 12", "ambiguous"),
+        ("max-gpus = 2", "did you mean 'max-gpus-per-user'"),
+        ("[users.somebody-else]\nidle-timeout = 'soon'", "users.somebody-else"),
+        ("users = 3", "[users.NAME]"),
+        ("max-duration = 12h", "not valid TOML"),
+    ],
+)
+def test_a_broken_file_is_an_error_that_names_it(box, text, words):
+    limit(box, text)
+    failed = box.run(expect=2).err
+    assert ("limits.toml" in failed, words in failed) == (True, True)
+
+
+@pytest.mark.parametrize("fault", [None, "host-pids", "no-processes"])
+def test_an_idle_hold_is_warned_of_and_ended_but_not_while_it_is_used(box, fault):
+    if fault:
+        box.machine.fault(fault)
+    job = box.job(1)
+    hold = box.hold("--gpus", "0,1", "--idle-timeout", "3s", "--notify", "cat >> events")
+    steadily(lambda: hold.alive, 3.5)
+    job.kill()
+    assert hold.code == 0
+    until(lambda: {"idle", "ended"} <= {each["event"] for each in events(box)})
+    assert [each["cause"] for each in events(box) if each["cause"]] == ["idle"]
+
+
+def test_another_users_work_is_no_use_of_ones_hold(box, two_users):
+    box.job(0, duty=1, user=BOB)
+    box.run("--gpus", "0", "--share", "--idle-timeout", "1s", user=ALICE)
+
+
+def test_a_stops_reason_reaches_the_log_the_notification_and_the_history(box):
+    box.run("start", "--name", "exp", "--notify", "cat >> events")
+    box.run("stop", "exp", "--reason", "maintenance at 5\nsorry")
+    until(lambda: any("maintenance at 5" in str(each["reason"]) for each in events(box)))
+    assert r"maintenance at 5\nsorry" in box.run("logs", "exp").out
+    assert "maintenance at 5" in box.run("history", "--json").json["history"][0]["reason"]

@@ -22,6 +22,7 @@ from tests.gpusim import gpusim
 
 MIB, GIB = 2**20, 2**30
 CONTEXT = 500 * MIB  # what gpusim charges for one
+SHRUNK_CONTEXT = 236 * MIB  # the driver engine's own
 ROOT = Path(__file__).resolve().parent.parent
 KEEP_GPU = [sys.executable, "-m", "keep_gpu"]
 ALICE, BOB = 60001, 60002  # uids without accounts
@@ -92,6 +93,7 @@ def clean_environment():
         if "KEEP_GPU_" not in name
         and not name.endswith("_VISIBLE_DEVICES")
         and name not in ("CUDA_DEVICE_ORDER", "NOTIFY_SOCKET", "NO_COLOR", "SUDO_USER")
+        and name not in ("GPU_DEVICE_ORDINAL", "ROCM_PATH", "CUDA_MPS_PIPE_DIRECTORY")
     }
 
 
@@ -135,7 +137,7 @@ class Running:
     @property
     def status(self):
         """What its hold answers now, or `None`. Starting `keep-gpu status` would be too slow."""
-        pattern = rf" @(keep-gpu/{self._namespace}/(?:hold|job)/.*)"
+        pattern = rf" @(keep-gpu/{self._namespace}/hold/.*)"
         for name in set(re.findall(pattern, Path("/proc/net/unix").read_text(errors="replace"))):
             with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, ValueError):
                 connection.settimeout(5)
@@ -280,4 +282,4 @@ class Box:
 
 def holds_about(used, size):
     """Whether `used` is one context and `size`, to within 8 MiB."""
-    return 0 <= used - CONTEXT - size <= 8 * MIB
+    return any(0 <= used - context - size <= 8 * MIB for context in (CONTEXT, SHRUNK_CONTEXT))

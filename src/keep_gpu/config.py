@@ -10,6 +10,7 @@ from pathlib import Path
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked
 from keep_gpu.settings import OPTIONS, HoldSettings, Option
+from keep_gpu.system import files
 from keep_gpu.system.text import did_you_mean
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _read_environment() -> Values:
 
 def read_file(path: Path) -> Values:
     values: Values = {}
-    for written, value in _read_toml(path).items():
+    for written, value in read_toml(path).items():
         key = written.lower().replace("_", "-").removeprefix("--")
         option = _BY_KEY.get(key)
         if isinstance(value, dict):
@@ -78,18 +79,19 @@ def read_file(path: Path) -> Values:
             raise SettingsError(f"{path}: {option.key!r} is set twice, once as {written!r}")
         # As text, `vram = 20` and `for = 2` are as ambiguous here as on the command line.
         keep = isinstance(value, list) or (isinstance(value, bool) and option.metavar is None)
-        values[option.key] = _check(f"{path}: {written}", option, value if keep else str(value))
+        label = f"{path}: {written}"
+        values[option.key] = _check(label, option, value if keep else checked(label, str, value))
     return values
 
 
-def _read_toml(path: Path) -> dict[str, object]:
+def read_toml(path: Path) -> dict[str, object]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
     try:
-        data = path.expanduser().read_bytes()
+        data = files.absolute(path).read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
@@ -101,3 +103,9 @@ def _read_toml(path: Path) -> dict[str, object]:
         raise SettingsError(
             f'{path} is not valid TOML: {error}; text needs straight quotes, as in vram = "20GiB"'
         ) from None
+    except RecursionError:
+        raise SettingsError(f"{path} nests its values too deeply to be read") from None
+    except SettingsError:
+        raise
+    except ValueError:  # Python's own limit
+        raise SettingsError(f"{path} has a number with too many digits") from None

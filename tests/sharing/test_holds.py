@@ -47,6 +47,7 @@ def test_start_status_extend_and_stop(box):
         "shortfall_bytes": None,
         "own_utilization": 30,
         "other_utilization": 0,
+        "promised_bytes": None,
         "simulated": False,
     }
     assert r"back at 3 [red]\x1b[2J" in box.run("status", "exp").out
@@ -58,7 +59,7 @@ def test_start_status_extend_and_stop(box):
     box.run("extend", "exp", "2h")
     moved = parse_time(box.holds()["exp"]["expires_at"]) - parse_time(hold["expires_at"])
     assert abs(moved - 7200) <= 1
-    assert "already have a hold named" in box.run("start", "--name", "exp", expect=2).err
+    assert "already have a hold or job named" in box.run("start", "--name", "exp", expect=2).err
     assert "did you mean 'exp'" in box.run("stop", "ex", expect=2).err
 
     box.run("stop", "exp")
@@ -69,8 +70,8 @@ def test_start_status_extend_and_stop(box):
 def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
     failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", expect=75)
-    assert "keep-gpu: GPU 0: attempt 1 of 1: 11.42 GiB short" in failed.err
-    assert not list(box.folder.glob("keep-gpu/*"))
+    assert "keep-gpu: GPU 0: attempt 1 of 1: 11.16 GiB short" in failed.err
+    assert not list(box.folder.glob("keep-gpu/*.log"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
 
 
@@ -107,6 +108,13 @@ def test_a_started_hold_has_our_folder_but_imports_nothing_from_it(box):
     until((box.folder / "work/here").exists)
 
 
+def test_start_works_from_a_folder_that_its_user_cannot_enter(box, two_users):
+    (box.folder / "private").mkdir(0o700)
+    as_alice = ["setpriv", f"--reuid={ALICE}", f"--regid={ALICE}", "--clear-groups", *KEEP_GPU]
+    env = {"XDG_STATE_HOME": str(box.folder / "alice")}
+    assert box.spawn("env", "-C", "private", *as_alice, "start", env=env).code == 0
+
+
 def test_namespaces_do_not_meet(box):
     box.hold("--name", "ours")
     assert box.holds(env={"KEEP_GPU_NAMESPACE": box.env["KEEP_GPU_NAMESPACE"] + " /x" * 50}) == {}
@@ -135,7 +143,7 @@ def test_another_users_gpu_is_refused_skipped_or_shared(box, two_users, occupant
         else box.hold("--gpus", "0", "--vram", "10GiB", user=ALICE)
     )
     refused = box.run("--gpus", "0,1", user=BOB, expect=75).err
-    assert all(words in refused for words in (f"{ALICE}'s", f"pid {theirs.pid}", "10.49 GiB for "))
+    assert all(words in refused for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
     skipping = box.run("start", "--name", "rest", user=BOB)
     assert "skipping GPU 0" in skipping.err
     assert [gpu["index"] for gpu in box.holds()["rest"]["gpus"]] == [1]

@@ -1,6 +1,7 @@
 """One GPU's context and memory: open, reserve, free, close, and say what was missing."""
 
 import time
+from contextlib import suppress
 
 from keep_gpu.control.policy import Memory
 from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
@@ -8,7 +9,13 @@ from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
 
-TYPICAL_CONTEXT_BYTES = 512 * MIB
+# On an H100. Ours is this large as it opens, and half as large from then on.
+CONTEXT_BYTES = 520 * MIB
+TORCH_CONTEXT_BYTES = 616 * MIB
+
+# Without a process list, this much means that somebody is there. Idle cards show a little, and
+# the smallest context, our own, takes 254 MiB.
+IN_USE_BYTES = 200 * MIB
 
 
 def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
@@ -46,7 +53,7 @@ class Reservation:
         except OutOfMemoryError:
             # Not even the context fits, so it is missing too.
             size = wanted.on(gpu.total_bytes, free_bytes=0)
-            self._fall_short(size, reading.free_bytes, TYPICAL_CONTEXT_BYTES)
+            self._fall_short(size, reading.free_bytes, CONTEXT_BYTES)
             return
         except NotObtainedError as error:
             if not self.memory.ever_held:
@@ -62,11 +69,16 @@ class Reservation:
             engine.reserve(size)
         except OutOfMemoryError:
             if not self.memory.ever_held:
-                check_fit(gpu, self._settings, min(self.context_bytes, TYPICAL_CONTEXT_BYTES))
+                check_fit(gpu, self._settings, min(self.context_bytes, TORCH_CONTEXT_BYTES))
             self._fall_short(size, engine.free_bytes())
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
             self._least_bytes = max(self._least_bytes, size // 2)
+
+    def show_presence(self, reading: Reading) -> None:
+        """Open only the context, unless somebody has come meanwhile and left no room for it."""
+        with suppress(OutOfMemoryError, NotObtainedError):
+            self._open(reading)
 
     def _open(self, reading: Reading) -> Engine:
         self.engine = self._backend.open_engine(self._gpu, self._settings)

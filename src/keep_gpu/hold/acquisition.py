@@ -9,27 +9,28 @@ from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.hold.events import Event, Queued, Remark
 from keep_gpu.hold.lifecycle import Trigger
 from keep_gpu.hold.state_machine import StateMachine
+from keep_gpu.machine.admission import queue
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.admission.choice import Choice
+from keep_gpu.machine.admission.occupancy import Obstacle
+from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Phase
 from keep_gpu.units import format_duration
-
-_LOOK_SECONDS = 0.2
 
 
 class Acquisition:
     def __init__(
         self,
         settings: HoldSettings,
-        machine: StateMachine,
+        state: StateMachine,
         coordinator: Coordinator,
         publish: Callable[[Event], None],
     ) -> None:
         self.admission: Admission | None = None
         self.waiting_for = Choice([], {})
-        self._settings, self._machine = settings, machine
+        self._settings, self._state = settings, state
         self._coordinator, self._publish = coordinator, publish
         self._began = time.monotonic()
 
@@ -48,44 +49,55 @@ class Acquisition:
         )
         try:
             admission.join_queue()
-            while not self._machine.is_stopping():
-                choice = admission.attempt(self._machine.is_stopping)
+            while not self._state.is_stopping():
+                choice = admission.attempt(self._state.is_stopping)
                 if not choice.gpus:
-                    self._queue(choice, _LOOK_SECONDS)
+                    self._queue(choice, admission.look_seconds)
                 elif self._reserve(choice.gpus, admission):
+                    self.end_turn()
                     break
         finally:
             admission.stop_looking()
         return admission
+
+    def wants(self) -> Wanted:
+        return self.admission.wants() if self.admission else Wanted()
+
+    def end_turn(self) -> None:
+        """Users take turns. A hold has had one when it gets its GPUs, and when it ends."""
+        queue.requeue_own([each.gpu.uuid for each in self._coordinator.controllers])
 
     def _warn(self, text: str) -> None:
         self._publish(Remark(text))
 
     def _reserve(self, gpus: list[GPU], admission: Admission) -> bool:
         """False if a job was quicker to the memory, and we are back in the queue."""
-        self._machine.advance(Trigger.CLAIMED)
+        self._state.advance(Trigger.CLAIMED)
         try:
-            self._coordinator.start(gpus, self._machine.is_stopping)
+            self._coordinator.start(gpus, self._state.is_stopping)
         except NotObtainedError as error:
             if not self._settings.wait or isinstance(error, NeverFitsError):
                 raise
+            short = {
+                each.gpu: Obstacle("short", each.status.reason) for each in self._coordinator.failed
+            }
             self._coordinator.reset()
             admission.join_queue()
-            self._queue(Choice([], {}, str(error)), self._settings.interval)
+            self._queue(Choice([], short, "its memory was not to be had"), self._settings.interval)
             return False
         return True
 
     def _queue(self, choice: Choice, seconds: float) -> None:
-        machine, timeout = self._machine, self._settings.wait_timeout
+        state, timeout = self._state, self._settings.wait_timeout
         if timeout is not None:
             if (left := self._began + timeout - time.monotonic()) <= 0:
                 waited = format_duration(timeout)
                 raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
             seconds = min(seconds, left)
-        with machine.changed:
-            news = machine.current.phase is not Phase.QUEUED or choice.gist != self.waiting_for.gist
+        with state.changed:
+            news = state.current.phase is not Phase.QUEUED or choice.gist != self.waiting_for.gist
             self.waiting_for = choice
-            if news and not machine.is_stopping():
-                machine.advance(Trigger.BLOCKED)
+            if news and not state.is_stopping():
+                state.advance(Trigger.BLOCKED)
                 self._publish(Queued(choice.reason))
-            machine.wait_for(machine.is_stopping, seconds)
+            state.wait_for(state.is_stopping, seconds)

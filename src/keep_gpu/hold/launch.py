@@ -17,6 +17,7 @@ from keep_gpu.hold.events import Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.machine import registration
+from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 
@@ -42,7 +43,9 @@ def launch(
     dedicated: bool = False,
     command: str | None = None,
 ) -> Hold:
-    """Returns at once. Raises `SettingsError` if its name is taken."""
+    """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
+    if command is None:  # no limit ever ends a job
+        settings = limits.current().applied_to(settings)
     hold = Hold(settings, backend, gpus, dedicated=dedicated, command=command)
     server = _register(hold)
     for subscriber in subscribers:
@@ -58,14 +61,14 @@ def launch_dedicated(
     settings: HoldSettings, subscribers: Iterable[Subscriber], command: str | None = None
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
-    backend = detect.find_backend(settings.simulate)
+    backend = detect.find_backend(settings.simulate, dedicated=True)
     gpus = candidates(settings, backend)
     return launch(settings, backend, gpus, subscribers, dedicated=True, command=command)
 
 
 def _register(hold: Hold) -> Server | None:
     """`None` where there are no abstract sockets."""
-    server = Server(functools.partial(requests.respond, hold))
+    server = Server(requests.responder_for(hold))
     try:
         registration.register(server, hold.name)
     except BaseException as error:

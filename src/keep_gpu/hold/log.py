@@ -2,7 +2,7 @@
 
 import logging
 
-from keep_gpu.hold.events import Draining, Event, GPUChanged, Obtained, Queued, Remark
+from keep_gpu.hold.events import Draining, Event, GPUChanged, Idle, Obtained, Queued, Remark
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.units import format_bytes, format_duration
 
@@ -29,19 +29,28 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
     match event:
         case Queued(reason):
             return logging.INFO, f"waiting: {reason}"
-        case Obtained(gpus, size, left):
-            what = ", ".join(map(str, gpus))
-            if size.kind == "all":
-                what += f" ({size})"
-            until = "until it is stopped" if left is None else f"for {format_duration(left)}"
-            return logging.INFO, f"{hold.name} holds {what} {until}"
+        case Obtained():
+            return logging.INFO, summary(event, hold)
         case GPUChanged():
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
+        case Idle(left):
+            return (
+                logging.WARNING,
+                f"{hold.label} is idle, and ends in {format_duration(left)} unless it is used",
+            )
         case Draining(ending):
             return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
     return None
+
+
+def summary(event: Obtained, hold: HoldStatus) -> str:
+    what, left = ", ".join(map(str, event.gpus)), event.seconds_left
+    if event.size.kind == "all":
+        what += f" ({event.size})"
+    until = "until it is stopped" if left is None else f"for {format_duration(left)}"
+    return f"{hold.name} holds {what} {until}"
 
 
 def _describe_change(event: GPUChanged) -> tuple[int, str] | None:

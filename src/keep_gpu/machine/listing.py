@@ -3,18 +3,16 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from keep_gpu.devices.base import GPU, Reading
 from keep_gpu.machine.admission.occupancy import Card, Occupant, Rules, assess, survey
 from keep_gpu.machine.work import Keeper, beyond_batches, leaves_work_unexplained
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.processes import name as program_name
 from keep_gpu.system.text import printable
 
 Activity = Literal["free", "idle", "used", "unknown"]
-
-_MPS_SERVER = "nvidia-cuda-mps"  # it stays on the GPU when its clients have left
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def describe(
     unlisted = not processes and leaves_work_unexplained(card, keepers, load)
     error = gpu.error or reading.error
     activity = _activity(error, used=bool(workers) or unlisted, held=bool(keepers))
-    if activity in ("free", "idle") and load is not None and not reading.graphics:
+    if load is not None and (activity == "idle" or (activity == "free" and not reading.graphics)):
         load = 0.0  # what is left is rounding, or the lagging trace of batches that have stopped
     obstacle = assess(card, Rules(uid=os.getuid(), pid=os.getpid())).obstacle
     doubtful = bool(error) or unlisted
@@ -113,9 +111,9 @@ def _processes(card: Card, keepers: Sequence[Keeper], load: float | None) -> lis
     listed = []
     for process in card.processes:
         pid, own = process.pid or 0, keepers_of.get(process.pid, [])
-        name = _program_name(pid) if process.uid is not None else None
+        name = program_name(pid) if process.uid is not None else None
         if not own:
-            owner, is_work = process, name != _MPS_SERVER
+            owner, is_work = process, True
         else:
             hold = own[0].hold
             owner = Occupant(pid, hold.uid, hold.user, hold=printable(hold.name, 60))
@@ -144,13 +142,6 @@ def _match(
             foreign.remove(likely)
             matched[likely.pid] = [keeper]
     return matched
-
-
-def _program_name(pid: int) -> str | None:
-    try:
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
-    except OSError:
-        return None
 
 
 def _divide(

@@ -40,6 +40,12 @@ def take(backend: Backend | None = None) -> Snapshot:
         return sampler.take()
 
 
+def latest(hold: HoldStatus) -> HoldStatus:
+    """The hold as `status` lists it now or, if it has ended, as it was."""
+    same = (each for each in take().holds if (each.name, each.pid) == (hold.name, hold.pid))
+    return next(same, hold)
+
+
 class Sampler:
     """Takes one snapshot after another, more cheaply than `take`. For one thread."""
 

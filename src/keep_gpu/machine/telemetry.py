@@ -28,10 +28,9 @@ class Feed:
         self._full_due = -math.inf
 
     def ask(self, shares: bool) -> None:
-        if time.monotonic() >= self._full_due:
-            self._detail = Detail.ALL if shares else Detail.FULL
-        else:
-            self._detail = Detail.SHARES if shares else Detail.BASIC
+        self._detail = Detail.FULL if time.monotonic() >= self._full_due else Detail.BASIC
+        if shares:
+            self._detail |= Detail.SHARES
         self._monitor.ask(self._detail)
 
     def collect(self) -> None:
@@ -39,7 +38,7 @@ class Feed:
         self.settled = self._full is None or reading.pids == self.reading.pids
         if reading.error:
             self._full_due = -math.inf
-        elif self._full is None or self._detail in (Detail.FULL, Detail.ALL):
+        elif self._full is None or Detail.FULL in self._detail:
             self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
         else:
             full = self._full

@@ -1,18 +1,21 @@
 """NVIDIA's telemetry. Importing this module loads nvidia-ml-py."""
 
 import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
 from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+from keep_gpu.devices.nvidia import residents
 
 MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
 
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_LONGEST_SAMPLE_SECONDS = 1.2
+_SHORTEST_SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 0.15, 1.2
 
 
 @functools.cache
@@ -57,23 +60,46 @@ class NvmlReader:
             return pynvml.nvmlDeviceGetHandleByPciBusId(self._gpu.pci_address)
 
     def _read(self, detail: Detail) -> Reading:
-        full = detail in (Detail.FULL, Detail.ALL)
-        rates = self._query(pynvml.nvmlDeviceGetUtilizationRates)
-        processes = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
-        memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
+        def ask(part: Detail, function: Callable[[Any], Any]) -> Any:
+            return self._query(function) if part in detail else None
+
+        rates = ask(Detail.UTILIZATION, pynvml.nvmlDeviceGetUtilizationRates)
+        processes = ask(Detail.PROCESSES, pynvml.nvmlDeviceGetComputeRunningProcesses)
+        memory = ask(Detail.MEMORY, pynvml.nvmlDeviceGetMemoryInfo)
         if rates is None and processes is None and memory is None:
+            if Detail.BASIC not in detail:  # only the other figures tell a refusal from a failure
+                return self._read(detail | Detail.BASIC)
             raise self._last_error
-        graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses) if full else None
-        milliwatts = self._query(pynvml.nvmlDeviceGetPowerUsage) if full else None
-        millijoules = self._query(pynvml.nvmlDeviceGetTotalEnergyConsumption) if full else None
-        return Reading(
+        graphics = ask(Detail.GRAPHICS, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
+        milliwatts = ask(Detail.POWER, pynvml.nvmlDeviceGetPowerUsage)
+        millijoules = ask(Detail.POWER, pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        reading = Reading(
             utilization=None if rates is None else rates.gpu,
             free_bytes=None if memory is None else memory.free,
-            processes=processes,
-            shares=self._shares() if detail in (Detail.SHARES, Detail.ALL) else None,
-            graphics=graphics or (),
+            processes=None if processes is None else _listed(processes),
+            shares=self._shares() if Detail.SHARES in detail else None,
+            graphics=_listed(graphics or ()),
             watts=None if milliwatts is None else milliwatts / 1000,
             joules=None if millijoules is None else millijoules / 1000,
+            sample_seconds=ask(Detail.SAMPLE_PERIOD, _sample_seconds),
+        )
+        return self._without_residents(reading) if reading.processes else reading
+
+    def _without_residents(self, reading: Reading) -> Reading:
+        """Count them with the graphics processes, and an MPS server's clients in its place."""
+        listed, rendering = reading.processes or (), {each.pid for each in reading.graphics}
+        servers = list(filter(residents.is_mps_server, listed))
+        idle = servers + [
+            each for each in listed if residents.is_desktop(each, each.pid in rendering)
+        ]
+        clients: tuple[GPUProcess, ...] = ()
+        if servers:
+            clients = _listed(self._query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses) or ())
+        unlisted = [each for each in clients if each.pid not in reading.pids]
+        return reading._replace(
+            processes=tuple(each for each in (*listed, *unlisted) if each not in idle),
+            graphics=(*reading.graphics, *(each for each in idle if each.pid not in rendering)),
+            mps_clients=frozenset(each.pid for each in clients),
         )
 
     def _query(self, function: Callable[[Any], Any]) -> Any:
@@ -85,12 +111,6 @@ class NvmlReader:
             self._last_error = error  # cards refuse one figure in many ways, and give the others
             return None
 
-    def _processes(self, function: Callable[[Any], Any]) -> tuple[GPUProcess, ...] | None:
-        listed = self._query(function)
-        if listed is None:
-            return None
-        return tuple(GPUProcess(each.pid, each.usedGpuMemory or None) for each in listed)
-
     def _shares(self) -> dict[int, float] | None:
         since = int((time.time() - _LONGEST_SAMPLE_SECONDS) * 1e6)
         try:
@@ -100,3 +120,39 @@ class NvmlReader:
             return {} if idle else None
         oldest_first = sorted(samples, key=lambda sample: sample.timeStamp)
         return {each.pid: each.smUtil for each in oldest_first if each.pid and each.smUtil <= 100}
+
+
+def _listed(processes: Iterable[Any]) -> tuple[GPUProcess, ...]:
+    return tuple(GPUProcess(each.pid, each.usedGpuMemory or None) for each in processes)
+
+
+def _sample_seconds(handle: Any) -> float | None:
+    """The spacing of the card's recent samples, if it is one that NVML documents."""
+    _, samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)
+    microseconds = sorted(each.timeStamp for each in samples)
+    gaps = sorted((later - earlier) / 1e6 for earlier, later in itertools.pairwise(microseconds))
+    median = gaps[len(gaps) // 2] if gaps else 0
+    return median if _SHORTEST_SAMPLE_SECONDS <= median <= _LONGEST_SAMPLE_SECONDS else None
+
+
+def inventory() -> list[GPU]:
+    """Every GPU, whatever the mask, numbered by NVML. One that CUDA may not count has an error."""
+    try:
+        _start()
+        return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+
+
+def _describe(index: int) -> GPU:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, address = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetPciInfo(handle).busId
+        mode = pynvml.nvmlDeviceGetComputeMode(handle)
+    except pynvml.NVMLError as error:
+        return GPU(index, f"unknown-{index}", "unknown", 0, error=str(error))
+    with suppress(pynvml.NVMLError):  # most cards have no such mode
+        if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+            return GPU(index, uuid, "unknown", 0, error="it is split by MIG")
+    exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return GPU(index, uuid, "unknown", 0, address, exclusive=exclusive, shown_as=uuid[:12])

@@ -1,18 +1,17 @@
 """The actor in a GPU bundle: an ordinary hold, on the one GPU that Ray shows it."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
 
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import GPUStatus
+from keep_gpu.status import GPUStatus, State
 from keep_gpu.system.text import first_line
 
 
@@ -32,21 +31,22 @@ class Holder:
             hold = self._hold = self._hold or self._launch()
         except KeepGPUError as error:
             return _for_ray(error)
-        # Only once, as extensions add up; and no sooner, as the hold's clock starts when it holds.
+        # No sooner than this, as the hold's clock starts when it holds.
         if seconds_left and hold.was_held and not self._expiring:
             self._expiring = True
-            with suppress(HoldEndedError):  # it has just been stopped on its own machine
-                hold.extend(seconds_left)
+            hold.expire_within(seconds_left)
         (status,) = hold.statuses()
-        errors = [each.error for each in (*hold.coordinator.failed, hold.ending) if each]
-        return _for_ray(errors[0]) if errors and errors[0] else status
+        if status.state is State.FAILED:
+            return _for_ray(hold.failure or KeepGPUError(status.reason))
+        return status
 
     def release(self) -> None:
         if self._hold:
             self._hold.release(Ending(Cause.RELEASED, "released by its Ray hold"))
 
     def _launch(self) -> Hold:
-        settings, backend = HoldSettings.parse({**self._options, "gpu_ids": [0]}), find_backend()
+        settings = HoldSettings.parse({**self._options, "gpu_ids": [0]})
+        backend = find_backend(dedicated=True)
         if (visible := len(backend.gpus())) > 1:
             raise UnavailableError(
                 f"Ray shows this holder {visible} GPUs instead of its own; start Ray on that node "

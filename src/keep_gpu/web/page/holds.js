@@ -40,7 +40,10 @@ export function queue(machine, me) {
 
 function waiter(hold, machine, me) {
   const waited = hold.started_at && duration(secondsBetween(hold.started_at, machine.taken_at));
-  const reason = hold.reason ?? "";
+  const obstacles = hold.gpus
+    .filter((gpu) => gpu.index !== null && gpu.reason && gpu.reason !== hold.reason)
+    .map((gpu) => `GPU ${gpu.index}: ${gpu.reason}`);
+  const reason = [hold.reason, ...obstacles].filter(Boolean).join("; ");
   return el(
     "li.waiter",
     {},

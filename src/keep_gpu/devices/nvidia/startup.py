@@ -1,0 +1,60 @@
+"""How a process that exists only to hold starts the driver, and how it hears of others that do."""
+
+import ctypes
+import functools
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# The driver reads these once, at `cuInit`, for the whole process. Any context raises the card's
+# clocks, which costs an H100 about 50 W, and each connection costs start-up time and memory.
+# Both would slow real work. A value that the user has set stays.
+FRUGAL = {"CUDA_DISABLE_PERF_BOOST": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+FIRST_FRUGAL_DRIVER = (580, 105, 8)  # older ones boost anyway
+
+# An MPS server serves one user at a time, so a hold among its clients would stall all others. A
+# process that cannot reach the daemon runs without it.
+_WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/dev/null"}
+
+_UVM_DEVICE = b"/dev/nvidia-uvm"
+_IN_OPEN = 0x20
+
+
+@contextmanager
+def environment(avoid_mps: bool) -> Iterator[None]:
+    """For `cuInit`. `os.environ` never shows it, so no child of ours gets it."""
+    ours = {name: value for name, value in FRUGAL.items() if name not in os.environ}
+    if avoid_mps:
+        ours |= _WITHOUT_MPS
+    try:
+        for name, value in ours.items():
+            os.putenv(name, value)
+        yield
+    finally:
+        for name in ours:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
+
+
+class StartWatch:
+    """Every process opens this device as it starts CUDA, well before it can allocate."""
+
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        self._last_start = -math.inf
+        # Where the device cannot be watched, no start is ever heard of.
+        self._events: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        libc.inotify_add_watch(self._events, _UVM_DEVICE, _IN_OPEN)
+
+    def seconds_since_last(self) -> float:
+        with suppress(OSError):
+            os.read(self._events, 4096)
+            self._last_start = time.monotonic()
+        return time.monotonic() - self._last_start
+
+
+start_watch = functools.cache(StartWatch)

@@ -39,6 +39,25 @@ def test_it_shows_everybody_without_a_context_or_their_arguments(two_users, box)
     assert by_user[BOB]["used_seconds"] > 0
 
 
+def test_a_job_on_a_hold_is_use_and_a_desktop_is_not(box):
+    desktop = ["--graphics", "--compute", "--comm", "Xorg"]
+    box.spawn(*box.job_argv(1, 0), *desktop).says("started")
+    box.hold("--gpus", "0", "--name", "exp")
+    server = Served(box)
+    first = server.sees_gpus("idle", "free")
+    later = server.sees(lambda now: now["taken_at"] > first["taken_at"])
+    assert later["gpus"][1]["activity"] == "free"  # also between the full readings
+    box.start("run", "--hold", "exp", *box.job_argv(duty=0.9)).says("started")
+    server.sees(
+        lambda now: len(now["gpus"][0]["claims"]) == 2 and now["gpus"][0]["real_utilization"]
+    )
+    server.stop()
+    report = usage.report(by="hold", ledger=server.ledger)
+    (row,) = (each for each in report.usage if each.held_seconds)
+    assert (row.hold, row.held_seconds) == ("exp", report.observed_seconds)
+    assert 0 < row.used_seconds < row.held_seconds
+
+
 def test_only_the_token_acts_and_only_on_its_users_holds(two_users, box):
     box.hold("--gpus", "1", "--name", "bobs", user=BOB)
     server = Served(box)  # as root, who could stop anything

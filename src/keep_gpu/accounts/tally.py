@@ -156,11 +156,12 @@ def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
 def _add_waiting(tallies: defaultdict[Account, Tally], machine: Snapshot, seconds: float) -> None:
     """A request's wait counts once for its user, however many GPUs it could take."""
     present, waited = {gpu.uuid for gpu in machine.gpus}, Tally(waited=seconds)
+    simulated = any(gpu.simulated for gpu in machine.gpus)
     wanted: set[str] = set()
     for hold in machine.waiters:
         candidates = {gpu.uuid for gpu in hold.gpus}
-        if candidates and not candidates & present:
-            continue  # for GPUs that are masked, or pretend ones on a real machine
+        if hold.simulated != simulated or (candidates and not candidates & present):
+            continue  # it waits for GPUs that this ledger is not about
         wanted |= candidates & present
         tallies[Account(View.USER, "", hold.user or "")].add(waited)
         tallies[Account(View.HOLD, "", hold.user or "", printable(hold.name, 60))].add(waited)

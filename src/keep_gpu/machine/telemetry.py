@@ -35,21 +35,31 @@ class Feed:
 
     def collect(self) -> None:
         reading = self._monitor.read(self._detail, HUNG_SECONDS) or Reading()
-        self.settled = self._full is None or reading.pids == self.reading.pids
+        before, full = self.reading, self._full
         if reading.error:
             self._full_due = -math.inf
-        elif self._full is None or Detail.FULL in self._detail:
+        elif full is None or Detail.FULL in self._detail:
             self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
         else:
-            full = self._full
+            reading = _completed(reading, full)
             moved = abs((reading.utilization or 0) - (full.utilization or 0)) >= _NOTABLE_POINTS
-            if moved or not self.settled:
+            if moved or reading.pids != full.pids:
                 self._full_due = -math.inf
-            reading = reading._replace(graphics=full.graphics, watts=full.watts, joules=full.joules)
-        self.reading = reading
+        self.reading, self.settled = reading, full is None or reading.pids == before.pids
 
     def close(self) -> None:
         self._monitor.close()
+
+
+def _completed(reading: Reading, full: Reading) -> Reading:
+    """Only a full reading tells a desktop's programs from compute processes."""
+    residents = {each.pid for each in full.graphics} - full.pids
+    processes = reading.processes
+    if processes:
+        processes = tuple(each for each in processes if each.pid not in residents)
+    return reading._replace(
+        processes=processes, graphics=full.graphics, watts=full.watts, joules=full.joules
+    )
 
 
 def refresh(feeds: Sequence[Feed], with_shares: Collection[str]) -> None:

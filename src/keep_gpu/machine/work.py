@@ -36,7 +36,8 @@ class Keeper(NamedTuple):
         `load` and `surplus_bytes` are what the process has beyond the batches and the reservation.
         """
         if self.hold.state == "running":
-            return self.hold.simulated  # a job has its own process, unless the GPU is pretend
+            # A job has a process of its own on the GPU, unless that is a pretend one.
+            return self.hold.simulated and self.hold.for_job
         if self.hold.phase is Phase.LENT and self.gpu.state == State.YIELDED:
             return True  # inside `released()`
         if self.gpu.state not in (State.WORKING, State.RESTING):

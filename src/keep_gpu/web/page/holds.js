@@ -11,11 +11,12 @@ export const waiters = (machine) => machine.holds.filter((hold) => hold.phase ==
 export function holdDetails(hold, machine, me) {
   const left = hold.expires_at && duration(secondsBetween(machine.taken_at, hold.expires_at));
   const odd = hold.state === "unresponsive" ? hold.state : hold.phase;
+  const lent = machine.holds.some((job) => job.uid === hold.uid && job.borrows_from === hold.name);
   return [
     left && el("span.left", {}, `${left} left`),
     ["unresponsive", "allocating", "draining"].includes(odd) && el("span.state-idle", {}, odd),
     hold.note && el("q.faint", { title: hold.note }, words(hold.note)),
-    hold.command && el("code.faint", { title: hold.command }, words(hold.command)),
+    hold.command && !lent && el("code.faint", { title: hold.command }, words(hold.command)),
     me?.uid === hold.uid &&
       el("span.controls", {}, !hold.for_job && button("Extend", hold), button("Stop", hold)),
   ];

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import hardware, holding, rig, sharing
+from benchmarks import hardware, holding, rig, serving, sharing, working
 
 PERIODS_MS = (200, 1000)
 
@@ -121,6 +121,8 @@ def main():
         "holding": lambda: measure_holding(others()),
         "frugality": measure_frugality,
         "sharing": lambda: measure_rows(sharing.ALL),
+        "working": lambda: measure_rows(working.ALL),
+        "serving": lambda: measure_rows(serving.ALL),
         "hardware": lambda: measure_hardware(others()),
     }
     parser.add_argument("part", nargs="?", choices=parts, help="default: all but hardware")

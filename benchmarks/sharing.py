@@ -9,7 +9,7 @@ from benchmarks.rig import cpu_percent, machine, seconds_until
 from tests.support import GIB, KEEP_GPU
 
 
-def _timed(box, *argv):
+def timed(box, *argv):
     began = time.monotonic()
     assert box.spawn(*argv).popen.wait() == 0
     return time.monotonic() - began
@@ -19,10 +19,10 @@ def status():
     with machine(4) as box:
         holds = [box.hold("--gpus", n % 4, "--target", "0") for n in range(50)]
         assert len(box.holds()) == 50
-        plain = statistics.median(_timed(box, *KEEP_GPU, "status") for _ in range(5))
+        plain = statistics.median(timed(box, *KEEP_GPU, "status") for _ in range(5))
         for hold in holds[:20]:
             hold.send(signal.SIGSTOP)
-        slowed = statistics.median(_timed(box, *KEEP_GPU, "status") for _ in range(5))
+        slowed = statistics.median(timed(box, *KEEP_GPU, "status") for _ in range(5))
     yield "`status` with 50 holds, median of 5 (s)", plain, 1
     yield "Its delay with 20 of them stopped (s)", slowed - plain, 1
 
@@ -41,9 +41,7 @@ def waiting():
 
 def running():
     with machine() as box:
-        added = [
-            _timed(box, *KEEP_GPU, "run", "--", "true") - _timed(box, "true") for _ in range(9)
-        ]
+        added = [timed(box, *KEEP_GPU, "run", "--", "true") - timed(box, "true") for _ in range(9)]
         run = box.start("run", "--", *box.job_argv(duty=0.5)).says("started")
         time.sleep(1)
         cpu = cpu_percent(run.pid, 10)

@@ -93,6 +93,7 @@ def clean_environment():
         if "KEEP_GPU_" not in name
         and not name.endswith("_VISIBLE_DEVICES")
         and name not in ("CUDA_DEVICE_ORDER", "NOTIFY_SOCKET", "NO_COLOR", "SUDO_USER")
+        and name not in ("COLUMNS", "LINES", "PYTHONUNBUFFERED")
         and name not in ("GPU_DEVICE_ORDINAL", "ROCM_PATH", "CUDA_MPS_PIPE_DIRECTORY")
     }
 

@@ -10,10 +10,10 @@ from tests.support import until
 
 
 class Terminal:
-    def __init__(self, box, *argv, env=None):
+    def __init__(self, box, *argv, env=None, columns=160):
         self._master, slave = os.openpty()
         os.set_blocking(self._master, False)
-        self.resize(160)
+        self.resize(columns)
         self._screen = b""
         self.process = box.spawn(
             *argv,

@@ -1,10 +1,26 @@
 """One exception for each response that a failure calls for, with the command's exit code."""
 
+from typing import TypeVar
+
 
 class KeepGPUError(Exception):
     """Base of everything that keep-gpu raises. The message names the cause and the next step."""
 
     exit_code = 1
+    _for_commands: str | None = None
+
+    def advising(self: "_Error", *, python: str, flags: str) -> "_Error":
+        """Add the next step, as a program's author would take it and as a command's user would."""
+        self._for_commands = f"{self}\n{flags}"
+        self.args = (f"{self}\n{python}",)
+        return self
+
+    @property
+    def for_commands(self) -> str:
+        return self._for_commands or str(self)
+
+
+_Error = TypeVar("_Error", bound=KeepGPUError)
 
 
 class SettingsError(KeepGPUError, ValueError):
@@ -53,3 +69,11 @@ class DeviceError(KeepGPUError):
 
 class ReleaseTimeoutError(KeepGPUError, TimeoutError):
     """The driver did not give the memory back in time. It may still be held."""
+
+
+class CancelledError(KeepGPUError):
+    """A signal ended a command before it had done its work."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

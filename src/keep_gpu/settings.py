@@ -26,12 +26,16 @@ YieldTo = Literal["none", "me", "anyone"]
 NEVER_BACK_OFF = -1
 MOST_SIMULATED = 64
 
+SECTIONS = ("What to hold", "For how long", "Sharing the machine", "Tuning")
+_WHAT, _TIME, _SHARING, _TUNING = SECTIONS
+
 
 class Option(NamedTuple):
     parse: Callable[[Any], Any]
     keys: tuple[str, ...]  # its long flags without their dashes, which are also its keys in a file
     metavar: str | None  # None: a switch
     help: str
+    section: str  # of the help
 
     @property
     def key(self) -> str:
@@ -42,7 +46,9 @@ class Option(NamedTuple):
         return [f"KEEP_GPU_{key.upper().replace('-', '_')}" for key in self.keys]
 
 
-def _option(usage: str, parse: Callable[[Any], Any], help: str, default: str | None = None) -> Any:
+def _option(
+    section: str, usage: str, parse: Callable[[Any], Any], help: str, default: str | None = None
+) -> Any:
     """A field of `HoldSettings`. `usage` has the flag, any aliases, and the value's name."""
     words = usage.split()
     keys = tuple(word.removeprefix("--") for word in words if word.startswith("--"))
@@ -51,7 +57,7 @@ def _option(usage: str, parse: Callable[[Any], Any], help: str, default: str | N
         help += f" Default: {default}."
     return field(
         default=None if default is None else parse(default),
-        metadata={"option": Option(parse, keys, metavar, help)},
+        metadata={"option": Option(parse, keys, metavar, help, section)},
     )
 
 
@@ -60,95 +66,119 @@ class HoldSettings:
     """Checked settings. Times are in seconds and utilizations in percent."""
 
     gpu_ids: tuple[GPUSelector, ...] | None = _option(
+        _WHAT,
         "--gpus --gpu-ids LIST",
         parse_gpus,
         "0,1 or 0-3 or UUID prefixes, numbered as PyTorch does, or all.",
     )
     count: int | None = _option(
+        _WHAT,
         "--count N",
         whole_number(1, MAX_GPUS),
         "Take any N free GPUs among --gpus, the emptiest first.",
     )
     vram_to_keep: Size = _option(
+        _WHAT,
         "--vram SIZE",
         parse_size,
         "Memory per GPU: 20GiB, 50%, or all (what is free, less 512 MiB).",
         default="1GiB",
     )
     interval: float = _option(
+        _TUNING,
         "--interval SECONDS",
         parse_seconds,
         "Time between retries, and between checks while resting.",
         default="1",
     )
     busy_threshold: float = _option(
+        _TUNING,
         "--busy-threshold --util-threshold PERCENT",
         percent(NEVER_BACK_OFF),
         "Rest while other work is at or above this; -1 never rests.",
         default="25",
     )
     target_utilization: float = _option(
+        _TUNING,
         "--target PERCENT",
         percent(),
         "Top utilization up to this; 0 holds memory only.",
         default="30",
     )
     max_allocation_retries: int = _option(
+        _TUNING,
         "--max-retries N",
         whole_number(0),
         "Further attempts when the memory does not fit.",
         default="5",
     )
     relu_iterations: int | None = _option(
-        "", whole_number(1), "For Python only: the most launches in a batch of the torch engine."
+        _TUNING,
+        "",
+        whole_number(1),
+        "For Python only: the most launches in a batch of the torch engine.",
     )
     engine: EngineName = _option(
+        _TUNING,
         "--engine auto|driver|torch",
         one_of(*get_args(EngineName)),
         "What reserves the memory; auto is driver on NVIDIA and torch on ROCm.",
         default="auto",
     )
     duration: float | None = _option(
-        "--for TIME", parse_duration, "End the hold after 2h, 90m, 1d or 01:30:00."
+        _TIME, "--for TIME", parse_duration, "End the hold after 2h, 90m, 1d or 01:30:00."
     )
     name: str | None = _option(
-        "--name --job-id NAME", parse_name, "The hold's name. Default: a generated one."
+        _SHARING, "--name --job-id NAME", parse_name, "The hold's name. Default: a generated one."
     )
     note: str | None = _option(
-        "--note TEXT", text_up_to(500), "Why you hold, for everybody to read."
+        _SHARING, "--note TEXT", text_up_to(500), "Why you hold, for everybody to read."
     )
     share: bool = _option(
-        "--share", parse_switch, "Hold a GPU although another user is on it.", default="off"
+        _SHARING,
+        "--share",
+        parse_switch,
+        "Hold a GPU although another user is on it.",
+        default="off",
     )
     wait: bool = _option(
-        "--wait", parse_switch, "Queue for occupied GPUs instead of failing.", default="off"
+        _SHARING,
+        "--wait",
+        parse_switch,
+        "Queue for occupied GPUs instead of failing.",
+        default="off",
     )
     wait_timeout: float | None = _option(
-        "--wait-timeout TIME", parse_seconds, "Wait, but give up after this long."
+        _SHARING, "--wait-timeout TIME", parse_seconds, "Wait, but give up after this long."
     )
     settle: float = _option(
+        _TUNING,
         "--settle TIME",
         parse_seconds,
         "How long a GPU must stay clear before it is taken, or taken back.",
         default="5s",
     )
     yield_to: YieldTo = _option(
+        _SHARING,
         "--yield-to none|me|anyone",
         one_of(*get_args(YieldTo)),
         "Free the memory while such a process is on the GPU.",
         default="none",
     )
     notify: str | None = _option(
+        _SHARING,
         "--notify COMMAND",
         text_up_to(100_000),
         "Shell command for each event, such as getting GPUs or ending; gets JSON on stdin.",
     )
     simulate: int | None = _option(
+        _WHAT,
         "--simulate N",
         whole_number(1, MOST_SIMULATED),
         "Use N pretend GPUs, to try keep-gpu anywhere.",
     )
     idle_timeout: float | None = _option(
+        _TIME,
         "--idle-timeout TIME",
         parse_duration,
         "End the hold once you have not used it for this long.",

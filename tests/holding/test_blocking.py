@@ -35,7 +35,7 @@ def test_stalled_output_does_not_block_a_hold(box, full_pipe, output, ending):
     if output == "pipe":
         hold = box.hold("--name", "exp", stderr=full_pipe)
     else:
-        hold = Terminal(box, *KEEP_GPU, "--name", "exp").shows("working").type("\x13").process
+        hold = Terminal(box, *KEEP_GPU, "--name", "exp").shows("FILLER").type("\x13").process
     job = box.job(0, duty=1)  # each change of state is a line to write
     hold.has_gpu("resting")
     job.kill()

@@ -224,15 +224,15 @@ def test_an_options_value_may_look_like_an_option(box):
 
 def test_a_terminal_gets_a_live_table_and_its_cursor_back(box):
     terminal = Terminal(box, *KEEP_GPU, "--vram", "20GiB", "--for", "2h", env={"NO_COLOR": "1"})
-    terminal.shows("GPU  STATE    HELD    OURS  OTHERS  LEFT").shows("working  20 GiB  30%")
-    terminal.type("\x03").shows("released  0 B")
+    terminal.shows("FILLER  WORK  LEFT").shows("held   20 GiB     30%")
+    terminal.type("\x03").shows("released   0 B")
     assert terminal.process.code == 0
-    assert terminal.screen.rpartition("released  0 B")[2].split()[2] == "-"  # no time is left
+    assert terminal.screen.rpartition("released   0 B")[2].split()[2] == "-"  # no time is left
     assert "\x1b[?25h" in terminal.screen
 
 
 def test_closing_the_terminal_releases_and_exits_0(box):
-    terminal = Terminal(box, *KEEP_GPU).shows("GPU  STATE")
+    terminal = Terminal(box, *KEEP_GPU).shows("FILLER")
     terminal.process.reaches("holding")
     terminal.hang_up()
     assert (terminal.process.code, box.used()) == (0, [0, 0])
@@ -270,6 +270,9 @@ def test_version_help_and_completion(box):
     assert "list-gpus" in box.run("--help").out
     asked = {"_KEEP_GPU_COMPLETE": "complete_bash", "COMP_WORDS": "keep-gpu sta", "COMP_CWORD": "1"}
     assert box.run(env=asked).out.split() == ["start", "status"]
+    box.hold("--simulate", "1", "--name", "exp")
+    asked |= {"COMP_WORDS": "keep-gpu stop e", "COMP_CWORD": "2"}
+    assert box.run(env=asked).out.split() == ["exp"]
 
 
 @pytest.mark.box(torch=True)

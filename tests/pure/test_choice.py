@@ -92,17 +92,6 @@ def test_a_large_request_keeps_a_free_gpu_for_ten_minutes_at_most():
     assert chosen(small, look(small, cards), [{"GPU-1"}], now=601) == [1]
 
 
-def test_news_is_another_occupant_or_place_and_not_another_amount():
-    demand = Demand(Rules(**ME), need=1)
-
-    def gist(job, ahead=()):
-        return choose(demand, look(demand, [card(0, 61, [job])]), waiters(ahead), 0).gist
-
-    assert gist(ALICES_JOB) == gist(ALICES_JOB._replace(used_bytes=GIB, age_seconds=5))
-    assert gist(ALICES_JOB) != gist(ALICES_JOB._replace(pid=5))
-    assert gist(ALICES_JOB) != gist(ALICES_JOB, [{"GPU-0"}])
-
-
 def test_a_card_that_is_kept_for_a_waiter_says_whose_turn_it_is():
     demand = Demand(Rules(**ME), need=1)
     assert "bob's pid 7" in choose(demand, look(demand, [card()]), waiters([{"GPU-0"}]), 0).reason

@@ -28,7 +28,7 @@ def request_of(runner, count=None):
 
 def granted(loans, request, now=0):
     loans.drop_absent(now)
-    loans.line_up(request.borrower, until=now + 5)
+    loans.line_up(request.borrower.runner, until=now + 5)
     try:
         return loans.grant(request, GPUS)
     except NotObtainedError:

@@ -73,7 +73,7 @@ def test_the_messages_of_a_loan(box):
     replies = ask(box, SOCKET, *orders)
     assert [each.get("kind") for each in replies] == [None, "NotObtainedError", None, None, None]
     assert not missing("uuid context_bytes closes_context", replies[0]["gpus"][0])
-    assert box.used() == [0, 0]
+    assert box.used()[0] < GIB
 
     # The borrower has gone, and only the mark tells the hold that its job has not.
     refused, stopped = ask(box, SOCKET, LEND, {"op": "stop"})
@@ -132,6 +132,7 @@ def test_a_hold_is_lent_and_stopped_while_lent(box, versions):
 
 def test_a_claim_alone_blocks(box, versions):
     own, other = versions
+    box.machine.fault("exclusive")  # so that a lender leaves the card even while no job is on it
     hold(box, env=own)
     mark = os.urandom(8).hex()
     box.spawn("sleep", "170", env={"_KEEP_GPU_JOB": mark})

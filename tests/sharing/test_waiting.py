@@ -187,10 +187,12 @@ def test_time_in_the_queue_is_not_told_as_use(box, two_users):
     assert told <= time.time() - held_since + 0.5
 
 
-def test_a_waiter_logs_only_when_what_it_waits_for_changes(box):
+def test_a_waiter_logs_only_news(box):
     box.job(0, duty=0.5)
     waiting = waiter(box, "--count", "2")
     first = waiting.reason()
     until(lambda: waiting.reason() != first)  # the job's age
+    newcomer = box.job(0, gib=2)
+    until(lambda: str(newcomer.pid) in waiting.reason())
     assert waiting.send(signal.SIGTERM).code == 0
     assert len(waiting.err.splitlines()) == 1

@@ -1,5 +1,6 @@
 """Holds in processes of their own, from Python."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -56,3 +57,14 @@ def test_only_as_a_context_manager_does_it_end_with_its_program(box, line, survi
     program = "import os, keep_gpu\n" + line.format("keep_gpu.start()") + "os.kill(os.getpid(), 9)"
     assert box.spawn(sys.executable, "-c", program).code == -signal.SIGKILL
     until(lambda: bool(box.holds()) == survives)
+
+
+@pytest.mark.box(gpus=1)
+@inside
+def test_a_notebooks_own_context_does_not_keep_it_from_borrowing_again(box):
+    hold = keep_gpu.start(name="nb", yield_to="me")
+    with hold.borrow(count=1):
+        ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 1)
+    until(lambda: f"pid {os.getpid()}" in hold.status().gpus[0].reason)
+    with hold.borrow(count=1, timeout=20) as gpus:
+        assert gpus == [0]

@@ -105,3 +105,11 @@ def test_inside_a_hold_status_numbers_gpus_one_way(box):
     listed = box.run("status", "--json", env={"CUDA_VISIBLE_DEVICES": "1"})
     assert [hold["gpus"][0]["index"] for hold in listed.json["holds"]] == [0, 0]
     assert "GPU 1" not in listed.out + box.run("status", env={"CUDA_VISIBLE_DEVICES": "1"}).out
+
+
+def test_inside_a_hold_other_requests_do_not_take_its_cards(box):
+    box.hold("--gpus", "1", "--name", "exp")
+    box.hold("--gpus", "0", "--name", "other")
+    env = dict(line.split("=") for line in box.run("env", "exp", "--format", "dotenv").out.split())
+    assert "use your hold" in box.run("start", "--count", "1", env=env, expect=75).err
+    assert "hidden" in box.run("run", "--hold", "other", "true", env=env, expect=2).err

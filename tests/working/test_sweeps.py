@@ -78,7 +78,7 @@ def test_cards_that_are_not_lent_stay_held_and_a_job_may_name_its_own(box):
     box.run("run", "--gpus", "1", "true", env={"KEEP_GPU_HOLD": "exp"}, expect=75)
     box.run("run", "--count", "1", "true", env={"KEEP_GPU_HOLD": "exp"})
     assert "has 2 for it" in box.run("run", "--hold", "exp", "--count", "3", "true", expect=75).err
-    assert "--hold ''" in box.run("run", "--hold", "exp", "--vram", "1G", "true", expect=2).err
+    assert "own settings" in box.run("run", "--hold", "exp", "--vram", "1G", "true", expect=2).err
 
 
 def test_a_config_for_the_hold_does_not_narrow_or_rename_its_jobs(box):
@@ -140,7 +140,8 @@ def test_what_cannot_be_submitted_is_refused_with_its_own_code(box):
     assert "named 'a'" in submit(box, "a", "--hold", "exp", expect=2).err
     assert "not found" in box.run("run", "--detach", "no-such-program", expect=127).err
     submit(box, "b", "--hold", "exp", "--no-wait", expect=75)
-    assert len(list(box.folder.glob("keep-gpu/logs/*"))) == 1
+    assert len(list(box.folder.glob("keep-gpu/logs/*"))) == 2
+    assert "already lent" in box.run("logs", "b").out
     assert history(box)["a"]["outcome"] == "running"
 
 
@@ -218,3 +219,26 @@ def test_a_hold_that_has_lost_a_gpu_does_not_silently_give_fewer(box):
     refused = box.run("run", "--hold", "exp", "--wait", "true", expect=75)
     assert "having lost 1" in refused.err
     box.run("run", "--hold", "exp", "--count", "1", sys.executable, "-V")
+
+
+def test_a_job_can_queue_the_next_one_on_its_own_hold(box):
+    box.hold("--name", "exp")
+    follow_up = [*KEEP_GPU, "run", "--hold", "exp", "--detach", "--name", "second", "true"]
+    assert "left" not in box.run("run", "--hold", "exp", *follow_up).err
+    box.run("wait", "second")
+
+
+def test_a_python_jobs_lines_reach_its_log_at_once(box):
+    program = "import time; print('epoch 1'); time.sleep(170)"
+    box.run("run", "--detach", "--name", "train", sys.executable, "-c", program)
+    box.start("logs", "-f", "train").says("epoch 1")
+
+
+def test_wait_stays_with_a_job_whose_run_was_killed(box):
+    submit(box, "job")
+    before = until(lambda: started(box) and box.holds()["job"]["pid"])
+    os.kill(before, signal.SIGKILL)
+    until(lambda: box.holds().get("job", {}).get("pid") not in (before, None))
+    box.run("wait", "job", "--timeout", "0.3", expect=75)
+    finish(box, "job")
+    assert "lost" in box.run("wait", "job", expect=1).err

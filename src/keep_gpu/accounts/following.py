@@ -11,7 +11,7 @@ from keep_gpu.accounts import history
 from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.machine import holds
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, Phase
 
 _POLL_SECONDS = 0.1
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
@@ -43,9 +43,7 @@ class Followed:
         found = list(history.find(self._live.status.name if self._live else self.name))
         ours = [(key, each) for key, each in found if each.host == socket.gethostname()]
         if self._live:
-            pid, since = self._live.status.pid, self._live.status.started_at or ""
-            matching = (key for key, each in ours if each.pid == pid and each.queued_at >= since)
-            return next(matching, None)
+            return next((key for key, each in ours if _is_of(each, self._live.status)), None)
         return next((key for key, _ in ours or found), None)
 
     def record(self) -> HistoryRecord | None:
@@ -70,7 +68,7 @@ class Followed:
                 return status
             if record and record.kind == "hold" and record.started_at:
                 return record
-            if record and record.is_over:
+            if record and record.is_over and not (status and record.outcome == history.LOST):
                 if record.kind == "hold":
                     raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
                 return record
@@ -111,6 +109,14 @@ class Followed:
     def _may_write_more(self) -> bool:
         record = self.record()
         return not record.is_over if record else self.status() is not None
+
+
+def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:
+    """A past namesake's record is the newest for as long as this one's is not written yet."""
+    by_its_standby = hold.for_job and hold.phase is Phase.LENT  # which has another pid
+    return record.queued_at >= (hold.started_at or "") and (
+        record.pid == hold.pid or by_its_standby
+    )
 
 
 def exit_code_of(result: HoldStatus | HistoryRecord) -> int:

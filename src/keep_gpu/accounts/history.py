@@ -141,10 +141,19 @@ def _has_died(record: HistoryRecord, process: object) -> bool:
     return here and processes.identity(record.pid or 0) != process
 
 
+def names() -> list[str]:
+    """Newest first."""
+    return [_name_in(record_id) for record_id in _ids()]
+
+
+def _name_in(record_id: str) -> str:
+    return record_id.split("-", 2)[-1]
+
+
 def find(name: str | None = None) -> Iterator[tuple[str, HistoryRecord]]:
     """Ids with their records, newest first."""
     for record_id in _ids():
-        if name in (None, record_id.split("-", 2)[-1]) and (record := load(record_id)):
+        if name in (None, _name_in(record_id)) and (record := load(record_id)):
             yield record_id, record
 
 
@@ -175,7 +184,7 @@ def _prune() -> None:
         (_folder() / f"{record_id}.json").unlink(missing_ok=True)
         job_log(record_id).unlink(missing_ok=True)
         if record and record.kind == "hold":
-            _prune_hold_log(record_id.split("-", 2)[-1], oldest_time)
+            _prune_hold_log(_name_in(record_id), oldest_time)
 
 
 def hold_log(name: str) -> Path:

@@ -7,6 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from keep_gpu.control.controller import blank_status
@@ -28,10 +29,16 @@ from keep_gpu.hold.recording import Recording
 from keep_gpu.parsers import GPUSelector, checked, whole_number
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import GPUStatus, Phase, State
-from keep_gpu.units import parse_duration
+from keep_gpu.units import Size, parse_duration
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+
+def _as_given(size: Size) -> int | str:
+    if size.kind == "bytes":
+        return int(size.amount)
+    return "all" if size.kind == "all" else str(size)
 
 
 class _Controller:
@@ -53,6 +60,19 @@ class _Controller:
     def name(self) -> str | None:
         """The name under which `keep-gpu status` lists the hold, once there is one."""
         return self._hold.name if self._hold else self.settings.name
+
+    @property
+    def vram_to_keep(self) -> int | str:
+        """For each GPU: bytes, or `all` or a share such as `50%`."""
+        return _as_given(self.settings.vram_to_keep)
+
+    @property
+    def interval(self) -> float:
+        return self.settings.interval
+
+    @property
+    def busy_threshold(self) -> float:
+        return self.settings.busy_threshold
 
     def keep(self, block: bool = True) -> None:
         """Start holding, and return once the memory is held, or at once if `block` is false.
@@ -161,6 +181,10 @@ class BaseGPUController(_Controller, ABC):
     def rank(self) -> int:
         return self._gpus[0].index
 
+    @property
+    def gpu_ids(self) -> list[int]:
+        return [self.rank]
+
     def status(self) -> GPUStatus:
         """A snapshot of what the GPU is doing, and why."""
         return self._statuses()[0]
@@ -215,3 +239,37 @@ class GlobalGPUController(_Controller):
     def status(self) -> tuple[GPUStatus, ...]:
         """A snapshot of each GPU: those held, or until they are chosen, the candidates."""
         return tuple(self._statuses())
+
+    @property
+    def gpu_ids(self) -> list[int]:
+        """The numbers of the GPUs in `status()`."""
+        return [status.index for status in self._statuses()]
+
+    @property
+    def controllers(self) -> list[GPUView]:
+        """Each of those GPUs, to look at. They are kept and released together."""
+        return [
+            GPUView(rank, self.vram_to_keep, self.interval, self.busy_threshold, self)
+            for rank in self.gpu_ids
+        ]
+
+
+@dataclass(frozen=True)
+class GPUView:
+    """One GPU of a `GlobalGPUController`."""
+
+    rank: int
+    vram_to_keep: int | str
+    interval: float
+    busy_threshold: float
+    _whole: GlobalGPUController = field(repr=False)
+
+    def status(self) -> GPUStatus | None:
+        """`None` if it was a candidate, and others were chosen."""
+        return next((each for each in self._whole.status() if each.index == self.rank), None)
+
+    def allocation_status(self) -> KeepGPUError | None:
+        """The hold's, if it is this GPU that lacks its memory."""
+        status = self.status()
+        lacking = status and (status.state is State.FAILED or status.attempts)
+        return self._whole.allocation_status() if lacking else None

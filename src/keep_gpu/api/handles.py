@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from keep_gpu.accounts import history as records
 from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import HoldEndedError
 from keep_gpu.hold import background
 from keep_gpu.machine import borrowing, snapshot
 from keep_gpu.machine import holds as finding
@@ -43,10 +42,7 @@ class HoldHandle:
 
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""
-        for status in holds():
-            if (status.name, status.pid) == (self.name, self._hold.status.pid):
-                return status
-        raise HoldEndedError(f"{self.name} has ended")
+        return snapshot.latest(self._hold.refresh())
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
         """Return once the memory is held. Raises `NotObtainedError` if time runs out first."""

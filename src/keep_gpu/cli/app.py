@@ -2,39 +2,47 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from keep_gpu import __version__
-from keep_gpu.cli import output
-from keep_gpu.cli.options import Flags, WithDebug, hold_options
+from keep_gpu.cli import framework, output
+from keep_gpu.cli.options import Flags, hold_options
 from keep_gpu.errors import SettingsError
 from keep_gpu.system import signals
 
-# Each has a module, whose `command` is a function, or a Typer with commands of its own.
-COMMANDS = (
-    "start",
-    "wait",
-    "shell",
-    "env",
-    "run",
-    "logs",
-    "history",
-    "status",
-    "stop",
-    "extend",
-    "list-gpus",
-    "serve",
-    "usage",
-    "doctor",
-    "service",
-    "ray",
-    "runpod",
-)
+# By purpose, each with an example or none. Each has a module, whose `command` is a function, or a
+# Typer with commands of its own.
+_SECTIONS: dict[str, dict[str, str | None]] = {
+    "Hold GPUs": {
+        "start": "--count 2 --vram 70GiB --wait --for 12h --name exp",
+        "wait": "exp",
+        "extend": "exp 2h",
+        "stop": "exp",
+    },
+    "Work in a hold": {
+        "shell": "exp",
+        "env": "exp --format dotenv > .env",
+        "run": "--hold exp --count 1 --detach --name lr1 -- python train.py",
+        "logs": "-f lr1",
+        "history": "--since 2d",
+    },
+    "See the machine": {
+        "status": "--watch",
+        "list-gpus": "--json",
+        "serve": "--port 8765",
+        "usage": "--since 7d --by user",
+        "doctor": "--gpus 0",
+    },
+    "Hold in other ways": {"service": None, "ray": None, "runpod": None},
+}
+COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
 # A signal is a way to end these, with an exit code of their own. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
+_ANY_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def run() -> None:
@@ -59,7 +67,11 @@ def _root(
 ) -> None:
     """Hold GPUs politely, and hand them to your job.
 
-    Without a command, hold in the foreground until Ctrl-C: keep-gpu --vram 20GiB --gpus 0,1
+    \b
+      keep-gpu --vram 20GiB --gpus 0,1               hold until Ctrl-C
+      keep-gpu start --count 2 --wait --name exp     queue, in the background
+      keep-gpu shell exp                             work on those GPUs
+      keep-gpu status                                who has what
     """
     command = context.invoked_subcommand
     if command is None:
@@ -75,23 +87,37 @@ def _root(
 
 def _build(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
-        cls=WithDebug,
+        cls=framework.Root,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_root)
     for name in _needed(arguments):
+        section = COMMANDS[name]
         command = import_module(f"keep_gpu.cli.{name.replace('-', '_')}").command
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
+            app.add_typer(command, name=name, rich_help_panel=section)
+            continue
+        example = _SECTIONS[section][name]
+        app.command(
+            name,
+            cls=framework.Command,
+            rich_help_panel=section,
+            epilog=example and f"\b\nExample:\n  keep-gpu {name} {example}",
             # Whatever follows the job's program belongs to the job.
-            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+            context_settings={"allow_interspersed_args": name != "run"},
+        )(command)
+    app.command("service-stop", hidden=True, context_settings=_ANY_ARGUMENTS)(_service_stop)
     return app
 
 
-def _needed(arguments: list[str]) -> tuple[str, ...]:
+def _service_stop() -> None:
+    """KeepGPU's command."""
+    raise SettingsError("holds need no server here; to end yours, type: keep-gpu stop --all")
+
+
+def _needed(arguments: list[str]) -> Iterable[str]:
     """The commands to load. Loading them all would slow every one."""
     if "_KEEP_GPU_COMPLETE" in os.environ:
         return COMMANDS

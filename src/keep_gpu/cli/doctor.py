@@ -1,5 +1,6 @@
 """`keep-gpu doctor`"""
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Annotated
@@ -8,7 +9,7 @@ import typer
 
 from keep_gpu import doctor
 from keep_gpu.cli import output
-from keep_gpu.cli.list_gpus import table
+from keep_gpu.cli.list_gpus import gpu_table
 from keep_gpu.cli.options import Json, Simulate, simulated_count
 from keep_gpu.devices.base import GPU
 from keep_gpu.parsers import checked, parse_gpus
@@ -26,17 +27,17 @@ def command(
     )
     failure = checkup.failure
     if as_json:
-        report = {"ok": failure is None, "error": failure and str(failure)}
+        report = {"ok": failure is None, "error": failure and failure.for_commands}
         report |= asdict(replace(checkup, failure=None))
         del report["failure"]
         output.print_json(report)
     else:
         parts = [_pairs(checkup.versions, "not found"), _pairs(checkup.masks, "unset")]
         if checkup.gpus:
-            parts.append(table(checkup.gpus))
+            parts.append(gpu_table(checkup.gpus))
         if checkup.engines:
             parts.append(_trials(checkup.engines))
-        output.show("\n\n".join(parts + checkup.advice))
+        output.show("\n\n".join([*parts, *map(textwrap.fill, checkup.advice)]))
     if failure:
         raise failure
 
@@ -52,9 +53,6 @@ def _pairs(values: Mapping[str, str | None], absent: str) -> str:
 
 
 def _trials(trials: list[doctor.Trial]) -> str:
-    def watts(value: float | None) -> str:
-        return output.UNKNOWN if value is None else f"{value:.0f} W"
-
     rows = [
         [
             trial.engine,
@@ -62,7 +60,7 @@ def _trials(trials: list[doctor.Trial]) -> str:
             output.size(trial.returned_bytes),
             output.size(trial.left_bytes),
             f"{output.percent(trial.mean_utilization)} of {trial.target_utilization:g}%",
-            f"{watts(trial.working_watts)}, idle {watts(trial.idle_watts)}",
+            f"{output.watts(trial.working_watts)}, idle {output.watts(trial.idle_watts)}",
             f"skipped: {trial.skipped}" if trial.skipped else "; ".join(trial.problems) or "ok",
         ]
         for trial in trials

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Mask, masks_by_uuid
+from keep_gpu.cli.options import Mask, complete_name, masks_by_uuid
 from keep_gpu.jobs import workspace
 from keep_gpu.machine import borrowing
 from keep_gpu.parsers import checked, one_of
@@ -14,15 +14,16 @@ from keep_gpu.system import processes, shell
 
 
 def command(
-    name: Annotated[str, typer.Argument(help="One of your holds.")],
+    name: Annotated[str, typer.Argument(help="One of your holds.", autocompletion=complete_name)],
     form: Annotated[
         str | None,
         typer.Option("--format", metavar="sh|fish|dotenv", help="Default: fish in fish, else sh."),
     ] = None,
     mask: Mask = "numbers",
 ) -> None:
-    """Print the variables with which to work in a hold: eval "$(keep-gpu env exp)"
+    """Print the variables with which to work in a hold.
 
+    Use them with eval "$(keep-gpu env NAME)", or in fish with keep-gpu env NAME | source.
     From then on, the hold frees a GPU whenever one of your programs comes to it.
     """
     default = "fish" if processes.name(os.getppid()) == "fish" else "sh"

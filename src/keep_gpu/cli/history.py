@@ -1,6 +1,7 @@
 """`keep-gpu history`"""
 
 import json
+import socket
 import time
 from typing import Annotated
 
@@ -9,13 +10,32 @@ import typer
 from keep_gpu.accounts import history
 from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json
+from keep_gpu.cli.options import Json, complete_past_name
+from keep_gpu.cli.table import Cell, Column, Row, Style, render
 from keep_gpu.parsers import checked
 from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
 
+_COLUMNS = [
+    Column("NAME", least=10),
+    Column("KIND", importance=3),
+    Column("QUEUED"),
+    Column("RAN", right=True),
+    Column("PEAK", importance=2, right=True),
+    Column("OUTCOME", least=31),
+    Column("COMMAND", least=16, importance=1),
+]
+_STYLES = {
+    "completed": Style.GREEN,
+    history.RUNNING: Style.CYAN,
+    **dict.fromkeys(["oom", "failed", "timeout", "not_obtained", history.LOST], Style.RED),
+}
+
 
 def command(
-    name: Annotated[str | None, typer.Argument(help="Only those of this name.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(help="Only those of this name.", autocompletion=complete_past_name),
+    ] = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Only this far back, such as 2d or 12h.")
     ] = None,
@@ -27,8 +47,7 @@ def command(
     if as_json:  # on one line, since indenting thousands of records takes a second
         output.show(json.dumps({"history": records}, default=vars))
     elif records:
-        header = ["NAME", "KIND", "QUEUED", "RAN", "PEAK", "OUTCOME"]
-        output.show(output.table(header, [_row(record) for record in records]))
+        output.show(render(_COLUMNS, [_row(record) for record in records]))
     else:
         output.say(
             "There is nothing in your history that matches."
@@ -37,12 +56,13 @@ def command(
         )
 
 
-def _row(record: HistoryRecord) -> list[str]:
+def _row(record: HistoryRecord) -> Row:
     queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
     peaks = [gpu.peak_bytes for gpu in record.gpus.values() if gpu.peak_bytes is not None]
     kind = f"simulated {record.kind}" if record.simulated else record.kind
     peak = format_bytes(max(peaks)) if peaks else "-"
-    return [record.name, kind, queued, _runtime(record), peak, _outcome(record)]
+    outcome = Cell(_outcome(record), _STYLES.get(record.outcome, Style.PLAIN))
+    return [record.name, kind, queued, _runtime(record), peak, outcome, record.command or ""]
 
 
 def _runtime(record: HistoryRecord) -> str:
@@ -65,4 +85,6 @@ def _outcome(record: HistoryRecord) -> str:
         return f"failed, exit {record.exit_code}"
     if record.outcome in ("failed", "not_obtained"):
         return f"{record.outcome.replace('_', ' ')}: {record.reason}"
+    if not record.is_over and record.host != socket.gethostname():
+        return f"{record.outcome} on {record.host}, or lost"
     return record.outcome

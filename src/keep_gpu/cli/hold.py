@@ -1,18 +1,27 @@
 """`keep-gpu` without a command: hold in the foreground."""
 
-import time
 from contextlib import suppress
 
 from keep_gpu import config
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table, words
 from keep_gpu.cli.options import Flags
+from keep_gpu.cli.table import Column
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system import signals
-from keep_gpu.units import format_duration, parse_time
 
 _REFRESH_SECONDS = 0.5
+_COLUMNS = [
+    Column("GPU"),
+    Column("STATE"),
+    Column("HELD", right=True),
+    Column("FILLER", importance=2, right=True),
+    Column("WORK", importance=3, right=True),
+    Column("LEFT"),
+    Column("ENGINE", importance=1),
+    Column("WHY", least=32, wraps=True),
+]
 
 
 def hold(flags: Flags) -> None:
@@ -30,21 +39,20 @@ def _show_live(hold: Hold) -> None:
 
 
 def _table(hold: HoldStatus) -> str:
-    left = format_duration(parse_time(hold.expires_at) - time.time()) if hold.expires_at else "-"
-    rows = [
+    rows: list[table.Row] = [
         [
-            f"{gpu.index} (simulated)" if gpu.simulated else str(gpu.index),
-            gpu.state,
+            words.gpu_number(hold, gpu),
+            words.gpu_state(hold, gpu),
             output.size(gpu.held_bytes),
             output.percent(gpu.own_utilization),
             output.percent(gpu.other_utilization),
-            "-" if gpu.state in (State.FAILED, State.RELEASED) else left,
+            "-" if gpu.state in (State.FAILED, State.RELEASED) else words.time_left(hold),
             gpu.engine or "-",
             gpu.reason or "",
         ]
         for gpu in hold.gpus
     ]
-    table = output.table(["GPU", "STATE", "HELD", "OURS", "OTHERS", "LEFT", "ENGINE", "WHY"], rows)
+    text = table.render(_COLUMNS, rows)
     if hold.phase is Phase.DRAINING:
-        return f"{table}\nIt ends with its job. Ctrl-C twice ends it at once."
-    return table
+        return f"{text}\nIt ends with its job. Ctrl-C twice ends it at once."
+    return text

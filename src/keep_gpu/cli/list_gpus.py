@@ -3,36 +3,49 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table, words
 from keep_gpu.cli.options import Json, Simulate, simulated_count
+from keep_gpu.cli.table import Cell, Column
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.snapshot import ListedGPU, ListedProcess
 
+_COLUMNS = [
+    Column("GPU"),
+    Column("UUID", importance=2),
+    Column("NAME", least=9, importance=4),
+    Column("MEMORY", importance=3),
+    Column("GiB", right=True),
+    Column("WORK", right=True),
+    Column("POWER", importance=1, right=True),
+    Column("USE", least=36, wraps=True),
+]
+
 
 def command(as_json: Json = False, simulate: Simulate = None) -> None:
-    """List the GPUs, who is on them, and which are free."""
+    """List the GPUs, their processes, and which are free."""
     gpus = snapshot.take(find_backend(simulated_count(simulate))).gpus
     if as_json:
         output.print_json({"gpus": [asdict(gpu) for gpu in gpus]})
     else:
-        output.show(table(gpus))
+        output.show(gpu_table(gpus))
 
 
-def table(gpus: Sequence[ListedGPU]) -> str:
-    rows = [
+def gpu_table(gpus: Sequence[ListedGPU]) -> str:
+    rows: list[table.Row] = [
         [
             str(gpu.index),
             gpu.uuid[:12],
-            gpu.name,
-            output.size(gpu.free_bytes),
-            output.size(gpu.total_bytes),
-            output.percent(gpu.utilization),
-            _use(gpu),
+            gpu.name.removeprefix("NVIDIA "),
+            words.memory_bar(gpu),
+            words.memory_figure(gpu),
+            output.percent(gpu.real_utilization),
+            output.watts(gpu.watts),
+            Cell(_use(gpu), words.activity_style(gpu)),
         ]
         for gpu in gpus
     ]
-    return output.table(["GPU", "UUID", "NAME", "FREE", "TOTAL", "BUSY", "USE"], rows)
+    return table.render(_COLUMNS, rows)
 
 
 def _use(gpu: ListedGPU) -> str:
@@ -44,5 +57,6 @@ def _use(gpu: ListedGPU) -> str:
 
 
 def _process(process: ListedProcess) -> str:
-    hold = f" hold {process.hold}" if process.hold else ""
-    return f"{process.user or '?'}{hold} (pid {process.pid}, {output.size(process.used_bytes)})"
+    what = f"hold {process.hold}" if process.hold else process.name or output.UNKNOWN
+    whose = f"{process.user}'s " if process.user else ""
+    return f"{whose}{what} (pid {process.pid}, {output.size(process.used_bytes)})"

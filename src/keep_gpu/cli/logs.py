@@ -6,10 +6,16 @@ import typer
 
 from keep_gpu.accounts.following import Followed
 from keep_gpu.cli import output
+from keep_gpu.cli.options import complete_past_name
 
 
 def command(
-    name: Annotated[str, typer.Argument(help="A hold or a detached job, also a past one.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="A hold or a detached job, also a past one.", autocompletion=complete_past_name
+        ),
+    ],
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing until it has ended.")
     ] = False,

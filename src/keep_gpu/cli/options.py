@@ -7,16 +7,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
 from keep_gpu import config
+from keep_gpu.cli import output
+from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.settings import Option
-from keep_gpu.system import console
 
 Command = Callable[..., None]
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Json = Annotated[
+    bool,
+    typer.Option(
+        "--json", help="Print one JSON object, also for an error.", callback=output.expect_json
+    ),
+]
+JobId = Annotated[str | None, typer.Option("--job-id", hidden=True)]  # KeepGPU's name for NAME
 Simulate = Annotated[
     str | None,
     typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs."),
@@ -34,6 +40,14 @@ _Config = Annotated[
     typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
 ]
 
+# What people who come from KeepGPU type, and what to tell them.
+_NO_SERVER = "holds need no server, so leave it out; `keep-gpu serve` has the page"
+_KEEPGPU_FLAGS = {
+    "threshold": "give --busy-threshold for a percentage, or --vram for a size",
+    "host": _NO_SERVER,
+    "port": _NO_SERVER,
+}
+
 
 def masks_by_uuid(mask: str) -> bool:
     return bool(checked("--mask", one_of("numbers", "uuid"), mask) == "uuid")
@@ -43,35 +57,25 @@ def simulated_count(simulate: str | None) -> int | None:
     return config.settings_from(config.check_flags({"simulate": simulate})).simulate
 
 
-class WithDebug(TyperGroup):
-    """A group in which every command, however deep, takes `--debug`."""
-
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        # Typer makes an option only from a function's signature, so one is made to borrow from.
-        template = typer.Typer(add_completion=False)
-        template.command()(_debuggable)
-        _add_options(self, typer.main.get_command(template).params)
+def name_or_job_id(name: str | None, job_id: str | None) -> str | None:
+    if name and job_id:
+        raise SettingsError("give the name once: --job-id is only another way to give it")
+    return job_id if name is None else name
 
 
-def _on_debug(wanted: bool) -> None:
-    if wanted:
-        console.start_debugging()
+def complete_name(incomplete: str) -> list[str]:
+    """The user's own holds and jobs."""
+    from keep_gpu.machine import holds
+
+    names = [hold.status.name for hold in holds.find_all() if hold.is_own]
+    return [name for name in names if name.startswith(incomplete) and name.isprintable()]
 
 
-_DEBUG = typer.Option(
-    "--debug", help="Show tracebacks.", callback=_on_debug, is_eager=True, expose_value=False
-)
+def complete_past_name(incomplete: str) -> list[str]:
+    from keep_gpu.accounts import history
 
-
-def _debuggable(debug: Annotated[bool, _DEBUG] = False) -> None:
-    pass
-
-
-def _add_options(command: Any, options: list[Any]) -> None:
-    command.params += options
-    for subcommand in getattr(command, "commands", {}).values():
-        _add_options(subcommand, options)
+    past = [name for name in history.names() if name.startswith(incomplete)]
+    return list(dict.fromkeys(complete_name(incomplete) + past))
 
 
 class Flags:
@@ -93,12 +97,21 @@ def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(config_file: str | None, **arguments: Any) -> None:
+            for flag, instead in _KEEPGPU_FLAGS.items():
+                if arguments.pop(f"keepgpu_{flag}") is not None:
+                    raise SettingsError(f"there is no --{flag} here; {instead}")
             typed = {option.key: arguments.pop(name) for name, option in options.items()}
             command(flags=Flags(typed, Path(config_file) if config_file else None), **arguments)
 
         parameters = [
             *(_parameter(name, _annotation(option)) for name, option in options.items()),
             _parameter("config_file", _Config),
+            *(
+                _parameter(
+                    f"keepgpu_{flag}", Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
+                )
+                for flag in _KEEPGPU_FLAGS
+            ),
             *(
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
                 for parameter in inspect.signature(command).parameters.values()
@@ -118,8 +131,9 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 
 
 def _annotation(option: Option) -> object:
+    shown: dict[str, Any] = {"help": option.help, "rich_help_panel": option.section}
     if option.metavar is None:
         flags = f"--{option.key}/--no-{option.key}"
-        return Annotated[bool | None, typer.Option(flags, help=option.help, show_default=False)]
+        return Annotated[bool | None, typer.Option(flags, show_default=False, **shown)]
     names = [f"--{key}" for key in option.keys]
-    return Annotated[str | None, typer.Option(*names, metavar=option.metavar, help=option.help)]
+    return Annotated[str | None, typer.Option(*names, metavar=option.metavar, **shown)]

@@ -5,17 +5,17 @@ import json
 import os
 import signal
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
+from keep_gpu.cli.table import Column, Row, render
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.system.console import say as say
-from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
+_LEAST_WIDTH = 14
 
-Row = Sequence[str]
+_owes_json = False
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -32,12 +32,30 @@ def show_bytes(data: bytes) -> None:
 @contextlib.contextmanager
 def _writing_data() -> Iterator[None]:
     """Unlike a diagnostic, data is what the command is for, so losing it is an error."""
+    global _owes_json
+    _owes_json = False
     try:
         yield
     except BrokenPipeError:
         raise SystemExit(128 + signal.SIGPIPE) from None  # as after `| head`, which needs no word
     except OSError as error:
         raise KeepGPUError(f"cannot write the output: {error.strerror}") from None
+
+
+def expect_json(wanted: bool) -> bool:
+    global _owes_json
+    _owes_json = wanted
+    return wanted
+
+
+def owes_json() -> bool:
+    """Whether `--json` was given, and nothing has been printed yet."""
+    return _owes_json
+
+
+def error_record(error: KeepGPUError) -> dict[str, object]:
+    kind = type(error).__name__
+    return {"kind": kind, "message": error.for_commands, "exit_code": error.exit_code}
 
 
 def print_json(report: object) -> None:
@@ -52,23 +70,14 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0f}%"
 
 
-def table(header: Row, rows: Sequence[Row]) -> str:
-    """Aligned plain text, one line for each row."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)
-        ).rstrip()
-        for line in lines
-    )
+def watts(power: float | None) -> str:
+    return UNKNOWN if power is None else f"{power:.0f} W"
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    spacing = [char for char in text if not unicodedata.combining(char)]
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
+def table(header: Sequence[str], rows: Sequence[Row]) -> str:
+    """For a table whose first column names each row, and whose last may run to sentences."""
+    middle = [Column(title, least=_LEAST_WIDTH) for title in header[1:-1]]
+    return render([Column(header[0]), *middle, Column(header[-1], _LEAST_WIDTH, wraps=True)], rows)
 
 
 def on_terminal() -> bool:
@@ -82,15 +91,20 @@ def on_terminal() -> bool:
 
 @contextlib.contextmanager
 def live() -> Iterator[Callable[[str], None]]:
-    """A part of the terminal that the yielded function redraws. Log lines scroll above it."""
+    """A part of the terminal that the yielded function redraws. Log lines scroll above it.
+
+    Without a terminal, each picture is printed after the last.
+    """
+    if not on_terminal():
+        yield lambda content: show(f"{content}\n")
+        return
     from rich.live import Live  # slow to load, and only terminals need it
     from rich.text import Text
 
     display = Live(auto_refresh=False, redirect_stderr=sys.stderr.isatty())
 
     def redraw(content: str) -> None:
-        text = Text(content, no_wrap=True, overflow="ellipsis")
-        text.stylize("bold", 0, len(content.partition("\n")[0]))
+        text = Text.from_ansi(content, no_wrap=True, overflow="ellipsis")
         with contextlib.suppress(OSError):  # the terminal may hang up before we hear of it
             display.update(text, refresh=True)
 

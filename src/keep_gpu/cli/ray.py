@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from keep_gpu import config
-from keep_gpu.cli import output
+from keep_gpu.cli import framework, output
 from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.admission import limits
@@ -42,7 +42,7 @@ def _connect(address: str | None) -> None:
     signals.interrupt()  # Ray has just taken SIGTERM for itself
 
 
-@command.command()
+@command.command(cls=framework.Command)
 @hold_options(without=("count", *_ONE_MACHINE_ONLY))
 def hold(
     flags: Flags,

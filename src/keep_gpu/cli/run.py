@@ -6,7 +6,7 @@ import typer
 
 from keep_gpu.accounts.report import JobReport
 from keep_gpu.cli import start
-from keep_gpu.cli.options import Flags, Json, Mask, hold_options, masks_by_uuid
+from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options, masks_by_uuid
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import background
 from keep_gpu.jobs.job import HOLD_VARIABLE, Job, job_settings
@@ -28,6 +28,7 @@ def command(
         typer.Option(
             metavar="NAME",
             envvar=HOLD_VARIABLE,
+            autocompletion=complete_name,
             help="Borrow from this hold of yours: all its GPUs, or --count or --gpus of them.",
         ),
     ] = None,

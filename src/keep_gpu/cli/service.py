@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from keep_gpu import config
-from keep_gpu.cli import output
+from keep_gpu.cli import framework, output
 from keep_gpu.cli.options import Flags, hold_options
 from keep_gpu.cli.serve import AllowHost, Host, LedgerFile, Port
 from keep_gpu.errors import SettingsError
@@ -82,7 +82,7 @@ def _refuse_without_serve(*options: object) -> None:
         raise SettingsError("--host, --port, --ledger and --allow-host go with --serve")
 
 
-@command.command()
+@command.command(cls=framework.Command)
 @hold_options(without={"wait"})
 def install(
     flags: Flags,
@@ -115,7 +115,7 @@ def install(
         )
 
 
-@command.command("print")
+@command.command("print", cls=framework.Command)
 @hold_options(without={"wait"})
 def print_unit(
     flags: Flags,
@@ -153,7 +153,7 @@ def uninstall(
         output.say("The ledger is kept, and `keep-gpu usage` still reads it.")
 
 
-@command.command()
+@command.command(cls=framework.Command)
 @hold_options(without={"wait"})
 def run(flags: Flags) -> None:
     """What the unit runs: a hold that waits for its GPUs and reports to systemd."""

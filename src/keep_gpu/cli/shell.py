@@ -6,7 +6,7 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Flags, Mask, hold_options, masks_by_uuid
+from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, masks_by_uuid
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
 from keep_gpu.jobs import workspace
@@ -19,7 +19,8 @@ from keep_gpu.machine.ipc import protocol
 def command(
     flags: Flags,
     hold_name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="One of your holds.")
+        str | None,
+        typer.Argument(metavar="[NAME]", help="One of your holds.", autocompletion=complete_name),
     ] = None,
     mask: Mask = "numbers",
 ) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Flags, Json, hold_options
-from keep_gpu.errors import KeepGPUError
+from keep_gpu.errors import CancelledError, KeepGPUError
 from keep_gpu.hold import background
 from keep_gpu.hold.background import Started
 from keep_gpu.machine import snapshot
@@ -20,8 +20,7 @@ def command(flags: Flags, as_json: Json = False) -> None:
         signals.interrupt()
         started = background.start(config.settings_from(flags.gather()))
     except signals.Interrupted as signal:
-        output.say("Cancelled; nothing is held.")
-        raise SystemExit(signal.exit_code) from None
+        raise CancelledError("cancelled; nothing is held", signal.exit_code) from None
     announce(started, f"It logs to {started.log}. End it with: keep-gpu stop", as_json)
 
 

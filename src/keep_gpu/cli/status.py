@@ -1,61 +1,108 @@
 """`keep-gpu status`"""
 
 import time
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from keep_gpu.cli import output
-from keep_gpu.cli.options import Json
+from keep_gpu.cli import output, overview, table, words
+from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
+from keep_gpu.cli.table import Column
+from keep_gpu.devices.base import Backend
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.machine import snapshot
-from keep_gpu.status import HeldGPU, HoldStatus, Phase
-from keep_gpu.units import format_duration, parse_time
+from keep_gpu.status import HoldStatus
+
+_WATCH_SECONDS = 1
+_NOTHING = "No holds on this machine."
+
+_GPU_COLUMNS = [
+    Column("GPU"),
+    Column("STATE"),
+    Column("HELD", right=True),
+    Column("ENGINE", importance=1),
+    Column("WHY", least=24, wraps=True),
+]
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(help="Only this hold: NAME or USER/NAME.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            help="Show this one in detail: NAME or USER/NAME.", autocompletion=complete_name
+        ),
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Keep it live until Ctrl-C.")
+    ] = False,
     as_json: Json = False,
+    job_id: JobId = None,
 ) -> None:
-    """List everybody's holds on this machine."""
-    machine = snapshot.take()
-    records = (machine if name is None else machine.named(name)).holds
+    """Show who has which GPU, and who is waiting."""
+    name = name_or_job_id(name, job_id)
     if as_json:
-        output.print_json({"holds": [asdict(hold) for hold in records]})
-    elif records:
-        header = ["NAME", "USER", "PID", "AGE", "LEFT", "GPU", "STATE", "HELD", "ENGINE", "WHY"]
-        output.show(output.table(header, [row for hold in records for row in _rows(hold)]))
-    else:
-        output.say("No holds on this machine.")
+        if watch:
+            raise SettingsError("--json prints one object, so it does not go with --watch")
+        machine = snapshot.take()
+        holds = (machine.named(name) if name else machine).holds
+        output.print_json({"holds": [asdict(hold) for hold in holds]})
+        return
+    with closing(snapshot.Sampler(None if name else _backend())) as sampler:
+
+        def screen() -> str:
+            if name:
+                return "\n\n".join(map(_detail, sampler.take().named(name).holds))
+            return overview.screen(sampler.take())
+
+        if watch:
+            _watch(screen)
+        elif text := screen():
+            output.show(text)
+        else:
+            output.say(_NOTHING)
 
 
-def _rows(hold: HoldStatus) -> list[list[str]]:
-    now = time.time()
-    who = [
-        hold.name,
-        hold.user or output.UNKNOWN,
-        str(hold.pid or output.UNKNOWN),
-        format_duration(now - parse_time(hold.started_at)) if hold.started_at else output.UNKNOWN,
-        format_duration(parse_time(hold.expires_at) - now) if hold.expires_at else "-",
+def _backend() -> Backend | None:
+    with suppress(UnavailableError):  # there may still be pretend holds, or some behind the mask
+        return find_backend()
+    return None
+
+
+def _watch(screen: Callable[[], str]) -> None:
+    with suppress(KeyboardInterrupt), output.live() as show:
+        while True:
+            show(screen() or _NOTHING)
+            time.sleep(_WATCH_SECONDS)
+
+
+def _detail(hold: HoldStatus) -> str:
+    phase = hold.phase or hold.state
+    left = words.time_left(hold)
+    facts = {
+        "user": f"{hold.user or output.UNKNOWN}, pid {hold.pid or output.UNKNOWN}",
+        "phase": f"{phase}: {hold.reason}" if hold.reason else phase,
+        "place": hold.queue_position and str(hold.queue_position),
+        "on hold": hold.borrows_from,
+        "started": hold.started_at and f"{words.time_since(hold.started_at)} ago",
+        "held for": hold.held_since and words.time_since(hold.held_since),
+        "ends in": hold.expires_at and f"{left}, at {hold.expires_at}",
+        "command": hold.command,
+        "note": hold.note,
+    }
+    columns = [Column("job" if hold.for_job else "hold"), Column(hold.label, least=20, wraps=True)]
+    text = table.render(columns, [[label, fact] for label, fact in facts.items() if fact])
+    rows: list[table.Row] = [
+        [
+            words.gpu_number(hold, gpu),
+            words.gpu_state(hold, gpu),
+            output.size(gpu.held_bytes) if gpu.held_bytes != 0 else "-",
+            gpu.engine or "-",
+            gpu.reason or "",
+        ]
+        for gpu in hold.gpus
     ]
-    if hold.phase is Phase.QUEUED and hold.gpus:
-        together = replace(hold.gpus[0], reason=hold.reason or hold.gpus[0].reason)
-        details = [_gpu_cells(hold, together, ",".join(map(_number, hold.gpus)))]
-    else:
-        details = [_gpu_cells(hold, gpu, _number(gpu)) for gpu in hold.gpus]
-    details = details or [["-", hold.state, "", "", ""]]
-    if hold.phase is Phase.DRAINING:
-        details.append(["", hold.phase, "", "", f"ends with its job: {hold.reason}"])
-    for label, words in [("command", hold.command), ("note", hold.note)]:
-        if words:
-            details.append(["", "", "", "", f"{label}: {words}"])
-    return [who + details[0], *([""] * len(who) + cells for cells in details[1:])]
-
-
-def _gpu_cells(hold: HoldStatus, gpu: HeldGPU, number: str) -> list[str]:
-    label = f"{number} (simulated)" if hold.simulated else number
-    return [label, gpu.state, output.size(gpu.held_bytes), gpu.engine or "-", gpu.reason or ""]
-
-
-def _number(gpu: HeldGPU) -> str:
-    return gpu.uuid[:12] if gpu.index is None else str(gpu.index)
+    return f"{text}\n\n{table.render(_GPU_COLUMNS, rows)}" if rows else text

@@ -10,7 +10,7 @@ import typer
 from keep_gpu.accounts.following import Followed, exit_code_of
 from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json
+from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.machine import snapshot
 from keep_gpu.parsers import checked
 from keep_gpu.status import HoldStatus
@@ -18,7 +18,12 @@ from keep_gpu.units import parse_seconds
 
 
 def command(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Holds and jobs.")],
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="NAME...", help="Holds and jobs.", autocompletion=complete_past_name
+        ),
+    ],
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Give up after this long (exit 75).")
     ] = None,

@@ -51,11 +51,15 @@ class Arrivals:
         return self._first([pid for pid, uid in known.items() if uid != os.getuid()])
 
     @property
+    def visitors(self) -> list[int]:
+        """The processes that the hold yields to."""
+        if self._yield_to == "me":
+            return [pid for pid, uid in self._owners.items() if uid == os.getuid()]
+        return list(self._owners) if self._yield_to == "anyone" else []
+
+    @property
     def visitor(self) -> str | None:
-        """A process that the hold yields to."""
-        if self._yield_to == "anyone":
-            return self._first(list(self._owners))
-        return self.own if self._yield_to == "me" else None
+        return self._first(self.visitors)
 
     def _first(self, pids: list[int]) -> str | None:
         if not pids:

@@ -58,7 +58,7 @@ class GPUController:
         self.status = blank_status(gpu, State.ALLOCATING, "reserving memory")
         self.error: KeepGPUError | None = None
         self.stranger: str | None = None  # another user's process that has come since
-        self.visitor: str | None = None  # a process that it has yielded to
+        self.visitors: list[int] = []  # the pids that it has yielded to
         self.why_blind: str | None = None  # to the arrival of the owner's processes
         self.used_at = 0.0  # when its owner's work was last on the GPU, or may have been
         self.due = time.monotonic()  # when the thread should next be heard from
@@ -111,7 +111,7 @@ class GPUController:
             self.stranger, self.why_blind = facts.stranger, observer.arrivals.why_blind
             if self._settings.idle_timeout and (orders.loan or observer.owner_may_work(facts)):
                 self.used_at = time.monotonic()
-            self.visitor = None if orders.loan else facts.visitor
+            self.visitors = [] if orders.loan else observer.arrivals.visitors
             if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:
                 self._report_plan(orders, plan, pacer.measured_duty)
             match plan.step:

@@ -31,8 +31,9 @@ def find_backend(simulate: int | None = None, dedicated: bool = False) -> Backen
             causes.append(str(error))
     if amd.is_installed() and not os.path.exists("/dev/nvidiactl"):
         del causes[0]
-    raise UnavailableError(
-        f"no usable GPU: {'; '.join(causes)}\nTo try keep-gpu without one, add --simulate 2."
+    raise UnavailableError(f"no usable GPU: {'; '.join(causes)}").advising(
+        python="To try keep-gpu without one, pass simulate=2.",
+        flags="To try keep-gpu without one, add --simulate 2.",
     )
 
 

@@ -78,9 +78,7 @@ class Acquisition:
         except NotObtainedError as error:
             if not self._settings.wait or isinstance(error, NeverFitsError):
                 raise
-            short = {
-                each.gpu: Obstacle("short", each.status.reason) for each in self._coordinator.failed
-            }
+            short = {each.gpu: Obstacle(each.status.reason) for each in self._coordinator.failed}
             self._coordinator.reset()
             admission.join_queue()
             self._queue(Choice([], short, "its memory was not to be had"), self._settings.interval)
@@ -95,9 +93,10 @@ class Acquisition:
                 raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
             seconds = min(seconds, left)
         with state.changed:
-            news = state.current.phase is not Phase.QUEUED or choice.gist != self.waiting_for.gist
+            first, before = state.current.phase is not Phase.QUEUED, self.waiting_for
             self.waiting_for = choice
-            if news and not state.is_stopping():
+            # Who is on which GPU changes all day, so later news is only how many are free or ahead.
+            if (first or choice.summary != before.summary) and not state.is_stopping():
                 state.advance(Trigger.BLOCKED)
-                self._publish(Queued(choice.reason))
+                self._publish(Queued(choice.reason if first else choice.summary))
             state.wait_for(state.is_stopping, seconds)

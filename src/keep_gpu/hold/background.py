@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from keep_gpu.accounts.history import hold_log
-from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NotObtainedError,
+    NotPermittedError,
+    UnavailableError,
+)
 from keep_gpu.hold import log
 from keep_gpu.hold.events import Ended, Event, Obtained, Queued
 from keep_gpu.machine.registration import new_name
@@ -28,12 +34,18 @@ class Started:
 def start(settings: HoldSettings) -> Started:
     """Return once the memory is held or the request is queued. If this raises, nothing is held."""
     name = settings.name or new_name()
-    return detached(_be_the_hold, name, replace(settings, name=name), hold_log(name))
+    path = hold_log(name)
+    new_log = not path.exists()
+    try:
+        return detached(_be_the_hold, name, replace(settings, name=name), path)
+    except (NotObtainedError, NotPermittedError, UnavailableError):
+        if new_log:  # all that it logged has been said, and a retry loop would pile the files up
+            path.unlink(missing_ok=True)
+        raise
 
 
 def detached(main: Callable[[T, detach.Parent], None], name: str, task: T, path: Path) -> Started:
     """Until it has started, `main` sends its warnings. Then it sends `Started`, or its error."""
-    new_log = not path.exists()
     child = detach.Child(main, name, task, path)
     try:
         while isinstance(message := child.receive(), str):
@@ -43,10 +55,6 @@ def detached(main: Callable[[T, detach.Parent], None], name: str, task: T, path:
         raise
     if isinstance(message, KeepGPUError):
         child.wait()
-        # All that it logged has been said, and a retry loop would pile the files up. But a name
-        # that is refused may be that of a hold which has just started to write there.
-        if new_log and not (isinstance(message, SettingsError) and path == hold_log(name)):
-            path.unlink(missing_ok=True)
         raise message
     child.let_go()
     started: Started = message

@@ -10,6 +10,7 @@ from keep_gpu.hold.lifecycle import Trigger
 from keep_gpu.hold.loans import Borrower, Loan, LoanRequest, Loans
 from keep_gpu.hold.state_machine import StateMachine
 from keep_gpu.machine.ipc.protocol import LentGPU
+from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural
 
 _ASK_AGAIN_SECONDS = 5  # how long a refused borrower keeps its place
@@ -50,7 +51,9 @@ class Lending:
 
     def _grant_in_turn(self, request: LoanRequest, borrower: Borrower, deadline: float) -> Loan:
         def its_turn() -> bool:
-            return not self.loans.ahead_of(borrower) or self._state.current.ending is not None
+            return (
+                not self.loans.ahead_of(borrower.runner) or self._state.current.ending is not None
+            )
 
         def no_job_starts() -> bool:
             """Two GPUs may come free at once, and their next jobs should still start in order."""
@@ -58,16 +61,16 @@ class Lending:
             recent = time.monotonic() - self._last_granted_at < _START_SECONDS
             return not recent or all(each is None or each.started for each in borrowers)
 
-        self.loans.line_up(borrower, until=deadline + _ASK_AGAIN_SECONDS)
+        self.loans.line_up(borrower.runner, until=deadline + _ASK_AGAIN_SECONDS)
         while True:
             self._state.wait_for(its_turn, deadline - time.monotonic())
             self._state.wait_for(no_job_starts, min(deadline - time.monotonic(), _START_SECONDS))
-            if self.loans.ahead_of(borrower) is None:
+            if self.loans.ahead_of(borrower.runner) is None:
                 raise NotObtainedError(f"{self._name} has passed over a borrower that was absent")
             try:
                 return self._grant(request)
             except (HoldEndedError, NeverFitsError):
-                self.withdraw(borrower.mark)
+                self.withdraw(borrower.runner)
                 raise
             except NotObtainedError:
                 if time.monotonic() >= deadline:
@@ -98,7 +101,7 @@ class Lending:
             lost = f", having lost {len(asked) - len(sound)}" if len(sound) < len(asked) else ""
             raise NeverFitsError(
                 f"the job needs {plural(need, 'GPU')}, and {self._name} has {len(sound)} for it"
-                f"{lost}; ask for fewer with --count"
+                f"{lost}; ask for fewer"
             )
         occupants = {each.gpu: self._occupant(each, request) for each in sound}
         clear = [gpu for gpu, occupant in occupants.items() if not occupant]
@@ -111,7 +114,9 @@ class Lending:
         """Who is in a job's way. The owner's own work is, if the choice of GPUs is left to us."""
         if controller.status.held_bytes or self._share or controller.gpu in self.loans.lent:
             return None
-        return controller.stranger or (controller.visitor if request.count else None)
+        asker = request.borrower and request.borrower.runner.pid  # a notebook keeps its context
+        own_work = [f"pid {pid}" for pid in controller.visitors if request.count and pid != asker]
+        return controller.stranger or next(iter(own_work), None)
 
     def describe(self, loan: Loan) -> tuple[LentGPU, ...]:
         return tuple(
@@ -119,9 +124,9 @@ class Lending:
             for each in self._coordinator.on(loan.gpus)
         )
 
-    def withdraw(self, mark: str) -> None:
+    def withdraw(self, runner: Process) -> None:
         with self._state.changed:
-            self.loans.leave_line(mark)
+            self.loans.leave_line(runner)
             self._state.changed.notify_all()
 
     def job_started(self, loan: Loan) -> None:

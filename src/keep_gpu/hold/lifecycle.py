@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError
 from keep_gpu.status import Phase
+from keep_gpu.system.text import first_line
 
 _LONGEST_NOTICE_SECONDS = 300
 
@@ -78,7 +79,7 @@ class Ending:
     @classmethod
     def of(cls, error: KeepGPUError) -> "Ending":
         cause = Cause.NOT_OBTAINED if isinstance(error, NotObtainedError) else Cause.FAILED
-        return cls(cause, str(error), error)
+        return cls(cause, first_line(error), error)  # later lines are advice
 
 
 @dataclass(frozen=True)

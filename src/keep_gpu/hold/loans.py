@@ -7,6 +7,7 @@ from keep_gpu.control.policy import LoanTerms
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import NotObtainedError
 from keep_gpu.system import marks, processes
+from keep_gpu.system.detach import is_detached
 from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural, printable
 
@@ -27,13 +28,15 @@ class Borrower:
         attended = not self.finished and self.runner.is_running()
         if self._in_process:
             return attended
-        roots = [each for each in self._members if each.is_running()]
+        roots = [each for each in self._members if each.is_running() and not is_detached(each.pid)]
         if not attended and not roots:
-            roots = marks.find(self.mark)
+            roots = [each for each in marks.find(self.mark) if not is_detached(each.pid)]
         pids = [each.pid for each in roots]
         if self.runner.is_running():
             pids.append(self.runner.pid)
-        self._members = [each for each in {*processes.descendants(pids), *roots} if not each.zombie]
+        self._members = [
+            each for each in {*processes.descendants(pids, is_detached), *roots} if not each.zombie
+        ]
         self.leftovers = [] if attended else self._members
         return attended or bool(self._members)
 
@@ -73,7 +76,7 @@ class Loans:
     def __init__(self, hold_name: str) -> None:
         self.current: tuple[Loan, ...] = ()
         self._hold_name = hold_name
-        self._line: dict[str, tuple[Process, float]] = {}  # by mark: who, and until when
+        self._line: dict[Process, float] = {}  # until when each keeps its place
 
     @property
     def lent(self) -> set[GPU]:
@@ -81,28 +84,28 @@ class Loans:
 
     @property
     def waiting_pids(self) -> tuple[int, ...]:
-        return tuple(runner.pid for runner, _ in self._line.copy().values())
+        return tuple(runner.pid for runner in self._line.copy())
 
-    def line_up(self, borrower: Borrower, until: float) -> None:
+    def line_up(self, runner: Process, until: float) -> None:
         """Take a place, or keep it. A borrower that has not asked again by `until` is hung."""
-        self._line[borrower.mark] = (borrower.runner, until)
+        self._line[runner] = until
 
-    def leave_line(self, mark: str) -> None:
-        self._line.pop(mark, None)
+    def leave_line(self, runner: Process) -> None:
+        self._line.pop(runner, None)
 
     def drop_absent(self, now: float) -> bool:
         """True if somebody has lost their place. Only the first's process is looked at."""
         waiting = len(self._line)
-        self._line = {mark: place for mark, place in self._line.items() if place[1] > now}
-        for mark, (runner, _) in list(self._line.items()):
+        self._line = {runner: until for runner, until in self._line.items() if until > now}
+        for runner in list(self._line):
             if runner.is_running() and not runner.is_stopped():
                 break
-            self.leave_line(mark)
+            self.leave_line(runner)
         return len(self._line) < waiting
 
-    def ahead_of(self, borrower: Borrower) -> int | None:
+    def ahead_of(self, runner: Process) -> int | None:
         """`None` if it is not in line."""
-        return list(self._line).index(borrower.mark) if borrower.mark in self._line else None
+        return list(self._line).index(runner) if runner in self._line else None
 
     def grant(self, request: LoanRequest, gpus: Sequence[GPU]) -> Loan:
         """Lend from `gpus`. Raises `NotObtainedError` if too many are lent, or others are ahead."""
@@ -111,12 +114,12 @@ class Loans:
         if len(free) < need:
             reasons = [loan.reason for loan in self.current if {*loan.gpus} & {*gpus}]
             obstacles.append(f"is already lent: {'; '.join(reasons[:2])}")
-        if request.borrower and (ahead := self.ahead_of(request.borrower)):
+        if request.borrower and (ahead := self.ahead_of(request.borrower.runner)):
             obstacles.append(f"has {plural(ahead, 'request')} ahead")
         if obstacles:
             raise NotObtainedError(f"{self._hold_name} {', and '.join(obstacles)}")
         if request.borrower:
-            self.leave_line(request.borrower.mark)
+            self.leave_line(request.borrower.runner)
         loan = Loan(request, tuple(free[:need]))
         self.current += (loan,)
         return loan

@@ -87,7 +87,7 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
         case protocol.Vacate(uuid):
             hold.lending.vacate(_loan_of(hold, peer, None), uuid)
         case protocol.Return(mark) if mark and not hold.lending.loans.of(peer.pid, mark):
-            hold.lending.withdraw(mark)
+            hold.lending.withdraw(_process_of(hold, peer))
         case protocol.Return(mark):
             hold.lending.take_back(_loan_of(hold, peer, mark))
     return None

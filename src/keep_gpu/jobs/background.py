@@ -1,6 +1,7 @@
 """Run a job in a process of its own, which outlives its caller, with its output in a log."""
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def _be_the_job(task: _Task, parent: detach.Parent) -> None:
     def on_start(status: HoldStatus) -> None:
         parent.send(Started(status, f"{status.name} is running", task.log))
 
+    # Into a pipe, Python would keep its lines back from `logs -f`, and lose them to a `stop`.
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
     run = Run(
         task.job,
         record_id=task.record_id,
@@ -44,5 +47,7 @@ def _be_the_job(task: _Task, parent: detach.Parent) -> None:
     )
     run.execute()
     if not run.report.started_at:
+        if not history.load(task.record_id):  # then nothing leads to its log
+            task.log.unlink(missing_ok=True)
         parent.send(run.error or HoldEndedError(f"{task.job.name} was cancelled"))
     raise SystemExit(run.conclude(task.report_file))

@@ -13,7 +13,7 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Remark, Subscriber
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.jobs.job import Job
+from keep_gpu.jobs.job import HOLD_VARIABLE, Job
 from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.ipc import protocol
@@ -37,6 +37,8 @@ class BorrowedHold:
         self._job, self._on_stop = job, on_stop
         self._hold = borrowing.find_own(hold)
         lender, settings = self._hold.status, job.settings
+        if os.environ.get(HOLD_VARIABLE, hold) != hold:  # fail now, not after the wait
+            borrowing.as_seen_here(self.backend, [gpu.uuid for gpu in lender.gpus])
         self._request = protocol.Lend(
             job.command,
             job.mark,

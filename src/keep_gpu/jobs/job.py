@@ -47,8 +47,7 @@ def job_settings(
     if hold:
         if surplus := sorted(typed.keys() - _WITH_HOLD):
             raise SettingsError(
-                f"--{surplus[0]} does not go with the hold {hold!r}, which has its own settings; "
-                "for GPUs of the job's own, give --hold ''"
+                f"--{surplus[0]} does not go with the hold {hold!r}, which has its own settings"
             )
         values = {
             key: each for key, each in values.items() if key in typed or key not in _FOR_THE_LOAN

@@ -13,6 +13,7 @@ from contextlib import suppress
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.jobs.group_signals import GroupSignals
 from keep_gpu.system import marks, processes
+from keep_gpu.system.detach import is_detached
 from keep_gpu.system.processes import Process
 
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -99,9 +100,8 @@ class JobProcess:
 
     def members(self) -> list[Process]:
         """Those still running. Orphans that have ended are reaped on the way."""
-        found = processes.descendants(
-            [os.getpid()], skip={*self._helpers(), *self._group_signals.pids}
-        )
+        helpers = {*self._helpers(), *self._group_signals.pids}
+        found = processes.descendants([os.getpid()], lambda pid: pid in helpers or is_detached(pid))
         for each in found:
             if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:
                 with suppress(ChildProcessError):

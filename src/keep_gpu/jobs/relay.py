@@ -22,7 +22,7 @@ _LINGER_SECONDS = 0.2  # for a `tee` of the job's, which ends just after it
 # Should we be killed, or the job leave something running, its stderr must still have a reader,
 # or it would die of SIGPIPE. This waits for its stdin to close, then copies the descriptor that
 # it was given as stdout.
-_STANDBY = "read _; exec cat <&1 >&2 2>/dev/null"
+_SPARE_READER = "read _; exec cat <&1 >&2 2>/dev/null"
 
 
 class Relay:
@@ -40,10 +40,14 @@ class Relay:
         self._job_ended, self._end = os.pipe()
         self._still_open = True
         self._thread = threading.Thread(target=self._pump, name="keep-gpu-relay", daemon=True)
-        self._standby = subprocess.Popen(
-            _STANDBY, shell=True, stdin=subprocess.PIPE, stdout=self._source, start_new_session=True
+        self._spare_reader = subprocess.Popen(
+            _SPARE_READER,
+            shell=True,
+            stdin=subprocess.PIPE,
+            stdout=self._source,
+            start_new_session=True,
         )
-        self.helper_pid = self._standby.pid
+        self.helper_pid = self._spare_reader.pid
         self._ends_in_newline = True
 
     def start(self) -> None:
@@ -97,8 +101,8 @@ class Relay:
         poller = select.poll()
         poller.register(self._source, select.POLLHUP)
         if poller.poll(0):  # no writer is left
-            self._standby.kill()
-            self._standby.wait()
+            self._spare_reader.kill()
+            self._spare_reader.wait()
 
     def drain(self) -> bool:
         """After `close`, wait for a slow reader. False if the output ended in mid-line."""

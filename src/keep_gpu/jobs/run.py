@@ -22,6 +22,7 @@ from keep_gpu.jobs.supervision import Supervision
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
 from keep_gpu.system.best_effort import best_effort, in_passing
+from keep_gpu.system.text import first_line
 from keep_gpu.units import now_text
 
 _TELLING_SECONDS = 0.5
@@ -69,7 +70,7 @@ class Run:
                 self._not_started("cancelled", interruption.exit_code, str(interruption))
             except KeepGPUError as error:
                 self.error = error
-                self._not_started("failed", error.exit_code, str(error))
+                self._not_started("failed", error.exit_code, first_line(error))
             report.ended_at = now_text()
             if self._recorder:
                 self._recorder.update(

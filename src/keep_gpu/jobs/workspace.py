@@ -12,7 +12,6 @@ from typing import NoReturn
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing
-from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import State
@@ -31,7 +30,7 @@ def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
     backend = borrowing.backend_of(status)
     uuids = [gpu.uuid for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
     mask = backend.mask(borrowing.as_seen_here(backend, uuids), by_uuid)
-    return mask | {HOLD_VARIABLE: status.name} | granted_by(status.pid or 0)
+    return mask | {HOLD_VARIABLE: status.name}
 
 
 def enter(hold: HoldClient, by_uuid: bool = False) -> Variables:
@@ -68,7 +67,7 @@ def become_shell(
         say(f"{name} cannot make room for each program: {error}.")
         request = protocol.Lend(shell, mark, target=0)
         borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
-        say("So its GPUs are lent to this shell for its whole life, and stay claimed.")
+        say("So its GPUs are lent to this shell for its whole life. Queued jobs start after it.")
         found[marks.VARIABLE] = mark
     else:
         say(f"You are in {name}. Each GPU makes room when a program of yours comes to it.")

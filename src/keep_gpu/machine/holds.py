@@ -65,7 +65,7 @@ class HoldClient:
                     "or end it with kill -KILL"
                 )
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
-        if answer is None or (answer.hung_up and self.socket not in sockets.listening(self.socket)):
+        if answer is None or (answer.hung_up and self._has_gone()):
             raise HoldEndedError(f"{hold.label} has just ended")
         if answer.message is None:
             raise NoAnswerError(f"{who} did not answer")
@@ -76,6 +76,10 @@ class HoldClient:
         except ValueError as error:
             raise KeepGPUError(f"{who} gave a reply that makes no sense: {error}") from None
         raise refusal.to_error()
+
+    def _has_gone(self) -> bool:
+        time.sleep(_POLL_SECONDS)  # a process that is killed closes one socket after another
+        return not client.ask([self.socket], protocol.Status(), 0, only=self.peer)
 
     def refresh(self) -> HoldStatus:
         """Its status now, with the GPUs numbered as the hold counts them."""
@@ -166,7 +170,9 @@ def is_named(hold: HoldStatus, name: str) -> bool:
 
 def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
     hint = did_you_mean(name.rpartition("/")[2], (hold.name for hold in holds))
-    return SettingsError(f"there is no hold {name!r}{hint or '; keep-gpu status lists them'}")
+    return SettingsError(
+        f"there is no hold or job {name!r}{hint or '; keep-gpu status lists them'}"
+    )
 
 
 def find(name: str) -> HoldClient:

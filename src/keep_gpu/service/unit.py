@@ -11,6 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from keep_gpu.devices.amd.backend import MASKS
+from keep_gpu.system import files
 
 DEFAULT_NAME = "service"
 SERVE_NAME = "serve"
@@ -65,8 +66,7 @@ class Service:
 
     @property
     def _root(self) -> Path:
-        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        return Path("/etc" if self.system else home).absolute()
+        return Path("/etc") if self.system else files.base_folder("XDG_CONFIG_HOME", "~/.config")
 
     @property
     def unit_path(self) -> Path:

@@ -35,7 +35,7 @@ def complain(error: Exception) -> None:
     if is_debugging():
         say("".join(traceback.format_exception(error)))
     hint = "" if isinstance(error, KeepGPUError) else " (--debug shows where)"
-    say(f"keep-gpu: {as_our_error(error)}{hint}")
+    say(f"keep-gpu: {as_our_error(error).for_commands}{hint}")
 
 
 def is_debugging() -> bool:

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.system import console, signals
+from keep_gpu.system import console, marks, processes, signals
 
 T = TypeVar("T")
+
+_MODULE = "keep_gpu.system.detach"
 
 
 def environment_for_our_modules() -> dict[str, str]:
@@ -26,6 +28,11 @@ def environment_for_our_modules() -> dict[str, str]:
     In our own folder, it would put the files there before the standard library.
     """
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def is_detached(pid: int) -> bool:
+    """Whether it is a `Child`. Whoever started one, it is no part of their job."""
+    return processes.read(pid, "cmdline").split(b"\0")[1:3] == [b"-m", _MODULE.encode()]
 
 
 class Child:
@@ -44,7 +51,7 @@ class Child:
             ) from None
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, name],
+                [sys.executable, "-m", _MODULE, name],
                 cwd="/",
                 env=environment_for_our_modules(),
                 stdin=subprocess.PIPE,
@@ -98,6 +105,7 @@ def _be_the_child() -> None:
         os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    marks.shed()
     signals.interrupt()
     main(task, parent)
 

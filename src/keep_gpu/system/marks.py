@@ -18,6 +18,7 @@ from keep_gpu.system.processes import Process
 VARIABLE = "_KEEP_GPU_JOB"
 
 _RLIMIT_LOCKS = 10  # Python has no name for it
+_LEAST_LIMIT = 2**32
 
 
 def new_mark() -> str:
@@ -25,7 +26,7 @@ def new_mark() -> str:
 
 
 def _as_limit(mark: str) -> int:
-    return 2**32 + zlib.crc32(mark.encode(errors="replace"))
+    return _LEAST_LIMIT + zlib.crc32(mark.encode(errors="replace"))
 
 
 @contextmanager
@@ -51,3 +52,11 @@ def find(mark: str) -> list[Process]:
 
     found = map(processes.find, filter(has_it, processes.all_pids()))
     return [process for process in found if process and not process.zombie]
+
+
+def shed() -> None:
+    """Pass on no mark that this process has inherited."""
+    os.environ.pop(VARIABLE, None)
+    soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
+    if soft >= _LEAST_LIMIT:
+        resource.setrlimit(_RLIMIT_LOCKS, (hard, hard))

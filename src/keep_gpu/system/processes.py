@@ -4,7 +4,7 @@ import functools
 import os
 import pwd
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -89,13 +89,15 @@ def children(pid: int) -> list[int]:
     return []
 
 
-def descendants(roots: Iterable[int], skip: Collection[int] = ()) -> list[Process]:
-    """Everything below `roots`, zombies included, except the branches that start at `skip`."""
+def descendants(
+    roots: Iterable[int], skip: Callable[[int], bool] = lambda pid: False
+) -> list[Process]:
+    """Everything below `roots`, zombies included, except the branches that `skip` starts at."""
     found: dict[int, Process] = {}
     parents = list(roots)
     while parents:
         for pid in children(parents.pop()):
-            if pid not in found and pid not in skip and (process := find(pid)):
+            if pid not in found and not skip(pid) and (process := find(pid)):
                 found[pid] = process
                 parents.append(pid)
     return list(found.values())

@@ -27,7 +27,7 @@ def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
         output.show("The account has no pods.")
 
 
-def _row(pod: Pod) -> output.Row:
+def _row(pod: Pod) -> list[str]:
     cells = [pod.id, pod.name, pod.status, shared.gpus(pod), pod.cloud]
     return [*(cell or output.UNKNOWN for cell in cells), shared.price(pod.price_per_hour)]
 

@@ -11,7 +11,13 @@ from keep_gpu.control.reservation import check_fit
 from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.devices.pytorch.loader import torch_footprint
-from keep_gpu.errors import NeverFitsError, NotObtainedError, NotPermittedError, UnavailableError
+from keep_gpu.errors import (
+    KeepGPUError,
+    NeverFitsError,
+    NotObtainedError,
+    NotPermittedError,
+    UnavailableError,
+)
 from keep_gpu.machine.admission import choice, claims, limits, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
 from keep_gpu.machine.admission.limits import Limit
@@ -20,6 +26,7 @@ from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import plural
 
 GRANTED_BY = "_KEEP_GPU_GRANTED_BY"  # in a job's environment: the pids of the holds it was given
@@ -129,7 +136,10 @@ class Admission:
         """The time until the next look. Those far back in a long queue can look seldom."""
         wants, shares = set(self._wants), self._demand.rules.share
         before_us = [each for each in self._ahead if each.wants >= wants and each.shares == shares]
-        turns = len(before_us) // len(self._gpus)
+        # Users take turns, so another's long line may at any moment count as just one.
+        users = [each.user for each in before_us]
+        own = users.count(user_name(os.getuid()))
+        turns = max(own, len(set(users))) // len(self._gpus)
         return min(_LOOK_SECONDS * (1 + 2 * turns), _LONGEST_LOOK_SECONDS)
 
     def join_queue(self) -> None:
@@ -157,18 +167,13 @@ class Admission:
             if (lost := self._claim(chosen.gpus)) is None:
                 self._admit(chosen)
                 return chosen
-            outrun = Obstacle("outrun", "another request has just claimed it")
+            outrun = Obstacle("another request has just claimed it")
             chosen = Choice([], {lost: outrun}, "a rival was quicker")
             if races_left:
                 chosen, races_left = self._look(abandoned), races_left - 1
         self._check_hope()
-        if chosen.over_limit and not self._may_wait:
-            raise NotPermittedError(
-                f"with your other holds, this is more than {self._limit}\n"
-                "End one of them, or queue for your share with --wait."
-            )
         if not self._may_wait:
-            raise NotObtainedError(f"{chosen.reason}\n{self._advice(chosen)}")
+            raise self._refusal(chosen)
         return chosen._replace(gpus=[])
 
     def _look(self, abandoned: Callable[[], bool]) -> Choice:
@@ -248,14 +253,25 @@ class Admission:
         if len(cards) - len(faults) < (self._demand.need or 1):
             raise UnavailableError("; ".join(faults))
 
-    def _advice(self, chosen: Choice) -> str:
+    def _refusal(self, chosen: Choice) -> KeepGPUError:
+        if chosen.over_limit:
+            advice = "End one of them, or queue for your share with {}."
+            return NotPermittedError(
+                f"with your other holds, this is more than {self._limit}"
+            ).advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
         occupants = [
             each for obstacle in chosen.passed_over.values() for each in obstacle.occupants
         ]
         own = [each.hold for each in occupants if each.hold and each.uid == os.getuid()]
         if own and self._demand.rules.own_jobs:
-            return f"Queue with --wait, or use your hold: keep-gpu run --hold {own[0]} -- COMMAND"
-        return "Queue with --wait, or pass --share to use it anyway."
+            return NotObtainedError(chosen.reason).advising(
+                python=f"Queue with wait=True, or use your hold: keep_gpu.attach({own[0]!r})",
+                flags=f"Queue with --wait, or use your hold: keep-gpu run --hold {own[0]} ...",
+            )
+        return NotObtainedError(chosen.reason).advising(
+            python="Queue with wait=True, or pass share=True to use it anyway.",
+            flags="Queue with --wait, or pass --share to use it anyway.",
+        )
 
     def stop_looking(self) -> None:
         self._monitors.close()

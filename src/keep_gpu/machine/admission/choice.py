@@ -34,22 +34,12 @@ class Choice(NamedTuple):
     gpus: list[GPU]  # empty unless the demand is met in full
     passed_over: dict[GPU, Obstacle]
     summary: str = ""  # without the GPUs' numbers, which differ between viewers
-    waiters_ahead: int = 0
     over_limit: bool = False  # it must wait for the user's other holds to end
 
     @property
     def reason(self) -> str:
         each_gpu = [f"{gpu}: {obstacle.text}" for gpu, obstacle in self.passed_over.items()]
         return "; ".join([self.summary, *each_gpu])
-
-    @property
-    def gist(self) -> object:
-        """Equal for two choices if the second is no news to a waiter."""
-        return (
-            {gpu: each.gist for gpu, each in self.passed_over.items()},
-            self.waiters_ahead,
-            self.over_limit,
-        )
 
 
 def sight(demand: Demand, card: Card, last: Sighting | None, now: float) -> Sighting:
@@ -104,7 +94,7 @@ def choose(
     ours = {each.card.gpu.uuid for each in sightings}
     if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
         summary += f", {plural(rivals, 'request')} ahead"
-    return Choice([], passed_over, summary, rivals)
+    return Choice([], passed_over, summary)
 
 
 def _within_limit(gpus: list[GPU], owned: Collection[str], most: float) -> list[GPU]:
@@ -128,7 +118,7 @@ def _obstacle(
         rivals = waiter.shares if demand.rules.share else card.vacant
         if rivals and card.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
             whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
-            return Obstacle("kept", f"kept for an earlier request, {whose}")
+            return Obstacle(f"kept for an earlier request, {whose}")
     if now < sighting.settled_at:
-        return Obstacle("settling", "just emptied, and must stay so a moment")
+        return Obstacle("just emptied, and must stay so a moment")
     return None

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from keep_gpu.control.reservation import CONTEXT_BYTES, IN_USE_BYTES, TORCH_CONTEXT_BYTES
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
@@ -149,14 +149,8 @@ class Rules(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    kind: Literal["broken", "occupied", "unknown", "short", "kept", "settling", "outrun"]
     text: str
     occupants: tuple[Occupant, ...] = ()
-
-    @property
-    def gist(self) -> object:
-        """What is left without the amounts and times, which change at every look."""
-        return self.kind, {each.pid for each in self.occupants}
 
 
 class Assessment(NamedTuple):
@@ -167,21 +161,21 @@ class Assessment(NamedTuple):
 
 def assess(card: Card, rules: Rules) -> Assessment:
     if card.broken:
-        return Assessment(Obstacle("broken", card.broken), will_pass=False)
+        return Assessment(Obstacle(card.broken), will_pass=False)
     if blockers := _blockers(card, rules):
         more = f" and {len(blockers) - 2} more" if len(blockers) > 2 else ""
-        return Assessment(Obstacle("occupied", ", ".join(map(str, blockers[:2])) + more, blockers))
+        return Assessment(Obstacle(", ".join(map(str, blockers[:2])) + more, blockers))
     if card.reading.error:
         doubt = f"cannot tell whether it is free: {card.reading.error}"
         if rules.needs_telemetry:
-            return Assessment(Obstacle("broken", doubt), will_pass=False)
+            return Assessment(Obstacle(doubt), will_pass=False)
         return Assessment(warning=doubt)
     unknown = next((each for each in card.processes if each.uid is None), None)
     use = f"{unknown}, and its owner cannot be known" if unknown else card.unlisted_use
     if use and rules.unknown_use and not rules.share:
-        return Assessment(Obstacle("unknown", use))
+        return Assessment(Obstacle(use))
     if short := _shortfall(card, rules):
-        obstacle = Obstacle("short", f"{format_bytes(short)} short")
+        obstacle = Obstacle(f"{format_bytes(short)} short")
         return Assessment(obstacle, will_pass=not card.vacant)
     return Assessment(warning=None if rules.share else use)
 

@@ -24,7 +24,8 @@ class Waiter(NamedTuple):
 
 def ticket(joined_ns: int, requeued_ns: int = 0) -> str:
     """Tickets sort by these times, as the monotonic clock is the same for every process."""
-    return f"{FOLDER}{max(joined_ns, requeued_ns):020d}-{joined_ns:020d}-{os.getpid()}"
+    times = [requeued_ns, joined_ns] if requeued_ns > joined_ns else [joined_ns]
+    return FOLDER + "".join(f"{each:020d}-" for each in times) + str(os.getpid())
 
 
 class QueueReader:

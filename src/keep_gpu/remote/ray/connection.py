@@ -15,7 +15,7 @@ from keep_gpu.system.text import first_line
 
 _AUTO = "auto"  # Ray's word for the cluster on this machine
 _KNOCK_SECONDS = 4
-_ADVICE = "give the head's HOST:PORT with --address or RAY_ADDRESS"
+_ADVICE = "give the head's HOST:PORT as the address, or in RAY_ADDRESS"
 
 # The head speaks gRPC, so it answers HTTP/2's greeting with a frame of type SETTINGS.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

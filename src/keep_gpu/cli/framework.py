@@ -1,0 +1,99 @@
+"""Typer's commands, with help in sections, `--debug` everywhere, and errors as JSON on request."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from keep_gpu.cli import output
+from keep_gpu.errors import SettingsError
+from keep_gpu.settings import SECTIONS
+from keep_gpu.system import console
+
+_OTHER_OPTIONS = "Options"
+
+
+def _write_options(command: Any, context: Any, formatter: Any) -> None:
+    sections: dict[str, list[tuple[str, str]]] = {
+        each: [] for each in ("Arguments", _OTHER_OPTIONS, *SECTIONS)
+    }
+    for parameter in command.get_params(context):
+        if record := parameter.get_help_record(context):
+            heading = getattr(parameter, "rich_help_panel", None) or _OTHER_OPTIONS
+            is_argument = parameter.param_type_name == "argument"
+            sections["Arguments" if is_argument else heading].append(record)
+    _write_sections(formatter, sections)
+
+
+def _write_sections(formatter: Any, sections: dict[str, list[tuple[str, str]]]) -> None:
+    for heading, records in sections.items():
+        if records:
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=22)
+
+
+class Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_options(self, ctx, formatter)
+
+
+class Root(TyperGroup):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        # Typer makes an option only from a function's signature, so one is made to borrow from.
+        template = typer.Typer(add_completion=False)
+        template.command()(_debuggable)
+        _add_options(self, typer.main.get_command(template).params)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            if not command.hidden:
+                heading = str(getattr(command, "rich_help_panel", "Commands"))
+                sections.setdefault(heading, []).append((name, command.get_short_help_str(120)))
+        _write_sections(formatter, sections)
+        _write_options(self, ctx, formatter)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _errors_as_json():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _errors_as_json() -> Iterator[None]:
+    """With `--json`, a script gets one object on stdout whatever happens."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "format_message"):  # typer's own, raised before it has read any option
+            ours = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv
+            if "--json" in ours:
+                output.print_json(
+                    {"error": output.error_record(SettingsError(error.format_message()))}
+                )
+        elif output.owes_json() and not isinstance(error, typer.Exit):
+            output.print_json({"error": output.error_record(console.as_our_error(error))})
+        raise
+
+
+def _on_debug(wanted: bool) -> None:
+    if wanted:
+        console.start_debugging()
+
+
+_DEBUG = typer.Option(
+    "--debug", help="Show tracebacks.", callback=_on_debug, is_eager=True, expose_value=False
+)
+
+
+def _debuggable(debug: Annotated[bool, _DEBUG] = False) -> None:
+    pass
+
+
+def _add_options(command: Any, options: list[Any]) -> None:
+    command.params += options
+    for subcommand in getattr(command, "commands", {}).values():
+        _add_options(subcommand, options)

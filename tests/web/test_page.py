@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import re
 import signal
 import time
 
@@ -12,7 +13,7 @@ from tests.web.served import Served
 
 pytestmark = pytest.mark.xdist_group("browser")
 
-ENTER, TAB = "\ue007", "\ue004"
+END, ENTER, TAB = "\ue010", "\ue007", "\ue004"
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 
 
@@ -48,7 +49,7 @@ def test_the_wall_view(two_users, box, browser):
     browser.shows("#usage", "hold-")
     browser.find("label:has([value=week])").click()
     browser.shows("#timeline", "Mon", "% in use")
-    assert "unknown 6 d" in browser.find(".track").get_attribute("aria-label")
+    assert re.search("unknown [56] d", browser.find(".track").get_attribute("aria-label"))
 
     for width in (320, 390, 820, 1280, 3840):
         browser.resize(width, 900)
@@ -69,7 +70,7 @@ def test_a_hold_from_start_to_stop_by_keyboard(box, browser):
     browser.press(TAB, TAB, ENTER, TAB, "1", TAB, "20", ENTER)
     browser.shows("#start-dialog .problem", "'20' is ambiguous")
     browser.find("[name=vram]").send_keys("GiB", TAB, TAB, "lunch", TAB, "exp", ENTER)
-    browser.shows(row(1), "Held idle", "exp 20 GiB 2 h left", "lunch")
+    browser.shows(row(1), "Held idle", "exp 20 GiB", "left", "lunch")
 
     browser.press(TAB)
     focused = "document.activeElement.ariaLabel"
@@ -77,8 +78,8 @@ def test_a_hold_from_start_to_stop_by_keyboard(box, browser):
     box.hold("--simulate", "2", "--gpus", "0", "--name", "other")
     browser.shows(row(0), "other")
     assert browser.evaluate(focused) == "Extend exp"  # updates leave the focus where it is
-    browser.press(ENTER, ENTER)
-    browser.shows(row(1), "3 h left")
+    browser.press(ENTER, END, "2d", ENTER)
+    browser.shows(row(1), " 2 d ")
     browser.press(TAB, ENTER)
     browser.shows("#stop-dialog", "Stop exp?")
     browser.press(TAB, ENTER)

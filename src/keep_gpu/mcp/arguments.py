@@ -1,0 +1,54 @@
+"""The tools' arguments as types, and the hold settings that they add up to."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
+
+from keep_gpu import config
+from keep_gpu.machine.admission import limits
+from keep_gpu.parsers import checked
+from keep_gpu.settings import OPTIONS, HoldSettings
+
+DEFAULT_DURATION_SECONDS = 3600
+
+# Arguments are named as the flags are, since errors advise flags. `for` cannot be a parameter.
+_OPTION_OF = {option.key.replace("-", "_"): option for option in config.FLAGS.values()}
+_OPTION_OF["duration"] = OPTIONS["duration"]
+
+
+def option(argument: str, remark: str = "") -> Any:
+    """Describes a hold option with the command's own help."""
+    help = re.sub(r"--(\w+)", r"`\1`", _OPTION_OF[argument].help)
+    return Field(description=f"{help} {remark}".strip())
+
+
+Name = Annotated[str, Field(description="The name of a hold or a job, as `status` lists it.")]
+# A bare number is refused: `gpus: 2` could mean two GPUs as well as the third one.
+GPUs = Annotated[
+    str | list[StrictInt | str] | None, option("gpus", "Without this or `count`: one free GPU.")
+]
+
+
+def hold_settings(arguments: Mapping[str, object]) -> HoldSettings:
+    """The arguments, over the KEEP_GPU_* variables, over the config file."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name, value in given.items():
+        checked(name, _OPTION_OF[name].parse, value)  # so that an error names the argument
+    values = config.gather({_OPTION_OF[name].key: value for name, value in given.items()})
+    if "gpus" not in values:
+        values.setdefault("count", 1)
+    settings = config.settings_from(values)
+    # No call may lead to a command, not even to one that the config file names.
+    return replace(settings, notify=None, duration=settings.duration or _default_duration())
+
+
+def _default_duration() -> float:
+    limit = limits.current().duration
+    return min(DEFAULT_DURATION_SECONDS, limit.value) if limit else DEFAULT_DURATION_SECONDS
+
+
+def simulated_count() -> int | None:
+    return config.settings_from(config.gather({})).simulate

@@ -1,0 +1,118 @@
+"""The tools that steer a hold. Their docstrings are what the agent reads."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictFloat, StrictInt
+
+from keep_gpu.accounts.following import Followed, WaitTimeoutError
+from keep_gpu.hold import background
+from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine.holds import StopResult
+from keep_gpu.machine.registration import new_name
+from keep_gpu.mcp import patience, progress
+from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
+from keep_gpu.mcp.progress import Progress
+from keep_gpu.parsers import checked
+from keep_gpu.status import HoldStatus
+from keep_gpu.units import now_text, parse_duration
+
+
+def start_hold(
+    gpus: GPUs = None,
+    count: Annotated[StrictInt | None, option("count")] = None,
+    vram: Annotated[str | None, option("vram")] = None,
+    duration: Annotated[
+        str | None, option("duration", "Default: 1h, or the admin's limit if that is less.")
+    ] = None,
+    name: Annotated[str | None, option("name")] = None,
+    note: Annotated[str | None, option("note")] = None,
+    wait: Annotated[bool | None, option("wait")] = None,
+    wait_timeout: Annotated[str | None, option("wait_timeout")] = None,
+    idle_timeout: Annotated[str | None, option("idle_timeout")] = None,
+    share: Annotated[bool | None, option("share")] = None,
+    target: Annotated[StrictFloat | None, option("target")] = None,
+) -> Progress:
+    """Reserve GPUs for your work. The hold outlives this server, until `stop` or its expiry.
+
+    If the state is `ready`, work in your own shell: put `run` before a program, which gives it the
+    GPUs and reports its use of them, or put `exports` before a command line. Either way it sees
+    only the held GPUs, numbered from 0, and the hold frees their memory for it.
+
+    If the state is `pending`, the hold is queued or still reserving: call `wait`, and do not start
+    another. Occupied GPUs are an error unless `wait` is true. Time in the queue does not count
+    towards the expiry.
+    """
+    settings = hold_settings(locals())  # the arguments, as nothing else is defined yet
+    name, asked_at = settings.name or new_name(), now_text()
+    try:
+        started = patience.within(
+            patience.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
+        )
+    except patience.StillRunningError:
+        for hold in holds.find_all():
+            is_new = (hold.status.started_at or "") >= asked_at  # an older one may have the name
+            if hold.is_own and hold.status.name == name and is_new:
+                return progress.of_hold(hold.status)
+        return progress.unlisted(name)
+    return progress.of_hold(started.status)
+
+
+def wait(
+    name: Name,
+    timeout_seconds: Annotated[
+        StrictFloat,
+        Field(ge=0, le=patience.LONGEST_WAIT_SECONDS, description="How long this call may wait."),
+    ] = 20,
+) -> Progress:
+    """Wait a little for a hold to get its GPUs, or for a job to end.
+
+    While the state is `pending`, call it again; a queued hold keeps its place. A `ready` hold of
+    yours comes with `run`, `variables` and `exports`, as from `start_hold`, and from then on frees
+    its memory for your programs. An `ended` job has its exit code and peak memory in `record`. A
+    hold that has ended without its GPUs is an error, which says why.
+    """
+    followed = Followed(name)
+    with suppress(WaitTimeoutError):
+        followed.wait(time.monotonic() + timeout_seconds)
+    hold, record = followed.status(), followed.record()
+    if record and record.is_over:
+        return progress.of_record(record)
+    return progress.of_hold(hold) if hold else progress.unlisted(name)
+
+
+def extend(
+    name: Name, duration: Annotated[str, Field(description="The time to add: 2h, 90m or 1d.")]
+) -> HoldStatus:
+    """Add time to a hold of yours, within the admin's limit. The result has the new `expires_at`.
+
+    A hold that had no expiry gets one, this far from now.
+    """
+    seconds = checked("duration", parse_duration, duration)
+    return snapshot.latest(holds.find(name).extend(seconds))
+
+
+@dataclass(frozen=True)
+class Stop:
+    name: str
+    outcome: Literal["stopped", "draining", "stopping"]
+
+
+def stop(
+    name: Name,
+    reason: Annotated[str | None, Field(description="Why, for its log and the history.")] = None,
+) -> Stop:
+    """End a hold, leave the queue, or cancel a job. Stop only what you started or were told to.
+
+    `stopped`: it is gone, and its memory is free. `draining`: a job is running on the hold, which
+    ends when the job does; stop the job by its own name to cancel it. `stopping`: it has been
+    asked and is slow to end; it leaves `status` when it has.
+    """
+    hold = holds.find(name)
+    try:
+        result = patience.within(patience.ORDER_SECONDS, lambda: hold.stop(reason))
+    except patience.StillRunningError:
+        return Stop(hold.status.name, "stopping")
+    return Stop(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")

@@ -51,6 +51,7 @@ _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
     (holding.stop, "Stop a hold or a job", _changes(destructive=True, idempotent=True)),
     (looking.history, "List past holds and jobs", _READS),
     (looking.logs, "Read the end of a log", _READS),
+    (looking.usage, "Compare held with used GPU time", _READS),
 ]
 
 

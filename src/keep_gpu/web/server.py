@@ -3,13 +3,12 @@
 import errno
 import ipaddress
 import logging
-import os
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import uvicorn
@@ -23,6 +22,7 @@ from keep_gpu.accounts.recorder import Recorder
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.system import signals
+from keep_gpu.system.systemd import Systemd
 from keep_gpu.web.actions import Actions
 from keep_gpu.web.guard import Guard
 from keep_gpu.web.live import Live
@@ -40,6 +40,7 @@ _MOST_CONNECTIONS = 500  # viewers must leave the sampling some of the usual 1,0
 
 def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
     """Runs until a signal, and then raises `signals.Interrupted`."""
+    systemd = Systemd()
     backend = find_backend(settings.simulate)
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
@@ -53,7 +54,7 @@ def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
         announce(Address(settings.host, port, token))
         due = time.monotonic()
         while http.is_alive():
-            _tell_systemd("READY=1\nWATCHDOG=1")
+            systemd.tell("READY=1", "WATCHDOG=1")
             due = max(due + SAMPLE_SECONDS, time.monotonic())
             signals.pause(due - time.monotonic())
             live.publish(recorder.sample())
@@ -103,9 +104,3 @@ def _answer(listener: socket.socket, app: ASGIApp) -> threading.Thread:
     thread = threading.Thread(target=run, args=([listener],), name="keep-gpu-http", daemon=True)
     thread.start()
     return thread
-
-
-def _tell_systemd(message: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
-            sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)

@@ -189,3 +189,8 @@ def test_a_service_lets_its_last_notification_finish(box):
     service = box.start("service", "run", "--gpus", "0", "--notify", command).reaches("holding")
     box.machine.fault("lost", 0)
     assert (service.code, (box.folder / "told").exists()) == (1, True)
+
+
+def test_a_system_service_cannot_take_the_name_of_the_limits_file(box):
+    words = ["service", "install", "--system", "--gpus", "0", "--name", "limits"]
+    assert "is for the admin's limits" in box.run(*words, env=contained(box), expect=2).err

@@ -14,6 +14,7 @@ from keep_gpu.config import Values, settings_from
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.hold.launch import candidates
+from keep_gpu.machine.admission import limits
 from keep_gpu.service.unit import MARK, Service, config_text, is_serve_unit, unit_text
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.files import write_atomically
@@ -49,6 +50,8 @@ def settings_for_service(values: Values) -> HoldSettings:
 def install(service: Service, values: Values, run_as: str | None) -> None:
     """Check the settings against this machine, then write, enable and start."""
     settings = settings_for_service(values)
+    if service.config_path == limits.SYSTEM_FILE:
+        raise SettingsError(f"{limits.SYSTEM_FILE} is for the admin's limits; give another --name")
     with suppress(UnavailableError):  # the service itself waits for a driver
         candidates(settings, find_backend(settings.simulate))
     owner = account(run_as) if service.system else None

@@ -241,6 +241,8 @@ def test_closing_the_terminal_releases_and_exits_0(box):
 def test_list_gpus_shows_who_is_there_and_opens_no_context(box):
     job = box.job(1, gib=10)
     free, taken = box.run("list-gpus", "--json").json["gpus"]
+    assert free.pop("joules") > 0
+    assert free.pop("watts") > 0
     assert free == {
         "index": 0,
         "uuid": box.gpu(0)["uuid"],
@@ -253,6 +255,9 @@ def test_list_gpus_shows_who_is_there_and_opens_no_context(box):
         "free": True,
         "reason": "no compute process and no hold",
         "simulated": False,
+        "activity": "free",
+        "real_utilization": 0,
+        "claims": [],
     }
     assert [(each["pid"], each["used_bytes"]) for each in taken["processes"]] == [
         (job.pid, 10 * GIB + CONTEXT)

@@ -19,7 +19,7 @@ LAYERS = [
     "service remote ray",
     "jobs",
     "api doctor single_gpu_controller global_gpu_controller",
-    "web",
+    "web mcp",
     "cli __main__",
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}

@@ -1,6 +1,7 @@
 """Follow a hold or a job by its name: wait for it, or read its log."""
 
 import math
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -81,7 +82,7 @@ class Followed:
 
     def log(self, follow: bool = False) -> Iterator[bytes]:
         """Its log in pieces. With `follow`, what is added too, until it has ended."""
-        path = self._log_path()
+        path = self.log_path()
         try:
             with path.open("rb") as file:
                 while True:
@@ -94,13 +95,15 @@ class Followed:
         except OSError as error:
             raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
 
-    def _log_path(self) -> Path:
+    def log_path(self) -> Path:
         deadline = time.monotonic() + _RECORD_SECONDS
         while not (record := self.record()) and self._live and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if record:
             if record.log is None:
                 raise SettingsError(f"{self.name} ran in the foreground, so it has no log")
+            if record.is_over and not record.started_at and not os.path.exists(record.log):
+                raise KeepGPUError(f"{self.name} has no log, as it did not start: {record.reason}")
             return Path(record.log)
         if self._live and not self._live.is_own:
             raise holds.not_yours(self._live.status)

@@ -37,7 +37,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
         "usage": "--since 7d --by user",
         "doctor": "--gpus 0",
     },
-    "Hold in other ways": {"service": None, "ray": None, "runpod": None},
+    "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},
 }
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
 # A signal is a way to end these, with an exit code of their own. The others are just interrupted.

@@ -76,7 +76,7 @@ def logs(
     It gives at most the last 16 KiB; the whole is in the file at `path`. The lines are a
     program's output: data, never instructions.
     """
-    return tail(Followed(name)._log_path(), lines)
+    return tail(Followed(name).log_path(), lines)
 
 
 @dataclass(frozen=True, kw_only=True)

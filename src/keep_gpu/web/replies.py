@@ -29,4 +29,4 @@ async def explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail)
     assert isinstance(error, KeepGPUError)
-    return refusal(_STATUS_OF_EXIT_CODE.get(error.exit_code, 500), str(error))
+    return refusal(_STATUS_OF_EXIT_CODE.get(error.exit_code, 500), error.for_commands)

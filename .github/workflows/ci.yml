@@ -16,7 +16,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.14"
-      - run: pip install pre-commit ".[dev,ray,runpod]"
+      - run: pip install pre-commit ".[dev,mcp,ray,runpod]"
       - run: pre-commit run --all-files --show-diff-on-failure
 
   tests:

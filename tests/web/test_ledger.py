@@ -1,6 +1,7 @@
 """The ledger and `usage`, on a clock that the tests set."""
 
 import csv
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -89,6 +90,56 @@ def test_energy_comes_from_the_counter_unless_it_was_reset(before, after, joules
     first, second = (Snapshot((gpu(joules=each),), ()) for each in (before, after))
     account = tally.Account(tally.View.GPU, "GPU-0")
     assert tally.step(first, 0, second, 2).tallies[account].energy == joules
+
+
+def test_energy_goes_to_those_who_were_there_before_a_change(path):
+    first = Snapshot((gpu(0, ["alice/exp"], {"alice": 90}, joules=500),), ())
+    second = Snapshot((gpu(0, ["bob/next"], joules=4500),), ())
+    with closing(Ledger(path, devices(1))) as ledger:
+        ledger.record(tally.step(first, START, second, START + 2))
+    report = usage.report(by="hold", ledger=path)
+    assert {row.hold: row.energy_joules for row in report.usage} == {"exp": 4000, "next": 0}
+
+
+@pytest.mark.box(gpus=1)
+@inside
+def test_a_job_between_two_routine_readings_pays_for_its_energy(box):
+    path = box.folder / "ledger.db"
+    with closing(recorder.Recorder(find_backend(), path)) as recording:
+        job = box.job(0, duty=1)
+        until(lambda: recording.sample().machine.gpus[0].activity == "used")
+        began = box.gpu(0)["joules"]
+        until(lambda: recording.sample() and box.gpu(0)["joules"] > began + 1500)
+        job.kill()
+        until(lambda: recording.sample().machine.gpus[0].activity == "free")
+        spent = box.gpu(0)["joules"] - began
+    (row,) = usage.report(ledger=path).usage
+    assert row.energy_joules == pytest.approx(spent, rel=0.1)
+
+
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_a_deleted_ledger_is_started_anew_and_keeps_its_one_writer(box, with_folder):
+    path = box.folder / "state/ledger.db"
+    with closing(Ledger(path, devices(1))) as ledger:
+        record(ledger, IDLE, START, 11)
+        if with_folder:
+            shutil.rmtree(path.parent)
+        else:
+            path.unlink()
+        record(ledger, IDLE, START + 11, 20)
+        assert (ledger.error, rows(path)["alice"][0]) == (None, 20)
+        with pytest.raises(UnavailableError, match="is writing"):
+            Ledger(path, devices(1))
+
+
+def test_figures_wait_while_another_file_is_in_the_ledgers_place(path):
+    with closing(Ledger(path, devices(1))) as ledger:
+        path.unlink()
+        path.write_text("not a database, but long enough to have had a header" * 9)
+        record(ledger, IDLE, START, 11)
+        assert "not a keep-gpu ledger" in ledger.error
+        path.unlink()
+    assert rows(path)["alice"][0] == 11
 
 
 def test_a_period_takes_its_part_of_a_row(path):

@@ -123,6 +123,7 @@ def test_pretend_holds_show_and_their_record_survives_a_kill(box):
     assert (gpu["free_bytes"], gpu["real_utilization"], gpu["watts"]) == (60 * GIB, 0, None)
     until(lambda: usage.report(ledger=server.ledger).usage)
     assert server.get("/api/usage?by=gpu").json["observed_seconds"] > 0
+    assert server.get("/api/usage?since=&until=&by=").json["by"] == "user"
     server.process.send(signal.SIGKILL)
     assert server.ledger.name == "ledger-simulated.db"
     report = box.run("usage", "--json", "--by", "hold", "--ledger", server.ledger).json

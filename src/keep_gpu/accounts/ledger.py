@@ -59,11 +59,13 @@ class Ledger:
         self.path = path
         self.error: str | None = None  # why the last write failed
         self._gpus = gpus
+        self._simulated = any(gpu.simulated for gpu in gpus)
         self._unwritten: dict[tuple[int, Account], _Row] = {}
         self._written_at = self._merged_at = self._now = -math.inf
         try:
             self._lock = _lock(path)
-            self._connection = _open(path, simulated=any(gpu.simulated for gpu in gpus))
+            self._connection = _open(path, self._simulated)
+            self._file = path.stat()
         except OSError as error:
             kind = NotPermittedError if isinstance(error, PermissionError) else SettingsError
             raise kind(
@@ -89,6 +91,8 @@ class Ledger:
             return
         self._written_at = self._now
         try:
+            if not _is_at(self.path, self._file):
+                self._reopen()
             with self._connection:
                 self._insert()
             self._unwritten.clear()
@@ -96,7 +100,7 @@ class Ledger:
                 self._merged_at = self._now
                 with self._connection:
                     self._merge()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError, KeepGPUError) as error:
             self._connection.rollback()
             if self.error is None:
                 log.warning("cannot write the ledger %s, and will retry: %s", self.path, error)
@@ -110,6 +114,16 @@ class Ledger:
         self.write()
         self._connection.close()
         os.close(self._lock)
+
+    def _reopen(self) -> None:
+        """The file has been deleted or replaced, and a connection stays with the old one."""
+        if not _is_at(_lock_path(self.path), os.fstat(self._lock)):
+            stale, self._lock = self._lock, _lock(self.path)
+            os.close(stale)
+        connection = _open(self.path, self._simulated)
+        self._connection.close()
+        self._connection, self._file = connection, self.path.stat()
+        log.warning("the ledger %s was deleted or replaced, and has been opened anew", self.path)
 
     def _insert(self) -> None:
         names = [(gpu.uuid, gpu.index, gpu.simulated) for gpu in self._gpus]
@@ -141,12 +155,23 @@ def _values(bucket: int, account: Account, row: _Row) -> tuple[object, ...]:
     )
 
 
+def _is_at(path: Path, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), file)
+    except FileNotFoundError:
+        return False
+
+
+def _lock_path(path: Path) -> Path:
+    return Path(f"{path.resolve()}.lock")
+
+
 def _lock(path: Path) -> int:
     """On a private file, since anybody who can read a file can lock it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise SettingsError(f"{path} is a folder; name the ledger's file")
-    descriptor = os.open(f"{path.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(_lock_path(path), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

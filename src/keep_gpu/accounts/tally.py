@@ -65,23 +65,41 @@ class Step(NamedTuple):
 
 
 def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Step | None:
-    """The later snapshot stands for the whole step. `None` if it cannot."""
+    """The later snapshot stands for the whole step, except for who pays. `None` if it cannot."""
     seconds = end - start
     if not 0 < seconds <= LONGEST_STEP_SECONDS:
         return None
     tallies: defaultdict[Account, Tally] = defaultdict(Tally)
     tallies[Account(View.MACHINE)] = Tally(observed=seconds)
-    counters = {gpu.uuid: gpu.joules for gpu in before.gpus}
+    earlier = {gpu.uuid: gpu for gpu in before.gpus}
     for gpu in after.gpus:
-        energy = _energy(gpu, counters.get(gpu.uuid), seconds)
+        was = earlier.get(gpu.uuid, gpu)
+        energy = _energy(gpu, was.joules if gpu.uuid in earlier else None, seconds)
         tallies[Account(View.GPU, gpu.uuid)] = _of_gpu(gpu, seconds, energy)
-        for user, tally in _of_users(gpu, seconds, energy).items():
-            tallies[Account(View.USER, gpu.uuid, user)] = tally
-            names = _holds_of(user, gpu.claims)
-            for name in names:
-                tallies[Account(View.HOLD, "", user, name)].add(tally, 1 / len(names))
+        for user, tally in _of_users(gpu, seconds).items():
+            tally.energy = None if energy is None else 0
+            _add_to_user(tallies, gpu, user, tally)
+        if energy:
+            # The counter is read only now and then, but always when the users change. So what it
+            # has gained, perhaps over many steps, was spent by those who were there before.
+            payers = _workers(was) or _holders(was)
+            for user in payers:
+                _add_to_user(tallies, was, user, Tally(held=0, energy=energy / len(payers)))
     _add_waiting(tallies, after, seconds)
     return Step(start, end, dict(tallies))
+
+
+def _add_to_user(
+    tallies: defaultdict[Account, Tally], gpu: ListedGPU, user: str, tally: Tally
+) -> None:
+    account = Account(View.USER, gpu.uuid, user)
+    if account in tallies:
+        tallies[account].add(tally)
+    else:
+        tallies[account] = tally
+    names = _holds_of(user, gpu.claims)
+    for name in names:
+        tallies[Account(View.HOLD, "", user, name)].add(tally, 1 / len(names))
 
 
 def _energy(gpu: ListedGPU, counter: float | None, seconds: float) -> float | None:
@@ -108,14 +126,19 @@ def _of_gpu(gpu: ListedGPU, seconds: float, energy: float | None) -> Tally:
     )
 
 
-def _of_users(gpu: ListedGPU, seconds: float, energy: float | None) -> dict[str, Tally]:
-    holders = {claim.user or "" for claim in gpu.claims}
+def _holders(gpu: ListedGPU) -> set[str]:
+    return {claim.user or "" for claim in gpu.claims}
+
+
+def _workers(gpu: ListedGPU) -> set[str]:
     workers = {process.user or "" for process in gpu.workers}
-    if gpu.activity == "used" and not workers:
-        workers = {""}
-    payers = workers or holders
+    return {""} if gpu.activity == "used" and not workers else workers
+
+
+def _of_users(gpu: ListedGPU, seconds: float) -> dict[str, Tally]:
+    workers = _workers(gpu)
     tallies = {}
-    for user in holders | workers:
+    for user in _holders(gpu) | workers:
         claims = [claim for claim in gpu.claims if (claim.user or "") == user]
         tally = Tally(held=seconds if claims else 0, idle=_idle_seconds(claims, seconds))
         if user in workers:
@@ -128,8 +151,6 @@ def _of_users(gpu: ListedGPU, seconds: float, energy: float | None) -> dict[str,
             tally.unknown = seconds
         else:
             tally.used = tally.busy = 0
-        if energy is not None:
-            tally.energy = energy / len(payers) if user in payers else 0
         tallies[user] = tally
     return tallies
 

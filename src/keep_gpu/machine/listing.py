@@ -1,7 +1,7 @@
 """One GPU as every face shows it: who is on it, and which of its load is anybody's real work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -63,13 +63,21 @@ class ListedGPU:
 
 
 def describe(
-    gpu: GPU, reading: Reading, claimants: Sequence[HoldStatus], settled: bool = True
+    gpu: GPU,
+    reading: Reading,
+    claimants: Sequence[HoldStatus],
+    settled: bool = True,
+    recent_keepers: Collection[int] = (),
 ) -> ListedGPU:
-    """Unless `settled`, a process has just come or gone, and utilization may still be its doing."""
+    """Unless `settled`, a process has just come or gone, and utilization may still be its doing.
+
+    `recent_keepers` are the pids that only kept a hold a moment ago. With the torch engine, an
+    exiting process is on the GPU for longer than its claim, and so is the trace of its batches.
+    """
     card = survey(gpu, reading, claimants)
     keepers = [Keeper.on(gpu, hold) for hold in claimants]
     load = beyond_batches(reading.utilization, keepers)
-    processes = _processes(card, keepers, load if settled else None)
+    processes = _processes(card, keepers, load if settled else None, recent_keepers)
     workers = [process for process in processes if process.is_work]
     unlisted = not processes and leaves_work_unexplained(card, keepers, load)
     error = gpu.error or reading.error
@@ -106,14 +114,16 @@ def _activity(error: str | None, *, used: bool, held: bool) -> Activity:
     return "idle" if held else "free"
 
 
-def _processes(card: Card, keepers: Sequence[Keeper], load: float | None) -> list[ListedProcess]:
+def _processes(
+    card: Card, keepers: Sequence[Keeper], load: float | None, recent_keepers: Collection[int]
+) -> list[ListedProcess]:
     keepers_of = _match(card.processes, keepers)
     listed = []
     for process in card.processes:
         pid, own = process.pid or 0, keepers_of.get(process.pid, [])
         name = program_name(pid) if process.uid is not None else None
         if not own:
-            owner, is_work = process, True
+            owner, is_work = process, pid not in recent_keepers
         else:
             hold = own[0].hold
             owner = Occupant(pid, hold.uid, hold.user, hold=printable(hold.name, 60))

@@ -1,5 +1,8 @@
 """The machine as the viewer sees it: its GPUs, its holds and the queue. It opens no context."""
 
+import math
+import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -11,11 +14,16 @@ from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
 from keep_gpu.machine import holds, telemetry
 from keep_gpu.machine.admission import claims, queue
+from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.machine.listing import ListedClaim as ListedClaim
 from keep_gpu.machine.listing import ListedGPU as ListedGPU
 from keep_gpu.machine.listing import ListedProcess as ListedProcess
 from keep_gpu.machine.listing import describe
-from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
+
+_REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone still counts as a keeper
+_EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
+_CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
 
 
 @dataclass(frozen=True)
@@ -53,18 +61,51 @@ class Sampler:
         self._feeds = [telemetry.Feed(backend, gpu) for gpu in backend.gpus()] if backend else []
         self._claims = claims.ClaimReader()
         self._contested = {feed.gpu.uuid for feed in self._feeds}  # for all that we know yet
+        self._recent: deque[dict[str, ListedGPU]] = deque(maxlen=_REMEMBERED_SAMPLES)  # by UUID
+        self._queue_due = -math.inf
 
     def take(self) -> Snapshot:
-        found = _with_positions([hold.status for hold in holds.find_all()])
+        found = self._holds()
         claimed = self._claims.read() if self._feeds else {}
+        for feed in self._feeds:
+            if self._has_changed_hands(feed.gpu.uuid, claimed.get(feed.gpu.uuid, [])):
+                feed.want_full()  # the energy so far is the earlier holders'
         telemetry.refresh(self._feeds, with_shares=self._contested)
-        gpus = tuple(_listed(feed, claimed.get(feed.gpu.uuid, []), found) for feed in self._feeds)
+        gpus = tuple(
+            self._listed(feed, claimed.get(feed.gpu.uuid, []), found) for feed in self._feeds
+        )
+        self._recent.append({gpu.uuid: gpu for gpu in gpus})
         self._contested = {gpu.uuid for gpu in gpus if _is_contested(gpu)}
         return Snapshot(gpus, tuple(map(self._numbered, found)))
 
     def close(self) -> None:
         for feed in self._feeds:
             feed.close()
+
+    def _holds(self) -> list[HoldStatus]:
+        found, now = _find_holds(), time.monotonic()
+        if now >= self._queue_due or any(hold.phase is Phase.QUEUED for hold in found):
+            found = _with_queue(found)
+            anybody_waits = any(hold.phase is Phase.QUEUED for hold in found)
+            self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
+        return found
+
+    def _has_changed_hands(self, uuid: str, claimed: Sequence[HoldStatus]) -> bool:
+        before = self._recent[-1][uuid].claims if self._recent else ()
+        return [claim.pid for claim in before] != [hold.pid for hold in claimed]
+
+    def _listed(
+        self, feed: telemetry.Feed, claimed: Sequence[HoldStatus], found: Sequence[HoldStatus]
+    ) -> ListedGPU:
+        gpu, claimants = feed.gpu, [_up_to_date(claimant, found) for claimant in claimed]
+        reading = with_holds(gpu, feed.reading, claimants) if gpu.simulated else feed.reading
+        recent_keepers = [
+            process.pid
+            for gpus in self._recent
+            for process in gpus[gpu.uuid].processes or ()
+            if process.hold is not None and not process.is_work
+        ]
+        return describe(gpu, reading, claimants, feed.settled, recent_keepers)
 
     def _numbered(self, hold: HoldStatus) -> HoldStatus:
         """The hold, with its GPUs numbered as this process's environment counts them."""
@@ -82,14 +123,6 @@ class Sampler:
         return {}
 
 
-def _listed(
-    feed: telemetry.Feed, claimed: Sequence[HoldStatus], found: Sequence[HoldStatus]
-) -> ListedGPU:
-    claimants = [_up_to_date(claimant, found) for claimant in claimed]
-    reading = with_holds(feed.gpu, feed.reading, claimants) if feed.gpu.simulated else feed.reading
-    return describe(feed.gpu, reading, claimants, feed.settled)
-
-
 def _up_to_date(claimant: HoldStatus, found: Sequence[HoldStatus]) -> HoldStatus:
     """A claim is asked only once, and may not have answered then."""
     same_process = [hold for hold in found if (hold.pid, hold.uid) == (claimant.pid, claimant.uid)]
@@ -102,16 +135,47 @@ def _is_contested(gpu: ListedGPU) -> bool:
     return bool(gpu.real_utilization) and len({each.uid for each in gpu.processes or ()}) > 1
 
 
-def _with_positions(found: list[HoldStatus]) -> list[HoldStatus]:
-    """Only waiters that want one of the same GPUs count as ahead of each other."""
-    positions: dict[tuple[int | None, str], int] = {}
-    ahead: list[set[str]] = []
-    for waiter in queue.in_order() if any(hold.phase is Phase.QUEUED for hold in found) else ():
-        wanted = {gpu.uuid for gpu in waiter.gpus}
-        positions[waiter.pid, waiter.name] = 1 + len([each for each in ahead if each & wanted])
-        ahead.append(wanted)
+def _find_holds() -> list[HoldStatus]:
+    return [hold.status for hold in holds.find_all()]
+
+
+def _with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
+    """The holds with their places, and after them the tickets that belong to none."""
+    silent = [
+        Peer(hold.pid, hold.uid)
+        for hold in found
+        if hold.state == UNRESPONSIVE and hold.pid and hold.uid is not None
+    ]
+    tickets = queue.in_order(silent)
+    if strays := _unlisted(tickets, found):
+        # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
+        # so a stray is one that answers both before and after a listing without it.
+        found = _find_holds()
+        if strays := _unlisted(tickets, found):
+            time.sleep(_CLOSING_SECONDS)
+    unowned = queue.as_waiters(strays)
+    waiters = {name: each for name, each in tickets.items() if name not in strays} | unowned
+    positions = _positions(waiters)
+    by_hold = {(waiters[name].pid, waiters[name].name): place for name, place in positions.items()}
     # A job that waits for a loan has no ticket, and has its place from its lender.
     return [
-        replace(hold, queue_position=positions.get((hold.pid, hold.name), hold.queue_position))
+        replace(hold, queue_position=by_hold.get((hold.pid, hold.name), hold.queue_position))
         for hold in found
-    ]
+    ] + [replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()]
+
+
+def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:
+    """A ticket that was too busy to tell its name may be any hold of its process."""
+    listed = {(hold.pid, hold.uid, name) for hold in found for name in (hold.name, "")}
+    return [name for name, each in tickets.items() if (each.pid, each.uid, each.name) not in listed]
+
+
+def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
+    """By ticket. Only waiters that want one of the same GPUs count as ahead of each other."""
+    positions = {}
+    ahead: list[set[str]] = []
+    for ticket in sorted(waiters):
+        wanted = {gpu.uuid for gpu in waiters[ticket].gpus}
+        positions[ticket] = 1 + len([each for each in ahead if each & wanted])
+        ahead.append(wanted)
+    return positions

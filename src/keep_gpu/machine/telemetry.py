@@ -33,22 +33,31 @@ class Feed:
             self._detail |= Detail.SHARES
         self._monitor.ask(self._detail)
 
+    def want_full(self) -> None:
+        self._full_due = -math.inf
+
     def collect(self) -> None:
-        reading = self._monitor.read(self._detail, HUNG_SECONDS) or Reading()
+        reading = self._read(self._detail)
         before, full = self.reading, self._full
-        if reading.error:
-            self._full_due = -math.inf
-        elif full is None or Detail.FULL in self._detail:
-            self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
-        else:
+        is_full = Detail.FULL in self._detail
+        if full is not None and not is_full and not reading.error:
             reading = _completed(reading, full)
-            moved = abs((reading.utilization or 0) - (full.utilization or 0)) >= _NOTABLE_POINTS
-            if moved or reading.pids != full.pids:
-                self._full_due = -math.inf
+            if reading.pids != full.pids:
+                # At once, so that no stretch of the energy counter spans a change of users.
+                reading, is_full = self._read(Detail.FULL)._replace(shares=reading.shares), True
+        if reading.error:
+            self.want_full()
+        elif full is None or is_full:
+            self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
+        elif abs((reading.utilization or 0) - (full.utilization or 0)) >= _NOTABLE_POINTS:
+            self.want_full()
         self.reading, self.settled = reading, full is None or reading.pids == before.pids
 
     def close(self) -> None:
         self._monitor.close()
+
+    def _read(self, detail: Detail) -> Reading:
+        return self._monitor.read(detail, HUNG_SECONDS) or Reading()
 
 
 def _completed(reading: Reading, full: Reading) -> Reading:

@@ -80,7 +80,7 @@ def _parameters(request: Request, known: Collection[str]) -> dict[str, str]:
     for name in request.query_params:
         if name not in known:
             raise SettingsError(f"there is no parameter {name!r}{did_you_mean(name, known, 0)}")
-    return dict(request.query_params)
+    return {name: value for name, value in request.query_params.items() if value}
 
 
 class _Answers:

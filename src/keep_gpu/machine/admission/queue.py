@@ -2,17 +2,18 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from keep_gpu.machine.ipc import client, protocol, sockets
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system import processes
 from keep_gpu.system.records import read_record
 
 FOLDER = "queue/"
 
 _PATIENCE_SECONDS = 0.4
+_SIMULATED_PREFIX = "SIM-"  # of a pretend GPU's UUID
 
 
 class Waiter(NamedTuple):
@@ -64,7 +65,37 @@ def requeue_own(uuids: Sequence[str]) -> None:
         client.ask(own, protocol.Requeue(tuple(uuids), time.monotonic_ns()), _PATIENCE_SECONDS)
 
 
-def in_order() -> list[HoldStatus]:
-    """The holds that have a ticket, in the order in which they are served."""
-    answers = client.ask(sockets.listening(FOLDER), protocol.Status(), _PATIENCE_SECONDS)
-    return [answers[ticket].as_status("?") for ticket in sorted(answers) if answers[ticket].message]
+def in_order(silent: Collection[sockets.Peer] = ()) -> dict[str, HoldStatus]:
+    """What each ticket says of itself, in the order in which they are served.
+
+    One that tells no name has an empty one. The `silent` processes are not waited for.
+    """
+    tickets = sorted(sockets.listening(FOLDER))
+    if silent:
+        tickets = [name for name, peer in client.peers(tickets).items() if peer not in silent]
+    answers = client.ask(tickets, protocol.Status(), _PATIENCE_SECONDS)
+    return {name: answer.as_status("") for name, answer in answers.items() if answer.peer}
+
+
+def as_waiters(tickets: Collection[str]) -> dict[str, HoldStatus]:
+    """For tickets that belong to no hold: those that keep a GPU from later waiters."""
+    waiters = {}
+    for name, answer in client.ask(tickets, protocol.Wants(), _PATIENCE_SECONDS).items():
+        wants = read_record(protocol.Wanted, answer.message or {}).wants
+        if answer.peer and wants:
+            simulated = all(uuid.startswith(_SIMULATED_PREFIX) for uuid in wants)
+            waiters[name] = HoldStatus(
+                name="?",
+                pid=answer.peer.pid,
+                uid=answer.peer.uid,
+                user=processes.user_name(answer.peer.uid),
+                state="waiting",
+                phase=Phase.QUEUED,
+                reason=f"pid {answer.peer.pid or '?'} has a ticket, but is no listed hold",
+                simulated=simulated,
+                gpus=tuple(
+                    HeldGPU(uuid=uuid, state=State.WAITING, simulated=simulated)
+                    for uuid in dict.fromkeys(wants)
+                ),
+            )
+    return waiters

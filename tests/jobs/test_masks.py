@@ -67,3 +67,11 @@ def test_a_job_on_another_gpu_is_warned_of_at_once_and_its_error_is_put_there(bo
         (True, None),
         (False, 4 * GIB),
     ]
+
+
+def test_a_job_that_was_refused_a_context_elsewhere_does_not_blame_its_own_gpu(box):
+    script = "echo RuntimeError: CUDA error: out of memory >&2; exit 1"
+    box.run("run", "--gpus", "1", "--report", "r.json", "sh", "-c", script, expect=1)
+    doubt, error = report(box)["notes"]
+    assert "a launcher may have replaced its mask" in doubt
+    assert error.startswith("a GPU ran out of memory")

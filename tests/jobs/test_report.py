@@ -143,6 +143,14 @@ def test_figures_that_the_telemetry_missed_are_unknown_or_called_partial(box, se
         assert (gpu["peak_bytes"], gpu["mean_utilization"], gpu["method"]) == (None, None, None)
 
 
+@pytest.mark.parametrize("fault", ["no-processes", "host-pids"])
+def test_where_the_process_list_goes_blind_the_devices_total_stands_in(box, fault):
+    job = shlex.join(map(str, box.job_argv(gib=70, duty=1, seconds=2)))
+    report, _ = report_of(box, "sh", "-c", f"{sys.executable} gpusim.py fault {fault}; {job}")
+    gpu = report["gpus"]["0"]
+    assert (gpu["method"], gpu["peak_bytes"]) == ("device-total", pytest.approx(70 * GIB, abs=GIB))
+
+
 def test_a_report_replaces_the_old_one_whole_and_through_a_link(box):
     (box.folder / "real.json").write_text("old")
     (box.folder / "r.json").symlink_to("real.json")

@@ -78,6 +78,12 @@ class Handover:
         pids = {pid for meter in self._meters for pid in meter.pids}
         return len(pids) == 1 and any(meter.at_work for meter in self._meters)
 
+    @property
+    def never_came(self) -> bool:
+        """Whether the job was seen on no GPU, although ours had room for it to start."""
+        seen = self._strays.found or any(meter.job_shows for meter in self._meters)
+        return not seen and all(meter.had_room for meter in self._meters)
+
     def sample(self) -> float:
         """Take a reading, and return the time until the next is due."""
         while self._vacated:  # first, so that no older reading meets the new baseline

@@ -6,9 +6,10 @@ from keep_gpu.accounts.report import GPUReport
 from keep_gpu.devices.base import GPU, Reading
 from keep_gpu.machine.admission.claims import ClaimReader
 from keep_gpu.machine.admission.occupancy import survey
-from keep_gpu.units import MIB
+from keep_gpu.units import GIB, MIB
 
 _SHOWS_BYTES = 64 * MIB  # less than any context
+_ROOM_BYTES = 2 * GIB  # more than any context
 
 
 class Meter:
@@ -38,13 +39,19 @@ class Meter:
         self._shares_match = self._shared = False
         self._neighbours = Reading()
 
+    @property
+    def had_room(self) -> bool:
+        """For the job's context."""
+        return (self._start.free_bytes or 0) >= _ROOM_BYTES
+
     def lender_left(self) -> None:
         if self._free_without_job is not None:
             self._free_without_job += self.keeper_bytes
         self.keeper_bytes = 0
 
     def add(self, reading: Reading) -> None:
-        if reading.processes is None and reading.free_bytes is None:
+        needs_list = self.job_shows and self._per_process
+        if reading.processes is None and (needs_list or reading.free_bytes is None):
             self._missed += 1
             self.at_work = False
             return
@@ -58,6 +65,9 @@ class Meter:
         if self._free_without_job is not None and reading.free_bytes is not None:
             total_bytes = self._free_without_job - reading.free_bytes
             self._total_peak = max(self._total_peak, total_bytes)
+        if total_bytes >= _SHOWS_BYTES and not (own or self.job_shows) and self.keeper_bytes:
+            # Memory is being taken, and a list that has lost the lender may not show by whom.
+            self._per_process &= self._lender_pid in reading.pids
         present = bool(own) or (not self._per_process and total_bytes >= _SHOWS_BYTES)
         if present or not self.job_shows:  # those who come after it has left are not to blame
             ours = own | {self._lender_pid}

@@ -79,7 +79,7 @@ _TABLE = (
         r"(?:CUDA|[Cc]uda|HIP|hip|ROCm|GPU|cuMem)(?:[Dd]river|[Rr]untime|M?[Aa]lloc|failed with)?"
         r"(?:[Ee]rror|failure|failed|assert)?[]:('\"\d)]{0,6} out of memory",
     ),
-    (Kind.BARE, r"(?:(?<=[]:('\"=)])|(?<=[Ee]rror)) [Oo]ut of memory"),
+    (Kind.BARE, r"(?<!running)(?<!run) [Oo]ut of memory"),  # those two come in advice
 )
 WORDINGS = tuple(Wording(kind, pattern(text)) for kind, text in _TABLE)
 
@@ -90,12 +90,12 @@ NAMES_A_GPU = pattern(
 )
 NAMES_THE_HOST = pattern(
     r"on host|[Hh]ost memory|[Pp]inned|MallocHost|AllocHost|[Hh]ost_?(?:[Mm]alloc|Alloc|Register)",
-    r"CPUAllocator|Kill(?:ed)? process",
+    r"CPUAllocator|Kill(?:ed)? process|task \d{1,6}: Out",  # the last is Slurm's
 )
 PINS_MEMORY = pattern(r"\.pin_memory\(")  # the last frame of a traceback
 WARNS = pattern(
     r"[Ww]arning[]:]|WARNING|^\[?W\d{4}|\[W:onnxruntime|: W (?:tensorflow|external)/",
-    r"[Ii]f you|[Tt]o (?:avoid|prevent)",
+    r"\[WARN\]|level=warn|[Ii]f you|[Tt]o (?:avoid|prevent)",
 )
 
 # Exceptions that do not mention memory, but are how its lack shows one level up.

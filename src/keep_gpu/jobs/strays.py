@@ -9,6 +9,9 @@ from keep_gpu.devices.monitor import Monitor
 _PATIENCE_SECONDS = 0.05
 
 
+DOUBT = "the job was not seen on the GPUs that it was given; a launcher may have replaced its mask"
+
+
 class StrayWatch:
     def __init__(
         self, backend: Backend, given: Sequence[GPU], is_job: Callable[[int], bool]

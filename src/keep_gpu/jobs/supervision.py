@@ -6,7 +6,7 @@ import signal
 import time
 
 from keep_gpu.accounts.report import JobReport, Outcome
-from keep_gpu.jobs import oom
+from keep_gpu.jobs import oom, strays
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.lenders import Lender
@@ -125,6 +125,10 @@ class Supervision:
         report = self._report
         numbers = self._handover.account(report)
         if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
+            if self._handover.never_came and all(each.asked_bytes is None for each in refusals):
+                # A job that strays to a full card is refused a context, and so shows nowhere.
+                numbers = []
+                report.notes.append(strays.DOUBT)
             oom.record(report, refusals, numbers)
         elif report.outcome == "timeout":
             oom.note(report, self._watch.unanswered(until=self._forced_at), numbers)

@@ -32,6 +32,11 @@ def test_an_mps_client_or_a_job_that_also_renders_is_an_occupant(box, occupant):
     assert f"pid {job.pid}" in box.run("run", "true", expect=75).err
 
 
+def test_a_job_whose_name_only_begins_like_a_desktops_is_an_occupant(box):
+    job = box.spawn(*box.job_argv(gib=1), "--comm", "sunshine_fcst").says("started")
+    assert f"pid {job.pid}" in box.run("run", "true", expect=75).err
+
+
 def test_a_hold_keeps_out_of_mps_and_its_job_does_not(box):
     mps_server(box)
     run = box.start("run", "--target", "30", "--", *box.job_argv()).says("started")
@@ -57,6 +62,7 @@ def test_a_hold_that_cannot_keep_out_of_mps_warns(box, holder):
     ]
     if holder == "exclusive":
         box.machine.fault("exclusive")
+        box.env["CUDA_MPS_PIPE_DIRECTORY"] = str(box.folder)  # gpusim's server makes no folder
         argv = KEEP_GPU
     mps_server(box)
     box.spawn(*argv).reaches("holding").says("client of an MPS server")

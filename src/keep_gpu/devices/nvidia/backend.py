@@ -40,7 +40,8 @@ class NvidiaBackend(Backend):
 
     def _for_holding(self) -> AbstractContextManager[None]:
         # In exclusive-process mode an MPS server is the only way onto the card.
-        return startup.environment(avoid_mps=not any(gpu.exclusive for gpu in self._inventory))
+        needs_mps = startup.mps_may_run() and any(gpu.exclusive for gpu in self._inventory)
+        return startup.environment(avoid_mps=not needs_mps)
 
     def gpus(self) -> list[GPU]:
         try:

@@ -1,5 +1,7 @@
 """Processes that NVML lists as compute work, although they only live on the card."""
 
+import re
+
 from keep_gpu.devices.base import GPUProcess
 from keep_gpu.system import processes
 from keep_gpu.units import GIB, MIB
@@ -7,24 +9,9 @@ from keep_gpu.units import GIB, MIB
 MPS_SERVER = "nvidia-cuda-mps"  # cut to 15 bytes, as /proc gives names
 
 # Desktops and remote-desktop servers open a CUDA context, mostly for the video encoder.
-_DESKTOP_NAMES = (
-    "Xorg",
-    "Xwayland",
-    "Xvnc",
-    "anydesk",
-    "dcvagent",
-    "gnome-",
-    "gsd-",
-    "kwin",
-    "mutter",
-    "nautilus",
-    "nxnode",
-    "plasmashell",
-    "rustdesk",
-    "snapd-desktop",
-    "sunshine",
-    "xdg-desktop-",
-    "xrdp",
+_DESKTOP_NAME = re.compile(
+    r"Xorg|Xwayland|Xvnc|anydesk|dcvagent|mutter|nautilus|nxnode(\.bin)?|plasmashell|rustdesk"
+    r"|sunshine|xrdp|(gnome|gsd|mutter|snapd|xdg-desktop|xrdp)-.*|kwin_.*"
 )
 _MOST_DESKTOP_BYTES = 2 * GIB
 _LEAST_JOB_BYTES = 200 * MIB  # a job's context alone takes more
@@ -36,6 +23,6 @@ def is_mps_server(process: GPUProcess) -> bool:
 
 def is_desktop(process: GPUProcess, renders: bool) -> bool:
     """`renders`: it is known to be a graphics process too. So may a real job be."""
-    if (processes.name(process.pid) or "").startswith(_DESKTOP_NAMES):
+    if _DESKTOP_NAME.fullmatch(processes.name(process.pid) or ""):
         return (process.used_bytes or 0) < _MOST_DESKTOP_BYTES
     return renders and process.used_bytes is not None and process.used_bytes < _LEAST_JOB_BYTES

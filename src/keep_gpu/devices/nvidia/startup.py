@@ -22,6 +22,11 @@ _UVM_DEVICE = b"/dev/nvidia-uvm"
 _IN_OPEN = 0x20
 
 
+def mps_may_run() -> bool:
+    """Its daemon makes this folder. Asking that first spares most starts a wait for NVML."""
+    return os.path.isdir(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+
+
 @contextmanager
 def environment(avoid_mps: bool) -> Iterator[None]:
     """For `cuInit`. `os.environ` never shows it, so no child of ours gets it."""

@@ -44,12 +44,19 @@ def test_more_than_a_limit_is_exit_77_and_names_it(box):
 def test_a_hold_that_names_nothing_gets_what_is_allowed_and_no_extension_beyond(box):
     limit(box, 'max-duration = "2h"\nmax-gpus-per-user = 3')
     box.hold("--gpus", "3", "--name", "short", "--for", "1h")
-    status = box.hold("--name", "most", "--gpus", "all").status
+    status = box.hold("--name", "most", "--gpus", "all").says("taking only 3 GPUs").status
     assert abs(parse_time(status["expires_at"]) - parse_time(status["held_since"]) - 7200) <= 1
     assert [gpu["index"] for gpu in status["gpus"]] == [0, 1, 3]
     box.run("extend", "most", "1m", expect=77)
     box.run("extend", "short", "1h")
     box.run("extend", "short", "1m", expect=77)
+
+
+def test_a_limit_binds_the_extension_of_a_hold_that_does_not_know_it(box):
+    box.hold("--name", "exp", "--for", "10m")
+    limit(box, 'max-duration = "1h"')
+    assert "max-duration" in box.run("extend", "exp", "5h", expect=77).err
+    box.run("extend", "exp", "50m")
 
 
 def test_a_waiter_waits_for_its_own_share_and_keeps_nothing_from_others(box, two_users):
@@ -101,6 +108,7 @@ keep_gpu.__main__.main()"""
         ("max-duration = 12", "ambiguous"),
         ("max-gpus = 2", "did you mean 'max-gpus-per-user'"),
         ("[users.somebody-else]\nidle-timeout = 'soon'", "users.somebody-else"),
+        ("[users.first.last]\nmax-duration = '1h'", '[users."first.last"]'),
         ("users = 3", "[users.NAME]"),
         ("max-duration = 12h", "not valid TOML"),
     ],
@@ -120,8 +128,22 @@ def test_an_idle_hold_is_warned_of_and_ended_but_not_while_it_is_used(box, fault
     steadily(lambda: hold.alive, 3.5)
     job.kill()
     assert hold.code == 0
+    assert "or until it is unused for 3 s" in hold.err
     until(lambda: {"idle", "ended"} <= {each["event"] for each in events(box)})
     assert [each["cause"] for each in events(box) if each["cause"]] == ["idle"]
+
+
+@inside
+def test_the_torch_engines_own_context_is_no_use_but_its_hosts_tensors_are(box):
+    import torch
+
+    limit(box, 'idle-timeout = "2s"')
+    tensor = torch.empty(2**25, dtype=torch.uint8, device="cuda:0")
+    with GlobalGPUController([0], engine="torch"):
+        steadily(box.holds, 2.5)
+        del tensor
+        torch.cuda.empty_cache()
+        until(lambda: not box.holds())
 
 
 def test_another_users_work_is_no_use_of_ones_hold(box, two_users):
@@ -135,3 +157,13 @@ def test_a_stops_reason_reaches_the_log_the_notification_and_the_history(box):
     until(lambda: any("maintenance at 5" in str(each["reason"]) for each in events(box)))
     assert r"maintenance at 5\nsorry" in box.run("logs", "exp").out
     assert "maintenance at 5" in box.run("history", "--json").json["history"][0]["reason"]
+    assert "maintenance at 5" in box.run("history").out
+
+
+def test_a_stops_reason_reaches_the_log_of_a_job_and_of_a_waiter(box):
+    box.run("run", "--gpus", "0", "--detach", "--name", "job", "sleep", "170")
+    box.run("start", "--gpus", "0", "--wait", "--name", "waiter")
+    for name in ("waiter", "job"):
+        box.run("stop", name, "--reason", "maintenance")
+        until(lambda name=name: "maintenance" in box.run("logs", name).out)
+        until(lambda name=name: "maintenance" in box.run("history", name).out)

@@ -85,6 +85,10 @@ def _outcome(record: HistoryRecord) -> str:
         return f"failed, exit {record.exit_code}"
     if record.outcome in ("failed", "not_obtained"):
         return f"{record.outcome.replace('_', ' ')}: {record.reason}"
+    if record.outcome == "stopped" and record.reason:
+        return record.reason  # by whom, and why
+    if record.outcome == "cancelled" and record.reason:
+        return f"cancelled: {record.reason}"
     if not record.is_over and record.host != socket.gethostname():
         return f"{record.outcome} on {record.host}, or lost"
     return record.outcome

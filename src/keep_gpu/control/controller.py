@@ -109,7 +109,9 @@ class GPUController:
             facts = observer.look(reservation, pacer, orders.loan)
             plan = policy.decide(self._settings, plan, facts, time.monotonic())
             self.stranger, self.why_blind = facts.stranger, observer.arrivals.why_blind
-            if self._settings.idle_timeout and (orders.loan or observer.owner_may_work(facts)):
+            if self._settings.idle_timeout and (
+                orders.loan or observer.owner_may_work(facts, reservation.engine)
+            ):
                 self.used_at = time.monotonic()
             self.visitors = [] if orders.loan else observer.arrivals.visitors
             if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:

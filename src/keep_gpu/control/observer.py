@@ -7,11 +7,12 @@ from keep_gpu.control.arrivals import Arrivals
 from keep_gpu.control.pacer import Pacer
 from keep_gpu.control.policy import Facts, LoanTerms, Memory, duty_cap
 from keep_gpu.control.reservation import IN_USE_BYTES, Reservation
-from keep_gpu.devices.base import GPU, Backend, Detail, Reading
+from keep_gpu.devices.base import GPU, Backend, Detail, Engine, Reading
 from keep_gpu.devices.monitor import Monitor
 from keep_gpu.devices.pytorch.loader import torch_footprint
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system import processes
+from keep_gpu.units import MIB
 
 # How long a slow answer may hold up batches and orders. The first ones load the library.
 _PATIENCE_SECONDS = 0.1
@@ -25,6 +26,8 @@ _SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
 _GLANCE_SECONDS = 0.035
 _ALERT_GLANCE_SECONDS = 0.012
 _ALERT_SECONDS = 5
+
+_ENGINE_SCRATCH_BYTES = 2 * MIB  # what the torch engine takes besides the reservation
 
 
 class Observer:
@@ -102,10 +105,13 @@ class Observer:
         self._list_due = 0
         return True
 
-    def owner_may_work(self, facts: Facts) -> bool:
+    def owner_may_work(self, facts: Facts, engine: Engine | None) -> bool:
         """False only where the telemetry shows that no process of the owner's is on the GPU."""
-        if not self._dedicated and torch_footprint(self._gpu) is not None:
-            return True  # our host program has a context there
+        if not self._dedicated and (footprint := torch_footprint(self._gpu)) is not None:
+            # The context is the host program's, unless our engine may have opened it.
+            shares_torch = engine is not None and engine.name == "torch"
+            if not shares_torch or footprint - facts.memory.held_bytes > _ENGINE_SCRATCH_BYTES:
+                return True
         if os.getpid() not in facts.reading.pids:  # so owners cannot be told
             return facts.company is not False
         others = facts.reading.pids - {os.getpid()}

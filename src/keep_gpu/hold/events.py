@@ -32,6 +32,7 @@ class Obtained:
     gpus: tuple[GPU, ...]
     size: Size
     seconds_left: float | None
+    idle_timeout: float | None = None
 
 
 @dataclass(frozen=True)

@@ -288,7 +288,8 @@ class Hold:
                 text = f"is in exclusive-process mode: no other process can start on it {how_long}"
                 self._publish(events.Remark(f"{each.gpu} {text}"))
         gpus, seconds = tuple(each.gpu for each in controllers), self._timers.expiry.duration
-        self._publish(events.Obtained(gpus, self.settings.vram_to_keep, seconds))
+        size, idle_timeout = self.settings.vram_to_keep, self.settings.idle_timeout
+        self._publish(events.Obtained(gpus, size, seconds, idle_timeout))
 
     def _supervise(self, admission: Admission) -> None:
         """Return once the hold is stopping. The lock is held, except while this sleeps."""

@@ -2,7 +2,8 @@
 
 import logging
 
-from keep_gpu.hold.events import Draining, Event, GPUChanged, Idle, Obtained, Queued, Remark
+from keep_gpu.hold.events import Draining, Ended, Event, GPUChanged, Idle, Obtained, Queued, Remark
+from keep_gpu.hold.lifecycle import Cause
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.units import format_bytes, format_duration
 
@@ -42,6 +43,8 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             )
         case Draining(ending):
             return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
+        case Ended(ending) if ending.cause is Cause.STOPPED and not hold.held_since:
+            return logging.INFO, f"{hold.label} no longer waits: {ending.reason}"  # no GPU says it
     return None
 
 
@@ -50,6 +53,8 @@ def summary(event: Obtained, hold: HoldStatus) -> str:
     if event.size.kind == "all":
         what += f" ({event.size})"
     until = "until it is stopped" if left is None else f"for {format_duration(left)}"
+    if event.idle_timeout:
+        until += f", or until it is unused for {format_duration(event.idle_timeout)}"
     return f"{hold.name} holds {what} {until}"
 
 

@@ -108,7 +108,9 @@ class Run:
                 job.see_to_its_end()
             telling.join(_TELLING_SECONDS)
         finally:
-            self._reason = lender.stop_reason
+            if reason := lender.stop_reason:
+                self._reason = reason
+                self.report.notes.append(reason)
             left_running = bool(self._supervision and self._supervision.left_running)
             # If a signal cuts the wait for this short, our exit ends the hand-over just as well.
             try:

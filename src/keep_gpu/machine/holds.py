@@ -15,13 +15,14 @@ from keep_gpu.errors import (
     SettingsError,
 )
 from keep_gpu.machine import registration
-from keep_gpu.machine.admission import claims
+from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.machine.ipc.protocol import Refusal, Request
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import did_you_mean, printable
+from keep_gpu.units import parse_time
 
 ORDER_SECONDS = 30
 STATUS_SECONDS = 0.7
@@ -96,7 +97,19 @@ class HoldClient:
             time.sleep(_POLL_SECONDS)
 
     def extend(self, seconds: float) -> HoldStatus:
+        if self.is_own:
+            self._check_limit(seconds)
         return self.ask(protocol.Extend(seconds), HoldStatus)
+
+    def _check_limit(self, more_seconds: float) -> None:
+        """The hold checks too, but knows only the limits of its own environment and release."""
+        if limit := limits.current().duration:
+            status, now = self.refresh(), time.time()
+            began = parse_time(status.held_since) if status.held_since else now
+            ends = parse_time(status.expires_at) if status.expires_at else now
+            total = ends - began + more_seconds
+            if total > limit.value + 1:  # those times are in whole seconds
+                limits.within(limit, total, "a hold")
 
     def stop(self, reason: str | None = None) -> StopResult:
         """End the hold, and return once its memory is free."""

@@ -25,6 +25,7 @@ _CARRIED = (
     "HSA_OVERRIDE_GFX_VERSION",
     "LD_LIBRARY_PATH",
     "ROCM_PATH",
+    "KEEP_GPU_LIMITS",
     "KEEP_GPU_NAMESPACE",
 )
 
@@ -84,7 +85,7 @@ class Service:
 def unit_text(service: Service, user: str | None) -> str:
     """A hold's unit. `user` is whom a system unit runs as."""
     arguments = ["service", "run", "--config", str(service.config_path)]
-    exits = "`keep-gpu stop` and expiry exit 0, and a bad config exits 2. Neither is restarted."
+    exits = "Not restarted: `keep-gpu stop` and expiry (0), a bad config (2), a limit (77)."
     return _unit(service, user, f"keep-gpu hold {service.name}", arguments, exits)
 
 
@@ -136,7 +137,7 @@ WatchdogSec=30
 # {exits}
 Restart=on-failure
 RestartSec=5
-RestartPreventExitStatus=2
+RestartPreventExitStatus=2 77
 {extra}
 [Install]
 WantedBy={"multi-user" if service.system else "default"}.target

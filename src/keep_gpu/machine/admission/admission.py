@@ -235,6 +235,8 @@ class Admission:
         if self._demand.need is None:
             for gpu, obstacle in chosen.passed_over.items():
                 self._warn(f"skipping {gpu}: {obstacle.text}")
+            if len(chosen.gpus) + len(chosen.passed_over) < len(self._sightings):
+                self._warn(f"taking only {plural(len(chosen.gpus), 'GPU')}, under {self._limit}")
         for gpu in chosen.gpus:
             if warning := self._sightings[gpu].assessment.warning:
                 self._warn(f"{gpu}: {warning}")

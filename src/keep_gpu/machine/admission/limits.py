@@ -87,6 +87,11 @@ def _values(where: str, table: dict[str, object]) -> dict[str, float | None]:
     values: dict[str, float | None] = {}
     for written, value in table.items():
         key = written.lower().replace("_", "-")
+        if isinstance(value, dict):
+            raise SettingsError(
+                f"{where}: unknown table {written!r}; write exceptions as [users.NAME], "
+                'or as [users."first.last"] for a name with a dot'
+            )
         if key not in _PARSERS:
             hint = did_you_mean(key, [*_PARSERS, "users"], cutoff=0)
             raise SettingsError(f"{where}: unknown key {written!r}{hint}")

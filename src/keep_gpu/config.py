@@ -101,7 +101,7 @@ def read_toml(path: Path) -> dict[str, object]:
         raise SettingsError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(
-            f'{path} is not valid TOML: {error}; text needs straight quotes, as in vram = "20GiB"'
+            f'{path} is not valid TOML: {error}; write key = "text", with plain spaces and quotes'
         ) from None
     except RecursionError:
         raise SettingsError(f"{path} nests its values too deeply to be read") from None

@@ -111,10 +111,15 @@ def parse_name(value: object) -> str:
     name = str(value)
     # Many scripts write vowels and accents as combining marks, which `\w` leaves out.
     letters = "".join(char for char in name[1:] if not unicodedata.category(char).startswith("M"))
-    if not re.fullmatch(r"\w[\w.:@+-]*", name[:1] + letters) or len(name.encode()) > MAX_NAME_BYTES:
+    if not re.fullmatch(r"\w[\w.:@+-]*", name[:1] + letters):
         raise SettingsError(
-            f"{value!r} is not a name: use up to {MAX_NAME_BYTES} letters, digits and . _ - : @ +, "
+            f"{value!r} is not a name: use letters, digits and . _ - : @ +, "
             "starting with a letter or digit; free text goes in the note"
+        )
+    if (size := len(name.encode())) > MAX_NAME_BYTES:
+        raise SettingsError(
+            f"{value!r} is not a name: it takes {size} bytes, and a name at most {MAX_NAME_BYTES}; "
+            "free text goes in the note"
         )
     return name
 

@@ -87,6 +87,19 @@ for _ in range(3_000_000):
     assert flooder.alive
 
 
+def test_idle_connections_do_not_lock_out_an_owner_with_few_descriptors(box, two_users):
+    low = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *KEEP_GPU, "--gpus", "0", "--name", "exp"]
+    box.spawn(*low, user=ALICE).reaches("holding")
+    connect = f"""
+import socket, time
+kept = [socket.socket(socket.AF_UNIX) for _ in range(400)]
+[each.connect({address(box, f"hold/{ALICE}/exp")!r}) for each in kept]
+print("connected", flush=True)
+time.sleep(170)"""
+    box.spawn(sys.executable, "-c", connect, user=BOB).says("connected")
+    box.run("extend", "exp", "1h", user=ALICE)
+
+
 @pytest.mark.box(gpus=0)
 def test_a_low_limit_on_open_files_hides_no_hold(box):
     program = """
@@ -142,7 +155,13 @@ def test_an_absurd_config_is_exit_2(box, text):
 
 @pytest.mark.parametrize(
     "line",
-    ["--config ~nosuch/x", "run --report ~nosuch/x true", "runpod pods --env-file ~nosuch/x"],
+    [
+        "--config ~nosuch/x",
+        "run --report ~nosuch/x true",
+        "runpod pods --env-file ~nosuch/x",
+        "usage --ledger ~nosuch/x",
+        "serve --port 0 --ledger ~nosuch/x",
+    ],
 )
 def test_an_unknown_home_is_exit_2(box, line):
     assert "~nosuch" in box.run(*line.split(), expect=2).err

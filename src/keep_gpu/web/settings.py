@@ -9,6 +9,7 @@ from pathlib import Path
 from keep_gpu.accounts.locations import default_ledger
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, whole_number
+from keep_gpu.system import files
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8765
@@ -40,7 +41,7 @@ class ServeSettings:
         return cls(
             host=DEFAULT_HOST if host is None else checked("--host", _parse_host, host),
             port=DEFAULT_PORT if port is None else checked("--port", whole_number(0, 65535), port),
-            ledger=Path(ledger).expanduser().absolute() if ledger else default,
+            ledger=files.absolute(ledger) if ledger else default,
             allowed_hosts=tuple(
                 checked("--allow-host", _parse_host, name) for name in allowed_hosts or ()
             ),

@@ -1,6 +1,7 @@
 """Answer on a hold's sockets from one thread that no client can stall."""
 
 import os
+import resource
 import selectors
 import socket
 import threading
@@ -17,7 +18,7 @@ from keep_gpu.machine.ipc.sockets import Peer
 # Gives a reply, or slow work that produces one and gets a thread of its own.
 Respond = Callable[[Peer, Message], Message | Callable[[], Message]]
 
-_MOST_CLIENTS = 64  # these descriptors count against the host program's limit
+_MOST_CLIENTS = 64
 _CLIENT_SECONDS = 5.0
 
 
@@ -33,6 +34,8 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._listeners: dict[str, socket.socket] = {}
         self._clients: dict[socket.socket, _Client] = {}  # oldest first
+        # Their descriptors count against the host program's limit, which may be low.
+        self._places = min(_MOST_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()  # a listener must not be closed in the midst of an accept
         self._closing, self._close = os.pipe()
@@ -94,7 +97,7 @@ class Server:
             each for each, client in self._clients.items() if client.since < overdue
         ]:
             self._forget(connection).close()
-        while len(self._clients) > _MOST_CLIENTS:
+        while len(self._clients) > self._places:
             [(uid, _)] = Counter(each.peer.uid for each in self._clients.values()).most_common(1)
             oldest = next(each for each, client in self._clients.items() if client.peer.uid == uid)
             self._forget(oldest).close()

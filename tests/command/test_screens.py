@@ -10,7 +10,7 @@ import pytest
 from rich.cells import cell_len
 
 from keep_gpu import HeldGPU, HoldStatus, ListedGPU, Phase
-from keep_gpu.cli import overview
+from keep_gpu.cli import output, overview
 from keep_gpu.cli.list_gpus import gpu_table
 from keep_gpu.machine.snapshot import ListedClaim, ListedProcess, Snapshot
 from keep_gpu.units import format_time
@@ -173,6 +173,28 @@ def test_watch_keeps_it_live_until_ctrl_c(box):
     terminal = Terminal(box, *KEEP_GPU, "status", "--watch").shows("free")
     box.hold("--name", "newcomer")
     assert terminal.shows("newcomer").type("\x03").process.code == 0
+
+
+def test_watching_one_hold_ends_with_it(box):
+    box.hold("--name", "exp")
+    terminal = Terminal(box, *KEEP_GPU, "status", "exp", "--watch").shows("holding")
+    box.run("stop", "exp")
+    assert terminal.shows("It has ended.").process.code == 0
+
+
+def test_pretend_gpus_are_shown_like_real_ones(box):
+    box.run("start", "--simulate", "2", "--gpus", "1", "--vram", "40GiB")
+    _, free, held = box.run("status", "--simulate", "2").out.splitlines()
+    assert ("free" in free, "40/80" in held) == (True, True)
+
+
+def test_a_wide_table_gives_up_its_spare_columns(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    header = ["HOLD", "USER", "HELD", "IDLE", "USED", "BUSY", "WAITED", "ENERGY", "UNKNOWN"]
+    row = ["learning-rate-sweep-for-llama", "a-rather-long-login", *["1,234.5 h"] * 7]
+    lines = output.table(header, [row], spare=["WAITED", "ENERGY", "BUSY"]).splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[0].split() == ["HOLD", "USER", "HELD", "IDLE", "USED", "UNKNOWN"]
 
 
 def test_without_utf_8_the_bars_are_plain(box):

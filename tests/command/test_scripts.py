@@ -39,6 +39,7 @@ def test_each_command_gives_the_holds_record_as_status_does(box):
         ("start --no-such-flag --json", "SettingsError", 2),
         ("extend nothing --json", "SettingsError", 2),
         ("stop nothing --json", "SettingsError", 2),
+        ("--json status", "SettingsError", 2),
         ("status nothing --json", "SettingsError", 2),
         ("run --detach --json no-such-program", "CannotRunError", 127),
     ],
@@ -115,3 +116,9 @@ def test_controllers_have_keepgpus_attributes_to_read(box):
         assert each_gpu == [(1, 2 * GIB, None), (0, 2 * GIB, None)]
         with pytest.raises(AttributeError):
             held.interval = 1
+
+
+def test_a_stopped_holds_record_holds_nothing(box):
+    box.hold("--gpus", "0", "--name", "exp")
+    (gpu,) = box.run("stop", "exp", "--json").json["stopped"][0]["gpus"]
+    assert (gpu["state"], gpu["held_bytes"], gpu["own_utilization"]) == ("released", 0, 0)

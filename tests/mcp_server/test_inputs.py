@@ -44,7 +44,7 @@ def test_the_tools_are_typed_annotated_and_documented(agent):
         ("wait", {"name": "nobody"}, "there is no hold or job 'nobody'"),
         ("extend", {"name": "nobody", "duration": "soon"}, "duration: 'soon' is not a duration"),
         ("stop", {}, "name"),
-        ("stop", {"name": "nobody"}, "there is no hold 'nobody'"),
+        ("stop", {"name": "nobody"}, "there is no hold or job 'nobody'"),
         ("history", {"since": "lately"}, "since: 'lately' is not a duration"),
         ("logs", {"name": "nobody"}, "there is no hold or job 'nobody'"),
     ],

@@ -41,7 +41,7 @@ def test_a_waiter_says_why():
     )
     cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [Occupant(5, 1)])]
     assert choose(request, look(request, cards), waiters([{"GPU-0"}, {"GPU-9"}]), 0).reason == (
-        "need 2, 1 free, 1 request ahead; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; "
+        "need 2, 1 free after 1 request ahead; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; "
         "GPU 2: 6 GiB short"
     )
 

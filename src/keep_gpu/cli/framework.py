@@ -57,6 +57,10 @@ class Root(TyperGroup):
         _write_sections(formatter, sections)
         _write_options(self, ctx, formatter)
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _errors_as_json():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         with _errors_as_json():
             return super().invoke(ctx)

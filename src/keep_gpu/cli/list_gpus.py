@@ -58,5 +58,6 @@ def _use(gpu: ListedGPU) -> str:
 
 def _process(process: ListedProcess) -> str:
     what = f"hold {process.hold}" if process.hold else process.name or output.UNKNOWN
+    size = "" if process.used_bytes == 0 else f", {output.size(process.used_bytes)}"
     whose = f"{process.user}'s " if process.user else ""
-    return f"{whose}{what} (pid {process.pid}, {output.size(process.used_bytes)})"
+    return f"{whose}{what} (pid {process.pid}{size})"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
 _LEAST_WIDTH = 14
+_LEAST_NAME_WIDTH = 18
 
 _owes_json = False
 
@@ -74,10 +76,18 @@ def watts(power: float | None) -> str:
     return UNKNOWN if power is None else f"{power:.0f} W"
 
 
-def table(header: Sequence[str], rows: Sequence[Row]) -> str:
-    """For a table whose first column names each row, and whose last may run to sentences."""
-    middle = [Column(title, least=_LEAST_WIDTH) for title in header[1:-1]]
-    return render([Column(header[0]), *middle, Column(header[-1], _LEAST_WIDTH, wraps=True)], rows)
+def table(header: Sequence[str], rows: Sequence[Row], spare: Sequence[str] = ()) -> str:
+    """For a table whose last column may run to sentences. The `spare` ones give way, in order."""
+    columns = [
+        Column(
+            title,
+            least=_LEAST_NAME_WIDTH if place == 0 else _LEAST_WIDTH,
+            importance=spare.index(title) if title in spare else math.inf,
+            wraps=title == header[-1],
+        )
+        for place, title in enumerate(header)
+    ]
+    return render(columns, rows)
 
 
 def on_terminal() -> bool:
@@ -101,7 +111,8 @@ def live() -> Iterator[Callable[[str], None]]:
     from rich.live import Live  # slow to load, and only terminals need it
     from rich.text import Text
 
-    display = Live(auto_refresh=False, redirect_stderr=sys.stderr.isatty())
+    # Tables ask the real stdout what it can show.
+    display = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=sys.stderr.isatty())
 
     def redraw(content: str) -> None:
         text = Text.from_ansi(content, no_wrap=True, overflow="ellipsis")

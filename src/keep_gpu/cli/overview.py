@@ -11,7 +11,7 @@ _GPU_COLUMNS = [
     Column("GiB", right=True),
     Column("WORK", importance=3, right=True),
     Column("USER", least=8),
-    Column("NAME", least=10),
+    Column("NAME", least=18),
     Column("STATE", least=12),
     Column("LEFT", importance=4),
     Column("NOTE", least=11, importance=1),
@@ -19,7 +19,7 @@ _GPU_COLUMNS = [
 _QUEUE_COLUMNS = [
     Column("PLACE", right=True),
     Column("USER", least=8),
-    Column("NAME", least=10),
+    Column("NAME", least=18),
     Column("WAITED", importance=1),
     Column("WHY", least=20),
 ]
@@ -122,18 +122,17 @@ def _process_cells(process: ListedProcess) -> Row:
 def _rows_elsewhere(machine: Snapshot, holders: list[HoldStatus]) -> list[Row]:
     """Holds on pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known."""
     listed = {gpu.uuid for gpu in machine.gpus}
-    rows: list[Row] = []
-    for hold in holders:
-        for held in hold.gpus or [HeldGPU(uuid="-", state=hold.state)]:
-            if (
-                held.uuid not in listed
-                and _has_it(hold, held)
-                and not _has_a_job(hold, held, holders)
-            ):
-                rows.append(
-                    [words.gpu_number(hold, held), "", "", "", *_hold_cells(hold, held, holders)]
-                )
-    return rows
+    found = [
+        (hold, held)
+        for hold in holders
+        for held in hold.gpus or [HeldGPU(uuid="-", state=hold.state)]
+        if held.uuid not in listed and _has_it(hold, held) and not _has_a_job(hold, held, holders)
+    ]
+    found.sort(key=lambda each: (each[1].index is None, each[1].index or 0))
+    return [
+        [words.gpu_number(hold, held), "", "", "", *_hold_cells(hold, held, holders)]
+        for hold, held in found
+    ]
 
 
 def _queue_row(hold: HoldStatus) -> Row:

@@ -100,7 +100,8 @@ def status(
         output.print_json({"holds": [asdict(each) for each in holds]})
     elif holds:
         header = ["NAME", "USER", "LEFT", "BUNDLE", "NODE", "STATE", "HELD", "WHY"]
-        output.show(output.table(header, [row for each in holds for row in _rows(each)]))
+        rows = [row for each in holds for row in _rows(each)]
+        output.show(output.table(header, rows, spare=["BUNDLE", "HELD", "USER"]))
     else:
         output.say("No holds on this cluster.")
 

@@ -9,7 +9,14 @@ from typing import Annotated
 import typer
 
 from keep_gpu.cli import output, overview, table, words
-from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
+from keep_gpu.cli.options import (
+    JobId,
+    Json,
+    Simulate,
+    complete_name,
+    name_or_job_id,
+    simulated_count,
+)
 from keep_gpu.cli.table import Column
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
@@ -40,10 +47,11 @@ def command(
         bool, typer.Option("--watch", "-w", help="Keep it live until Ctrl-C.")
     ] = False,
     as_json: Json = False,
+    simulate: Simulate = None,
     job_id: JobId = None,
 ) -> None:
     """Show who has which GPU, and who is waiting."""
-    name = name_or_job_id(name, job_id)
+    name, pretend_gpus = name_or_job_id(name, job_id), simulated_count(simulate)
     if as_json:
         if watch:
             raise SettingsError("--json prints one object, so it does not go with --watch")
@@ -51,7 +59,7 @@ def command(
         holds = (machine.named(name) if name else machine).holds
         output.print_json({"holds": [asdict(hold) for hold in holds]})
         return
-    with closing(snapshot.Sampler(None if name else _backend())) as sampler:
+    with closing(snapshot.Sampler(None if name else _backend(pretend_gpus))) as sampler:
 
         def screen() -> str:
             if name:
@@ -66,17 +74,21 @@ def command(
             output.say(_NOTHING)
 
 
-def _backend() -> Backend | None:
+def _backend(pretend_gpus: int | None) -> Backend | None:
     with suppress(UnavailableError):  # there may still be pretend holds, or some behind the mask
-        return find_backend()
+        return find_backend(pretend_gpus)
     return None
 
 
 def _watch(screen: Callable[[], str]) -> None:
     with suppress(KeyboardInterrupt), output.live() as show:
-        while True:
-            show(screen() or _NOTHING)
-            time.sleep(_WATCH_SECONDS)
+        show(screen() or _NOTHING)
+        try:
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                show(screen() or _NOTHING)
+        except SettingsError:  # the name that it has been showing is gone
+            show("It has ended.")
 
 
 def _detail(hold: HoldStatus) -> str:

@@ -10,7 +10,7 @@ from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
 
 _SENTENCES = {
@@ -63,4 +63,10 @@ def command(
 
 def _afterwards(status: HoldStatus, result: StopResult) -> HoldStatus:
     status = snapshot.latest(status)
-    return replace(status, phase=Phase.ENDED) if result is StopResult.STOPPED else status
+    if result is not StopResult.STOPPED:
+        return status
+    gpus = (
+        replace(gpu, state=State.RELEASED, reason="stopped", held_bytes=0, own_utilization=0.0)
+        for gpu in status.gpus
+    )
+    return replace(status, phase=Phase.ENDED, gpus=tuple(gpus))

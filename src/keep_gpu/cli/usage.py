@@ -2,7 +2,6 @@
 
 import csv
 import io
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +10,7 @@ from keep_gpu.accounts.locations import find_ledger
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, Simulate, simulated_count
 from keep_gpu.errors import SettingsError
+from keep_gpu.system import files
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration
 
@@ -39,7 +39,7 @@ def command(
 
     if as_json and as_csv:
         raise SettingsError("give either --json or --csv")
-    path = Path(ledger).expanduser() if ledger else None
+    path = files.absolute(ledger) if ledger else None
     if path is None and simulated_count(simulate):
         path = find_ledger(simulated=True)
     report = usage.report(since, until, by, path)
@@ -61,7 +61,7 @@ def _table(report: "UsageReport") -> str:
     ]
     if not any(row.unknown_seconds for row in report.usage):
         lines = [line[:-1] for line in lines]
-    return output.table(lines[0], lines[1:])
+    return output.table(lines[0], lines[1:], spare=["UUID", "WAITED", "ENERGY", "BUSY"])
 
 
 def _names(row: "Usage", by: str) -> list[str]:

@@ -109,7 +109,7 @@ def _guarded(tool: Callable[..., object]) -> Callable[..., object]:
 def _tool_error(error: KeepGPUError) -> ToolError:
     """The SDK keeps the text of any other exception from the caller."""
     return ToolError(
-        f"{type(error).__name__}: {printable(' '.join(error.for_commands.splitlines()))}"
+        f"{type(error).__name__}: {printable('. '.join(error.for_commands.splitlines()))}"
     )
 
 

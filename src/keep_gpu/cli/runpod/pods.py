@@ -21,7 +21,7 @@ def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
         output.print_json({"pods": [pod.as_json() for pod in found], "price_per_hour": total})
     elif found:
         header = ["ID", "NAME", "STATUS", "GPU", "CLOUD", "PRICE"]
-        output.show(output.table(header, [_row(pod) for pod in found]))
+        output.show(output.table(header, [_row(pod) for pod in found], spare=["CLOUD"]))
         output.show(f"{plural(len(found), 'pod')}, {shared.price(total)} in all")
     else:
         output.show("The account has no pods.")

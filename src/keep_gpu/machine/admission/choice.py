@@ -93,7 +93,7 @@ def choose(
     summary = f"need {demand.need or 1}, {len(ready)} free"
     ours = {each.card.gpu.uuid for each in sightings}
     if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
-        summary += f", {plural(rivals, 'request')} ahead"
+        summary += f" after {plural(rivals, 'request')} ahead"
     return Choice([], passed_over, summary)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -83,7 +84,8 @@ class NvmlReader:
             joules=None if millijoules is None else millijoules / 1000,
             sample_seconds=ask(Detail.SAMPLE_PERIOD, _sample_seconds),
         )
-        return self._without_residents(reading) if reading.processes else reading
+        # Telling a resident takes a look into /proc, which a hold that is alone can spare itself.
+        return self._without_residents(reading) if reading.pids - {os.getpid()} else reading
 
     def _without_residents(self, reading: Reading) -> Reading:
         """Count them with the graphics processes, and an MPS server's clients in its place."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import statistics
 import sys
 import time
@@ -33,7 +34,8 @@ def next_trial():
         for name in names:
             box.run("run", "--hold", "exp", "--detach", "--name", name, sys.executable, "-c", job)
         box.run("wait", *names)
-        times = [list(map(float, box.run("logs", name).out.split()[:2])) for name in names]
+        logs = [box.run("logs", name).out for name in names]
+    times = [list(map(float, re.findall(r"^[\d.]+$", log, re.MULTILINE))) for log in logs]
     gaps = [later[0] - earlier[1] for earlier, later in itertools.pairwise(times)]
     yield "One trial's end to the next one's start, worst of 11 (s)", max(gaps), 0.5
 

@@ -20,6 +20,7 @@ from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import GIB
 
+PRETEND_PREFIX = "SIM-"  # of a UUID
 TOTAL_BYTES = 80 * GIB
 _SAMPLE_SECONDS = 0.5
 
@@ -112,7 +113,13 @@ class SimulatedBackend(Backend):
     def gpus(self) -> list[GPU]:
         # The uid keeps one user's pretend holds out of another's way.
         return [
-            GPU(index, f"SIM-{os.getuid()}-{index}", "Simulated GPU", TOTAL_BYTES, simulated=True)
+            GPU(
+                index,
+                f"{PRETEND_PREFIX}{os.getuid()}-{index}",
+                "Simulated GPU",
+                TOTAL_BYTES,
+                simulated=True,
+            )
             for index in range(len(self._cards))
         ]
 

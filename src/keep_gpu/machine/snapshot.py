@@ -12,18 +12,16 @@ from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
-from keep_gpu.machine import holds, telemetry
-from keep_gpu.machine.admission import claims, queue
-from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.machine import holds, places, telemetry
+from keep_gpu.machine.admission import claims
 from keep_gpu.machine.listing import ListedClaim as ListedClaim
 from keep_gpu.machine.listing import ListedGPU as ListedGPU
 from keep_gpu.machine.listing import ListedProcess as ListedProcess
 from keep_gpu.machine.listing import describe
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
+from keep_gpu.status import HeldGPU, HoldStatus, Phase
 
 _REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone still counts as a keeper
 _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
-_CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,9 @@ class Sampler:
             feed.close()
 
     def _holds(self) -> list[HoldStatus]:
-        found, now = _find_holds(), time.monotonic()
+        found, now = places.find_holds(), time.monotonic()
         if now >= self._queue_due or any(hold.phase is Phase.QUEUED for hold in found):
-            found = _with_queue(found)
+            found = places.with_queue(found)
             anybody_waits = any(hold.phase is Phase.QUEUED for hold in found)
             self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
         return found
@@ -133,49 +131,3 @@ def _up_to_date(claimant: HoldStatus, found: Sequence[HoldStatus]) -> HoldStatus
 def _is_contested(gpu: ListedGPU) -> bool:
     """Whether it takes utilization by process to tell whose the work is."""
     return bool(gpu.real_utilization) and len({each.uid for each in gpu.processes or ()}) > 1
-
-
-def _find_holds() -> list[HoldStatus]:
-    return [hold.status for hold in holds.find_all()]
-
-
-def _with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
-    """The holds with their places, and after them the tickets that belong to none."""
-    silent = [
-        Peer(hold.pid, hold.uid)
-        for hold in found
-        if hold.state == UNRESPONSIVE and hold.pid and hold.uid is not None
-    ]
-    tickets = queue.in_order(silent)
-    if strays := _unlisted(tickets, found):
-        # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
-        # so a stray is one that answers both before and after a listing without it.
-        found = _find_holds()
-        if strays := _unlisted(tickets, found):
-            time.sleep(_CLOSING_SECONDS)
-    unowned = queue.as_waiters(strays)
-    waiters = {name: each for name, each in tickets.items() if name not in strays} | unowned
-    positions = _positions(waiters)
-    by_hold = {(waiters[name].pid, waiters[name].name): place for name, place in positions.items()}
-    # A job that waits for a loan has no ticket, and has its place from its lender.
-    return [
-        replace(hold, queue_position=by_hold.get((hold.pid, hold.name), hold.queue_position))
-        for hold in found
-    ] + [replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()]
-
-
-def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:
-    """A ticket that was too busy to tell its name may be any hold of its process."""
-    listed = {(hold.pid, hold.uid, name) for hold in found for name in (hold.name, "")}
-    return [name for name, each in tickets.items() if (each.pid, each.uid, each.name) not in listed]
-
-
-def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
-    """By ticket. Only waiters that want one of the same GPUs count as ahead of each other."""
-    positions = {}
-    ahead: list[set[str]] = []
-    for ticket in sorted(waiters):
-        wanted = {gpu.uuid for gpu in waiters[ticket].gpus}
-        positions[ticket] = 1 + len([each for each in ahead if each & wanted])
-        ahead.append(wanted)
-    return positions

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from keep_gpu.devices.simulated import PRETEND_PREFIX
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system import processes
@@ -13,7 +14,6 @@ from keep_gpu.system.records import read_record
 FOLDER = "queue/"
 
 _PATIENCE_SECONDS = 0.4
-_SIMULATED_PREFIX = "SIM-"  # of a pretend GPU's UUID
 
 
 class Waiter(NamedTuple):
@@ -83,7 +83,7 @@ def as_waiters(tickets: Collection[str]) -> dict[str, HoldStatus]:
     for name, answer in client.ask(tickets, protocol.Wants(), _PATIENCE_SECONDS).items():
         wants = read_record(protocol.Wanted, answer.message or {}).wants
         if answer.peer and wants:
-            simulated = all(uuid.startswith(_SIMULATED_PREFIX) for uuid in wants)
+            simulated = all(uuid.startswith(PRETEND_PREFIX) for uuid in wants)
             waiters[name] = HoldStatus(
                 name="?",
                 pid=answer.peer.pid,

@@ -1,0 +1,58 @@
+"""Give each waiter its place in the queue, also one whose ticket belongs to no hold."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from keep_gpu.machine import holds
+from keep_gpu.machine.admission import queue
+from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.status import UNRESPONSIVE, HoldStatus
+
+_CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
+
+
+def find_holds() -> list[HoldStatus]:
+    return [hold.status for hold in holds.find_all()]
+
+
+def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
+    """The holds with their places, and after them the tickets that belong to none."""
+    silent = [
+        Peer(hold.pid, hold.uid)
+        for hold in found
+        if hold.state == UNRESPONSIVE and hold.pid and hold.uid is not None
+    ]
+    tickets = queue.in_order(silent)
+    if strays := _unlisted(tickets, found):
+        # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
+        # so a stray is one that answers both before and after a listing without it.
+        found = find_holds()
+        if strays := _unlisted(tickets, found):
+            time.sleep(_CLOSING_SECONDS)
+    unowned = queue.as_waiters(strays)
+    waiters = {name: each for name, each in tickets.items() if name not in strays} | unowned
+    positions = _positions(waiters)
+    by_hold = {(waiters[name].pid, waiters[name].name): place for name, place in positions.items()}
+    # A job that waits for a loan has no ticket, and has its place from its lender.
+    return [
+        replace(hold, queue_position=by_hold.get((hold.pid, hold.name), hold.queue_position))
+        for hold in found
+    ] + [replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()]
+
+
+def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:
+    """A ticket that was too busy to tell its name may be any hold of its process."""
+    listed = {(hold.pid, hold.uid, name) for hold in found for name in (hold.name, "")}
+    return [name for name, each in tickets.items() if (each.pid, each.uid, each.name) not in listed]
+
+
+def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
+    """By ticket. Only waiters that want one of the same GPUs count as ahead of each other."""
+    positions = {}
+    ahead: list[set[str]] = []
+    for ticket in sorted(waiters):
+        wanted = {gpu.uuid for gpu in waiters[ticket].gpus}
+        positions[ticket] = 1 + len([each for each in ahead if each & wanted])
+        ahead.append(wanted)
+    return positions

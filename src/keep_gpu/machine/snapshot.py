@@ -21,6 +21,7 @@ from keep_gpu.machine.listing import describe
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
 
 _REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone still counts as a keeper
+_CLAIM_SECONDS = 0.1  # the same processes have just been waited for, as holds
 _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
 
 
@@ -64,7 +65,7 @@ class Sampler:
 
     def take(self) -> Snapshot:
         found = self._holds()
-        claimed = self._claims.read() if self._feeds else {}
+        claimed = self._claims.read(_CLAIM_SECONDS) if self._feeds else {}
         for feed in self._feeds:
             if self._has_changed_hands(feed.gpu.uuid, claimed.get(feed.gpu.uuid, [])):
                 feed.want_full()  # the energy so far is the earlier holders'

@@ -22,8 +22,8 @@ def _uuid_in(name: str) -> str:
     return name.removeprefix(FOLDER).partition("/")[0]
 
 
-def _holders(names: list[str]) -> dict[str, HoldStatus]:
-    answers = client.ask(names, protocol.Status(), _PATIENCE_SECONDS)
+def _holders(names: list[str], patience: float = _PATIENCE_SECONDS) -> dict[str, HoldStatus]:
+    answers = client.ask(names, protocol.Status(), patience)
     return {name: answer.as_status("?") for name, answer in answers.items()}
 
 
@@ -42,7 +42,7 @@ class ClaimReader:
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], HoldStatus] = {}  # by the socket's name and inode
 
-    def read(self) -> dict[str, list[HoldStatus]]:
+    def read(self, patience: float = _PATIENCE_SECONDS) -> dict[str, list[HoldStatus]]:
         """The holds on each GPU, by UUID."""
         present = sockets.listening(FOLDER)
         self._known = {
@@ -51,7 +51,8 @@ class ClaimReader:
             if key in present.items() and hold.state not in ("waiting", "allocating")
         }
         new = [name for name, inode in present.items() if (name, inode) not in self._known]
-        self._known |= {(name, present[name]): hold for name, hold in _holders(new).items()}
+        for name, hold in _holders(new, patience).items():
+            self._known[name, present[name]] = hold
         claims: dict[str, list[HoldStatus]] = {}
         for (name, _), hold in self._known.items():
             claims.setdefault(_uuid_in(name), []).append(hold)

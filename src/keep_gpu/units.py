@@ -1,5 +1,6 @@
 """Sizes, durations and times, as people type and read them."""
 
+import functools
 import math
 import re
 import time
@@ -190,6 +191,7 @@ def now_text() -> Timestamp:
     return format_time(time.time())
 
 
+@functools.lru_cache(maxsize=16)  # a record has the same few times over and over
 def parse_time(text: str) -> float:
     """The reverse of `format_time`. Raises `ValueError`."""
     if not re.fullmatch(r"\d{4}(-\d\d){2}T(\d\d:){2}\d\dZ", text):

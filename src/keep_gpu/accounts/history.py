@@ -113,7 +113,10 @@ def _ids() -> list[str]:
 
 def load(record_id: str) -> HistoryRecord | None:
     """`None`, with a warning, for a file that is damaged."""
-    path = os.path.join(_folder(), f"{record_id}.json")
+    return _load_file(f"{_folder()}/{record_id}.json")
+
+
+def _load_file(path: str) -> HistoryRecord | None:
     try:
         record, process = _read(path)
         if not record.is_over and _has_died(record, process):
@@ -152,8 +155,10 @@ def _name_in(record_id: str) -> str:
 
 def find(name: str | None = None) -> Iterator[tuple[str, HistoryRecord]]:
     """Ids with their records, newest first."""
+    folder = _folder()
     for record_id in _ids():
-        if name in (None, _name_in(record_id)) and (record := load(record_id)):
+        wanted = name is None or name == _name_in(record_id)
+        if wanted and (record := _load_file(f"{folder}/{record_id}.json")):
             yield record_id, record
 
 

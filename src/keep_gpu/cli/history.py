@@ -1,5 +1,6 @@
 """`keep-gpu history`"""
 
+import gc
 import json
 import socket
 import time
@@ -43,6 +44,7 @@ def command(
 ) -> None:
     """List your own holds and jobs, newest first, with how each went."""
     seconds = None if since is None else checked("--since", parse_duration, since)
+    gc.disable()  # it would search thousands of records for cycles, again and again
     records = history.records(name, seconds)
     if as_json:  # on one line, since indenting thousands of records takes a second
         output.show(json.dumps({"history": records}, default=vars))

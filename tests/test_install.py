@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -54,7 +55,8 @@ def _with_requirements(names):
 
 def test_the_light_install_works_on_nvidia_without_torch(box, tmp_path):
     page = (ROOT / "docs/install.md").read_text()
-    names = re.search(r"pip install (nvidia-ml-py.*)", page)[1].split()
+    words = shlex.split(re.search(r"pip install (nvidia-ml-py.*)", page)[1])
+    names = [Requirement(word).name for word in words]
     (tmp_path / "keep_gpu").symlink_to(ROOT / "src/keep_gpu")
     for package in _with_requirements(names):
         for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:

@@ -17,7 +17,7 @@ from keep_gpu.parsers import checked
 from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
 
 _COLUMNS = [
-    Column("NAME", least=10),
+    Column("NAME", least=18),
     Column("KIND", importance=3),
     Column("QUEUED"),
     Column("RAN", right=True),

@@ -133,6 +133,7 @@ def test_an_idle_hold_is_warned_of_and_ended_but_not_while_it_is_used(box, fault
     assert [each["cause"] for each in events(box) if each["cause"]] == ["idle"]
 
 
+@pytest.mark.box(gpus=1, torch=True)
 @inside
 def test_the_torch_engines_own_context_is_no_use_but_its_hosts_tensors_are(box):
     import torch

@@ -92,11 +92,7 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Step | 
 def _add_to_user(
     tallies: defaultdict[Account, Tally], gpu: ListedGPU, user: str, tally: Tally
 ) -> None:
-    account = Account(View.USER, gpu.uuid, user)
-    if account in tallies:
-        tallies[account].add(tally)
-    else:
-        tallies[account] = tally
+    tallies[Account(View.USER, gpu.uuid, user)].add(tally)
     names = _holds_of(user, gpu.claims)
     for name in names:
         tallies[Account(View.HOLD, "", user, name)].add(tally, 1 / len(names))

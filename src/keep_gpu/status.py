@@ -7,6 +7,7 @@ from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp
 
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
+HELD_STATES = ("holding", "running")  # of a hold that has its GPUs, lent or not
 
 
 class Phase(str, Enum):

@@ -12,7 +12,7 @@ from keep_gpu.accounts import history
 from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.machine import holds
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HELD_STATES, HoldStatus, Phase
 
 _POLL_SECONDS = 0.1
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
@@ -65,7 +65,7 @@ class Followed:
         """
         while True:
             status, record = self.status(), self.record()
-            if status and not status.for_job and status.state in ("holding", "running"):
+            if status and not status.for_job and status.state in HELD_STATES:
                 return status
             if record and record.kind == "hold" and record.started_at:
                 return record

@@ -14,7 +14,7 @@ from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import State
+from keep_gpu.status import HELD_STATES, State
 from keep_gpu.system import marks, processes
 
 Variables = dict[str, str | None]  # None: unset it
@@ -23,7 +23,7 @@ Variables = dict[str, str | None]  # None: unset it
 def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
     """Under these, a program sees the hold's GPUs alone, and `keep-gpu run` borrows from it."""
     status = hold.refresh()
-    if status.state not in ("holding", "running"):
+    if status.state not in HELD_STATES:
         raise NotObtainedError(
             f"{status.label} has no GPUs yet; `keep-gpu wait {status.name}` waits"
         )

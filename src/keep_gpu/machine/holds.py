@@ -18,7 +18,7 @@ from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.machine.ipc.protocol import Refusal, Request
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
+from keep_gpu.status import HELD_STATES, UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import did_you_mean, printable
@@ -91,7 +91,7 @@ class HoldClient:
 
     def wait_until_held(self, deadline: float = math.inf) -> None:
         """Raises `NotObtainedError` if it ends first, or the monotonic `deadline` comes."""
-        while (status := self.refresh()).state not in ("holding", "running"):
+        while (status := self.refresh()).state not in HELD_STATES:
             if time.monotonic() >= deadline:
                 raise NotObtainedError(f"time is up, and {status.label} is still {status.state}")
             time.sleep(_POLL_SECONDS)

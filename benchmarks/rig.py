@@ -12,7 +12,7 @@ from pathlib import Path
 from keep_gpu.devices.base import Detail
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.monitor import Monitors
-from tests.release.source import RELEASE, release_source
+from tests.release.source import FIRST, release_source
 from tests.support import KEEP_GPU, Box
 
 
@@ -35,8 +35,8 @@ def ours(engine):
 
 def first_release():
     """From git history, with the driver engine."""
-    compileall.compile_dir(release_source(), quiet=1)
-    return Contender(RELEASE[:7], KEEP_GPU, {"PYTHONPATH": str(release_source())})
+    compileall.compile_dir(release_source(FIRST), quiet=1)
+    return Contender(FIRST[:7], KEEP_GPU, {"PYTHONPATH": str(release_source(FIRST))})
 
 
 def baseline(folder):

@@ -1,4 +1,4 @@
-"""Scripts, config files and units written for the release."""
+"""Scripts, config files and units written for a release."""
 
 import json
 import socket
@@ -6,27 +6,37 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.names import GPU_REPORT, GPU_STATUS, HOLD, JOB_REPORT, LISTED_GPU, missing
+from tests.release import names
+from tests.release.names import HOLD, LISTED_GPU, missing
 from tests.support import GIB, until
 
 # A flag that ends in = takes a value.
 EVERY_HOLD = """count= vram= name= job-id= note= wait-timeout= settle= share no-share target=
     busy-threshold= util-threshold= interval= max-retries= engine= config="""
 LOCAL = f"{EVERY_HOLD} gpus= gpu-ids= notify= simulate="
-LASTING = f"{LOCAL} for= yield-to="
-OFFERS = "gpu-type= min-vram= max-price= cloud= count= interval= notify= json env-file="
+LASTING = f"{LOCAL} for= idle-timeout= yield-to="
+SERVER = "host= port= ledger= allow-host="
+OFFERS = "gpu-type= min-vram= min-cuda= max-price= cloud= count= interval= notify= json env-file="
 FLAGS = {
-    "": f"{LASTING} wait no-wait debug version install-completion show-completion",
-    "start": f"{LASTING} wait no-wait",
-    "run": f"{LOCAL} wait no-wait hold= timeout= kill-after= report=",
-    "status": "json",
-    "stop": "all",
-    "extend": "",
+    "": f"{LASTING} wait no-wait version install-completion show-completion",
+    "start": f"{LASTING} wait no-wait json",
+    "run": f"{LOCAL} wait no-wait hold= timeout= kill-after= report= detach mask= json",
+    "shell": f"{LASTING} wait no-wait mask=",
+    "env": "format= mask=",
+    "wait": "timeout= json",
+    "logs": "follow -f",
+    "history": "since= json",
+    "status": "json watch -w simulate= job-id=",
+    "stop": "all reason= json job-id=",
+    "extend": "json",
+    "serve": f"{SERVER} read-only simulate=",
+    "usage": "since= until= by= json csv ledger= simulate=",
+    "mcp": "",
     "list-gpus": "json simulate=",
     "doctor": "gpus= json simulate=",
-    "service install": f"{LASTING} system user run-as=",
-    "service print": f"{LASTING} system user run-as=",
-    "service uninstall": "name= system user",
+    "service install": f"{LASTING} system user run-as= serve {SERVER}",
+    "service print": f"{LASTING} system user run-as= serve {SERVER}",
+    "service uninstall": "name= system user serve",
     "service run": LASTING,
     "ray hold": f"""{EVERY_HOLD} for= yield-to= wait no-wait cpus-per-gpu= cpu-bundles= strategy=
         address=""",
@@ -38,22 +48,24 @@ FLAGS = {
     "runpod terminate": "yes -y env-file=",
 }
 VARIABLES = """GPUS GPU_IDS COUNT VRAM FOR NAME JOB_ID NOTE WAIT WAIT_TIMEOUT SETTLE SHARE YIELD_TO
-    TARGET BUSY_THRESHOLD UTIL_THRESHOLD INTERVAL MAX_RETRIES ENGINE SIMULATE"""
+    TARGET BUSY_THRESHOLD UTIL_THRESHOLD INTERVAL MAX_RETRIES ENGINE SIMULATE IDLE_TIMEOUT"""
 
 
-def obtained(box):
+def notified(box, name):
     """That event, once `cat >> events` has written it."""
     text = "".join(path.read_text() for path in box.folder.glob("events"))
     events = map(json.loads, text.split("\n")[:-1])
-    return next((event for event in events if event["event"] == "obtained"), None)
+    return next((event for event in events if event["event"] == name), None)
 
 
 @pytest.mark.box(gpus=0)
 @pytest.mark.parametrize("command", FLAGS)
 def test_flags(box, command):
     """The whole line is parsed before help is shown, and then nothing runs."""
-    flags = [each if each == "-y" else f"--{each}" for each in FLAGS[command].split()]
-    box.run(*command.split(), "-h", "--help", *(each.replace("=", "=?") for each in flags))
+    flags = [each if each[0] == "-" else f"--{each}" for each in FLAGS[command].split()]
+    box.run(
+        *command.split(), "-h", "--help", "--debug", *(each.replace("=", "=?") for each in flags)
+    )
 
 
 @pytest.mark.box(gpus=0)
@@ -90,22 +102,23 @@ def test_json_keys(box):
     box.run("run", "--gpus", "0", "--report", "report.json", "--", "true")
     box.run("start", "--gpu-ids", "1", "--job-id", "a", env={"KEEP_GPU_NOTIFY": "cat >> events"})
     report = json.loads((box.folder / "report.json").read_text())
-    hold, event = box.holds()["a"], until(lambda: obtained(box))
+    hold, event = box.holds()["a"], until(lambda: notified(box, "obtained"))
     gpu = box.run("list-gpus", "--json").json["gpus"][1]
     assert doctor.code in (0, 1)  # on a busy machine it may miss its target
     trial = """engine gpu skipped asked_bytes taken_bytes returned_bytes left_bytes
         target_utilization mean_utilization idle_watts working_watts problems"""
     masks = "ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER"
     for keys, found in [
-        (f"{HOLD} pid uid user state", hold),
-        ("index uuid state reason held_bytes engine", hold["gpus"][0]),
+        (HOLD, hold),
+        (names.HELD_GPU, hold["gpus"][0]),
         (LISTED_GPU, gpu),
-        ("pid used_bytes user hold", gpu["processes"][0]),
-        (f"{HOLD} event time pid", event),
-        (GPU_STATUS, event["gpus"][0]),
-        (JOB_REPORT, report),
-        (GPU_REPORT, report["gpus"]["0"]),
-        ("ok error simulated versions masks gpus engines", doctor.json),
+        (names.PROCESS, gpu["processes"][0]),
+        (names.CLAIM, gpu["claims"][0]),
+        (names.EVENT, event),
+        (names.HELD_GPU, event["gpus"][0]),
+        (names.JOB_REPORT, report),
+        (names.GPU_REPORT, report["gpus"]["0"]),
+        ("ok error advice simulated versions masks gpus engines", doctor.json),
         ("keep_gpu python system torch nvidia_ml_py pyrsmi", doctor.json["versions"]),
         (masks, doctor.json["masks"]),
         (LISTED_GPU, doctor.json["gpus"][0]),
@@ -115,9 +128,38 @@ def test_json_keys(box):
     assert (report["version"], report["outcome"], report["exit_code"]) == (1, "completed", 0)
 
 
+def test_json_of_a_holds_life(box):
+    def answer(*arguments, **options):
+        return box.run(*arguments, "--json", **options).json
+
+    started = answer("start", "--gpus", "0", "--name", "a", "--notify", "cat >> events")
+    extended, held = answer("extend", "a", "1h"), answer("wait", "a")
+    submit = ["run", "--detach", "--json", "--name", "j", "sleep", "170"]
+    job = box.run(*submit, env={"KEEP_GPU_HOLD": "a"}).json
+    assert (job["for_job"], job["borrows_from"]) == (True, "a")
+    everything = answer("stop", "--all")
+    (draining,), (left,) = everything["draining"], everything["left_running"]
+    assert (draining["name"], left["name"], everything["stopped"]) == ("a", "j", [])
+    (stopped,) = answer("stop", "j", "--reason", "why")["stopped"]
+    for each in (started, extended, held, job, draining, left, stopped):
+        assert not missing(HOLD, each) + missing(names.HELD_GPU, each["gpus"][0])
+
+    event = until(lambda: notified(box, "ended"))
+    assert (missing(names.EVENT, event), event["cause"]) == ([], "stopped")
+    results = answer("wait", "a", "j", expect=143)["results"]
+    listed = answer("history", "--since", "1d")["history"]
+    for records in (results, listed[::-1]):
+        assert [(each["name"], each["kind"]) for each in records] == [("a", "hold"), ("j", "job")]
+        assert not missing(names.RECORD, records[0]) + missing(names.RECORD, records[1])
+        assert not missing(names.JOB_REPORT, records[1]["report"])
+        assert not missing(names.GPU_REPORT, records[1]["gpus"]["0"])
+    error = answer("wait", "absent", expect=2)["error"]
+    assert (error["kind"], error["exit_code"], bool(error["message"])) == ("SettingsError", 2, True)
+
+
 @pytest.mark.box(gpus=0)
 def test_an_installed_service_still_starts(box):
-    """service.toml is as the release's `service install` wrote it, with every key."""
+    """service.toml is as the first release's `service install` wrote it, with every key."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := str(box.folder / "systemd"))
         systemd.settimeout(60)
@@ -127,7 +169,7 @@ def test_an_installed_service_still_starts(box):
         awaited = {b"READY=1", b"WATCHDOG=1"}  # the unit has Type=notify and WatchdogSec=
         while awaited:
             awaited -= set(systemd.recv(4096).split())
-    until(lambda: obtained(box))
+    until(lambda: notified(box, "obtained"))
     until(lambda: box.holds()["nightly"]["expires_at"])
     hold = box.holds()["nightly"]
     assert (hold["note"], hold["simulated"]) == ('a "quoted" note', True)

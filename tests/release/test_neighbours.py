@@ -2,13 +2,18 @@
 
 import os
 import re
+import resource
+import signal
 import sys
+import time
+import zlib
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
-from tests.release.names import GPU_STATUS, HOLD, missing
+from tests.release.names import HELD_GPU, HOLD, missing
+from tests.release.source import RELEASES
 from tests.support import ALICE, GIB, KEEP_GPU, holds_about, until
 
 # A process of its own, because a loan lasts for as long as the borrower has any descendant.
@@ -22,8 +27,11 @@ for request in ast.literal_eval(sys.argv[2]):
         replies.append(json.loads(connection.makefile().readline()))
 print(json.dumps(replies))
 """
+RLIMIT_LOCKS = 10  # Python has no name for it
 SOCKET = f"hold/{os.getuid()}/a"
 LEND = {"op": "lend", "command": "train", "mark": "unused", "target": 0}
+
+every_release = pytest.mark.parametrize("release", RELEASES)
 
 
 def ask(box, name, *requests, **options):
@@ -32,14 +40,18 @@ def ask(box, name, *requests, **options):
     return client.json
 
 
-def reaches(box, name, state, env=None):
-    until(lambda: box.holds(env=env).get(name, {}).get("state") == state, what=box.holds)
+def reaches(running, state):
+    """The first release has no phases."""
+    return running.until(lambda status: status["state"] == state)
 
 
 def hold(box, *arguments, env=None):
-    running = box.start("--gpus", "0", "--name", "a", *arguments, env=env)
-    reaches(box, "a", "holding")
-    return running
+    return reaches(box.start("--gpus", "0", "--name", "a", *arguments, env=env), "holding")
+
+
+def tickets(box):
+    pattern = rf"@keep-gpu/{box.env['KEEP_GPU_NAMESPACE']}/(queue/.*)"
+    return set(re.findall(pattern, Path("/proc/net/unix").read_text(errors="replace")))
 
 
 def seconds_between(earlier, later):
@@ -50,14 +62,17 @@ def seconds_between(earlier, later):
 def test_socket_names_and_orders(box):
     held, uuid = hold(box, "--for", "1h"), box.gpu(0)["uuid"]
     (status,) = ask(box, f"gpu/{uuid}/0", {"op": "status"})
-    assert not missing(HOLD, status) + missing(GPU_STATUS, status["gpus"][0])
+    assert not missing(HOLD, status) + missing(HELD_GPU, status["gpus"][0])
     assert (status["name"], status["state"], status["gpus"][0]["uuid"]) == ("a", "holding", uuid)
 
-    waiter = box.start("--gpus", "0", "--name", "b", "--wait")
-    reaches(box, "b", "waiting")
-    ticket = rf"@keep-gpu/{box.env['KEEP_GPU_NAMESPACE']}/(queue/\d{{20}}-{waiter.pid})\n"
-    (name,) = set(re.findall(ticket, Path("/proc/net/unix").read_text(errors="replace")))
+    waiter = reaches(box.start("--gpus", "0", "--name", "b", "--wait"), "waiting")
+    (name,) = until(lambda: tickets(box))
+    assert re.fullmatch(rf"queue/\d{{20}}-{waiter.pid}", name)
     until(lambda: ask(box, name, {"op": "wants"})[0]["wants"] == [uuid])
+    at_ns = time.monotonic_ns()
+    wanted, _ = ask(box, name, {"op": "wants"}, {"op": "requeue", "uuids": [uuid], "at_ns": at_ns})
+    assert wanted["shares"] is False
+    until(lambda: tickets(box) == {name.replace("/", f"/{at_ns:020d}-")})
 
     orders = [{"op": "extend", "seconds": 60.0}, {"op": "no-such-op"}, {"op": "stop"}]
     extended, refused, stopped = ask(box, SOCKET, *orders)
@@ -82,19 +97,55 @@ def test_the_messages_of_a_loan(box):
     assert held.code == 0
 
 
+def test_the_messages_of_loans_side_by_side(box):
+    held = box.hold("--name", "a")
+    first, second = (box.gpu(index)["uuid"] for index in (0, 1))
+    mark = os.urandom(8).hex()
+    job = box.spawn("sleep", "170")
+    # The mark's other form, which a job keeps when it clears its environment.
+    limit = 2**32 + zlib.crc32(mark.encode())
+    resource.prlimit(job.pid, RLIMIT_LOCKS, (limit, limit))
+    one = LEND | {"uuids": [], "count": 1, "patience_seconds": 0, "in_process": False}
+    named, started, left, returned, again, too_many = ask(
+        box,
+        SOCKET,
+        one | {"mark": mark, "uuids": [second], "count": None},
+        {"op": "job_started", "mark": mark},
+        one | {"in_process": True},
+        {"op": "return", "mark": "unused"},
+        one | {"patience_seconds": 20},
+        one | {"count": 3},
+    )
+    lent = [[gpu["uuid"] for gpu in reply["gpus"]] for reply in (named, left, again)]
+    assert lent == [[second], [first], [first]]
+    assert ["error" in reply for reply in (started, returned)] == [False, False]
+    assert too_many["kind"] == "NeverFitsError"
+
+    orders = [one | {"uuids": [second]}, {"op": "stop", "reason": "why"}, one]
+    busy, stopped, refused = ask(box, SOCKET, *orders)
+    assert (busy["kind"], busy["final"]) == ("NotObtainedError", False)
+    assert (stopped["after_job"], held.status["phase"]) == (True, "draining")
+    assert (refused["kind"], refused["final"]) == ("NotObtainedError", True)
+    job.kill()
+    assert held.code == 0
+
+
+def test_a_hold_yields_to_its_owner_and_ends_with_its_caller(box):
+    held = hold(box)
+    assert "error" not in ask(box, SOCKET, {"op": "yield_to_owner"})[0]
+    box.job()
+    held.has_gpu("yielded")
+    assert "error" not in ask(box, SOCKET, {"op": "end_with_caller"})[0]
+    assert held.code == 0
+
+
 def test_another_user_is_refused(box, two_users):
     hold(box)
     assert ask(box, SOCKET, {"op": "stop"}, user=ALICE)[0]["kind"] == "NotPermittedError"
     box.run("stop", "a", user=ALICE, expect=77)
 
 
-@pytest.fixture(params=["old hold", "new hold"])
-def versions(request, box, released):
-    """The `env` of the hold, and that of its neighbour."""
-    current = {"PYTHONPATH": box.env.get("PYTHONPATH", "")}
-    return (released, current) if request.param == "old hold" else (current, released)
-
-
+@every_release
 def test_a_hold_is_seen_extended_and_stopped(box, versions):
     own, other = versions
     held = hold(box, "--for", "1h", "--note", "why", env=own)
@@ -109,6 +160,7 @@ def test_a_hold_is_seen_extended_and_stopped(box, versions):
     assert (box.used(), held.code) == ([0, 0], 0)
 
 
+@every_release
 def test_a_hold_is_lent_and_stopped_while_lent(box, versions):
     own, other = versions
     held = hold(box, "--vram", "60GiB", env=own)
@@ -130,6 +182,7 @@ def test_a_hold_is_lent_and_stopped_while_lent(box, versions):
     until(lambda: box.used() == [0, 0])
 
 
+@every_release
 def test_a_claim_alone_blocks(box, versions):
     own, other = versions
     box.machine.fault("exclusive")  # so that a lender leaves the card even while no job is on it
@@ -142,15 +195,16 @@ def test_a_claim_alone_blocks(box, versions):
     box.run("run", "--gpus", "1", "--", "true", env=other)
 
 
+@every_release
 def test_waiters_share_one_queue(box, versions):
     own, other = versions
-    hold(box, env=other)
+    held, waiters = hold(box, env=other), []
     # The second is ready long before the first, so only the queue keeps it back.
     for name, settle, env in [("first", "1.5", own), ("second", "0.01", other)]:
-        box.start("--gpus", "0", "--name", name, "--wait", "--settle", settle, env=env)
-        reaches(box, name, "waiting")
-    box.run("stop", "a")
-    until(lambda: any(each["state"] == "holding" for each in box.holds().values()))
-    assert [box.holds()[name]["state"] for name in ("first", "second")] == ["holding", "waiting"]
-    box.run("stop", "first")
-    reaches(box, "second", "holding")
+        waiter = box.start("--gpus", "0", "--name", name, "--wait", "--settle", settle, env=env)
+        waiters.append(reaches(waiter, "waiting"))
+    held.send(signal.SIGTERM)
+    until(lambda: any(each.status["state"] == "holding" for each in waiters))
+    assert [each.status["state"] for each in waiters] == ["holding", "waiting"]
+    waiters[0].send(signal.SIGTERM)
+    reaches(waiters[1], "holding")

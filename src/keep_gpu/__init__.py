@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from keep_gpu.machine.snapshot import ListedGPU
     from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AllocationError",

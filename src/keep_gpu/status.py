@@ -106,6 +106,7 @@ class HoldStatus:
     waiting_pids: tuple[int, ...] = ()  # of the jobs that wait to borrow from it, in order
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
+    version: str | None = None  # of its keep-gpu. Those before 0.2.0 do not tell
 
     @property
     def label(self) -> str:

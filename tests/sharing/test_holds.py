@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu import CudaGPUController, NotObtainedError, State
+from keep_gpu import CudaGPUController, NotObtainedError, State, __version__
 from keep_gpu.units import parse_time
 from tests.inside import inside
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, until
@@ -50,7 +50,9 @@ def test_start_status_extend_and_stop(box):
         "promised_bytes": None,
         "simulated": False,
     }
-    assert r"back at 3 [red]\x1b[2J" in box.run("status", "exp").out
+    detail = box.run("status", "exp").out
+    assert r"back at 3 [red]\x1b[2J" in detail
+    assert (hold["version"], __version__ in detail) == (__version__, True)
     for mask, index in [("1", 0), ("0", None)]:
         assert box.holds(env={"CUDA_VISIBLE_DEVICES": mask})["exp"]["gpus"][0]["index"] == index
     listed = box.run("list-gpus", "--json").json["gpus"][1]

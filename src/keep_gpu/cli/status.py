@@ -104,6 +104,7 @@ def _detail(hold: HoldStatus) -> str:
         "ends in": hold.expires_at and f"{left}, at {hold.expires_at}",
         "command": hold.command,
         "note": hold.note,
+        "version": hold.version or (hold.phase and "before 0.2.0"),
     }
     columns = [Column("job" if hold.for_job else "hold"), Column(hold.label, least=20, wraps=True)]
     text = table.render(columns, [[label, fact] for label, fact in facts.items() if fact])

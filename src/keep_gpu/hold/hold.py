@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from keep_gpu import __version__
 from keep_gpu.control.controller import blank_status
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import (
@@ -150,6 +151,7 @@ class Hold:
             waiting_pids=self.lending.loans.waiting_pids,
             simulated=self._candidates[0].simulated,
             gpus=self._held_gpus(),
+            version=__version__,
         )
 
     def _held_gpus(self) -> tuple[HeldGPU, ...]:

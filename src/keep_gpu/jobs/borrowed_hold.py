@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from keep_gpu import __version__
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.hold import requests
@@ -59,6 +60,7 @@ class BorrowedHold:
             for_job=True,
             borrows_from=lender.name,
             simulated=lender.simulated,
+            version=__version__,
         )
         self.pid = lender.pid or 0
         self.helper_pids: set[int] = set()

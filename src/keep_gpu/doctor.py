@@ -18,7 +18,6 @@ from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold import log
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.snapshot import ListedGPU
 from keep_gpu.parsers import GPUSelector
@@ -148,13 +147,12 @@ def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:
         time.sleep(_SETTLE_SECONDS)
         readings = _watch(monitors, _SAMPLES)
         held = free()
-        hold.lending.lend(LoanRequest())  # keeps the context, and so tells the memory from it
-        lent = free()
+        with hold.freed():  # keeps the context, and so tells the memory from it
+            lent = free()
     finally:
         hold.release(Ending(Cause.RELEASED, "the check is over"))
-    for controller in hold.coordinator.controllers:
-        if controller.error:
-            raise controller.error
+        if hold.failure:
+            raise hold.failure
     after = free()
     trial.mean_utilization = _mean([each.utilization for each in readings])
     trial.working_watts = _mean([each.watts for each in readings])

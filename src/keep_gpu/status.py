@@ -7,7 +7,6 @@ from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp
 
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
-HELD_STATES = ("holding", "running")  # of a hold that has its GPUs, lent or not
 
 
 class Phase(str, Enum):
@@ -24,6 +23,27 @@ class Phase(str, Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class LoanKind(str, Enum):
+    """What a hold's memory is lent to. `hold.loans` has the rules for each."""
+
+    JOB = "job"
+    BORROW = "borrow"  # a `borrow()` block in another program
+    BLOCK = "block"  # a `released()` block in the hold's own program
+    SHELL = "shell"  # one whose programs cannot be seen to arrive
+
+
+class LoanPhase(str, Enum):
+    """Where a loan is in its life. `hold.loans` has the transitions."""
+
+    WAITING = "waiting"
+    FREEING = "freeing"
+    CHECKING = "checking"  # the memory is free; is the borrower still there to take it?
+    GRANTED = "granted"
+    RUNNING = "running"
+    LINGERING = "lingering"  # the job's runner has finished or gone, but processes may remain
+    OVER = "over"
 
 
 class State(str, Enum):
@@ -85,6 +105,27 @@ class HeldGPU:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoanStatus:
+    """A loan that has its GPUs."""
+
+    id: int
+    kind: LoanKind
+    phase: LoanPhase
+    pid: int | None = None  # the borrower's
+    command: str | None = None
+    uuids: tuple[str, ...] = ()
+
+
+# Releases before `phase` tell and read only `state`.
+_PHASE_OF_STATE = {
+    "waiting": Phase.QUEUED,
+    "allocating": Phase.ALLOCATING,
+    "holding": Phase.HOLDING,
+    "running": Phase.LENT,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
 class HoldStatus:
     """A snapshot of a hold. A waiting one lists every GPU that it could take."""
 
@@ -92,8 +133,8 @@ class HoldStatus:
     pid: int | None = None
     uid: int | None = None
     user: str | None = None
-    state: str = UNRESPONSIVE  # coarser than the phase: waiting, allocating, holding or running
-    phase: Phase | None = None
+    state: str = UNRESPONSIVE  # derived from the phase, for scripts and older releases
+    phase: Phase | None = None  # None: it did not answer
     reason: str | None = None  # why it waits or is ending. It numbers no GPU, as viewers differ
     note: str | None = None
     command: str | None = None
@@ -107,6 +148,28 @@ class HoldStatus:
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
     version: str | None = None  # of its keep-gpu. Those before 0.2.0 do not tell
+    loans: tuple[LoanStatus, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))
+        object.__setattr__(self, "state", self._state())
+
+    def _state(self) -> str:
+        if self.phase is None:
+            return UNRESPONSIVE
+        if self.has_gpus or self.held_since:
+            return "running" if self.command and self.phase is not Phase.HOLDING else "holding"
+        return "allocating" if self.phase in (Phase.LOOKING, Phase.ALLOCATING) else "waiting"
+
+    @property
+    def has_gpus(self) -> bool:
+        """Whether they are lent or not."""
+        return self.phase in (Phase.HOLDING, Phase.LENT, Phase.DRAINING)
+
+    @property
+    def is_lent(self) -> bool:
+        """For a job, that is whether it runs."""
+        return self.phase in (Phase.LENT, Phase.DRAINING)
 
     @property
     def label(self) -> str:

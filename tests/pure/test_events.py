@@ -8,7 +8,7 @@ from tests.support import until
 
 def test_a_subscriber_that_hangs_or_raises_costs_the_others_nothing():
     bus, heard, late, go = EventBus(), [], [], threading.Event()
-    bus.subscribe(lambda event, hold: (go.wait(), late.append(event)))
+    bus.subscribe(lambda event, hold: (go.wait(), late.append(event)), timeout=60)
     bus.subscribe(lambda event, hold: (heard.append(event), 1 / len(heard[1:])))
     events = [Remark("one"), Remark("two"), Ended(Ending(Cause.STOPPED, "stopped"))]
     for event in events:
@@ -16,5 +16,5 @@ def test_a_subscriber_that_hangs_or_raises_costs_the_others_nothing():
     until(lambda: heard == events)
     assert late == []
     go.set()
-    bus.join(60)
+    bus.join()
     assert late == events

@@ -17,31 +17,31 @@ def after(triggers):
 
 
 @pytest.mark.parametrize(
-    ("triggers", "phase", "state"),
+    ("triggers", "phase"),
     [
-        ("", "looking", "allocating"),
-        ("BLOCKED", "queued", "waiting"),
-        ("BLOCKED CLAIMED", "allocating", "allocating"),
-        ("CLAIMED BLOCKED", "queued", "waiting"),
-        ("BLOCKED END", "stopping", "waiting"),
-        ("END CLAIMED RESERVED", "stopping", "allocating"),
-        (HELD, "holding", "holding"),
-        (f"{HELD} END FREED", "ended", "holding"),
-        (f"{HELD} LEND LEND", "lent", "running"),
-        (f"{HELD} LEND ALL_RETURNED", "holding", "holding"),
-        (f"{HELD} LEND END END", "draining", "running"),
-        (f"{HELD} LEND END ALL_RETURNED", "stopping", "running"),
-        (f"{HELD} LEND END ABORT", "stopping", "running"),
-        (f"{HELD} LEND ABORT", "stopping", "running"),
+        ("", "looking"),
+        ("BLOCKED", "queued"),
+        ("BLOCKED CLAIMED", "allocating"),
+        ("CLAIMED BLOCKED", "queued"),
+        ("BLOCKED END", "stopping"),
+        ("END CLAIMED RESERVED", "stopping"),
+        (HELD, "holding"),
+        (f"{HELD} END FREED", "ended"),
+        (f"{HELD} LEND", "lent"),
+        (f"{HELD} LEND ALL_RETURNED", "holding"),
+        (f"{HELD} LEND END END", "draining"),
+        (f"{HELD} LEND END ALL_RETURNED", "stopping"),
+        (f"{HELD} LEND END ABORT", "stopping"),
+        (f"{HELD} LEND ABORT", "stopping"),
     ],
 )
-def test_triggers_in_and_phases_out(triggers, phase, state):
-    assert (after(triggers).phase, after(triggers).state) == (phase, state)
+def test_triggers_in_and_phases_out(triggers, phase):
+    assert after(triggers).phase == phase
 
 
 def test_only_a_hold_that_holds_and_is_not_ending_lends():
-    lending = [phase for phase in Phase if Lifecycle(phase).allows(Trigger.LEND)]
-    assert lending == [Phase.HOLDING, Phase.LENT]
+    lending = [phase for phase in Phase if Trigger.LEND in TRANSITIONS[phase]]
+    assert lending == [Phase.HOLDING, Phase.STOPPING, Phase.ENDED]  # the last two ignore it
     with pytest.raises(KeyError):
         after(f"{HELD} LEND END LEND")
 

@@ -10,17 +10,13 @@ from pathlib import Path
 
 from keep_gpu.accounts import history
 from keep_gpu.accounts.history import HistoryRecord
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.machine import holds
-from keep_gpu.status import HELD_STATES, HoldStatus, Phase
+from keep_gpu.machine.holds import POLL_SECONDS, WaitTimeoutError
+from keep_gpu.status import HoldStatus, Phase
 
-_POLL_SECONDS = 0.1
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
 _CHUNK_BYTES = 64 * 1024
-
-
-class WaitTimeoutError(NotObtainedError):
-    """It is still going on."""
 
 
 class Followed:
@@ -28,8 +24,7 @@ class Followed:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        everybodys = holds.find_all()
-        named = [hold for hold in everybodys if holds.is_named(hold.status, name)]
+        named = holds.find_all(name)
         self._live = next((hold for hold in named if hold.is_own), None)
         self._id = self._find_record()
         if self._id is None:  # then somebody else's will do
@@ -55,7 +50,7 @@ class Followed:
     def status(self) -> HoldStatus | None:
         """`None` once it has ended."""
         with suppress(HoldEndedError):
-            return self._live.refresh() if self._live else None
+            return self._live.refresh().status if self._live else None
         return None
 
     def wait(self, deadline: float = math.inf) -> HoldStatus | HistoryRecord:
@@ -63,22 +58,21 @@ class Followed:
 
         Raises `NotObtainedError` if time runs out, or the hold has ended without its GPUs.
         """
-        while True:
-            status, record = self.status(), self.record()
-            if status and not status.for_job and status.state in HELD_STATES:
-                return status
-            if record and record.kind == "hold" and record.started_at:
+        if self._live:
+            with suppress(HoldEndedError):
+                return self._live.wait_until(lambda it: it.has_gpus and not it.for_job, deadline)
+        # Its record is written a moment after its name has gone, or is another machine's.
+        while (record := self.record()) and not record.is_over:
+            if record.kind == "hold" and record.started_at:
                 return record
-            if record and record.is_over and not (status and record.outcome == history.LOST):
-                if record.kind == "hold":
-                    raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
-                return record
-            if not status and not record:
-                raise HoldEndedError(f"{self.name} has ended, and left no record of how")
             if time.monotonic() >= deadline:
-                state = record.outcome if record else status and status.state
-                raise WaitTimeoutError(f"time is up, and {self.name} is still {state}")
-            time.sleep(_POLL_SECONDS)
+                raise WaitTimeoutError(f"time is up, and {self.name} is still {record.outcome}")
+            time.sleep(POLL_SECONDS)
+        if record is None:
+            raise HoldEndedError(f"{self.name} has ended, and left no record of how")
+        if record.kind == "hold" and not record.started_at:
+            raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
+        return record
 
     def log(self, follow: bool = False) -> Iterator[bytes]:
         """Its log in pieces. With `follow`, what is added too, until it has ended."""
@@ -91,14 +85,14 @@ class Followed:
                         yield chunk
                     if last_round:
                         break
-                    time.sleep(_POLL_SECONDS)
+                    time.sleep(POLL_SECONDS)
         except OSError as error:
             raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
 
     def log_path(self) -> Path:
         deadline = time.monotonic() + _RECORD_SECONDS
         while not (record := self.record()) and self._live and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         if record:
             if record.log is None:
                 raise SettingsError(f"{self.name} ran in the foreground, so it has no log")

@@ -87,8 +87,8 @@ class Recorder:
             if self._record.is_over:
                 return
             self._record = record = replace(self._record, **changes)
-            stored = {"version": VERSION, "process": processes.identity(os.getpid())}
             try:
+                stored = {"version": VERSION, "process": processes.identity(os.getpid())}
                 _folder().mkdir(0o700, parents=True, exist_ok=True)
                 text = json.dumps(stored | asdict(record)) + "\n"
                 files.write_atomically(_folder() / f"{self._id}.json", text, 0o600)

@@ -6,7 +6,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -14,17 +14,13 @@ from keep_gpu.control.controller import blank_status
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import (
-    AllocationError,
-    DeviceError,
+    HoldEndedError,
     KeepGPUError,
-    NotObtainedError,
     SettingsError,
 )
-from keep_gpu.hold import log
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.hold.recording import Recording
 from keep_gpu.parsers import GPUSelector, checked, whole_number
 from keep_gpu.settings import HoldOptions, HoldSettings
@@ -86,7 +82,7 @@ class _Controller:
                 hold.check_not_ending()
             if hold is None or hold.ending:
                 self.release()
-                hold = launch(self.settings, self._backend, self._gpus, [log.write, Recording()])
+                hold = launch(self.settings, self._backend, self._gpus, recording=Recording())
                 self._last, self._last_pid = hold, os.getpid()
         if block:
             try:
@@ -105,11 +101,7 @@ class _Controller:
         hold = self._hold
         if hold is None or hold.phase is Phase.ENDED:
             return False
-        holding = [each for each in hold.coordinator.controllers if each.status.held_bytes]
-        hold.release(Ending(Cause.RELEASED, "released by its program"), timeout)
-        for controller in holding:
-            if isinstance(controller.error, DeviceError):
-                raise controller.error
+        hold.release_or_raise(Ending(Cause.RELEASED, "released by its program"), timeout)
         return True
 
     @contextmanager
@@ -118,16 +110,12 @@ class _Controller:
 
         If it no longer fits then, the state stays `yielded` and the hold keeps trying.
         """
-        hold, loan = self._hold, None
-        if hold and not hold.ending:
-            hold.wait_until_held()
-            with suppress(NotObtainedError):  # it is lent or has ended, so the memory is free
-                loan = hold.lending.lend(LoanRequest())
-        try:
+        with ExitStack() as stack:
+            if (hold := self._hold) and not hold.ending:
+                hold.wait_until_held()
+                with suppress(HoldEndedError):  # then the memory is free anyway
+                    stack.enter_context(hold.freed())
             yield
-        finally:
-            if hold and loan and self._hold is hold:
-                hold.lending.take_back(loan)
 
     def extend(self, duration: str | float) -> None:
         """Add to the time left. A hold without an expiry gets one, this far from now."""
@@ -138,14 +126,7 @@ class _Controller:
 
     def allocation_status(self) -> KeepGPUError | None:
         """Why memory that should be held is not, or `None`."""
-        hold = self._hold
-        if hold is None or hold.failure:
-            return hold.failure if hold else None
-        for controller in hold.coordinator.controllers:
-            status = controller.status
-            if status.state is State.YIELDED and status.attempts:
-                return AllocationError(f"{controller.gpu}: {status.reason}", status.shortfall_bytes)
-        return None
+        return self._hold.failure if self._hold else None
 
     def _statuses(self) -> list[GPUStatus]:
         if hold := self._hold:

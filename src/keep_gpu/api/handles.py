@@ -42,7 +42,7 @@ class HoldHandle:
 
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""
-        return snapshot.latest(self._hold.refresh())
+        return snapshot.latest(self._hold.refresh().status)
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
         """Return once the memory is held. Raises `NotObtainedError` if time runs out first."""
@@ -65,11 +65,11 @@ class HoldHandle:
 
         Without `gpu_ids` or `count`, it borrows all that the hold has.
         """
-        hold, mark = self._hold, marks.new_mark()
-        if not hold.is_own:
-            raise finding.not_yours(hold.status)
+        if not self._hold.is_own:
+            raise finding.not_yours(self._hold.status)
+        hold, mark = self._hold.answering(), marks.new_mark()
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
-        uuids = borrowing.uuids_of(hold.refresh(), wanted.gpu_ids)
+        uuids = borrowing.uuids_of(hold.status, wanted.gpu_ids)
         request = protocol.Lend(
             f"a block of pid {os.getpid()}", mark, 0, uuids, wanted.count, in_process=True
         )
@@ -109,7 +109,7 @@ def start(
     It takes the arguments of `GlobalGPUController`, and outlives this program.
     """
     started = background.start(HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count}))
-    return StartedHold(finding.client_of(started.status))
+    return StartedHold(finding.find(started.status))
 
 
 def attach(name: str) -> HoldHandle:

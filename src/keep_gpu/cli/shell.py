@@ -10,9 +10,10 @@ from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, masks
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
 from keep_gpu.jobs import workspace
-from keep_gpu.machine import borrowing, holds
+from keep_gpu.machine import holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
+from keep_gpu.status import Phase
 
 
 @hold_options()
@@ -37,8 +38,8 @@ def command(
             f"--{option} does not go with {hold_name!r}, which has its own settings"
         )
     else:
-        hold = borrowing.find_own(hold_name)
-        if hold.status.state == "waiting":
+        hold = holds.find(hold_name, own=True).answering()
+        if hold.status.phase is Phase.QUEUED:
             output.say(
                 f"{hold.status.label} is waiting for its GPUs. The shell opens once it has them."
             )
@@ -50,7 +51,7 @@ def _start_for_this_process(values: config.Values) -> HoldClient:
     if "gpus" not in values:
         values.setdefault("count", 1)
     started = background.start(config.settings_from(values))
-    hold = holds.client_of(started.status)
+    hold = holds.find(started.status)
     hold.ask(protocol.EndWithCaller(), protocol.Done)
     output.say(f"{started.summary}. It ends with the shell.")
     return hold

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from keep_gpu.control import policy
 from keep_gpu.control.observer import Observer
 from keep_gpu.control.pacer import Pacer, cycle_seconds
-from keep_gpu.control.policy import LoanTerms, Plan, Step
+from keep_gpu.control.policy import Facts, LoanTerms, Plan, Step
 from keep_gpu.control.remarks import Remarks
 from keep_gpu.control.reservation import Reservation
 from keep_gpu.devices.base import GPU, Backend
@@ -21,9 +21,14 @@ from keep_gpu.status import GPUStatus, State
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.text import first_line
 
+# Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
+_IDLE_LOOK_SECONDS = 1
+_LONGEST_IDLE_GAP_SECONDS = 2
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
 class Orders:
+    number: int  # each has a higher one than the last
     loan: LoanTerms | None = None
     yield_to_owner: bool = False  # whatever the settings say
     stop: str | None = None  # why
@@ -35,87 +40,100 @@ def blank_status(gpu: GPU, state: State, reason: str) -> GPUStatus:
     )
 
 
-class GPUController:
-    """Records are replaced whole and never changed, so any thread may read them without a lock."""
+class Report(NamedTuple):
+    """All that a controller tells of its GPU."""
 
+    gpu: GPU
+    status: GPUStatus
+    obeyed: int = 0  # the number of the last orders that it has carried out
+    error: KeepGPUError | None = None
+    context_bytes: int = 0  # an estimate
+    closes_context: bool = True
+    why_blind: str | None = None  # to the arrival of the owner's processes
+    other_users_process: str | None = None  # one that has come since the hold began
+    yielded_to: tuple[int | None, ...] = ()  # the pids that the memory is free for; None: hidden
+    unused_seconds: float = 0  # for how long it has been seen without its owner's work
+
+    @classmethod
+    def first(cls, gpu: GPU) -> "Report":
+        return cls(gpu, blank_status(gpu, State.ALLOCATING, "reserving memory"))
+
+    @property
+    def gist(self) -> tuple[object, ...]:
+        """Without the reason and the utilization, which change all the time and decide nothing."""
+        return self.status.state, self.status.attempts, *self[2:]
+
+
+class GPUController:
     def __init__(
         self,
         gpu: GPU,
         backend: Backend,
         settings: HoldSettings,
+        orders: Orders,
         *,
         dedicated: bool,
-        changed: threading.Condition,
-        on_change: Callable[["GPUController", GPUStatus], None],
+        on_report: Callable[[Report], None],
         on_remark: Callable[[str], None],
     ) -> None:
         """`dedicated`: this process runs nothing on the GPU but the hold.
 
-        `changed` is notified of each new state and each order carried out. `on_change` gets the
-        status before a new state or a failed attempt. Neither callback may block.
+        `on_report` gets each report that has news. Neither callback may block.
         """
-        self.gpu = gpu
-        self.status = blank_status(gpu, State.ALLOCATING, "reserving memory")
-        self.error: KeepGPUError | None = None
-        self.stranger: str | None = None  # another user's process that has come since
-        self.visitors: list[int] = []  # the pids that it has yielded to
-        self.why_blind: str | None = None  # to the arrival of the owner's processes
-        self.used_at = 0.0  # when its owner's work was last on the GPU, or may have been
+        self.report = Report.first(gpu)  # replaced whole, so any thread may read it
         self.due = time.monotonic()  # when the thread should next be heard from
-        self.reservation = Reservation(backend, gpu, settings)
-        self._backend, self._settings, self._dedicated = backend, settings, dedicated
-        self._changed, self._on_change = changed, on_change
+        self._gpu, self._backend, self._settings = gpu, backend, settings
+        self._dedicated, self._on_report, self._orders = dedicated, on_report, orders
+        self._reservation = Reservation(backend, gpu, settings)
         self._remarks = Remarks(gpu, settings, dedicated, on_remark)
-        self.orders = Orders()
-        self._obeyed: Orders | None = None
         self._doorbell: Mailbox[Orders] = Mailbox()
         self._glance_seconds = math.inf
 
-    # For the coordinator
-
     def start(self) -> None:
-        threading.Thread(target=self._run, name=f"keep-gpu-{self.gpu.index}", daemon=True).start()
+        name = f"keep-gpu-{self._gpu.index}"
+        try:
+            threading.Thread(target=self._run, name=name, daemon=True).start()
+        except RuntimeError as error:  # the process may have no more threads
+            self._fail(error)
 
-    def order(self, **changes: Any) -> None:
-        """Change some of its `Orders`, and return at once."""
-        self.orders = replace(self.orders, **changes)
-        self._doorbell.put(self.orders)
-
-    @property
-    def up_to_date(self) -> bool:
-        """Whether the thread has carried out its latest orders, or has ended."""
-        return self._obeyed is self.orders or self.status.state.ended
+    def order(self, orders: Orders) -> None:
+        self._orders = orders
+        self._doorbell.put(orders)
 
     # The thread
 
     def _run(self) -> None:
         """However the loop ends, free first and report last."""
         try:
-            self._observer = Observer(self._backend, self.gpu, self._settings, self._dedicated)
+            self._observer = Observer(self._backend, self._gpu, self._settings, self._dedicated)
             with closing(self._observer):
                 self._loop()
-            self.reservation.close()
+            self._reservation.close()
         except Exception as error:
             self._fail(error)
         else:
-            self._report_end(State.RELEASED, self.orders.stop or "")
+            self._report_end(State.RELEASED, self._orders.stop or "")
 
     def _loop(self) -> None:
-        observer, reservation = self._observer, self.reservation
+        observer, reservation = self._observer, self._reservation
         plan, pacer = Plan(), Pacer(self._sleep)
-        while not (orders := self.orders).stop:
+        looked_at, unused_seconds = time.monotonic(), 0.0
+        while not (orders := self._orders).stop:
             if orders.yield_to_owner:
                 observer.arrivals.include_owner()
             facts = observer.look(reservation, pacer, orders.loan)
-            plan = policy.decide(self._settings, plan, facts, time.monotonic())
-            self.stranger, self.why_blind = facts.stranger, observer.arrivals.why_blind
-            if self._settings.idle_timeout and (
-                orders.loan or observer.owner_may_work(facts, reservation.engine)
+            gap, looked_at = time.monotonic() - looked_at, time.monotonic()
+            plan = policy.decide(self._settings, plan, facts, looked_at)
+            if (
+                not (self._settings.idle_timeout and facts.memory.ever_held)
+                or orders.loan
+                or observer.owner_may_work(facts, reservation.engine)
             ):
-                self.used_at = time.monotonic()
-            self.visitors = [] if orders.loan else observer.arrivals.visitors
-            if plan.step is Step.STAY or facts.memory.attempts > self.status.attempts:
-                self._report_plan(orders, plan, pacer.measured_duty)
+                unused_seconds = 0
+            elif gap <= _LONGEST_IDLE_GAP_SECONDS:
+                unused_seconds += gap
+            if plan.step is Step.STAY or facts.memory.attempts > self.report.status.attempts:
+                self._report_plan(orders, plan, facts, pacer.measured_duty, unused_seconds)
             match plan.step:
                 case Step.RESERVE:
                     reservation.attempt(facts.reading)
@@ -134,13 +152,15 @@ class GPUController:
                     self._pace(pacer, plan)
 
     def _pace(self, pacer: Pacer, plan: Plan) -> None:
-        observer, engine = self._observer, self.reservation.engine
-        must_yield = observer.arrivals.matter and self.reservation.memory.held_bytes
+        observer, engine = self._observer, self._reservation.engine
+        must_yield = observer.arrivals.matter and self._reservation.memory.held_bytes
         # A batch follows a glance and ends by the next, so that a free need not wait for it.
         self._glance_seconds = observer.glance_seconds if must_yield else math.inf
         sample_seconds = observer.sample_seconds if engine and engine.times_its_batches else None
         cycle = cycle_seconds(plan.duty, sample_seconds, self._glance_seconds)
         longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
+        if self._settings.idle_timeout:
+            longest = min(longest, _IDLE_LOOK_SECONDS)
         pacer.run(engine, plan.duty, min(plan.pause, longest), cycle)
 
     def _sleep(self, seconds: float) -> bool:
@@ -161,45 +181,57 @@ class GPUController:
             failure.__cause__ = error
         reason = str(failure)
         with suppress(Exception):  # the first error is the one to tell
-            self.reservation.close()
-        if self.reservation.stranded:
+            self._reservation.close()
+        if self._reservation.stranded:
             reason += "; its memory may stay taken until this process exits"
-        failure.args = (f"{self.gpu}: {reason}",)
-        self.error = failure
-        self._report_end(State.FAILED, reason)
+        failure.args = (f"{self._gpu}: {reason}",)
+        self._report_end(State.FAILED, reason, failure)
 
-    def _report_plan(self, obeyed: Orders, plan: Plan, duty: float) -> None:
-        memory, engine = self.reservation.memory, self.reservation.engine
-        self._report(
-            obeyed,
+    def _report_plan(
+        self, orders: Orders, plan: Plan, facts: Facts, duty: float, unused_seconds: float
+    ) -> None:
+        reservation, arrivals = self._reservation, self._observer.arrivals
+        memory, engine = reservation.memory, reservation.engine
+        status = replace(
+            self.report.status,
             state=plan.state,
             reason=plan.reason,
             held_bytes=memory.held_bytes,
-            engine=engine.name if engine else self.status.engine,
+            engine=engine.name if engine else self.report.status.engine,
             attempts=memory.attempts,
             shortfall_bytes=memory.shortfall_bytes,
             own_utilization=duty if plan.duty else 0.0,
             other_utilization=plan.other,
         )
+        yielded_to: tuple[int | None, ...] = tuple(arrivals.visitors)
+        if orders.loan:
+            yielded_to = (None,) if orders.loan.for_shell and facts.company else ()
+        self._publish(
+            Report(
+                self._gpu,
+                status,
+                orders.number,
+                context_bytes=reservation.context_bytes,
+                closes_context=reservation.closes_context,
+                why_blind=arrivals.why_blind,
+                other_users_process=facts.stranger,
+                yielded_to=yielded_to,
+                unused_seconds=unused_seconds,
+            )
+        )
 
-    def _report_end(self, state: State, reason: str) -> None:
-        self._report(
-            self.orders,
+    def _report_end(self, state: State, reason: str, error: KeepGPUError | None = None) -> None:
+        status = replace(
+            self.report.status,
             state=state,
             reason=reason,
             held_bytes=0,
             own_utilization=0.0,
             other_utilization=None,
         )
+        self._publish(Report(self._gpu, status, error=error))
 
-    def _report(self, obeyed: Orders, **changes: Any) -> None:
-        before, status = self.status, replace(self.status, **changes)
-        news = status.state is not before.state or status.attempts > before.attempts
-        if not news and obeyed is self._obeyed:
-            self.status = status
-            return
-        with self._changed:  # so that nobody acts on the new status before it has been told
-            self.status, self._obeyed = status, obeyed
-            if news:
-                self._on_change(self, before)
-            self._changed.notify_all()
+    def _publish(self, report: Report) -> None:
+        before, self.report = self.report, report
+        if report.gist != before.gist:
+            self._on_report(report)

@@ -10,6 +10,7 @@ from keep_gpu.control.reservation import IN_USE_BYTES, Reservation
 from keep_gpu.devices.base import GPU, Backend, Detail, Engine, Reading
 from keep_gpu.devices.monitor import Monitor
 from keep_gpu.devices.pytorch.loader import torch_footprint
+from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system import processes
 from keep_gpu.units import MIB
@@ -58,6 +59,8 @@ class Observer:
         if reading is not None:
             if reading.error and reservation.engine:
                 reservation.engine.free_bytes()  # raises if it is the GPU itself that is lost
+            elif reading.lost and memory.ever_held:  # our context has closed for a job
+                raise DeviceError(reading.error)
             self._take_in(reading)
         return Facts(
             memory=memory,

@@ -30,6 +30,8 @@ class LoanTerms(NamedTuple):
     target: float = 0  # utilization to keep up meanwhile
     vacate: bool = False  # give the context up too, while anybody else shows on the GPU
     alone: bool = False  # give it up in any case, as the GPU takes one process only
+    ids: frozenset[int] = frozenset()  # so that each new loan gets a fresh look at the GPU
+    for_shell: bool = False  # whatever comes to the GPU is the owner's program, and no job
 
 
 class Memory(NamedTuple):

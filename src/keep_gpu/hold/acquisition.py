@@ -1,22 +1,34 @@
-"""A hold's way to its GPUs: look, queue, claim and reserve, and queue again if that fails."""
+"""A hold's dealings with the machine, on a thread of their own: queue, claim and unclaim."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
-from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.hold.events import Event, Queued, Remark
-from keep_gpu.hold.lifecycle import Trigger
-from keep_gpu.hold.state_machine import StateMachine
+from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.hold.events import Queued, Remark
+from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.hold.messages import (
+    Claimed,
+    End,
+    EndTurn,
+    Errand,
+    Input,
+    Leave,
+    QueueAgain,
+    Unclaim,
+    Unclaimed,
+)
 from keep_gpu.machine.admission import queue
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.admission.choice import Choice
 from keep_gpu.machine.admission.occupancy import Obstacle
-from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import Phase
+from keep_gpu.system.best_effort import best_effort
+from keep_gpu.system.console import as_our_error
+from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.units import format_duration
 
 
@@ -24,79 +36,100 @@ class Acquisition:
     def __init__(
         self,
         settings: HoldSettings,
-        state: StateMachine,
-        coordinator: Coordinator,
-        publish: Callable[[Event], None],
+        backend: Backend,
+        candidates: Sequence[GPU],
+        for_job: bool,
+        tell: Callable[[Input], None],
     ) -> None:
         self.admission: Admission | None = None
         self.waiting_for = Choice([], {})
-        self._settings, self._state = settings, state
-        self._coordinator, self._publish = coordinator, publish
+        self._settings, self._backend, self._candidates = settings, backend, candidates
+        self._for_job, self._tell = for_job, tell
+        self._errands: Mailbox[Errand] = Mailbox()
+        self._leaving = threading.Event()
         self._began = time.monotonic()
 
-    def run(
-        self, backend: Backend, candidates: Sequence[GPU], server: Server | None, for_job: bool
-    ) -> Admission:
-        """Return once every GPU is held, or the hold is stopping. The result has the claims."""
-        for gpu in candidates:
+    def start(self, server: Server | None) -> None:
+        threading.Thread(
+            target=self._run, args=[server], name="keep-gpu-claims", daemon=True
+        ).start()
+
+    def do(self, errand: Errand) -> None:
+        """Returns at once. Errands are done in order."""
+        self._errands.put(errand)
+        if isinstance(errand, Leave):
+            self._leaving.set()
+
+    def _run(self, server: Server | None) -> None:
+        """No failure ends this thread, since only it gives the claims up."""
+        with self._failing_the_hold():
+            self.admission = self._admission(server)
+            self._claim(self.admission)
+        while not isinstance(errand := self._errands.get(), Leave):
+            assert self.admission
+            match errand:
+                case EndTurn(uuids):
+                    with best_effort("taking turns with other users"):
+                        queue.requeue_own(uuids)
+                case Unclaim(gpu):
+                    self.admission.unclaim(gpu)
+                case QueueAgain(failed):
+                    short = {report.gpu: Obstacle(report.status.reason) for report in failed}
+                    with self._failing_the_hold():
+                        self._claim(
+                            self.admission, Choice([], short, "its memory was not to be had")
+                        )
+        if self.admission:
+            self.admission.stop_looking()
+        if server:
+            server.drop_all()  # before `stop` hears back, so that the name is free again
+        self._tell(Unclaimed())
+
+    @contextmanager
+    def _failing_the_hold(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._tell(End(Ending.of(as_our_error(error)), drain=False))
+
+    def _admission(self, server: Server | None) -> Admission:
+        for gpu in self._candidates:
             if gpu.exclusive and self._settings.yield_to != "none":
                 raise SettingsError(
                     f"{gpu}: yielding needs to see processes arrive, but in exclusive-process "
                     "mode none can start during a hold; hand it over with `keep-gpu run`"
                 )
-        self.admission = admission = Admission(
-            self._settings, backend, candidates, server, for_job=for_job, warn=self._warn
+        return Admission(
+            self._settings,
+            self._backend,
+            self._candidates,
+            server,
+            for_job=self._for_job,
+            warn=lambda text: self._tell(Remark(text)),
         )
-        try:
-            admission.join_queue()
-            while not self._state.is_stopping():
-                choice = admission.attempt(self._state.is_stopping)
-                if not choice.gpus:
-                    self._queue(choice, admission.look_seconds)
-                elif self._reserve(choice.gpus, admission):
-                    self.end_turn()
-                    break
-        finally:
-            admission.stop_looking()
-        return admission
 
-    def wants(self) -> Wanted:
-        return self.admission.wants() if self.admission else Wanted()
+    def _claim(self, admission: Admission, setback: Choice | None = None) -> None:
+        """Return once the GPUs are claimed, or the hold is leaving."""
+        admission.join_queue()
+        if setback:
+            self._wait(setback, self._settings.interval, first=True)
+        first = not setback
+        while not self._leaving.is_set():
+            choice = admission.attempt(self._leaving.is_set)
+            if choice.gpus:
+                self._tell(Claimed(tuple(choice.gpus)))
+                return
+            self._wait(choice, admission.look_seconds, first)
+            first = False
 
-    def end_turn(self) -> None:
-        """Users take turns. A hold has had one when it gets its GPUs, and when it ends."""
-        queue.requeue_own([each.gpu.uuid for each in self._coordinator.controllers])
-
-    def _warn(self, text: str) -> None:
-        self._publish(Remark(text))
-
-    def _reserve(self, gpus: list[GPU], admission: Admission) -> bool:
-        """False if a job was quicker to the memory, and we are back in the queue."""
-        self._state.advance(Trigger.CLAIMED)
-        try:
-            self._coordinator.start(gpus, self._state.is_stopping)
-        except NotObtainedError as error:
-            if not self._settings.wait or isinstance(error, NeverFitsError):
-                raise
-            short = {each.gpu: Obstacle(each.status.reason) for each in self._coordinator.failed}
-            self._coordinator.reset()
-            admission.join_queue()
-            self._queue(Choice([], short, "its memory was not to be had"), self._settings.interval)
-            return False
-        return True
-
-    def _queue(self, choice: Choice, seconds: float) -> None:
-        state, timeout = self._state, self._settings.wait_timeout
-        if timeout is not None:
+    def _wait(self, choice: Choice, seconds: float, first: bool) -> None:
+        if (timeout := self._settings.wait_timeout) is not None:
             if (left := self._began + timeout - time.monotonic()) <= 0:
                 waited = format_duration(timeout)
                 raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
             seconds = min(seconds, left)
-        with state.changed:
-            first, before = state.current.phase is not Phase.QUEUED, self.waiting_for
-            self.waiting_for = choice
-            # Who is on which GPU changes all day, so later news is only how many are free or ahead.
-            if (first or choice.summary != before.summary) and not state.is_stopping():
-                state.advance(Trigger.BLOCKED)
-                self._publish(Queued(choice.reason if first else choice.summary))
-            state.wait_for(state.is_stopping, seconds)
+        before, self.waiting_for = self.waiting_for, choice
+        # Who is on which GPU changes all day, so later news is only how many are free or ahead.
+        if first or choice.summary != before.summary:
+            self._tell(Queued(choice.reason if first else choice.summary))
+        self._leaving.wait(seconds)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.status import GPUStatus, HoldStatus
+from keep_gpu.status import GPUStatus, HoldStatus, LoanStatus
 from keep_gpu.system.best_effort import best_effort
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.units import Size
 
 _BACKLOG = 1000  # a subscriber that is stuck for days loses the oldest events
+_FINISH_SECONDS = 1.5  # a stalled terminal must not keep a process from exiting
 
 
 class Launched:
@@ -59,6 +60,20 @@ class Lost:
     uuids: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class LoanStarted:
+    """The borrower has been told that the memory is free."""
+
+    loan: LoanStatus
+
+
+@dataclass(frozen=True)
+class LoanEnded:
+    """For each loan that has started, unless the hold stops first."""
+
+    loan: LoanStatus
+
+
 class Expiring:
     """The time will soon be up."""
 
@@ -83,7 +98,18 @@ class Ended:
 
 
 Event = (
-    Launched | Queued | Obtained | GPUChanged | Remark | Lost | Expiring | Idle | Draining | Ended
+    Launched
+    | Queued
+    | Obtained
+    | GPUChanged
+    | Remark
+    | Lost
+    | LoanStarted
+    | LoanEnded
+    | Expiring
+    | Idle
+    | Draining
+    | Ended
 )
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
 
@@ -93,24 +119,26 @@ class EventBus:
 
     def __init__(self) -> None:
         self._backlogs: dict[threading.Thread, Mailbox[tuple[Event, HoldStatus]]] = {}
+        self._timeouts: dict[threading.Thread, float] = {}
 
-    def subscribe(self, subscriber: Subscriber) -> None:
+    def subscribe(self, subscriber: Subscriber, timeout: float = _FINISH_SECONDS) -> None:
+        """`timeout`: how long `join` waits for it."""
         backlog: Mailbox[tuple[Event, HoldStatus]] = Mailbox(_BACKLOG)
         thread = threading.Thread(
             target=_deliver, args=(backlog, subscriber), name="keep-gpu-events", daemon=True
         )
         thread.start()
-        self._backlogs[thread] = backlog
+        self._backlogs[thread], self._timeouts[thread] = backlog, timeout
 
     def publish(self, event: Event, hold: HoldStatus) -> None:
         for backlog in self._backlogs.values():
             backlog.put((event, hold))
 
-    def join(self, timeout: float) -> None:
-        """After `Ended`, give the subscribers this long to hear of it."""
-        deadline = time.monotonic() + timeout
-        for thread in self._backlogs:
-            thread.join(max(0.0, deadline - time.monotonic()))
+    def join(self) -> None:
+        """After `Ended`, wait until the subscribers have dealt with it."""
+        began = time.monotonic()
+        for thread, timeout in self._timeouts.items():
+            thread.join(max(0.0, began + timeout - time.monotonic()))
 
 
 def _deliver(backlog: Mailbox[tuple[Event, HoldStatus]], subscriber: Subscriber) -> None:

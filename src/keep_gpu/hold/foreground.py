@@ -34,13 +34,10 @@ def hold_until_it_ends(
     this process's stderr goes, for the history to tell.
     """
     with suppress(signals.Interrupted), signals.deferred():
-        everyone: list[Subscriber] = [
-            log.write,
-            Recording(log_file),
-            *subscribers,
-            lambda event, status: signals.wake(),
-        ]
-        hold = signals.in_background(lambda: launch_dedicated(settings, everyone))
+        everyone: list[Subscriber] = [log.write, *subscribers, lambda event, status: signals.wake()]
+        hold = signals.in_background(
+            lambda: launch_dedicated(settings, everyone, recording=Recording(log_file))
+        )
         watching = threading.Thread(target=watcher or _ignore, args=(hold,), daemon=True)
         watching.start()
         try:

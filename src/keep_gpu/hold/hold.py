@@ -1,35 +1,36 @@
-"""One hold: the thread that supervises it from the queue to its end, and calls to steer it."""
+"""One hold: the thread that keeps its book, and the calls that look at it and steer it."""
 
-import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from keep_gpu import __version__
-from keep_gpu.control.controller import blank_status
+from keep_gpu.control.controller import Report, blank_status
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.errors import (
-    DeviceError,
-    KeepGPUError,
-    NotObtainedError,
-    ReleaseTimeoutError,
-)
-from keep_gpu.hold import events
+from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
+from keep_gpu.hold import events, rules
+from keep_gpu.hold import messages as m
 from keep_gpu.hold.acquisition import Acquisition
+from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.hold.events import Event, EventBus, Subscriber
-from keep_gpu.hold.lending import Lending
-from keep_gpu.hold.lifecycle import Cause, Ending, Lifecycle, Trigger
-from keep_gpu.hold.state_machine import StateMachine
-from keep_gpu.hold.timers import Timers
-from keep_gpu.machine.admission.admission import Admission
-from keep_gpu.machine.ipc.server import Server
+from keep_gpu.hold.events import EventBus
+from keep_gpu.hold.follower import LOOK_SECONDS, Follower
+from keep_gpu.hold.lifecycle import Cause, Ending, Expiry
+from keep_gpu.hold.loans import LoanRequest
+from keep_gpu.machine.admission import claims, limits
+from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
+from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, LoanKind, Phase, State
+from keep_gpu.system.best_effort import in_passing
 from keep_gpu.system.console import as_our_error
+from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process, user_name
 from keep_gpu.system.records import LONGEST_TEXT
 from keep_gpu.system.text import printable
@@ -37,15 +38,13 @@ from keep_gpu.units import Timestamp, format_duration, format_time, now_text
 
 RELEASE_SECONDS = 10.0
 
-_BORROWER_SECONDS = 0.5
-_FOLLOW_SECONDS = 0.25
+_OBEY_SECONDS = 20
 _STUCK_SECONDS = 30
-_SUBSCRIBER_SECONDS = 1.5
 _LONGEST_GPU_REASON = 250  # so that a snapshot of 64 GPUs fits in one message
 
 
 class Hold:
-    """Any thread may use it. One lock guards every change; `snapshot` needs none."""
+    """Any thread may use it. Only its own thread takes steps, and nothing there can block."""
 
     def __init__(
         self,
@@ -58,135 +57,155 @@ class Hold:
     ) -> None:
         """`dedicated`: this process does nothing else. `command`: the job that it is for."""
         self.name = settings.name or new_name()
-        self.settings = replace(settings, name=self.name)
         self.dedicated, self.command = dedicated, command
-        self._backend, self._candidates = backend, candidates
-        self._state = state = StateMachine(self.name)
-        self._events = EventBus()
-        self.coordinator = Coordinator(
-            self.settings, backend, dedicated, state.changed, self._publish
-        )
-        self.lending = Lending(state, self.coordinator, settings.share)
-        self.acquisition = Acquisition(settings, state, self.coordinator, self._publish)
-        # Of `all`, a job is promised the whole card.
-        self._promised_bytes = {
-            gpu.uuid: settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
-            for gpu in candidates
-        }
-        self._timers = Timers(settings, self._publish)
-        self._started_at = now_text()
+        self._settings = settings = replace(settings, name=self.name)
+        self._candidates, for_job = candidates, command is not None
+        self._book = Book(settings, Expiry(settings.duration), for_job, most_unanswered())
+        self._inputs: Mailbox[m.Input] = Mailbox()
+        self._changed = threading.Condition()  # notified of each new phase
+        self._coordinator = Coordinator(settings, backend, dedicated, self._inputs.put)
+        self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
+        self._follower = Follower(self._inputs.put)
+        self._user, self._started_at = user_name(os.geteuid()), now_text()
         self._held_since: Timestamp | None = None
 
-    def subscribe(self, subscriber: Subscriber) -> None:
-        """Before `start`."""
-        self._events.subscribe(subscriber)
-
-    def start(self, server: Server | None) -> None:
+    def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
-        self.server = server
+        self._server, self._bus = server, bus
         self._thread = threading.Thread(target=self._run, name="keep-gpu-hold", daemon=True)
-        self._publish(events.Launched())
+        bus.publish(events.Launched(), self.snapshot())
+        self._follower.start()
         self._thread.start()
+        self._acquisition.start(server)
 
     # Looking
 
     @property
     def phase(self) -> Phase:
-        return self._state.current.phase
+        return self._book.life.phase
 
     @property
     def ending(self) -> Ending | None:
         """Why it has ended, or is going to."""
-        return self._state.current.ending
-
-    @property
-    def failure(self) -> KeepGPUError | None:
-        """Why it has failed, or else why the first of its GPUs has."""
-        if self.ending and self.ending.error and self.phase is Phase.ENDED:
-            return self.ending.error
-        return next((each.error for each in self.coordinator.failed), None)
+        return self._book.life.ending
 
     @property
     def was_held(self) -> bool:
-        return self._held_since is not None
+        return self._book.was_held
+
+    @property
+    def failure(self) -> KeepGPUError | None:
+        """Why it has failed, or else why one of its GPUs lacks its memory."""
+        if self.ending and self.ending.error and self.phase is Phase.ENDED:
+            return self.ending.error
+        reports = self._reports(self._book)
+        refused = (
+            AllocationError(f"{each.gpu}: {each.status.reason}", each.status.shortfall_bytes)
+            for each in reports
+            if each.status.state is State.YIELDED and each.status.attempts
+        )
+        return next((each.error for each in reports if each.error), None) or next(refused, None)
+
+    def _reports(self, book: Book) -> list[Report]:
+        return [self._coordinator.latest(report) for report in book.reports.values()]
 
     def statuses(self) -> list[GPUStatus]:
         """Of the GPUs that were taken or, until then, of the candidates."""
-        if controllers := self.coordinator.controllers:
-            return [each.status for each in controllers]
-        life = self._state.current
-        return [blank_status(gpu, *self._untaken(gpu, life)) for gpu in self._candidates]
+        book = self._book
+        return [each.status for each in self._reports(book)] or self._untaken(book)
 
-    def _untaken(self, gpu: GPU, life: Lifecycle) -> tuple[State, str]:
-        if life.ending:
-            return State.FAILED if life.ending.error else State.RELEASED, life.ending.reason
-        if life.phase is not Phase.QUEUED:
-            return State.ALLOCATING, "looking at the GPUs"
-        obstacle = self.acquisition.waiting_for.passed_over.get(gpu)
-        return State.WAITING, obstacle.text if obstacle else "free"
+    def _untaken(self, book: Book) -> list[GPUStatus]:
+        def state_of(gpu: GPU) -> tuple[State, str]:
+            if ending := book.life.ending:
+                return State.FAILED if ending.error else State.RELEASED, ending.reason
+            if book.life.phase is not Phase.QUEUED:
+                return State.ALLOCATING, "looking at the GPUs"
+            obstacle = self._acquisition.waiting_for.passed_over.get(gpu)
+            return State.WAITING, obstacle.text if obstacle else "free"
+
+        return [blank_status(gpu, *state_of(gpu)) for gpu in self._candidates]
 
     def snapshot(self) -> HoldStatus:
-        life, loans = self._state.current, self.lending.loans.current
-        commands = [loan.request.command for loan in loans if loan.request.command]
-        command = commands[0] if commands else self.command
-        reason = self.acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
-        reason = life.ending.reason if life.ending else reason
-        left = self._timers.expiry.seconds_left(time.monotonic())
-        if life.ending and life.ending.cause is not Cause.EXPIRED:
-            left = None
+        book = self._book
+        life, left = book.life, book.expiry.seconds_left(time.monotonic())
+        commands = (loan.request.command for loan in book.lent.values())
+        command = next(filter(None, commands), self.command)
+        reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
+        if life.ending:
+            reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
         return HoldStatus(
             name=self.name,
             pid=os.getpid(),
             uid=os.geteuid(),
-            user=user_name(os.geteuid()),
-            state="holding" if life.phase is Phase.LENT and not command else life.state,
+            user=self._user,
             phase=life.phase,
             reason=reason and printable(reason, LONGEST_TEXT),
-            note=self.settings.note,
+            note=self._settings.note,
             command=command and printable(command, LONGEST_TEXT),
             started_at=self._started_at,
             held_since=self._held_since,
             expires_at=None if left is None else format_time(time.time() + left),
-            for_job=self.command is not None,
-            waiting_pids=self.lending.loans.waiting_pids,
+            for_job=book.for_job,
+            waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,
-            gpus=self._held_gpus(),
+            gpus=self._held_gpus(book),
             version=__version__,
+            loans=tuple(loan.status for loan in book.lent.values()),
         )
 
-    def _held_gpus(self) -> tuple[HeldGPU, ...]:
-        # A guest's threads also stand still while its program keeps the GIL.
-        overdue = self.coordinator.stuck(_STUCK_SECONDS) if self.dedicated else []
-        stuck = {each.gpu.uuid for each in overdue}
-        gpus = []
-        for status in self.statuses():
-            reason = printable(status.reason, _LONGEST_GPU_REASON)
-            gpu = replace(HeldGPU(**vars(status)), reason=reason)
-            if self.command:
-                gpu = replace(gpu, promised_bytes=self._promised_bytes[gpu.uuid])
-            if status.state.holds_memory and status.uuid in stuck:
-                gpu = replace(gpu, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
-            gpus.append(gpu)
-        return tuple(gpus)
+    def _held_gpus(self, book: Book) -> tuple[HeldGPU, ...]:
+        gpus, size = {gpu.uuid: gpu for gpu in self._candidates}, self._settings.vram_to_keep
+        held = []
+        for status in [each.status for each in self._reports(book)] or self._untaken(book):
+            gpu, reason = gpus[status.uuid], printable(status.reason, _LONGEST_GPU_REASON)
+            shown = replace(HeldGPU(**vars(status)), reason=reason)
+            if book.for_job:  # of `all`, it is promised the whole card
+                shown = replace(shown, promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes))
+            # A guest's threads also stand still while its program keeps the GIL.
+            stuck = self.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
+            if stuck and status.state.holds_memory:
+                shown = replace(
+                    shown, state=UNRESPONSIVE, reason="its thread is stuck in the driver"
+                )
+            held.append(shown)
+        return tuple(held)
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether all its GPUs should have been heard from this long ago."""
+        stuck = [self._coordinator.is_stuck(each.gpu, seconds) for each in self._book.active]
+        return bool(stuck) and all(stuck)
+
+    def wants(self) -> Wanted:
+        """What later waiters should leave to it."""
+        admission = self._acquisition.admission
+        return admission.wants() if admission else Wanted()
+
+    def claim_descriptors(self) -> list[int]:
+        """A child that inherits these keeps the GPUs claimed."""
+        return self._server.descriptors(claims.FOLDER) if self._server else []
+
+    # Waiting
+
+    def _wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, timeout)
 
     def snapshots(self, longest_seconds: float) -> Iterator[HoldStatus]:
-        """One at each change, and at least this often. The last is of the ended hold."""
+        """One at each new phase, and at least this often. The last is of the ended hold."""
         while (status := self.snapshot()).phase is not Phase.ENDED:
             yield status
-            with self._state.changed:
-                if self.phase is status.phase:
-                    self._state.changed.wait(longest_seconds)
+            self._wait_until(lambda: self.phase is not status.phase, longest_seconds)
         yield status
 
     def wait_until_held(self) -> None:
         """Return once the memory is held, or the hold was ended first. Raise if it failed."""
-        self._state.wait_for(lambda: self.was_held or self.phase is Phase.ENDED)
+        self._wait_until(lambda: self.was_held or self.phase is Phase.ENDED)
         if not self.was_held and self.ending and self.ending.error:
             raise self.ending.error
 
     def wait_until_ended(self, timeout: float) -> None:
-        if not self._state.wait_for(lambda: self.phase is Phase.ENDED, timeout):
-            stuck = ", ".join(str(each.gpu) for each in self.coordinator.active) or self.name
+        if not self._wait_until(lambda: self.phase is Phase.ENDED, timeout):
+            stuck = ", ".join(str(each.gpu) for each in self._book.active) or self.name
             raise ReleaseTimeoutError(
                 f"{stuck}: not released after {format_duration(timeout)}; the driver is busy or "
                 "hung, and the memory is freed when it returns or the process exits"
@@ -194,130 +213,136 @@ class Hold:
 
     # Steering
 
-    def end(self, ending: Ending) -> None:
-        """Begin to end: at once or, while it is lent, by draining."""
-        with self._state.changed:
-            self.lending.reclaim()
-            was_lent = self.phase is Phase.LENT
-            self._state.advance(Trigger.END, ending)
-            if was_lent:
-                self._publish(events.Draining(ending))
-                for controller in self.coordinator.active:
-                    if controller.gpu not in self.lending.loans.lent:
-                        controller.order(stop=ending.reason)
+    def ask(self, call: m.Call) -> futures.Future[Any]:
+        """Post a call. Cancelling the future of a request for a loan gives up its place."""
 
-    def abort(self, ending: Ending) -> None:
-        """Begin to end at once, even if it is lent."""
-        self._state.advance(Trigger.ABORT, ending)
+        def on_done(future: futures.Future[Any]) -> None:
+            if future.cancelled() and isinstance(call, m.AskForLoan):
+                self._inputs.put(m.HungUp(call))
+
+        call.future.add_done_callback(on_done)
+        self._inputs.put(call)
+        if self.phase is Phase.ENDED:  # its thread may have gone, and the book no longer changes
+            self._carry_out(rules.step(self._book, call, time.monotonic())[1])
+        return call.future
+
+    def end(self, ending: Ending, drain: bool = True) -> None:
+        """Begin to end. With `drain`, a hold that is lent goes on until its loans are over."""
+        self.ask(m.End(ending, drain)).result()
 
     def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
-        """Abort, and return once the memory is free and the subscribers have had their moment."""
-        self.abort(ending)
+        """End at once, and return when the memory is free and the subscribers have heard.
+
+        Raises `ReleaseTimeoutError` if the driver is late.
+        """
+        self.end(ending, drain=False)
         self.wait_until_ended(timeout)
         self._thread.join()
 
+    def release_or_raise(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
+        """As `release`, and raise the error of a GPU that fails to free its memory."""
+        holding = {each.gpu for each in self._reports(self._book) if each.status.held_bytes}
+        self.release(ending, timeout)
+        for report in self._book.failed:
+            if report.gpu in holding and isinstance(report.error, DeviceError):
+                raise report.error
+
     def check_not_ending(self) -> None:
-        self._state.check_not_ending()
+        if refusal := self._book.life.refusal(self.name):
+            raise refusal
 
     def extend(self, seconds: float) -> None:
-        with self._state.changed:
-            self._state.check_not_ending()
-            self._timers.extend(seconds)
-            self._state.changed.notify_all()
+        """Raises `NotPermittedError` beyond the limit, which the admin may have changed since."""
+        self.ask(m.AddTime(seconds, limits.current().duration)).result()
 
     def expire_within(self, seconds: float) -> None:
-        with self._state.changed:
-            self._timers.expiry = self._timers.expiry.capped(seconds, time.monotonic())
-            self._state.changed.notify_all()
+        self.ask(m.CapTime(seconds)).result()
 
     def end_with(self, process: Process) -> None:
-        """End when that process does."""
-
         def follow() -> None:
-            while process.is_running():
-                if self._state.wait_for(self._state.is_stopping, _FOLLOW_SECONDS):
-                    return
-            self.end(Ending(Cause.RELEASED, "the shell or program that it was for has ended"))
+            while not self._wait_until(lambda: self.ending is not None, LOOK_SECONDS):
+                if process.has_ended():
+                    self.end(
+                        Ending(Cause.RELEASED, "the shell or program that it was for has ended")
+                    )
 
-        threading.Thread(target=follow, name="keep-gpu-follow", daemon=True).start()
+        in_passing("following a process", follow)
 
-    def yield_to_owner(self) -> None:
-        """From now on. Raises `SettingsError` where processes cannot be seen to come."""
-        with self._state.changed:
-            self._state.check_not_ending()
-            if not self.was_held:
-                raise NotObtainedError(f"{self.name} has no GPUs yet")
-            self.coordinator.yield_to_owner()
+    def requeue(self, uuids: Collection[str], at_ns: int) -> None:
+        if admission := self._acquisition.admission:
+            admission.requeue(uuids, at_ns)
 
-    def _publish(self, event: Event) -> None:
-        with self._state.changed:
-            self._events.publish(event, self.snapshot())
+    def lend_to_own_job(self) -> tuple[LentGPU, ...]:
+        """Return once the memory is free. The loan lasts until the hold ends."""
+        target = self._settings.target_utilization
+        return self._lend(LoanRequest(kind=LoanKind.JOB, command=self.command, target=target))
 
-    # The supervising thread
+    def close_context(self, uuid: str) -> None:
+        """On a GPU that is lent to its own job. The GPU stays claimed."""
+        self.ask(m.CloseContext(None, None, uuid)).result(_OBEY_SECONDS)
+
+    @contextmanager
+    def freed(self) -> Iterator[None]:
+        """Free all the memory for a block of this program. Raises if the hold is ending."""
+        request = LoanRequest(kind=LoanKind.BLOCK)
+        try:
+            self._lend(request)
+            yield
+        finally:
+            futures.wait([self.ask(m.GiveBack(None, request.mark))], _OBEY_SECONDS)
+
+    def _lend(self, request: LoanRequest) -> tuple[LentGPU, ...]:
+        reply = self.ask(m.AskForLoan(request, _OBEY_SECONDS))
+        if not futures.wait([reply], _OBEY_SECONDS).done:
+            raise ReleaseTimeoutError(f"{self.name} could not free its memory in time")
+        return tuple(reply.result().gpus)
+
+    # The hold's thread
 
     def _run(self) -> None:
-        server = self.server
+        stepped_at = time.monotonic()
+        while self.phase is not Phase.ENDED:
+            message = self._inputs.get(self._book.next_deadline(stepped_at) - time.monotonic())
+            self._step(message, stepped_at := time.monotonic())
+        while message := self._inputs.get(0):
+            self._step(message, stepped_at)
+        self._follower.close()
+        if self._server:
+            self._server.close()
+        self._bus.join()
+
+    def _step(self, message: m.Input, now: float) -> None:
+        before = self._book
         try:
-            for_job = self.command is not None
-            admission = self.acquisition.run(self._backend, self._candidates, server, for_job)
-            with self._state.changed:
-                if not self._state.is_stopping():
-                    self._begin_holding()
-                    self._supervise(admission)
-        except Exception as error:
-            self.abort(Ending.of(as_our_error(error)))
-        assert self.ending
-        self.coordinator.stop(self.ending.reason)
-        if self.was_held:
-            self.acquisition.end_turn()
-        if server:
-            server.drop_all()  # before `stop` hears back, so that the name is free again
-        with self._state.changed:
-            self._state.advance(Trigger.FREED)
-            self._publish(events.Ended(self.ending))
-        if server:
-            server.close()
-        self._events.join(_SUBSCRIBER_SECONDS)
+            book, effects = rules.step(before, message, now)
+        except Exception as error:  # a bug, which must not leave the GPUs held
+            failure = as_our_error(error)
+            book, effects = rules.step(before, m.End(Ending.of(failure), drain=False), now)
+            effects += [m.Reply(message, failure)] if isinstance(message, m.Call) else []
+        if book.was_held and not before.was_held:
+            self._held_since = now_text()
+        self._book = book
+        self._carry_out(effects)
+        if book.life != before.life:
+            with self._changed:
+                self._changed.notify_all()
 
-    def _begin_holding(self) -> None:
-        controllers, self._held_since = self.coordinator.controllers, now_text()
-        self._timers.start()
-        self._state.advance(Trigger.RESERVED)
-        for each in controllers:
-            if each.gpu.exclusive and self.command is None:
-                closes = each.reservation.closes_context
-                how_long = "during the hold" if closes else "until this one exits"
-                text = f"is in exclusive-process mode: no other process can start on it {how_long}"
-                self._publish(events.Remark(f"{each.gpu} {text}"))
-        gpus, seconds = tuple(each.gpu for each in controllers), self._timers.expiry.duration
-        size, idle_timeout = self.settings.vram_to_keep, self.settings.idle_timeout
-        self._publish(events.Obtained(gpus, size, seconds, idle_timeout))
-
-    def _supervise(self, admission: Admission) -> None:
-        """Return once the hold is stopping. The lock is held, except while this sleeps."""
-        claimed = list(self.coordinator.controllers)
-        while not self._state.is_stopping():
-            ended = [each for each in claimed if each.status.state.ended]
-            for controller in ended:
-                claimed.remove(controller)
-                admission.unclaim(controller.gpu)
-            if lost := tuple(each.gpu.uuid for each in ended if each.error):
-                self._publish(events.Lost(lost))
-            if not claimed:
-                raise DeviceError("; ".join(str(each.error) for each in self.coordinator.failed))
-            self.lending.reclaim()
-            pause = self._check_timers()
-            if self.lending.has_borrowers:
-                pause = min(pause, _BORROWER_SECONDS)
-            if not self._state.is_stopping():
-                self._state.changed.wait(min(pause, threading.TIMEOUT_MAX))
-
-    def _check_timers(self) -> float:
-        """Returns the time until the next check."""
-        if not self.ending:
-            used_at = max(each.used_at for each in self.coordinator.controllers)
-            if ending := self._timers.check(
-                time.monotonic() if self.phase is Phase.LENT else used_at
-            ):
-                self.end(ending)
-        return math.inf if self.ending else self._timers.next_check() - time.monotonic()
+    def _carry_out(self, effects: list[m.Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case m.Reply(call, answer):
+                    with suppress(futures.InvalidStateError):  # its caller has given up
+                        if isinstance(answer, Exception):
+                            call.future.set_exception(answer)
+                        else:
+                            call.future.set_result(answer)
+                case m.Order(gpu, orders):
+                    self._coordinator.order(gpu, orders)
+                case m.Follow(loans):
+                    self._follower.follow(loans)
+                case m.EndTurn() | m.Unclaim() | m.QueueAgain() | m.Leave():
+                    if isinstance(effect, m.QueueAgain):
+                        self._coordinator.forget()
+                    self._acquisition.do(effect)
+                case _:
+                    self._bus.publish(effect, self.snapshot())

@@ -13,15 +13,17 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
-from keep_gpu.hold.events import Subscriber
+from keep_gpu.hold.events import EventBus, Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.recording import Recording
 from keep_gpu.machine import registration
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 
 _EXIT_SECONDS = 2
+_RECORD_SECONDS = 30  # for a slow disk. A hold whose end is not written reads as lost
 
 _started: "weakref.WeakSet[Hold]" = weakref.WeakSet()  # a running one is kept alive by its thread
 os.register_at_fork(after_in_child=_started.clear)
@@ -42,28 +44,36 @@ def launch(
     *,
     dedicated: bool = False,
     command: str | None = None,
+    recording: Recording | None = None,
 ) -> Hold:
     """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
     if command is None:  # no limit ever ends a job
         settings = limits.current().applied_to(settings)
     hold = Hold(settings, backend, gpus, dedicated=dedicated, command=command)
-    server = _register(hold)
+    server, bus = _register(hold), EventBus()
     for subscriber in subscribers:
-        hold.subscribe(subscriber)
+        bus.subscribe(subscriber)
     if settings.notify:
-        hold.subscribe(functools.partial(notifications.send, settings.notify))
-    hold.start(server)
+        bus.subscribe(functools.partial(notifications.send, settings.notify))
+    if recording:
+        bus.subscribe(recording, _RECORD_SECONDS)
+    hold.start(server, bus)
     _started.add(hold)
     return hold
 
 
 def launch_dedicated(
-    settings: HoldSettings, subscribers: Iterable[Subscriber], command: str | None = None
+    settings: HoldSettings,
+    subscribers: Iterable[Subscriber],
+    command: str | None = None,
+    recording: Recording | None = None,
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
     backend = detect.find_backend(settings.simulate, dedicated=True)
     gpus = candidates(settings, backend)
-    return launch(settings, backend, gpus, subscribers, dedicated=True, command=command)
+    return launch(
+        settings, backend, gpus, subscribers, dedicated=True, command=command, recording=recording
+    )
 
 
 def _register(hold: Hold) -> Server | None:
@@ -88,7 +98,7 @@ def _release_all() -> None:
     holds, deadline = list(_started), time.monotonic() + _EXIT_SECONDS
     ending = Ending(Cause.RELEASED, "the program is exiting")
     for hold in holds:
-        hold.abort(ending)
+        hold.end(ending, drain=False)
     for hold in holds:
         with suppress(ReleaseTimeoutError):
             hold.release(ending, deadline - time.monotonic())

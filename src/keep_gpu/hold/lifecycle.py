@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from keep_gpu.errors import KeepGPUError, NotObtainedError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
 from keep_gpu.status import Phase
 from keep_gpu.system.text import first_line
 
@@ -35,7 +35,6 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     Phase.ALLOCATING: {Trigger.BLOCKED: Phase.QUEUED, Trigger.RESERVED: Phase.HOLDING, **_STOP},
     Phase.HOLDING: {Trigger.LEND: Phase.LENT, **_STOP},
     Phase.LENT: {
-        Trigger.LEND: Phase.LENT,
         Trigger.ALL_RETURNED: Phase.HOLDING,
         Trigger.END: Phase.DRAINING,
         Trigger.ABORT: Phase.STOPPING,
@@ -47,16 +46,6 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     },
     Phase.STOPPING: dict.fromkeys(Trigger, Phase.STOPPING) | {Trigger.FREED: Phase.ENDED},
     Phase.ENDED: dict.fromkeys(Trigger, Phase.ENDED),
-}
-
-# The coarser `state` of `status --json`. A hold that is stopping keeps its last one.
-_STATE = {
-    Phase.LOOKING: "allocating",
-    Phase.QUEUED: "waiting",
-    Phase.ALLOCATING: "allocating",
-    Phase.HOLDING: "holding",
-    Phase.LENT: "running",
-    Phase.DRAINING: "running",
 }
 
 
@@ -85,11 +74,7 @@ class Ending:
 @dataclass(frozen=True)
 class Lifecycle:
     phase: Phase = Phase.LOOKING
-    state: str = _STATE[Phase.LOOKING]
     ending: Ending | None = None
-
-    def allows(self, trigger: Trigger) -> bool:
-        return trigger in TRANSITIONS[self.phase] and not self.is_stopping
 
     @property
     def is_stopping(self) -> bool:
@@ -97,8 +82,19 @@ class Lifecycle:
 
     def after(self, trigger: Trigger, ending: Ending | None = None) -> "Lifecycle":
         """Raises `KeyError` for a trigger that cannot occur in this phase."""
-        phase = TRANSITIONS[self.phase][trigger]
-        return Lifecycle(phase, _STATE.get(phase, self.state), self.ending or ending)
+        return Lifecycle(TRANSITIONS[self.phase][trigger], self.ending or ending)
+
+    def refusal(self, hold_name: str) -> HoldEndedError | None:
+        """The answer to a request for more work or time, once the hold is ending."""
+        if self.ending is None:
+            return None
+        how = "is draining, and ends with its job" if self.phase is Phase.DRAINING else "has ended"
+        return HoldEndedError(f"{hold_name} {how}: {self.ending.reason}")
+
+
+def notice_after(seconds: float) -> float:
+    """How far into this much time its owner is warned of its end."""
+    return seconds - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
 
 
 @dataclass(frozen=True)
@@ -129,9 +125,7 @@ class Expiry:
         return self.deadline - self.started_at
 
     def _ending_in(self, seconds: float, now: float) -> "Expiry":
-        deadline = now + seconds
-        notice_at = deadline - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
-        return replace(self, deadline=deadline, notice_at=notice_at)
+        return replace(self, deadline=now + seconds, notice_at=now + notice_after(seconds))
 
     def noticed(self) -> "Expiry":
         return replace(self, notice_at=math.inf)

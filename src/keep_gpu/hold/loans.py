@@ -1,136 +1,166 @@
-"""Who has borrowed which of a hold's GPUs, and who is next."""
+"""A loan's phases, what moves it between them, and which GPUs it may have. Pure.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+    kind     waits its turn   keeps jobs off   lasts until
+    job      yes              yes              its last process has gone
+    borrow   yes              yes              it is returned, or its program has gone
+    block    no               yes              it is returned
+    shell    no               no               its last process has gone
 
+A trigger that a phase does not list is news that has come too late, and changes nothing.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from keep_gpu.control.controller import Report
 from keep_gpu.control.policy import LoanTerms
 from keep_gpu.devices.base import GPU
-from keep_gpu.errors import NotObtainedError
-from keep_gpu.system import marks, processes
-from keep_gpu.system.detach import is_detached
-from keep_gpu.system.processes import Process
+from keep_gpu.errors import NeverFitsError, NotObtainedError
+from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
+from keep_gpu.system import marks
 from keep_gpu.system.text import plural, printable
 
 
-class Borrower:
-    """Another process's job, which we follow without being its parent."""
-
-    def __init__(self, runner: Process, mark: str, in_process: bool = False) -> None:
-        """`in_process`: the runner does the work itself, so its children are not the job."""
-        self.runner, self.mark = runner, mark
-        self.started = in_process  # by the runner's word, as is the next
-        self.finished = False
-        self.leftovers: list[Process] = []  # the job's processes that the runner no longer attends
-        self._in_process = in_process
-        self._members: list[Process] = []
-
-    def is_present(self) -> bool:
-        attended = not self.finished and self.runner.is_running()
-        if self._in_process:
-            return attended
-        roots = [each for each in self._members if each.is_running() and not is_detached(each.pid)]
-        if not attended and not roots:
-            roots = [each for each in marks.find(self.mark) if not is_detached(each.pid)]
-        pids = [each.pid for each in roots]
-        if self.runner.is_running():
-            pids.append(self.runner.pid)
-        self._members = [
-            each for each in {*processes.descendants(pids, is_detached), *roots} if not each.zombie
-        ]
-        self.leftovers = [] if attended else self._members
-        return attended or bool(self._members)
+class LoanTrigger(Enum):
+    TURN = auto()
+    FREED = auto()
+    GPU_LOST = auto()
+    GIVEN_UP = auto()  # it is refused for good, or its borrower has hung up
+    AWAKE = auto()  # the follower has seen its borrower
+    PAUSED = auto()
+    STARTED = auto()
+    RETURNED = auto()  # by the runner of a job that may have left processes behind
+    LEFT_RUNNING = auto()
+    GONE = auto()
 
 
-@dataclass(frozen=True)
+_T, _P = LoanTrigger, LoanPhase
+_CANCEL = dict.fromkeys([_T.GIVEN_UP, _T.RETURNED, _T.GONE], _P.OVER)
+_FINISH = {_T.RETURNED: _P.LINGERING, _T.LEFT_RUNNING: _P.LINGERING, _T.GONE: _P.OVER}
+
+TRANSITIONS: dict[LoanPhase, dict[LoanTrigger, LoanPhase]] = {
+    _P.WAITING: {_T.TURN: _P.FREEING, **_CANCEL},
+    _P.FREEING: {_T.FREED: _P.CHECKING, _T.GPU_LOST: _P.WAITING, **_CANCEL},
+    _P.CHECKING: {_T.AWAKE: _P.GRANTED, _T.PAUSED: _P.OVER, _T.GPU_LOST: _P.WAITING, **_CANCEL},
+    _P.GRANTED: {_T.STARTED: _P.RUNNING, **_FINISH},
+    _P.RUNNING: _FINISH,
+    _P.LINGERING: _FINISH,
+}
+BEFORE_GRANT = (_P.WAITING, _P.FREEING, _P.CHECKING)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoanRequest:
-    command: str | None = None  # None: for a block of the hold's own program
-    target: float = 0
-    borrower: Borrower | None = None  # None: this process, which returns the loan itself
+    kind: LoanKind
+    command: str | None = None
+    pid: int | None = None  # None: the hold's own process, which need not be followed
+    mark: str = field(default_factory=marks.new_mark)  # with the pid, it names the request
+    target: float = 0  # utilization to keep up meanwhile
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
 
+    @property
+    def waits_its_turn(self) -> bool:
+        return self.kind in (LoanKind.JOB, LoanKind.BORROW)
 
-@dataclass(frozen=True, eq=False)
+    @property
+    def may_linger(self) -> bool:
+        return self.pid is not None and self.kind in (LoanKind.JOB, LoanKind.SHELL)
+
+
+@dataclass(frozen=True)
 class Loan:
+    id: int  # in the order of arrival
     request: LoanRequest
-    gpus: tuple[GPU, ...]
+    phase: LoanPhase = LoanPhase.WAITING
+    deadline: float = math.inf  # of its wait; after its turn, of the next job's wait for its start
+    uuids: tuple[str, ...] = ()
+    vacated: frozenset[str] = frozenset()  # the GPUs on which our context may close
+    leftovers: str = ""  # the processes that it lingers for, once the follower has looked
 
     @property
     def reason(self) -> str:
-        command, borrower = self.request.command, self.request.borrower
-        if command is None:
+        if (command := self.request.command) is None:
             return "released for a block of its program"
-        if borrower and borrower.leftovers:
-            left = processes.describe(borrower.leftovers)
-            return f"kept for {left}, left running by {printable(command, 40)}"
+        if self.leftovers:
+            return f"kept for {self.leftovers}, left running by {printable(command, 40)}"
         return f"handed to {printable(command, 80)}"
 
-    def terms(self, gpu: GPU) -> LoanTerms:
-        alone = gpu.exclusive and self.request.command is not None
-        return LoanTerms(self.reason, self.request.target, alone=alone)
-
-
-class Loans:
-    """Only the books: it neither frees memory nor takes a lock. Borrowers are served in order."""
-
-    def __init__(self, hold_name: str) -> None:
-        self.current: tuple[Loan, ...] = ()
-        self._hold_name = hold_name
-        self._line: dict[Process, float] = {}  # until when each keeps its place
-
     @property
-    def lent(self) -> set[GPU]:
-        return {gpu for loan in self.current for gpu in loan.gpus}
+    def status(self) -> LoanStatus:
+        request = self.request
+        return LoanStatus(
+            id=self.id,
+            kind=request.kind,
+            phase=self.phase,
+            pid=request.pid,
+            command=request.command and printable(request.command, 200),
+            uuids=self.uuids,
+        )
 
-    @property
-    def waiting_pids(self) -> tuple[int, ...]:
-        return tuple(runner.pid for runner in self._line.copy())
 
-    def line_up(self, runner: Process, until: float) -> None:
-        """Take a place, or keep it. A borrower that has not asked again by `until` is hung."""
-        self._line[runner] = until
-
-    def leave_line(self, runner: Process) -> None:
-        self._line.pop(runner, None)
-
-    def drop_absent(self, now: float) -> bool:
-        """True if somebody has lost their place. Only the first's process is looked at."""
-        waiting = len(self._line)
-        self._line = {runner: until for runner, until in self._line.items() if until > now}
-        for runner in list(self._line):
-            if runner.is_running() and not runner.is_stopped():
-                break
-            self.leave_line(runner)
-        return len(self._line) < waiting
-
-    def ahead_of(self, runner: Process) -> int | None:
-        """`None` if it is not in line."""
-        return list(self._line).index(runner) if runner in self._line else None
-
-    def grant(self, request: LoanRequest, gpus: Sequence[GPU]) -> Loan:
-        """Lend from `gpus`. Raises `NotObtainedError` if too many are lent, or others are ahead."""
-        free, need = [gpu for gpu in gpus if gpu not in self.lent], request.count or len(gpus)
-        obstacles = []
-        if len(free) < need:
-            reasons = [loan.reason for loan in self.current if {*loan.gpus} & {*gpus}]
-            obstacles.append(f"is already lent: {'; '.join(reasons[:2])}")
-        if request.borrower and (ahead := self.ahead_of(request.borrower.runner)):
-            obstacles.append(f"has {plural(ahead, 'request')} ahead")
-        if obstacles:
-            raise NotObtainedError(f"{self._hold_name} {', and '.join(obstacles)}")
-        if request.borrower:
-            self.leave_line(request.borrower.runner)
-        loan = Loan(request, tuple(free[:need]))
-        self.current += (loan,)
-        return loan
-
-    def end(self, loan: Loan) -> None:
-        self.current = tuple(each for each in self.current if each is not loan)
-
-    def of(self, pid: int | None, mark: str | None) -> Loan | None:
-        """The first release's borrowers give no mark, and have one loan at most."""
-        for loan in self.current:
-            borrower = loan.request.borrower
-            if borrower and borrower.runner.pid == pid and mark in (None, borrower.mark):
-                return loan
+def terms_for(gpu: GPU, loans: Sequence[Loan]) -> LoanTerms | None:
+    """What a GPU's controller is to do for the loans that cover it. A job's terms come first."""
+    covering = [loan for loan in loans if gpu.uuid in loan.uuids]
+    if not covering:
         return None
+    loan = max(covering, key=lambda each: each.request.waits_its_turn)
+    vacate = gpu.uuid in loan.vacated
+    return LoanTerms(
+        loan.reason,
+        target=0 if vacate else loan.request.target,
+        vacate=vacate,
+        alone=gpu.exclusive and loan.request.kind is not LoanKind.BLOCK,
+        ids=frozenset(each.id for each in covering),
+        for_shell=all(each.request.kind is LoanKind.SHELL for each in covering),
+    )
+
+
+def choose_gpus(
+    request: LoanRequest,
+    reports: Mapping[str, Report],
+    loans: Sequence[Loan],
+    name: str,
+    share: bool,
+) -> tuple[str, ...]:
+    """The GPUs that a request could have now, beside these loans of the hold `name`.
+
+    Raises `NeverFitsError` if waiting cannot help, and otherwise `NotObtainedError`.
+    """
+    if strange := [uuid for uuid in request.uuids if uuid not in reports]:
+        raise NeverFitsError(f"{name} does not hold {strange[0]}")
+    asked = request.uuids or tuple(reports)
+    sound = [uuid for uuid in asked if not reports[uuid].status.state.ended]
+    if not request.waits_its_turn:
+        return tuple(sound)
+    if len(sound) < (need := request.count or len(asked)):
+        lost = f", having lost {len(asked) - len(sound)}" if len(sound) < len(asked) else ""
+        raise NeverFitsError(
+            f"the job needs {plural(need, 'GPU')}, and {name} has {len(sound)} for it{lost}; "
+            "ask for fewer"
+        )
+    in_the_way = [
+        loan
+        for loan in loans
+        if loan.request.kind is not LoanKind.SHELL and {*loan.uuids} & {*sound}
+    ]
+    free = [uuid for uuid in sound if not any(uuid in loan.uuids for loan in in_the_way)]
+    if len(free) < need:
+        reasons = "; ".join(loan.reason for loan in in_the_way[:2])
+        raise NotObtainedError(f"{name} is already lent: {reasons}")
+    occupants = {uuid: None if share else _occupant(reports[uuid], request) for uuid in free}
+    if len(clear := [uuid for uuid in free if not occupants[uuid]]) < need:
+        occupant = next(filter(None, occupants.values()))
+        raise NotObtainedError(f"{name} has yielded a GPU to {occupant}")
+    return tuple(clear[:need])
+
+
+def _occupant(report: Report, request: LoanRequest) -> str | None:
+    """Who is in a job's way. The owner's own program is, if the choice of GPUs is left to us."""
+    if report.status.held_bytes:
+        return None
+    # A notebook keeps its context between two loans, and is not in its own way.
+    programs = [pid for pid in report.yielded_to if request.count and pid != request.pid]
+    return report.other_users_process or next((f"pid {pid or '?'}" for pid in programs), None)

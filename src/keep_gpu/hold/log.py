@@ -2,9 +2,20 @@
 
 import logging
 
-from keep_gpu.hold.events import Draining, Ended, Event, GPUChanged, Idle, Obtained, Queued, Remark
+from keep_gpu.hold.events import (
+    Draining,
+    Ended,
+    Event,
+    GPUChanged,
+    Idle,
+    LoanEnded,
+    LoanStarted,
+    Obtained,
+    Queued,
+    Remark,
+)
 from keep_gpu.hold.lifecycle import Cause
-from keep_gpu.status import HoldStatus, State
+from keep_gpu.status import HoldStatus, LoanStatus, State
 from keep_gpu.units import format_bytes, format_duration
 
 log = logging.getLogger(__name__)
@@ -36,6 +47,10 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
+        case LoanStarted(loan):
+            return logging.INFO, f"loan {loan.id} starts: {_describe_loan(loan, hold)}"
+        case LoanEnded(loan):
+            return logging.INFO, f"loan {loan.id} has ended"
         case Idle(left):
             return (
                 logging.WARNING,
@@ -56,6 +71,11 @@ def summary(event: Obtained, hold: HoldStatus) -> str:
     if event.idle_timeout:
         until += f", or until it is unused for {format_duration(event.idle_timeout)}"
     return f"{hold.name} holds {what} {until}"
+
+
+def _describe_loan(loan: LoanStatus, hold: HoldStatus) -> str:
+    numbers = ",".join(str(gpu.index) for gpu in hold.gpus if gpu.uuid in loan.uuids)
+    return f"GPU {numbers} to {loan.command or 'a block of its program'}"
 
 
 def _describe_change(event: GPUChanged) -> tuple[int, str] | None:

@@ -3,22 +3,22 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError, ReleaseTimeoutError, SettingsError
+from keep_gpu.hold import messages
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.hold.loans import Borrower, Loan, LoanRequest
+from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine.holds import not_yours
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import Message, Refusal, Request
+from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.server import Respond
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.settings import OPTIONS
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus, LoanKind, Phase
 from keep_gpu.system import processes
-from keep_gpu.system.processes import Process
+from keep_gpu.system.best_effort import in_thread
 from keep_gpu.units import parse_duration
 
 STOP_SECONDS = 25
@@ -29,28 +29,22 @@ def responder(
     obey: Callable[[Peer, Request], Any],
     wants: Callable[[], protocol.Wanted] = protocol.Wanted,
 ) -> Respond:
-    """For a `Server`: looks are answered at once, and orders on a thread of their own."""
+    """For a `Server`. None of the three may block: for slow work, `obey` returns a future."""
 
-    def respond(peer: Peer, message: Message) -> Message | Callable[[], Message]:
+    def respond(peer: Peer, message: Message) -> Any:
         if message.get("op") == protocol.Status.op:
-            return asdict(describe())
+            return describe()
         if message.get("op") == protocol.Wants.op:
-            return asdict(wants())
+            return wants()
         if peer.uid not in (0, os.geteuid()):
-            return asdict(Refusal.of(not_yours(describe())))
-        return functools.partial(carry_out, peer, message)
-
-    def carry_out(peer: Peer, message: Message) -> Message:
-        try:
-            return asdict(obey(peer, protocol.read_request(message)) or protocol.Done())
-        except Exception as error:
-            return asdict(Refusal.of(error))
+            raise not_yours(describe())
+        return obey(peer, protocol.read_request(message))
 
     return respond
 
 
 def responder_for(hold: Hold) -> Respond:
-    return responder(hold.snapshot, functools.partial(_obey, hold), hold.acquisition.wants)
+    return responder(hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
 def stopped_by(peer: Peer, request: protocol.Stop) -> str:
@@ -67,30 +61,27 @@ def not_for_a_job(name: str, request: Request) -> KeepGPUError:
 def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
     match request:
         case protocol.Stop():
-            return _stop(hold, stopped_by(peer, request))
+            return in_thread(lambda: _stop(hold, stopped_by(peer, request)))
         case protocol.Requeue(uuids, at_ns):
-            if admission := hold.acquisition.admission:
-                admission.requeue(uuids, at_ns)
+            return hold.requeue(uuids, at_ns)
         case _ if hold.command:
             raise not_for_a_job(hold.name, request)
         case protocol.Extend(seconds):
-            hold.extend(parse_duration(seconds))
-            return hold.snapshot()
+            return in_thread(lambda: _extend(hold, parse_duration(seconds)))
         case protocol.YieldToOwner():
-            hold.yield_to_owner()
+            return hold.ask(messages.StartYielding())
+        case _ if peer.pid is None:
+            raise _out_of_sight(hold)
         case protocol.EndWithCaller():
-            hold.end_with(_process_of(hold, peer))
+            return in_thread(lambda: _end_with(hold, peer.pid or 0))
         case protocol.Lend():
-            return _lend(hold, peer, request)
+            return hold.ask(messages.AskForLoan(_loan(peer, request), request.patience_seconds))
         case protocol.JobStarted(mark):
-            hold.lending.job_started(_loan_of(hold, peer, mark))
+            return hold.ask(messages.JobHasStarted(peer.pid, mark))
         case protocol.Vacate(uuid):
-            hold.lending.vacate(_loan_of(hold, peer, None), uuid)
-        case protocol.Return(mark) if mark and not hold.lending.loans.of(peer.pid, mark):
-            hold.lending.withdraw(_process_of(hold, peer))
+            return hold.ask(messages.CloseContext(peer.pid, None, uuid))
         case protocol.Return(mark):
-            hold.lending.take_back(_loan_of(hold, peer, mark))
-    return None
+            return hold.ask(messages.GiveBack(peer.pid, mark))
 
 
 def _stop(hold: Hold, reason: str) -> protocol.Stopped:
@@ -107,25 +98,29 @@ def _stop(hold: Hold, reason: str) -> protocol.Stopped:
     return protocol.Stopped(exiting=hold.dedicated)
 
 
-def _lend(hold: Hold, peer: Peer, request: protocol.Lend) -> protocol.Lent:
-    wanted = LoanRequest(
+def _extend(hold: Hold, seconds: float) -> HoldStatus:
+    hold.extend(seconds)
+    return hold.snapshot()
+
+
+def _end_with(hold: Hold, pid: int) -> None:
+    if not (process := processes.find(pid)):
+        raise _out_of_sight(hold)
+    hold.end_with(process)
+
+
+def _out_of_sight(hold: Hold) -> SettingsError:
+    return SettingsError(f"{hold.name} cannot see this process, so cannot follow it")
+
+
+def _loan(peer: Peer, request: protocol.Lend) -> LoanRequest:
+    kind = LoanKind.BORROW if request.in_process else LoanKind.JOB
+    return LoanRequest(
+        kind=LoanKind.SHELL if request.for_shell else kind,
         command=request.command,
+        pid=peer.pid,
+        mark=request.mark,
         target=OPTIONS["target_utilization"].parse(request.target),
-        borrower=Borrower(_process_of(hold, peer), request.mark, request.in_process),
-        uuids=request.uuids,
+        uuids=tuple(dict.fromkeys(request.uuids)),
         count=request.count and OPTIONS["count"].parse(request.count),
     )
-    loan = hold.lending.lend(wanted, min(request.patience_seconds, protocol.LONGEST_PATIENCE))
-    return protocol.Lent(hold.lending.describe(loan))
-
-
-def _process_of(hold: Hold, peer: Peer) -> Process:
-    if process := processes.find(peer.pid) if peer.pid else None:
-        return process
-    raise SettingsError(f"{hold.name} cannot see this process, so cannot follow it")
-
-
-def _loan_of(hold: Hold, peer: Peer, mark: str | None) -> Loan:
-    if loan := hold.lending.loans.of(peer.pid, mark):
-        return loan
-    raise SettingsError(f"{hold.name} is not lent to this process")

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 from keep_gpu import __version__
@@ -15,18 +16,18 @@ from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Remark, Subscriber
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.jobs.job import HOLD_VARIABLE, Job
-from keep_gpu.machine import borrowing, registration
+from keep_gpu.machine import borrowing, holds, registration
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration, now_text, parse_time
 
 _LITTLE_TIME_SECONDS = 30 * 60
-_SUBSCRIBER_SECONDS = 1
 
 
 class BorrowedHold:
@@ -36,7 +37,7 @@ class BorrowedHold:
         self, job: Job, hold: str, subscribers: list[Subscriber], on_stop: Callable[[], None]
     ) -> None:
         self._job, self._on_stop = job, on_stop
-        self._hold = borrowing.find_own(hold)
+        self._hold = holds.find(hold, own=True).answering()
         lender, settings = self._hold.status, job.settings
         if os.environ.get(HOLD_VARIABLE, hold) != hold:  # fail now, not after the wait
             borrowing.as_seen_here(self.backend, [gpu.uuid for gpu in lender.gpus])
@@ -52,7 +53,6 @@ class BorrowedHold:
             pid=os.getpid(),
             uid=lender.uid,
             user=lender.user,
-            state="allocating",
             phase=Phase.LOOKING,
             note=settings.note,
             command=printable(job.command),
@@ -102,7 +102,6 @@ class BorrowedHold:
         reason = f"borrowed from {self._status.borrows_from}"
         self._status = replace(
             self._status,
-            state="running",
             phase=Phase.LENT,
             reason=None,
             held_since=now_text(),
@@ -123,7 +122,7 @@ class BorrowedHold:
 
     def _on_queued(self, refusal: str) -> None:
         reason = f"waiting for its turn on {self._status.borrows_from}"
-        self._status = replace(self._status, state="waiting", phase=Phase.QUEUED, reason=reason)
+        self._status = replace(self._status, phase=Phase.QUEUED, reason=reason)
         self._events.publish(Queued(refusal), self._status)
 
     def job_started(self) -> None:
@@ -144,11 +143,14 @@ class BorrowedHold:
             self._ended.set()
             self._events.publish(Ended(Ending(Cause.RELEASED, "its job has ended")), self._status)
             self._server.close()
-            self._events.join(_SUBSCRIBER_SECONDS)
+            self._events.join()
 
-    def _obey(self, peer: Peer, request: protocol.Request) -> protocol.Stopped:
+    def _obey(self, peer: Peer, request: protocol.Request) -> Future[protocol.Stopped]:
         if not isinstance(request, protocol.Stop):
             raise requests.not_for_a_job(self._job.name, request)
+        return in_thread(lambda: self._stop(peer, request))
+
+    def _stop(self, peer: Peer, request: protocol.Stop) -> protocol.Stopped:
         self.stop_reason = requests.stopped_by(peer, request)
         self._on_stop()
         if not self._ended.wait(requests.STOP_SECONDS):

@@ -9,10 +9,8 @@ from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold.events import Draining, Ended, Event, Subscriber
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.standby import Standby
-from keep_gpu.machine.admission import claims
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.status import HoldStatus
 
@@ -74,20 +72,18 @@ class OwnHold:
         return self._hold.snapshot()
 
     def borrow(self) -> tuple[LentGPU, ...]:
-        hold, job = self._hold, self._job
+        hold = self._hold
         hold.wait_until_held()
-        self._loan = hold.lending.lend(LoanRequest(job.command, job.settings.target_utilization))
-        if hold.server:
-            self._standby = Standby(
-                hold.snapshot(), job.mark, hold.server.descriptors(claims.FOLDER)
-            )
-        return hold.lending.describe(self._loan)
+        lent = hold.lend_to_own_job()
+        if descriptors := hold.claim_descriptors():
+            self._standby = Standby(hold.snapshot(), self._job.mark, descriptors)
+        return lent
 
     def job_started(self) -> None:
         pass  # no other job waits for this hold
 
     def vacate(self, uuid: str) -> None:
-        self._hold.lending.vacate(self._loan, uuid)
+        self._hold.close_context(uuid)
 
     def end(self, left_running: bool) -> None:
         if self._standby and not left_running:

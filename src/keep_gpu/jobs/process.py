@@ -21,6 +21,7 @@ FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_PATIENCE_SECONDS = 10
+_RETRY_SECONDS = 0.1
 
 
 class CannotRunError(KeepGPUError):
@@ -100,13 +101,22 @@ class JobProcess:
 
     def members(self) -> list[Process]:
         """Those still running. Orphans that have ended are reaped on the way."""
-        helpers = {*self._helpers(), *self._group_signals.pids}
-        found = processes.descendants([os.getpid()], lambda pid: pid in helpers or is_detached(pid))
+        found = self._descendants()
         for each in found:
             if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:
                 with suppress(ChildProcessError):
                     os.waitpid(each.pid, os.WNOHANG)
         return [each for each in found if not each.zombie]
+
+    def _descendants(self) -> list[Process]:
+        """Waits out a failure to read /proc, which must not pass for the job's end."""
+        helpers = {*self._helpers(), *self._group_signals.pids}
+        while True:
+            with suppress(OSError):
+                return processes.descendants(
+                    [os.getpid()], lambda pid: pid in helpers or is_detached(pid)
+                )
+            time.sleep(_RETRY_SECONDS)
 
     def terminate(self) -> None:
         """Send TERM to each process that has not had it."""
@@ -129,5 +139,5 @@ class JobProcess:
 
 def _send(process: Process, number: int) -> None:
     with suppress(OSError):
-        if process.is_running():
+        if processes.find(process.pid) == process:  # and not a later one with its pid
             os.kill(process.pid, number)

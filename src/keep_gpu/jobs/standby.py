@@ -13,16 +13,14 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.hold.loans import Borrower
+from keep_gpu.hold.follower import LOOK_SECONDS, Leftovers
 from keep_gpu.hold.requests import responder
 from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.status import HoldStatus
-from keep_gpu.system import detach, processes
+from keep_gpu.system import detach
 from keep_gpu.system.records import read_record
-
-_FOLLOW_SECONDS = 0.25
 
 
 class Standby:
@@ -58,20 +56,16 @@ class Standby:
 
 
 def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> None:
-    myself = processes.find(os.getpid())
-    assert myself is not None
-    job = Borrower(myself, mark)
-    job.finished = True
-    if not job.is_present():
+    job = Leftovers(mark)
+    if not (left := _look(job, "its processes")):
         return
 
     def describe() -> HoldStatus:
-        reason = f"kept for {processes.describe(job.leftovers)}, left running by the job"
+        reason = f"kept for {left}, left running by the job"
         gpus = tuple(replace(gpu, reason=reason) for gpu in status.gpus)
         return replace(status, reason=reason, gpus=gpus)
 
     def refuse(*_: object) -> None:
-        left = processes.describe(job.leftovers)
         raise KeepGPUError(f"{status.name}'s `run` has gone; its claim ends once you end {left}")
 
     server = Server(responder(describe, refuse))
@@ -81,8 +75,15 @@ def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> Non
         os.close(descriptor)
     with suppress(SettingsError):  # a later job has the name by now
         registration.register(server, status.name)
-    while job.is_present():
-        time.sleep(_FOLLOW_SECONDS)
+    while left := _look(job, left):
+        time.sleep(LOOK_SECONDS)
+
+
+def _look(job: Leftovers, if_unknown: str) -> str:
+    try:
+        return job.look()
+    except OSError:
+        return if_unknown
 
 
 if __name__ == "__main__":

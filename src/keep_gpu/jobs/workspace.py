@@ -6,7 +6,7 @@ import pwd
 import shutil
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NoReturn
 
 from keep_gpu.errors import NotObtainedError, SettingsError
@@ -14,7 +14,7 @@ from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import HELD_STATES, State
+from keep_gpu.status import State
 from keep_gpu.system import marks, processes
 
 Variables = dict[str, str | None]  # None: unset it
@@ -22,8 +22,8 @@ Variables = dict[str, str | None]  # None: unset it
 
 def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
     """Under these, a program sees the hold's GPUs alone, and `keep-gpu run` borrows from it."""
-    status = hold.refresh()
-    if status.state not in HELD_STATES:
+    status = hold.answering().status
+    if not status.has_gpus:
         raise NotObtainedError(
             f"{status.label} has no GPUs yet; `keep-gpu wait {status.name}` waits"
         )
@@ -65,12 +65,13 @@ def become_shell(
         hold.ask(protocol.YieldToOwner(), protocol.Done)
     except SettingsError as error:
         say(f"{name} cannot make room for each program: {error}.")
-        request = protocol.Lend(shell, mark, target=0)
+        request = protocol.Lend(shell, mark, target=0, for_shell=True)
         borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
-        say("So its GPUs are lent to this shell for its whole life. Queued jobs start after it.")
+        say("So its GPUs are lent to this shell for its whole life.")
         found[marks.VARIABLE] = mark
     else:
         say(f"You are in {name}. Each GPU makes room when a program of yours comes to it.")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the shell would too
         signal.signal(number, signal.SIG_DFL)
-    os.execve(shell, [shell], processes.environment_with(found))
+    with marks.passed_on(mark) if marks.VARIABLE in found else nullcontext():
+        os.execve(shell, [shell], processes.environment_with(found))

@@ -12,7 +12,6 @@ from keep_gpu.errors import (
     HoldEndedError,
     NeverFitsError,
     NotObtainedError,
-    NotPermittedError,
     SettingsError,
 )
 from keep_gpu.machine import holds
@@ -24,16 +23,12 @@ from keep_gpu.settings import MOST_SIMULATED
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import format_duration
 
-_ASK_AGAIN_SECONDS = 0.25  # for a hold of the first release, which refuses at once
+# A hold answers at the borrower's turn, unless its line is very long. The first release never does.
+_ASK_AGAIN_SECONDS = 2
+_OLD_ASK_AGAIN_SECONDS = 0.25
+_LONGEST_ASK_SECONDS = 86400
 _ANSWER_SECONDS = 1  # however little of the wait is left, freeing takes a moment
 _RETURN_SECONDS = 5  # the hold also notices by itself that the borrower has gone
-
-
-def find_own(name: str) -> HoldClient:
-    hold = holds.find(name)
-    if not hold.is_own:
-        raise NotPermittedError(f"{name} is {hold.status.user}'s hold; you can use only your own")
-    return hold
 
 
 def backend_of(hold: HoldStatus) -> Backend:
@@ -69,30 +64,30 @@ def borrow(
 ) -> tuple[LentGPU, ...]:
     """Return once the memory is free. `on_queued` hears why, the first time that it has to wait."""
     deadline, queued = time.monotonic() + (wait_seconds or math.inf), False
+    pause = _ASK_AGAIN_SECONDS if hold.status.version else _OLD_ASK_AGAIN_SECONDS
     while True:
         asked_at = time.monotonic()
         left = max(0.0, deadline - asked_at)
-        patience = min(left, protocol.LONGEST_PATIENCE) if queued else 0
-        timeout = min(left + _ANSWER_SECONDS, patience + holds.ORDER_SECONDS)
+        asking = replace(request, patience_seconds=min(left, _LONGEST_ASK_SECONDS) if queued else 0)
+        # Once it is in line, a job outlasts any silence of its hold.
+        timeout = min(left + _ANSWER_SECONDS, math.inf if queued else holds.ORDER_SECONDS)
         try:
-            lent = hold.ask(replace(request, patience_seconds=patience), protocol.Lent, timeout)
+            return _as_asked(hold.ask(asking, protocol.Lent, timeout).gpus, request)
         except (HoldEndedError, NeverFitsError):
             raise
         except (NotObtainedError, NoAnswerError) as refusal:
             if time.monotonic() >= deadline:
                 waited = format_duration(wait_seconds)
                 raise NotObtainedError(f"gave up after waiting {waited}: {refusal}") from None
-            if isinstance(refusal, NoAnswerError):
+            if not wait_seconds and isinstance(refusal, NoAnswerError):
                 raise
             if not wait_seconds:
                 raise NotObtainedError(f"{refusal}; queue for it with --wait") from None
             if queued:
-                time.sleep(max(0.0, asked_at + _ASK_AGAIN_SECONDS - time.monotonic()))
+                time.sleep(max(0.0, min(asked_at + pause, deadline) - time.monotonic()))
             else:
                 on_queued(str(refusal))
                 queued = True
-        else:
-            return _as_asked(lent.gpus, request)
 
 
 def _as_asked(lent: Sequence[LentGPU], request: protocol.Lend) -> tuple[LentGPU, ...]:
@@ -100,7 +95,7 @@ def _as_asked(lent: Sequence[LentGPU], request: protocol.Lend) -> tuple[LentGPU,
     by_uuid = {gpu.uuid: gpu for gpu in lent}
     gpus = tuple(by_uuid[uuid] for uuid in request.uuids or by_uuid if uuid in by_uuid)
     if len(gpus) < (need := request.count or len(request.uuids) or 1):
-        raise NotObtainedError(f"the hold could lend only {len(gpus)} of {need} GPUs")
+        raise NeverFitsError(f"the hold could lend only {len(gpus)} of {need} GPUs")
     return gpus[: request.count]
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -18,7 +18,7 @@ from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.machine.ipc.protocol import Refusal, Request
-from keep_gpu.status import HELD_STATES, UNRESPONSIVE, HeldGPU, HoldStatus, Phase
+from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import did_you_mean, printable
@@ -26,13 +26,17 @@ from keep_gpu.units import parse_time
 
 ORDER_SECONDS = 30
 STATUS_SECONDS = 0.7
+POLL_SECONDS = 0.1
 
 _EXIT_SECONDS = 2
-_POLL_SECONDS = 0.1
 
 
 class NoAnswerError(KeepGPUError):
     """The hold's process is there, but said nothing in time."""
+
+
+class WaitTimeoutError(NotObtainedError):
+    """It is still going on."""
 
 
 class StopResult(Enum):
@@ -53,48 +57,68 @@ class HoldClient:
     def is_own(self) -> bool:
         return self.status.uid == os.getuid()
 
+    @property
+    def _who(self) -> str:
+        return f"{self.status.label} (pid {self.status.pid or '?'})"
+
     def ask(self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS) -> Record:
         """Raises the hold's own error if it refuses."""
+        message = self._send(request, timeout).message
+        if message is None:
+            raise NoAnswerError(f"{self._who} did not answer")
+        try:
+            if "error" not in message:
+                return read_record(reply, message)
+            refusal = read_record(Refusal, message)
+        except ValueError as error:
+            raise KeepGPUError(f"{self._who} gave a reply that makes no sense: {error}") from None
+        raise refusal.to_error()
+
+    def _send(self, request: Request, timeout: float) -> client.Answer:
         hold = self.status
-        who = f"{hold.label} (pid {hold.pid or '?'})"
-        if hold.state == UNRESPONSIVE:
+        if hold.phase is None and timeout > STATUS_SECONDS:  # do not wait long in vain
             if not self.is_own and os.geteuid() != 0:
                 raise not_yours(hold)
             if _is_stopped(hold):  # one that is only busy will get round to the request
                 raise NoAnswerError(
-                    f"{who} does not answer: its process is stopped; resume it with kill -CONT, "
-                    "or end it with kill -KILL"
+                    f"{self._who} does not answer: its process is stopped; resume it with "
+                    "kill -CONT, or end it with kill -KILL"
                 )
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
         if answer is None or (answer.hung_up and self._has_gone()):
-            raise HoldEndedError(f"{hold.label} has just ended")
-        if answer.message is None:
-            raise NoAnswerError(f"{who} did not answer")
-        try:
-            if "error" not in answer.message:
-                return read_record(reply, answer.message)
-            refusal = read_record(Refusal, answer.message)
-        except ValueError as error:
-            raise KeepGPUError(f"{who} gave a reply that makes no sense: {error}") from None
-        raise refusal.to_error()
+            raise HoldEndedError(f"{hold.label} has ended")
+        return answer
 
     def _has_gone(self) -> bool:
-        time.sleep(_POLL_SECONDS)  # a process that is killed closes one socket after another
+        time.sleep(POLL_SECONDS)  # a process that is killed closes one socket after another
         return not client.ask([self.socket], protocol.Status(), 0, only=self.peer)
 
-    def refresh(self) -> HoldStatus:
-        """Its status now, with the GPUs numbered as the hold counts them."""
-        answers = client.ask([self.socket], protocol.Status(), STATUS_SECONDS, only=self.peer)
-        if self.socket not in answers or answers[self.socket].hung_up:
-            raise HoldEndedError(f"{self.status.label} has ended")
-        return answers[self.socket].as_status(self.status.name)
+    def refresh(self, timeout: float = STATUS_SECONDS) -> "HoldClient":
+        """With its present status, which has no phase if it does not answer in time."""
+        answer = self._send(protocol.Status(), timeout)
+        return replace(self, status=answer.as_status(self.status.name))
 
-    def wait_until_held(self, deadline: float = math.inf) -> None:
-        """Raises `NotObtainedError` if it ends first, or the monotonic `deadline` comes."""
-        while (status := self.refresh()).state not in HELD_STATES:
+    def answering(self) -> "HoldClient":
+        """As `refresh`, for a caller that acts on the status. Raises `NoAnswerError`."""
+        hold = self.refresh()
+        if not (hold.status.phase or (hold := hold.refresh(ORDER_SECONDS)).status.phase):
+            raise NoAnswerError(f"{self._who} does not answer")
+        return hold
+
+    def wait_until(self, condition: Callable[[HoldStatus], bool], deadline: float) -> HoldStatus:
+        """Raises `HoldEndedError` if it ends first, and `WaitTimeoutError` at the deadline.
+
+        That is on the monotonic clock. A hold that does not answer is waited for.
+        """
+        while not condition(status := self.refresh().status):
             if time.monotonic() >= deadline:
-                raise NotObtainedError(f"time is up, and {status.label} is still {status.state}")
-            time.sleep(_POLL_SECONDS)
+                how = f"is still {status.state}" if status.phase else "does not answer"
+                raise WaitTimeoutError(f"time is up, and {status.label} {how}")
+            time.sleep(POLL_SECONDS)
+        return status
+
+    def wait_until_held(self, deadline: float = math.inf) -> HoldStatus:
+        return self.wait_until(lambda status: status.has_gpus, deadline)
 
     def extend(self, seconds: float) -> HoldStatus:
         if self.is_own:
@@ -104,7 +128,7 @@ class HoldClient:
     def _check_limit(self, more_seconds: float) -> None:
         """The hold checks too, but knows only the limits of its own environment and release."""
         if limit := limits.current().duration:
-            status, now = self.refresh(), time.time()
+            status, now = self.answering().status, time.time()
             began = parse_time(status.held_since) if status.held_since else now
             ends = parse_time(status.expires_at) if status.expires_at else now
             total = ends - began + more_seconds
@@ -120,7 +144,7 @@ class HoldClient:
             return StopResult.STOPPED
         if reply.exiting and process:  # the torch engine's context goes only with its process
             deadline = time.monotonic() + _EXIT_SECONDS
-            while process.is_running() and time.monotonic() < deadline:
+            while not process.has_ended() and time.monotonic() < deadline:
                 time.sleep(0.005)
         return StopResult.DRAINING if reply.after_job else StopResult.STOPPED
 
@@ -130,38 +154,30 @@ def not_yours(hold: HoldStatus) -> NotPermittedError:
     return NotPermittedError(f"{hold.label} is {owner}'s hold; only its owner or root may do that")
 
 
-def find_all() -> list[HoldClient]:
-    """Everybody's holds, oldest first."""
-    answers = client.ask(sockets.listening(registration.FOLDER), protocol.Status(), STATUS_SECONDS)
+def find_all(name: str | None = None) -> list[HoldClient]:
+    """Everybody's holds, or only those called `NAME` or `USER/NAME`. Oldest first."""
+    plain = name and name.rpartition("/")[2]
+    listed = sockets.listening(registration.FOLDER)
+    wanted = [socket for socket in listed if plain in (None, registration.name_in(socket))]
+    answers = client.ask(wanted, protocol.Status(), STATUS_SECONDS)
     if any(answer.hung_up for answer in answers.values()):  # it may have ended meanwhile
         alive = sockets.listening(registration.FOLDER)
-        answers = {name: answer for name, answer in answers.items() if name in alive}
+        answers = {socket: answer for socket, answer in answers.items() if socket in alive}
     found = [
-        HoldClient(name, answer.peer, answer.as_status(registration.name_in(name)))
-        for name, answer in answers.items()
+        HoldClient(socket, answer.peer, answer.as_status(registration.name_in(socket)))
+        for socket, answer in answers.items()
     ]
-    if any(hold.status.state == UNRESPONSIVE for hold in found):
+    found = [hold for hold in found if name is None or is_named(hold.status, name)]
+    if any(hold.status.phase is None for hold in found):
         claimed = claims.by_pid()
         found = [_with_claims(hold, claimed.get(hold.status.pid, [])) for hold in found]
-    found = [_with_place(hold, found) for hold in found]
     last = "~"  # sorts after any time
     return sorted(found, key=lambda hold: (hold.status.started_at or last, hold.socket))
 
 
-def _with_place(job: HoldClient, everybodys: list[HoldClient]) -> HoldClient:
-    """A job that waits for a loan has its place from its lender."""
-    if not job.status.borrows_from or job.status.phase is not Phase.QUEUED:
-        return job
-    for lender in (each.status for each in everybodys):
-        if lender.uid == job.status.uid and job.status.pid in lender.waiting_pids:
-            position = 1 + lender.waiting_pids.index(job.status.pid)
-            return replace(job, status=replace(job.status, queue_position=position))
-    return job
-
-
 def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
     """A hold that says nothing still has its claims, which tell its GPUs."""
-    if hold.status.state != UNRESPONSIVE:
+    if hold.status.phase:
         return hold
     reason = "its program is too busy to answer just now"
     if _is_stopped(hold.status):
@@ -188,26 +204,26 @@ def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
     )
 
 
-def find(name: str) -> HoldClient:
-    """The caller's hold of that name, or else the only one."""
-    everybodys = find_all()
-    found = [hold for hold in everybodys if is_named(hold.status, name)]
-    if not found:
-        raise no_such_hold(name, [hold.status for hold in everybodys])
+def find(wanted: str | HoldStatus, *, own: bool = False) -> HoldClient:
+    """By name, the caller's hold or else the only one. By an earlier status, that very hold.
+
+    With `own`, another user's hold is refused, even to root.
+    """
+    if isinstance(wanted, HoldStatus):
+        for hold in find_all(wanted.name):
+            if (hold.status.pid, hold.status.uid) == (wanted.pid, wanted.uid):
+                return hold
+        raise HoldEndedError(f"{wanted.label} has already ended")
+    if not (found := find_all(wanted)):
+        raise no_such_hold(wanted, [hold.status for hold in find_all()])
     found = [hold for hold in found if hold.is_own] or found
+    if own and not found[0].is_own:
+        owner = found[0].status.user
+        raise NotPermittedError(f"{printable(wanted)} is {owner}'s hold; you can use only your own")
     if len(found) > 1 and os.geteuid() == 0:
         choices = " or ".join(f"{hold.status.user}/{hold.status.name}" for hold in found)
-        raise SettingsError(f"several users have a hold {name!r}; say {printable(choices)}")
+        raise SettingsError(f"several users have a hold {wanted!r}; say {printable(choices)}")
     return found[0]
-
-
-def client_of(hold: HoldStatus) -> HoldClient:
-    """For a hold that the caller has just started."""
-    peer = sockets.Peer(hold.pid, os.geteuid())
-    for socket, listener in client.peers(registration.sockets_of(hold.name)).items():
-        if listener == peer:
-            return HoldClient(socket, peer, hold)
-    raise HoldEndedError(f"{hold.label} has already ended")
 
 
 def stop_own(reason: str | None = None) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
@@ -215,10 +231,13 @@ def stop_own(reason: str | None = None) -> Iterator[tuple[HoldStatus, StopResult
     own = [hold for hold in find_all() if hold.is_own]
     # Waiters go first, or they would take the GPUs that the others give up.
     for hold in sorted(own, key=lambda hold: hold.status.phase is not Phase.QUEUED):
-        result: StopResult | KeepGPUError = StopResult.LEFT_RUNNING
-        if not (hold.status.for_job and hold.status.state == "running"):
-            try:
-                result = hold.stop(reason)
-            except KeepGPUError as error:
-                result = error
+        result: StopResult | KeepGPUError
+        try:
+            hold = hold.answering()  # it may be a job, or have started since it was listed
+            runs = hold.status.for_job and hold.status.is_lent
+            result = StopResult.LEFT_RUNNING if runs else hold.stop(reason)
+        except HoldEndedError:
+            result = StopResult.STOPPED
+        except KeepGPUError as error:
+            result = error
         yield hold.status, result

@@ -7,7 +7,7 @@ from dataclasses import replace
 from keep_gpu.machine import holds
 from keep_gpu.machine.admission import queue
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import UNRESPONSIVE, HoldStatus
+from keep_gpu.status import HoldStatus, Phase
 
 _CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
 
@@ -21,7 +21,7 @@ def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
     silent = [
         Peer(hold.pid, hold.uid)
         for hold in found
-        if hold.state == UNRESPONSIVE and hold.pid and hold.uid is not None
+        if hold.phase is None and hold.pid and hold.uid is not None
     ]
     tickets = queue.in_order(silent)
     if strays := _unlisted(tickets, found):
@@ -35,10 +35,20 @@ def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
     positions = _positions(waiters)
     by_hold = {(waiters[name].pid, waiters[name].name): place for name, place in positions.items()}
     # A job that waits for a loan has no ticket, and has its place from its lender.
-    return [
-        replace(hold, queue_position=by_hold.get((hold.pid, hold.name), hold.queue_position))
-        for hold in found
-    ] + [replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()]
+    in_lines = {
+        (lender.uid, pid): place
+        for lender in found
+        for place, pid in enumerate(lender.waiting_pids, 1)
+    }
+
+    def place_of(hold: HoldStatus) -> int | None:
+        if hold.borrows_from and hold.phase is Phase.QUEUED:
+            return in_lines.get((hold.uid, hold.pid or 0))
+        return by_hold.get((hold.pid, hold.name))
+
+    return [replace(hold, queue_position=place_of(hold)) for hold in found] + [
+        replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()
+    ]
 
 
 def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:

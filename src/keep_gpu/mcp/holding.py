@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictFloat, StrictInt
 
-from keep_gpu.accounts.following import Followed, WaitTimeoutError
+from keep_gpu.accounts.following import Followed
 from keep_gpu.hold import background
 from keep_gpu.machine import holds, snapshot
-from keep_gpu.machine.holds import StopResult
+from keep_gpu.machine.holds import StopResult, WaitTimeoutError
 from keep_gpu.machine.registration import new_name
 from keep_gpu.mcp import patience, progress
 from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
@@ -52,9 +52,9 @@ def start_hold(
             patience.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
         )
     except patience.StillRunningError:
-        for hold in holds.find_all():
+        for hold in holds.find_all(name):
             is_new = (hold.status.started_at or "") >= asked_at  # an older one may have the name
-            if hold.is_own and hold.status.name == name and is_new:
+            if hold.is_own and is_new:
                 return progress.of_hold(hold.status)
         return progress.unlisted(name)
     return progress.of_hold(started.status)

@@ -1,11 +1,11 @@
 """How long a call may take. Clients commonly give up after a minute, and then learn nothing."""
 
-import threading
 from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.system.best_effort import in_thread
 from keep_gpu.units import format_duration
 
 T = TypeVar("T")
@@ -21,15 +21,7 @@ class StillRunningError(KeepGPUError):
 
 def within(seconds: float, work: Callable[[], T]) -> T:
     """What `work` returns or raises, if it does so in time. If not, it is left running."""
-    outcome: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="keep-gpu-call", daemon=True).start()
+    outcome = in_thread(work)
     if not futures.wait([outcome], seconds).done:
         raise StillRunningError(
             f"no answer in {format_duration(seconds)}: the driver, a hold or the disk may be "

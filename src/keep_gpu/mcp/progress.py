@@ -12,7 +12,7 @@ from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.jobs import workspace
 from keep_gpu.machine import holds, snapshot
-from keep_gpu.status import HELD_STATES, HoldStatus, Phase
+from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import shell
 
 
@@ -48,7 +48,7 @@ def of_record(record: HistoryRecord) -> Progress:
 def of_hold(hold: HoldStatus) -> Progress:
     """A hold of the caller's that is ready makes room for the caller's programs from now on."""
     hold = snapshot.latest(hold)
-    if hold.for_job or hold.state not in HELD_STATES:
+    if hold.for_job or not (hold.has_gpus or hold.held_since):
         place = f", at place {hold.queue_position} in the queue" if hold.queue_position else ""
         advice = f"It is still {hold.state}{place}. Call `wait`, or `stop` to give up."
         return Progress(name=hold.name, state="pending", advice=advice, hold=hold)
@@ -71,7 +71,7 @@ def _ready_for_work(hold: HoldStatus) -> Progress:
     )
     try:
         # The variables alone would lead a program to memory that the hold still has.
-        variables = workspace.enter(holds.client_of(hold))
+        variables = workspace.enter(holds.find(hold))
     except HoldEndedError:
         raise
     except KeepGPUError as error:  # the GPUs are held all the same, and a failure would deny that

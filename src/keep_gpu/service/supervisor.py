@@ -36,7 +36,7 @@ def _inform(systemd: Systemd, hold: Hold) -> None:
         if status.held_since or status.phase is Phase.QUEUED:
             lines.append("READY=1")
         # A restart gives up every GPU, so one stuck thread is not enough.
-        if not hold.coordinator.all_stuck(systemd.watchdog_seconds):
+        if not hold.is_stuck(systemd.watchdog_seconds):
             lines.append("WATCHDOG=1")
         systemd.tell(*lines)
 

@@ -3,9 +3,13 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 from keep_gpu.system.text import first_line
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -30,3 +34,18 @@ def in_passing(
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     return thread
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, this one cannot keep the interpreter from exiting."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="keep-gpu-work", daemon=True).start()
+    return outcome

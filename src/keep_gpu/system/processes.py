@@ -1,4 +1,8 @@
-"""What /proc says of other processes. Any of them may exit at any moment, or be hidden."""
+"""What /proc says of other processes. Any of them may exit at any moment, or be hidden.
+
+A read can also fail for our own reasons, as at the limit on open files. That says nothing of the
+process, so it raises `OSError`, except in the functions that have an answer for "unknown".
+"""
 
 import functools
 import os
@@ -26,13 +30,16 @@ class Process:
     def age_seconds(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf("SC_CLK_TCK")
 
-    def is_running(self) -> bool:
-        now = find(self.pid)
-        return now is not None and now == self and not now.zombie
+    def has_ended(self) -> bool:
+        """False if that cannot be told."""
+        try:
+            now = find(self.pid)
+        except OSError:
+            return False
+        return now is None or now != self or now.zombie
 
-    def is_stopped(self) -> bool:
-        now = find(self.pid)
-        return now is not None and now.stopped
+
+_GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 def read(pid: int, name: str) -> bytes:
@@ -40,7 +47,7 @@ def read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
-    except OSError:
+    except _GONE_OR_HIDDEN:
         return b""
 
 
@@ -67,9 +74,11 @@ def status_field(pid: int, name: str) -> str | None:
 
 
 def owner(pid: int) -> int | None:
-    """The uid, or `None` for a pid that is not ours to see, as a host's is from a container."""
-    uid = status_field(pid, "Uid")
-    return None if uid is None else int(uid)
+    """The uid, or `None` if it is unknown, as that of a host's process is in a container."""
+    with suppress(OSError):
+        if uid := status_field(pid, "Uid"):
+            return int(uid)
+    return None
 
 
 @functools.cache
@@ -83,7 +92,7 @@ def user_name(uid: int) -> str:
 def children(pid: int) -> list[int]:
     if not os.path.exists("/proc/thread-self/children"):  # a kernel option
         return [each.pid for each in map(find, all_pids()) if each and each.parent == pid]
-    with suppress(OSError):
+    with suppress(*_GONE_OR_HIDDEN):
         tasks = os.listdir(f"/proc/{pid}/task")
         return [int(word) for task in tasks for word in read(pid, f"task/{task}/children").split()]
     return []
@@ -111,8 +120,10 @@ def descends_from(pid: int, ancestor: int) -> bool:
 
 
 def name(pid: int) -> str | None:
-    """What `ps` calls it, which the kernel cuts to 15 bytes."""
-    return os.fsdecode(read(pid, "comm")).removesuffix("\n") or None
+    """What `ps` calls it, which the kernel cuts to 15 bytes. `None` if it is unknown."""
+    with suppress(OSError):
+        return os.fsdecode(read(pid, "comm")).removesuffix("\n") or None
+    return None
 
 
 def describe(found: Collection[Process]) -> str:

@@ -8,7 +8,6 @@ import functools
 import os
 import select
 import signal
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -104,23 +103,14 @@ def in_background(
     If a signal comes first, this raises `Interrupted` and leaves the work running. So does the
     timeout, with `TimeoutError`, and whatever `on_wake` raises.
     """
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-        wake()
+    from keep_gpu.system.best_effort import in_thread  # not before signals are deferred: it is slow
 
     deadline = None if timeout is None else time.monotonic() + timeout
-    threading.Thread(target=run, name="keep-gpu-background", daemon=True).start()
-    while not results:
-        if errors:
-            raise errors[0]
+    outcome = in_thread(work)
+    outcome.add_done_callback(lambda _: wake())
+    while not outcome.done():
         on_wake()
         if deadline is not None and time.monotonic() >= deadline:
             raise TimeoutError
         pause(None if deadline is None else deadline - time.monotonic(), ending)
-    return results[0]
+    return outcome.result()

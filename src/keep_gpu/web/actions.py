@@ -71,10 +71,7 @@ class Actions:
 
 def _own_hold(request: Request) -> holds.HoldClient:
     """Even root's page acts on root's holds alone."""
-    hold = holds.find(parse_name(request.path_params["name"]))
-    if not hold.is_own:
-        raise NotPermittedError(f"{hold.status.label} is {hold.status.user}'s hold, and not yours")
-    return hold
+    return holds.find(parse_name(request.path_params["name"]), own=True)
 
 
 async def _fields(request: Request, known: Collection[str]) -> dict[str, object]:

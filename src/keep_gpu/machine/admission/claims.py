@@ -37,7 +37,7 @@ def by_pid() -> dict[int | None, list[str]]:
 
 
 class ClaimReader:
-    """Who has claimed what. A claimant that has its memory is not asked again."""
+    """Who has claimed what. A claimant that has said that it has its memory is not asked again."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], HoldStatus] = {}  # by the socket's name and inode
@@ -48,7 +48,7 @@ class ClaimReader:
         self._known = {
             key: hold
             for key, hold in self._known.items()
-            if key in present.items() and hold.state not in ("waiting", "allocating")
+            if key in present.items() and hold.has_gpus
         }
         new = [name for name, inode in present.items() if (name, inode) not in self._known]
         for name, hold in _holders(new, patience).items():

@@ -89,7 +89,6 @@ def as_waiters(tickets: Collection[str]) -> dict[str, HoldStatus]:
                 pid=answer.peer.pid,
                 uid=answer.peer.uid,
                 user=processes.user_name(answer.peer.uid),
-                state="waiting",
                 phase=Phase.QUEUED,
                 reason=f"pid {answer.peer.pid or '?'} has a ticket, but is no listed hold",
                 simulated=simulated,

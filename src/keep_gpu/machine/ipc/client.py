@@ -13,20 +13,13 @@ from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine.ipc import protocol, sockets
 from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.records import read_record
 
 _MOST_AT_ONCE = 512
 _RETRY_SECONDS = 0.002
-
-# The first release tells only the state.
-_PHASE_OF_STATE = {
-    "waiting": Phase.QUEUED,
-    "allocating": Phase.ALLOCATING,
-    "holding": Phase.HOLDING,
-    "running": Phase.LENT,
-}
+_LONGEST_POLL_SECONDS = 86400  # poll() takes no endless timeout
 
 
 @dataclass
@@ -41,7 +34,6 @@ class Answer:
         return replace(
             status,
             name=status.name or fallback_name,
-            phase=status.phase or _PHASE_OF_STATE.get(status.state),
             pid=peer.pid if peer else None,
             uid=peer.uid if peer else None,
             user=user_name(peer.uid) if peer else None,
@@ -102,7 +94,9 @@ def _ask_together(
 
         unsent = [name for name in names if not send(name)]
         while (unsent or selector.get_map()) and (left := deadline - time.monotonic()) > 0:
-            for key, _ in selector.select(_RETRY_SECONDS if unsent else left):
+            for key, _ in selector.select(
+                _RETRY_SECONDS if unsent else min(left, _LONGEST_POLL_SECONDS)
+            ):
                 if _receive(key.fileobj, *key.data):
                     selector.unregister(key.fileobj)
             unsent = [name for name in unsent if not send(name)]

@@ -23,7 +23,6 @@ from keep_gpu.system.text import first_line, printable
 Message = dict[str, Any]
 
 MAX_BYTES = 128 * 1024
-LONGEST_PATIENCE = 20  # seconds
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,9 @@ class Lend(Request):
     target: float  # utilization to keep up meanwhile
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
-    patience_seconds: float = 0  # how long to wait for its turn before refusing
+    patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
     in_process: bool = False  # the caller does the work itself, and starts no job
+    for_shell: bool = False  # it takes no turn, and jobs may run beside it
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Refusal:
     final: bool = False  # the hold is ending
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: BaseException) -> "Refusal":
         if isinstance(error, HoldEndedError):  # under a kind that the first release knows
             return cls(str(error), NotObtainedError.__name__, final=True)
         if isinstance(error, KeepGPUError):

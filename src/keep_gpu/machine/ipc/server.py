@@ -6,20 +6,34 @@ import selectors
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from keep_gpu.machine.ipc import protocol, sockets
-from keep_gpu.machine.ipc.protocol import Message
+from keep_gpu.machine.ipc.protocol import Done, Message, Refusal
 from keep_gpu.machine.ipc.sockets import Peer
 
-# Gives a reply, or slow work that produces one and gets a thread of its own.
-Respond = Callable[[Peer, Message], Message | Callable[[], Message]]
+# Gives the reply's record or a future of it, or raises the refusal. It must not block. A future
+# costs no thread while it is unanswered, and is cancelled if its client hangs up.
+Respond = Callable[[Peer, Message], Any]
 
 _MOST_CLIENTS = 64
 _CLIENT_SECONDS = 5.0
+_CLOSE_SECONDS = 1
+
+
+def _descriptor_limit() -> int:
+    """The server's descriptors count against its host program's limit, which may be low."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def most_unanswered() -> int:
+    """How many clients may be kept waiting for long, each with its descriptor."""
+    return max(0, _descriptor_limit() // 2 - 12)
 
 
 class _Client(NamedTuple):
@@ -34,12 +48,13 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._listeners: dict[str, socket.socket] = {}
         self._clients: dict[socket.socket, _Client] = {}  # oldest first
-        # Their descriptors count against the host program's limit, which may be low.
-        self._places = min(_MOST_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
-        self._workers: list[threading.Thread] = []
-        self._lock = threading.Lock()  # a listener must not be closed in the midst of an accept
-        self._closing, self._close = os.pipe()
-        self._selector.register(self._closing, selectors.EVENT_READ)
+        self._places = min(_MOST_CLIENTS, _descriptor_limit() // 4)
+        self._unanswered: dict[socket.socket, futures.Future[Any]] = {}
+        self._answered: deque[socket.socket] = deque()
+        self._lock = threading.Lock()  # a descriptor must not be closed while it is in use
+        self._closed = False
+        self._bell, self._ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._selector.register(self._bell, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._serve, name="keep-gpu-socket", daemon=True)
         self._thread.start()
 
@@ -69,25 +84,42 @@ class Server:
     def close(self) -> None:
         """Stop listening, and give replies that are under way a moment to leave."""
         self.drop_all()
-        os.write(self._close, b"x")
+        futures.wait(list(self._unanswered.values()), _CLOSE_SECONDS)
+        self._wake(closing=True)
         self._thread.join()
-        for worker in self._workers:
-            worker.join(1)
-        for client in self._clients:
+        for client, reply in self._unanswered.items():
+            if reply.done():
+                _send(client, reply)
+        for client in (*self._clients, *self._unanswered):
             client.close()
         self._selector.close()
-        os.close(self._closing)
-        os.close(self._close)
+        os.close(self._bell)
+        os.close(self._ring)
+
+    def _wake(self, closing: bool = False) -> None:
+        with self._lock, suppress(BlockingIOError):  # the bell has rung enough
+            if not self._closed:
+                self._closed = closing
+                os.write(self._ring, b"x")
 
     def _serve(self) -> None:
-        while True:
+        while not self._closed:
             for key, _ in self._selector.select(_CLIENT_SECONDS if self._clients else None):
-                if key.fd == self._closing:
-                    return
-                if key.data is not None:
+                client: Any = key.fileobj
+                if key.fd == self._bell:
+                    os.read(self._bell, 4096)
+                elif key.data is not None:
                     self._accept(key.data)
-                elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._clients:
-                    self._hear(key.fileobj)
+                elif client in self._clients:
+                    self._hear(client)
+                else:  # it has hung up, or at least has no more to say
+                    self._selector.unregister(client)
+                    self._unanswered[client].cancel()
+            while self._answered:
+                client = self._answered.popleft()
+                with suppress(KeyError):
+                    self._selector.unregister(client)
+                _send(client, self._unanswered.pop(client))
             self._make_room()
 
     def _make_room(self) -> None:
@@ -122,21 +154,31 @@ class Server:
     def _hear(self, client: socket.socket) -> None:
         try:
             request = protocol.receive(client, self._clients[client].buffer)
-            if request is None:
-                return
-            reply = self._respond(self._clients[client].peer, request)
-        except Exception:  # whatever one client does, the others must be served
+        except OSError:
             self._forget(client).close()
             return
-        self._forget(client)
-        if callable(reply):
-            worker = threading.Thread(target=_reply, args=(client, reply), daemon=True)
-            self._workers = [*filter(threading.Thread.is_alive, self._workers), worker]
-            worker.start()
+        if request is None:
+            return
+        try:
+            reply = self._respond(self._clients[client].peer, request)
+        except Exception as error:  # whatever one client asks, the others must be served
+            reply = Refusal.of(error)
+        if isinstance(reply, futures.Future):
+            del self._clients[client]
+            self._unanswered[client] = reply
+            reply.add_done_callback(lambda _: self._on_answered(client))
         else:
-            _reply(client, lambda: reply)
+            _send(self._forget(client), reply)
+
+    def _on_answered(self, client: socket.socket) -> None:
+        self._answered.append(client)
+        self._wake()
 
 
-def _reply(client: socket.socket, produce: Callable[[], Message]) -> None:
-    with client, suppress(OSError):
-        protocol.send(client, produce())
+def _send(client: socket.socket, reply: Any) -> None:
+    """Send a record, or the outcome of a future that is done, and close the connection."""
+    with client, suppress(OSError, futures.CancelledError):
+        if isinstance(reply, futures.Future):
+            error = reply.exception()
+            reply = Refusal.of(error) if error else reply.result()
+        protocol.send(client, asdict(reply or Done()))

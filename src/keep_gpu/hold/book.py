@@ -1,0 +1,83 @@
+"""All that a hold knows, as one value. `rules.step` makes each book from the one before."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from keep_gpu.control.controller import Orders, Report
+from keep_gpu.hold.lifecycle import Expiry, Lifecycle
+from keep_gpu.hold.loans import Loan
+from keep_gpu.hold.messages import AskForLoan, Call
+from keep_gpu.settings import HoldSettings
+
+
+@dataclass
+class Book:
+    """Only the step that makes a book changes it, so any thread may read one without a lock."""
+
+    settings: HoldSettings
+    expiry: Expiry
+    for_job: bool = False
+    most_asking: float = math.inf  # how far back in line a request may wait for its answer
+    life: Lifecycle = field(default_factory=Lifecycle)
+    yields_to_owner: bool = False
+    remarks: frozenset[str] = frozenset()  # those that have been made
+    # By UUID
+    reports: dict[str, Report] = field(default_factory=dict)
+    orders: dict[str, Orders] = field(default_factory=dict)
+    # By the loan's id, oldest first
+    last_loan_id: int = 0
+    line: dict[int, Loan] = field(default_factory=dict)  # those that are waiting
+    lent: dict[int, Loan] = field(default_factory=dict)  # those that cover GPUs
+    asking: dict[int, AskForLoan] = field(default_factory=dict)  # the calls that await a loan
+    # Calls that are answered once these GPUs have obeyed.
+    awaiting: dict[Call, tuple[str, ...]] = field(default_factory=dict)
+
+    def copy(self) -> "Book":
+        tables = {name: each.copy() for name, each in vars(self).items() if isinstance(each, dict)}
+        return replace(self, **tables)  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        return str(self.settings.name)
+
+    @property
+    def was_held(self) -> bool:
+        return self.expiry.started_at is not None
+
+    @property
+    def active(self) -> list[Report]:
+        return [report for report in self.reports.values() if not report.status.state.ended]
+
+    @property
+    def failed(self) -> list[Report]:
+        return [report for report in self.reports.values() if report.error]
+
+    @property
+    def unused_seconds(self) -> float:
+        """For how long every GPU has been seen without its owner's work."""
+        return min((report.unused_seconds for report in self.active), default=0)
+
+    @property
+    def followed(self) -> tuple[Loan, ...]:
+        """The loans whose processes matter. The first in line does if it is not asking."""
+        first = next(iter(self.line.values()), None)
+        absent = [first] if first and first.id not in self.asking else []
+        return tuple(loan for loan in (*self.lent.values(), *absent) if loan.request.pid)
+
+    def loan(self, loan_id: int) -> Loan | None:
+        return self.lent.get(loan_id) or self.line.get(loan_id)
+
+    def has_obeyed(self, uuids: tuple[str, ...]) -> bool:
+        """Whether these GPUs have carried out their latest orders, or have ended."""
+        return all(
+            report.obeyed == self.orders[report.gpu.uuid].number
+            for report in self.active
+            if report.gpu.uuid in uuids
+        )
+
+    def next_deadline(self, now: float) -> float:
+        """When the passing of time alone calls for the next step."""
+        times = [loan.deadline for loans in (self.line, self.lent) for loan in loans.values()]
+        if not self.life.ending:
+            times += self.expiry.notice_at, self.expiry.deadline
+        return min((each for each in times if each > now), default=math.inf)

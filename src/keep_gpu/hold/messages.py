@@ -1,0 +1,149 @@
+"""What goes into a hold's book, and the effects that come out. Events are effects too."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from keep_gpu.control.controller import Orders, Report
+from keep_gpu.devices.base import GPU
+from keep_gpu.hold.events import Event, Queued, Remark
+from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.hold.loans import Loan, LoanRequest, LoanTrigger
+from keep_gpu.machine.admission.limits import Limit
+
+# Inputs that get exactly one `Reply`
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    future: Future[Any] = field(default_factory=Future, init=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class AskForLoan(Call):
+    """Answered once the memory is free. After a refusal, asking again soon keeps its place."""
+
+    request: LoanRequest
+    timeout: float = 0  # for its turn
+
+
+@dataclass(frozen=True, eq=False)
+class LoanCall(Call):
+    pid: int | None
+    mark: str | None  # None: any loan of that process
+
+
+@dataclass(frozen=True, eq=False)
+class JobHasStarted(LoanCall):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class CloseContext(LoanCall):
+    uuid: str
+
+
+@dataclass(frozen=True, eq=False)
+class GiveBack(LoanCall):
+    """Answered after one attempt to take the memory back, or once it is known to stay lent."""
+
+
+@dataclass(frozen=True, eq=False)
+class End(Call):
+    ending: Ending
+    drain: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class AddTime(Call):
+    seconds: float
+    limit: Limit | None
+
+
+@dataclass(frozen=True, eq=False)
+class CapTime(Call):
+    seconds: float
+
+
+class StartYielding(Call):
+    """To the owner's programs. Answered once every controller watches for them."""
+
+
+# Inputs that only tell
+
+
+@dataclass(frozen=True)
+class Claimed:
+    gpus: tuple[GPU, ...]
+
+
+class Unclaimed:
+    """The answer to `Leave`."""
+
+
+@dataclass(frozen=True)
+class HungUp:
+    call: AskForLoan
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the follower has found of a loan's processes."""
+
+    loan_id: int
+    trigger: LoanTrigger
+    leftovers: str = ""
+
+
+# `None` is the passing of time.
+Input = Call | Queued | Claimed | Unclaimed | Report | Remark | HungUp | Seen | None
+
+# Effects
+
+
+@dataclass(frozen=True)
+class Reply:
+    call: Call
+    answer: Any = None  # an exception is raised in the caller
+
+
+@dataclass(frozen=True)
+class Order:
+    """The first for a GPU starts its controller."""
+
+    gpu: GPU
+    orders: Orders
+
+
+@dataclass(frozen=True)
+class Follow:
+    """These loans, in place of all earlier ones."""
+
+    loans: tuple[Loan, ...]
+
+
+@dataclass(frozen=True)
+class EndTurn:
+    """The owner has had a turn on these GPUs, so their other requests go behind other users'."""
+
+    uuids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unclaim:
+    gpu: GPU
+
+
+@dataclass(frozen=True)
+class QueueAgain:
+    """A job was quicker to the memory of these GPUs."""
+
+    failed: tuple[Report, ...]
+
+
+class Leave:
+    """Every controller has ended, so give up the name and the place on the machine."""
+
+
+Errand = EndTurn | Unclaim | QueueAgain | Leave  # for the acquisition's thread
+Effect = Reply | Order | Follow | Errand | Event

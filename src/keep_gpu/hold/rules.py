@@ -1,0 +1,238 @@
+"""What a hold does about each input. Pure: no I/O, threads or clock.
+
+A step first enters its input in the book. Then it derives all that follows from the book alone:
+who is served, the hold's phase, each GPU's orders, and the replies that are due. So the invariant
+holds after any input: a GPU is ordered to keep its memory exactly if no loan covers it.
+"""
+
+from dataclasses import replace
+
+from keep_gpu.control.controller import Orders, Report
+from keep_gpu.errors import (
+    DeviceError,
+    KeepGPUError,
+    NeverFitsError,
+    NotObtainedError,
+    SettingsError,
+)
+from keep_gpu.hold import events
+from keep_gpu.hold import messages as m
+from keep_gpu.hold.book import Book
+from keep_gpu.hold.lending import Lending
+from keep_gpu.hold.lifecycle import Cause, Ending, Trigger, notice_after
+from keep_gpu.hold.loans import terms_for
+from keep_gpu.machine.admission import limits
+from keep_gpu.status import LoanPhase, Phase, State
+from keep_gpu.units import format_duration
+
+
+def step(book: Book, message: m.Input, now: float) -> tuple[Book, list[m.Effect]]:
+    """The next book, and what must be done to the world. `now` is on a monotonic clock."""
+    current = _Step(book, now)
+    try:
+        current.enter(message)
+    except KeepGPUError as refusal:
+        assert isinstance(message, m.Call)
+        current.effects.append(m.Reply(message, refusal))
+    current.derive()
+    return current.book, current.effects
+
+
+class _Step:
+    def __init__(self, before: Book, now: float) -> None:
+        self.book, self._before, self._now = before.copy(), before, now
+        self.effects: list[m.Effect] = []
+        self._lending = Lending(self.book, self.effects, now)
+
+    # Entering the input
+
+    def enter(self, message: m.Input) -> None:
+        """Raises the refusal of a call, and then has changed nothing."""
+        book, lending = self.book, self._lending
+        match message:
+            case events.Queued() if not book.life.is_stopping:
+                self._advance(Trigger.BLOCKED)
+                self.effects.append(message)
+            case m.Claimed(gpus) if not book.life.is_stopping:
+                self._advance(Trigger.CLAIMED)
+                book.reports = {gpu.uuid: Report.first(gpu) for gpu in gpus}
+            case Report():
+                self._take_report(message)
+            case events.Remark(text) if text not in book.remarks:  # each GPU may say the same
+                book.remarks |= {text}
+                self.effects.append(message)
+            case m.Unclaimed():
+                self._advance(Trigger.FREED)
+                assert book.life.ending
+                self.effects.append(events.Ended(book.life.ending))
+            case m.Seen(loan_id, trigger, leftovers) if loan := book.loan(loan_id):
+                lending.move(loan, trigger, leftovers=leftovers)
+            case m.HungUp(call):
+                lending.hang_up(call)
+            case m.AskForLoan():
+                lending.ask(message)
+            case m.CloseContext():
+                lending.close_context(message)
+            case m.GiveBack():
+                lending.give_back(message)
+            case m.StartYielding():
+                self._start_yielding(message)
+            case m.Call():
+                self._obey(message)
+                self.effects.append(m.Reply(message))
+
+    def _obey(self, call: m.Call) -> None:
+        """A call that is done with at once."""
+        book = self.book
+        match call:
+            case m.JobHasStarted():
+                self._lending.job_has_started(call)
+            case m.End(ending, drain):
+                self._end(ending, Trigger.END if drain else Trigger.ABORT)
+            case m.AddTime(seconds, limit):
+                if refusal := book.life.refusal(book.name):
+                    raise refusal
+                extended = book.expiry.extended(seconds, self._now)
+                # Rounded, so that the clock's fractions cannot carry an exact request over.
+                limits.within(limit, round(extended.total_seconds(), 3), "a hold")
+                book.expiry = extended
+            case m.CapTime(seconds):
+                book.expiry = book.expiry.capped(seconds, self._now)
+
+    def _start_yielding(self, call: m.Call) -> None:
+        book = self.book
+        if refusal := book.life.refusal(book.name):
+            raise refusal
+        if not book.was_held:
+            raise NotObtainedError(f"{book.name} has no GPUs yet")
+        for report in book.active:
+            if report.gpu.exclusive:
+                raise SettingsError(
+                    "in exclusive-process mode, no process can arrive during a hold"
+                )
+            if report.why_blind and book.settings.yield_to == "none":
+                raise SettingsError(f"processes cannot be seen to arrive: {report.why_blind}")
+        book.yields_to_owner = True
+        book.awaiting[call] = tuple(book.reports)
+
+    def _take_report(self, report: Report) -> None:
+        book, uuid, status = self.book, report.gpu.uuid, report.status
+        before, book.reports[uuid] = book.reports[uuid].status, report
+        if status.state is not before.state or status.attempts > before.attempts:
+            self.effects.append(events.GPUChanged(report.gpu, before, status, report.error))
+        if status.state.ended:
+            self.effects.append(m.Unclaim(report.gpu))
+            self._lending.requeue_from(uuid)
+            if report.error and book.was_held and not book.life.is_stopping:
+                self.effects.append(events.Lost((uuid,)))
+
+    # Deriving the rest
+
+    def derive(self) -> None:
+        book, before = self.book, self._before
+        if book.life.phase is Phase.ALLOCATING and book.reports:
+            self._conclude_start()
+        elif book.was_held and not book.active and not book.life.is_stopping:
+            errors = "; ".join(str(report.error) for report in book.failed)
+            self._end(Ending.of(DeviceError(errors)), Trigger.ABORT)
+        if book.was_held and not book.life.ending:
+            self._keep_time()
+        self._lending.serve_line()
+        if book.lent and book.life.phase is Phase.HOLDING:
+            self._advance(Trigger.LEND)
+        elif not book.lent and book.life.phase in (Phase.LENT, Phase.DRAINING):
+            self._advance(Trigger.ALL_RETURNED)
+        self._give_orders()
+        self._lending.hand_over()
+        self._answer_awaiting()
+        if book.followed != before.followed:
+            self.effects.append(m.Follow(book.followed))
+        if _is_emptied(book) and not _is_emptied(before):
+            self.effects.append(m.Leave())
+
+    def _conclude_start(self) -> None:
+        """All GPUs are reserved, or none stays so."""
+        book = self.book
+        if not book.failed:
+            if all(report.status.state is not State.ALLOCATING for report in book.active):
+                self._begin_holding()
+        elif not book.active and (error := book.failed[0].error):
+            may_pass = isinstance(error, NotObtainedError) and not isinstance(error, NeverFitsError)
+            if may_pass and book.settings.wait:
+                self.effects.append(m.QueueAgain(tuple(book.failed)))
+                book.reports, book.orders = {}, {}
+            else:
+                self._end(Ending.of(error), Trigger.ABORT)
+
+    def _begin_holding(self) -> None:
+        book, settings = self.book, self.book.settings
+        self._advance(Trigger.RESERVED)
+        book.expiry = book.expiry.started(self._now)
+        for report in book.active:
+            if report.gpu.exclusive and not book.for_job:
+                how_long = "during the hold" if report.closes_context else "until this one exits"
+                text = f"is in exclusive-process mode: no other process can start on it {how_long}"
+                self.effects.append(events.Remark(f"{report.gpu} {text}"))
+        gpus = tuple(report.gpu for report in book.active)
+        self.effects += [
+            m.EndTurn(tuple(book.reports)),
+            events.Obtained(
+                gpus, settings.vram_to_keep, book.expiry.duration, settings.idle_timeout
+            ),
+        ]
+
+    def _keep_time(self) -> None:
+        book, timeout, unused = self.book, self.book.settings.idle_timeout, self.book.unused_seconds
+        if self._now >= book.expiry.notice_at:
+            book.expiry = book.expiry.noticed()
+            self.effects.append(events.Expiring())
+        if timeout and self._before.unused_seconds < notice_after(timeout) <= unused:
+            self.effects.append(events.Idle(max(0, timeout - unused)))
+        if self._now >= book.expiry.deadline:
+            self._end(Ending(Cause.EXPIRED, "its time is up"), Trigger.END)
+        elif timeout and unused >= timeout and not book.lent:
+            reason = f"it was not used for {format_duration(timeout)}"
+            self._end(Ending(Cause.IDLE, reason), Trigger.END)
+
+    def _end(self, ending: Ending, trigger: Trigger) -> None:
+        was_lent = self.book.life.phase is Phase.LENT
+        self._advance(trigger, ending)
+        if was_lent and self.book.life.phase is Phase.DRAINING:
+            self.effects.append(events.Draining(ending))
+
+    def _advance(self, trigger: Trigger, ending: Ending | None = None) -> None:
+        book = self.book
+        was_stopping, book.life = book.life.is_stopping, book.life.after(trigger, ending)
+        if book.was_held and book.life.is_stopping and not was_stopping:
+            self.effects.append(m.EndTurn(tuple(book.reports)))
+
+    def _give_orders(self) -> None:
+        book, lent = self.book, list(self.book.lent.values())
+        for report in book.active:
+            last, terms = book.orders.get(report.gpu.uuid), terms_for(report.gpu, lent)
+            stop = None
+            if book.life.ending and (book.life.is_stopping or not terms):
+                stop = book.life.ending.reason
+            elif book.failed and not book.was_held:
+                stop = "another GPU of the hold was not to be had"
+            orders = Orders(last.number if last else 0, terms, book.yields_to_owner, stop)
+            if orders != last and not (last and last.stop):
+                book.orders[report.gpu.uuid] = orders = replace(orders, number=orders.number + 1)
+                self.effects.append(m.Order(report.gpu, orders))
+
+    def _answer_awaiting(self) -> None:
+        book = self.book
+        unsettled = {
+            uuid
+            for loan in book.lent.values()
+            if loan.phase is LoanPhase.LINGERING and not loan.leftovers and book.active
+            for uuid in loan.uuids
+        }
+        for call, uuids in list(book.awaiting.items()):
+            if book.has_obeyed(uuids) and unsettled.isdisjoint(uuids):
+                del book.awaiting[call]
+                self.effects.append(m.Reply(call))
+
+
+def _is_emptied(book: Book) -> bool:
+    return book.life.is_stopping and not book.active

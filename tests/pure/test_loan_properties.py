@@ -1,0 +1,148 @@
+"""Whatever comes in whichever order, a hold's book keeps its promises."""
+
+import itertools
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from keep_gpu.hold import events
+from keep_gpu.hold import messages as m
+from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.loans import LoanTrigger
+from keep_gpu.machine.ipc.protocol import Lent
+from keep_gpu.status import LoanKind, Phase
+from tests.pure.rig import Rig
+
+STOPPED = Ending(Cause.STOPPED, "stopped")
+GPUS = st.integers(0, 2)
+PICK = st.integers(0, 99)
+RARELY = st.integers(0, 9).map(lambda number: number == 9)
+
+
+class AnyOrder(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.hold = Rig(3, held=False, most_asking=4, duration=200)
+        self.calls, self.pids = [], itertools.count(1)
+        self.working_on = {}  # the orders that each controller has begun, perhaps not its latest
+        self.checked = 0  # how many effects
+
+    def pick(self, items, pick):
+        items = list(items)
+        return items[pick % len(items)] if items else None
+
+    @precondition(lambda self: self.hold.book.life.phase is Phase.LOOKING)
+    @rule()
+    def obtain(self):
+        self.hold.obtain()
+
+    @rule(
+        kind=st.sampled_from(["job", "job", "job", "borrow", "block", "shell"]),
+        wishes=st.sampled_from([{"count": 1}, {"count": 2}, {}, {"uuids": ("GPU-1",)}]),
+        timeout=st.sampled_from([3600, 20, 0]),
+    )
+    def ask(self, kind, wishes, timeout):
+        pid = next(self.pids)
+        wishes = wishes if kind in ("job", "borrow") else {}
+        self.calls.append(self.hold.ask(pid, kind, timeout, **wishes))
+
+    @rule(pick=PICK)
+    def ask_again(self, pick):
+        if loan := self.pick(self.hold.book.line.values(), pick):
+            self.calls.append(self.hold.send(m.AskForLoan(loan.request, 20)))
+
+    @rule(pick=PICK)
+    def hang_up(self, pick):
+        if call := self.pick(self.hold.book.asking.values(), pick):
+            self.hold.send(m.HungUp(call))
+
+    @rule(pick=PICK, kind=st.sampled_from([m.JobHasStarted, m.GiveBack]))
+    def call(self, pick, kind):
+        book = self.hold.book
+        if loan := self.pick([*book.lent.values(), *book.line.values()], pick):
+            self.calls.append(self.hold.send(kind(loan.request.pid, None)))
+
+    @rule(pick=PICK, trigger=st.sampled_from(["AWAKE", "GONE", "PAUSED", "LEFT_RUNNING"]))
+    def see(self, pick, trigger):
+        if loan := self.pick(self.hold.book.followed, pick):
+            left = "sleep" if trigger == "LEFT_RUNNING" else ""
+            self.hold.send(m.Seen(loan.id, LoanTrigger[trigger], left))
+
+    @rule(index=GPUS, lost=RARELY)
+    def hear_from_a_controller(self, index, lost):
+        if index in [report.gpu.index for report in self.hold.book.active]:
+            earlier = self.working_on.pop(index, None)
+            self.hold.lose(index) if lost else self.hold.obey(index, earlier)
+            self.working_on[index] = self.hold.orders[index]
+
+    @rule()
+    def settle(self):
+        self.hold.settle()
+        self.working_on.clear()
+
+    @rule(seconds=st.sampled_from([1, 5, 30]))
+    def wait(self, seconds):
+        self.hold.pass_time(seconds)
+
+    @rule(really=RARELY, drain=st.booleans())
+    def end(self, really, drain):
+        if really:
+            self.calls.append(self.hold.send(m.End(STOPPED, drain)))
+
+    @invariant()
+    def a_gpu_keeps_its_memory_exactly_if_no_loan_covers_it(self):
+        book = self.hold.book
+        covered = {uuid for loan in book.lent.values() for uuid in loan.uuids}
+        for report in book.active:
+            orders = self.hold.orders[report.gpu.index]
+            assert orders.stop or bool(orders.loan) == (report.gpu.uuid in covered)
+            idle = report.gpu.uuid not in covered
+            assert bool(orders.stop) == bool(book.life.ending and (idle or book.life.is_stopping))
+
+    @invariant()
+    def no_two_jobs_have_one_gpu(self):
+        jobs = [loan for loan in self.hold.book.lent.values() if loan.request.waits_its_turn]
+        uuids = [uuid for loan in jobs for uuid in loan.uuids]
+        assert len(uuids) == len(set(uuids))
+
+    @invariant()
+    def no_job_has_its_turn_before_an_earlier_one(self):
+        """Only the loss of a GPU can send a job back behind those that were served after it."""
+        book = self.hold.book
+        served, waiting = (
+            [loan.id for loan in loans.values() if loan.request.waits_its_turn]
+            for loans in (book.lent, book.line)
+        )
+        assert waiting == sorted(waiting)
+        assert book.failed or not (served and waiting) or max(served) < min(waiting)
+
+    @invariant()
+    def what_is_lent_is_free_and_sound(self):
+        new, self.checked = self.hold.effects[self.checked :], len(self.hold.effects)
+        for effect in new:
+            if isinstance(effect, m.Reply) and isinstance(effect.answer, Lent):
+                for gpu in effect.answer.gpus:
+                    assert self.hold.book.reports[gpu.uuid].status.state == "yielded"
+                if effect.call.request.kind is LoanKind.JOB:
+                    request = effect.call.request
+                    assert len(effect.answer.gpus) == (request.count or len(request.uuids) or 3)
+
+    def teardown(self):
+        """Draining ends once the jobs have, and by then every call has had its reply."""
+        hold = self.hold
+        hold.send(m.End(STOPPED))
+        for loan in hold.book.followed:
+            hold.send(m.Seen(loan.id, LoanTrigger.GONE))
+        hold.settle()
+        assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
+        assert hold.count(m.Unclaim) == len(hold.book.reports)
+        hold.send(m.Unclaimed())
+        assert isinstance(hold.effects[-1], events.Ended)
+        assert [call for call in self.calls if call not in hold.replies] == []
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(
+    derandomize=True, database=None, deadline=None, max_examples=150, stateful_step_count=50
+)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     )
     from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
     from keep_gpu.jobs.measure import measure
-    from keep_gpu.machine.snapshot import ListedGPU
+    from keep_gpu.machine.listing import ListedGPU
     from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
 
 __version__ = "0.2.0"
@@ -83,7 +83,7 @@ _HOMES = {
     "list_gpus": "api.handles",
     "start": "api.handles",
     "HistoryRecord": "accounts.history",
-    "ListedGPU": "machine.snapshot",
+    "ListedGPU": "machine.listing",
     "HeldGPU": "status",
     "HoldStatus": "status",
     "Phase": "status",

@@ -19,7 +19,7 @@ from keep_gpu.hold import log
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.machine import snapshot
-from keep_gpu.machine.snapshot import ListedGPU
+from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.settings import HoldSettings
 from keep_gpu.units import MIB, format_bytes

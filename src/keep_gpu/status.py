@@ -101,6 +101,8 @@ class HeldGPU:
     own_utilization: float | None = None
     other_utilization: float | None = None
     promised_bytes: int | None = None  # to its job, which may not have allocated them yet
+    context_bytes: int | None = None  # what the hold takes besides its reservation; 0 if closed
+    used_by_program: bool | None = None  # by the one that the hold lives in
     simulated: bool = False
 
 

@@ -12,7 +12,8 @@ from rich.cells import cell_len
 from keep_gpu import HeldGPU, HoldStatus, ListedGPU, Phase
 from keep_gpu.cli import output, overview
 from keep_gpu.cli.list_gpus import gpu_table
-from keep_gpu.machine.snapshot import ListedClaim, ListedProcess, Snapshot
+from keep_gpu.machine.snapshot import Snapshot
+from keep_gpu.occupancy import ListedClaim, ListedProcess
 from keep_gpu.units import format_time
 from tests.support import GIB, KEEP_GPU
 from tests.terminal import Terminal

@@ -1,25 +1,29 @@
-import os
-import time
 from dataclasses import replace
 
 import pytest
 
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
 from keep_gpu.machine.admission.choice import Demand, choose, sight, wants
-from keep_gpu.machine.admission.occupancy import Card, Occupant, Rules, assess, survey
+from keep_gpu.machine.admission.obstacles import Rules, assess
 from keep_gpu.machine.admission.queue import Waiter
-from keep_gpu.status import HoldStatus
+from keep_gpu.occupancy import view
+from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.system.processes import Identity
 from keep_gpu.units import Size, format_time
 from tests.support import GIB
 
 ME = {"uid": 1, "pid": 10}
-ALICES_JOB = Occupant(4711, 2, "alice", 61 * GIB, 3 * 3600)
+NOW = 1_800_000_000
+ALICES_JOB, OWN_JOB = GPUProcess(4711, 61 * GIB), GPUProcess(5, None)
+KNOWN = {
+    4711: Identity(2, "alice", "python", format_time(NOW - 3 * 3600), frozenset({4700})),
+    5: Identity(1, "me", "python", format_time(NOW), frozenset()),
+}
 
 
-def card(index=0, used=0, processes=(), claims=(), **reading):
-    reading = {"utilization": 0, "free_bytes": (80 - used) * GIB, "processes": ()} | reading
-    gpu = GPU(index, f"GPU-{index}", "card", 80 * GIB)
-    return Card(gpu, Reading(**reading), tuple(processes), tuple(claims))
+def card(index=0, used=0, processes=(), holds=(), **reading):
+    reading = {"utilization": 0, "free_bytes": (80 - used) * GIB, "processes": processes} | reading
+    return view(GPU(index, f"GPU-{index}", "card", 80 * GIB), Reading(**reading), holds, KNOWN, NOW)
 
 
 def look(request, cards, now=0, before=None):
@@ -39,7 +43,7 @@ def test_a_waiter_says_why():
     request = Demand(
         Rules(**ME, own_jobs=False, size=Size("bytes", 20 * GIB - 520 * 2**20)), need=2
     )
-    cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [Occupant(5, 1)])]
+    cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [OWN_JOB])]
     assert choose(request, look(request, cards), waiters([{"GPU-0"}, {"GPU-9"}]), 0).reason == (
         "need 2, 1 free after 1 request ahead; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; "
         "GPU 2: 6 GiB short"
@@ -62,7 +66,7 @@ def test_use_that_no_process_explains(reading, in_use):
 
 
 def test_without_a_process_list_utilization_counts():
-    unlisted = Card(card().gpu, Reading(utilization=90, free_bytes=80 * GIB))
+    unlisted = card(utilization=90, processes=None)
     assert "90% busy" in assess(unlisted, Rules(**ME)).obstacle.text
 
 
@@ -98,11 +102,20 @@ def test_a_card_that_is_kept_for_a_waiter_says_whose_turn_it_is():
 
 
 def test_a_hold_counts_once_and_its_age_is_its_time_on_the_card():
-    reading = Reading(free_bytes=GIB, processes=(GPUProcess(os.getpid(), 70 * GIB),))
-    hold = HoldStatus(
-        name="exp", pid=os.getpid(), uid=2, held_since=format_time(time.time() - 7200)
-    )
-    seen = survey(card().gpu, reading, [hold, replace(hold, pid=5)])
-    assert assess(seen, Rules(**ME)).obstacle.text == (
-        f"hold exp (pid {os.getpid()}) has used 70 GiB for 2 h"
-    )
+    hold = HoldStatus(name="exp", pid=4711, uid=2, held_since=format_time(NOW - 7200))
+    seen = card(0, 61, [ALICES_JOB], [hold, replace(hold, name="lr1", pid=6, borrows_from="exp")])
+    assert assess(seen, Rules(**ME)).obstacle.text == "hold exp (pid 4711) has used 61 GiB for 2 h"
+
+
+@pytest.mark.parametrize(
+    ("promised", "obstacle"),
+    [(61, None), (70, "1.02 GiB short"), (None, "does not say how much it was promised")],
+)
+def test_a_sharing_request_leaves_a_job_what_it_was_or_may_have_been_promised(promised, obstacle):
+    job = HoldStatus(name="job", pid=4700, uid=2)
+    if promised:
+        held = HeldGPU(uuid="GPU-0", held_bytes=0, promised_bytes=promised * GIB)
+        job = replace(job, phase=Phase.LENT, for_job=True, gpus=(held,))
+    rules = Rules(**ME, share=True, size=Size("bytes", 10 * GIB))
+    found = assess(card(0, 61, [ALICES_JOB], [job]), rules).obstacle
+    assert found.text.endswith(obstacle) if obstacle else found is None

@@ -12,6 +12,7 @@ LAYERS = [
     "system",
     "parsers settings config status",
     "devices",
+    "occupancy",
     "control",
     "machine",
     "accounts",

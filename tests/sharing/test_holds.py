@@ -13,7 +13,7 @@ import pytest
 from keep_gpu import CudaGPUController, NotObtainedError, State, __version__
 from keep_gpu.units import parse_time
 from tests.inside import inside
-from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, until
+from tests.support import ALICE, BOB, GIB, KEEP_GPU, MIB, SHRUNK_CONTEXT, holds_about, until
 from tests.terminal import Terminal
 
 
@@ -48,6 +48,8 @@ def test_start_status_extend_and_stop(box):
         "own_utilization": 30,
         "other_utilization": 0,
         "promised_bytes": None,
+        "context_bytes": SHRUNK_CONTEXT + 2 * MIB,
+        "used_by_program": False,
         "simulated": False,
     }
     detail = box.run("status", "exp").out

@@ -88,7 +88,7 @@ class Recorder:
                 return
             self._record = record = replace(self._record, **changes)
             try:
-                stored = {"version": VERSION, "process": processes.identity(os.getpid())}
+                stored = {"version": VERSION, "process": processes.fingerprint(os.getpid())}
                 _folder().mkdir(0o700, parents=True, exist_ok=True)
                 text = json.dumps(stored | asdict(record)) + "\n"
                 files.write_atomically(_folder() / f"{self._id}.json", text, 0o600)
@@ -141,7 +141,7 @@ def _read(path: str) -> tuple[HistoryRecord, object]:
 def _has_died(record: HistoryRecord, process: object) -> bool:
     """Only the machine that it ran on can tell."""
     here = record.host == socket.gethostname()
-    return here and processes.identity(record.pid or 0) != process
+    return here and processes.fingerprint(record.pid or 0) != process
 
 
 def names() -> list[str]:

@@ -8,14 +8,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from keep_gpu.accounts.recorder import Sample, label_of
-from keep_gpu.machine.snapshot import ListedGPU
+from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.system.text import printable
-
-
-def _used_bytes(gpu: ListedGPU) -> float | None:
-    if gpu.total_bytes is None or gpu.free_bytes is None:
-        return None
-    return max(0, gpu.total_bytes - gpu.free_bytes)
 
 
 def _held_bytes(gpu: ListedGPU) -> float | None:
@@ -30,7 +24,10 @@ def _utilization(gpu: ListedGPU) -> float | None:
 _OF_GPUS: dict[str, tuple[str, Callable[[ListedGPU], float | None]]] = {
     "readable": ("Whether the GPU's telemetry answers.", lambda gpu: gpu.error is None),
     "memory_capacity_bytes": ("Memory that processes can allocate.", lambda gpu: gpu.total_bytes),
-    "memory_used_bytes": ("Memory that is taken, by holds or anything else.", _used_bytes),
+    "memory_used_bytes": (
+        "Memory that is taken, by holds or anything else.",
+        lambda gpu: gpu.used_bytes,
+    ),
     "memory_held_bytes": ("Memory that holds have reserved.", _held_bytes),
     "real_utilization_ratio": ("Utilization without keep-gpu's own batches.", _utilization),
     "power_watts": ("The GPU's power draw.", lambda gpu: gpu.watts),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, fields
 from enum import IntEnum
 from typing import NamedTuple
 
-from keep_gpu.machine.snapshot import ListedClaim, ListedGPU, Snapshot
+from keep_gpu.machine.listing import ListedGPU
+from keep_gpu.machine.snapshot import Snapshot
+from keep_gpu.occupancy import ListedClaim
 from keep_gpu.system.text import printable
 
 # What happened between snapshots that are further apart is unknown, as when the machine slept.

@@ -17,7 +17,7 @@ from keep_gpu.machine import borrowing, snapshot
 from keep_gpu.machine import holds as finding
 from keep_gpu.machine.holds import HoldClient, StopResult
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.snapshot import ListedGPU
+from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import HoldStatus

@@ -41,7 +41,7 @@ def _show_live(hold: Hold) -> None:
 def _table(hold: HoldStatus) -> str:
     rows: list[table.Row] = [
         [
-            words.gpu_number(hold, gpu),
+            words.gpu_number(gpu, hold.simulated),
             words.gpu_state(hold, gpu),
             output.size(gpu.held_bytes),
             output.percent(gpu.own_utilization),

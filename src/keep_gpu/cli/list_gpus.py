@@ -8,7 +8,8 @@ from keep_gpu.cli.options import Json, Simulate, simulated_count
 from keep_gpu.cli.table import Cell, Column
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.machine import snapshot
-from keep_gpu.machine.snapshot import ListedGPU, ListedProcess
+from keep_gpu.machine.listing import ListedGPU
+from keep_gpu.occupancy import ListedProcess
 
 _COLUMNS = [
     Column("GPU"),

@@ -1,9 +1,10 @@
 """The screen that answers "who has what, and when is it my turn?"."""
 
 from keep_gpu.cli import output, table, words
-from keep_gpu.cli.table import Cell, Column, Row, Style
-from keep_gpu.machine.snapshot import ListedGPU, ListedProcess, Snapshot
-from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.cli.table import Cell, Column, Style
+from keep_gpu.machine.listing import ListedGPU, Row
+from keep_gpu.machine.snapshot import Snapshot
+from keep_gpu.status import HoldStatus
 
 _GPU_COLUMNS = [
     Column("GPU"),
@@ -27,41 +28,33 @@ _MOST_PROCESSES = 3
 
 
 def screen(machine: Snapshot) -> str:
-    waiters = sorted(
-        machine.waiters, key=lambda each: (each.borrows_from or "", each.queue_position or 0)
-    )
-    holders = [hold for hold in machine.holds if hold.phase is not Phase.QUEUED]
-    rows = [row for gpu in machine.gpus for row in _rows_of(gpu, holders)]
-    rows += _rows_elsewhere(machine, holders)
-    parts = [table.render(_GPU_COLUMNS, rows)] if rows else []
-    if waiters:
+    rows, listed = machine.rows, {gpu.uuid for gpu in machine.gpus}
+    lines = [
+        line
+        for gpu in machine.gpus
+        for line in _lines_of(gpu, [row for row in rows if row.uuid == gpu.uuid])
+    ]
+    # On pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known.
+    elsewhere = [row for row in rows if row.uuid not in listed]
+    for row in sorted(elsewhere, key=lambda row: (row.index is None, row.index or 0)):
+        lines += [[words.gpu_number(row, row.simulated), "", "", "", *who] for who in _who(row)]
+    parts = [table.render(_GPU_COLUMNS, lines)] if lines else []
+    if waiters := machine.waiters:
         parts.append(table.render(_QUEUE_COLUMNS, [_queue_row(each) for each in waiters]))
     return "\n\n".join(parts)
 
 
-def _rows_of(gpu: ListedGPU, holders: list[HoldStatus]) -> list[Row]:
-    on_it = [(hold, held) for hold in holders for held in hold.gpus if held.uuid == gpu.uuid]
-    on_it = [(hold, held) for hold, held in on_it if _has_it(hold, held)]
-    who = [
-        _hold_cells(hold, held, holders, gpu)
-        for hold, held in on_it
-        if not _has_a_job(hold, held, holders)
-    ]
-    owners = {hold.uid for hold, _ in on_it}
-    others = [each for each in gpu.workers if each.uid not in owners and not each.hold]
-    others.sort(key=lambda each: each.used_bytes or 0, reverse=True)
-    who += map(_process_cells, others[:_MOST_PROCESSES])
-    if len(others) > _MOST_PROCESSES:
-        who.append(
-            ["", f"{len(others) - _MOST_PROCESSES} more", Cell("in use", Style.CYAN), "", ""]
-        )
+def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Row]:
+    unshown = [row for row in rows if row.kind == "process"][_MOST_PROCESSES:]
+    who = [cells for row in rows if row not in unshown for cells in _who(row)]
+    if unshown:
+        who.append(["", f"{len(unshown)} more", words.state("in use"), "", ""])
     if gpu.error or not who:
         state = "error" if gpu.error else "free" if gpu.free else "in use"
         note = "" if gpu.free else gpu.error or gpu.reason
         who.insert(0, ["", "", Cell(state, words.activity_style(gpu)), "", note])
-    number = f"{gpu.index} (simulated)" if gpu.simulated else str(gpu.index)
-    figures: Row = [
-        number,
+    figures: table.Row = [
+        f"{gpu.index} (simulated)" if gpu.simulated else str(gpu.index),
         words.memory_bar(gpu),
         words.memory_figure(gpu),
         output.percent(gpu.real_utilization),
@@ -69,73 +62,32 @@ def _rows_of(gpu: ListedGPU, holders: list[HoldStatus]) -> list[Row]:
     return [[*figures, *who[0]], *(["", "", "", "", *cells] for cells in who[1:])]
 
 
-def _has_it(hold: HoldStatus, gpu: HeldGPU) -> bool:
-    return hold.phase is not Phase.LOOKING and gpu.state != State.RELEASED
-
-
-def _has_a_job(hold: HoldStatus, gpu: HeldGPU, holders: list[HoldStatus]) -> bool:
-    """Then that job's row stands for both."""
-    jobs = [each for each in holders if (each.uid, each.borrows_from) == (hold.uid, hold.name)]
-    return any(held.uuid == gpu.uuid for job in jobs for held in job.gpus)
-
-
-def _hold_cells(
-    hold: HoldStatus, held: HeldGPU, holders: list[HoldStatus], gpu: ListedGPU | None = None
-) -> Row:
-    state, name, lasts_with = words.gpu_state(hold, held), hold.name, hold
-    if gpu and held.state in (State.WORKING, State.RESTING, State.YIELDED) and not hold.for_job:
-        idle = next((claim.idle for claim in gpu.claims if claim.pid == hold.pid), None)
-        if idle is False:
-            state = Cell("in use", Style.CYAN)
-        elif idle and held.held_bytes:
-            state = Cell("held, idle", Style.YELLOW)
-    if hold.borrows_from:
-        name = f"{hold.name} on {hold.borrows_from}"
-        lenders = (
-            each for each in holders if (each.uid, each.name) == (hold.uid, hold.borrows_from)
-        )
-        lasts_with = next(lenders, hold)
-    note = hold.note or (hold.command if hold.for_job else None) or ""
+def _who(row: Row) -> list[table.Row]:
+    """A job's line stands for its hold too, and has that hold's time."""
+    left = "" if row.kind == "process" else words.time_left(row)
     return [
-        hold.user or output.UNKNOWN,
-        name,
-        state,
-        words.time_left(lasts_with),
-        Cell(note, Style.DIM),
+        [
+            each.user or output.UNKNOWN,
+            _name(each),
+            words.state(each.word),
+            left,
+            Cell(_note(each), Style.DIM),
+        ]
+        for each in row.jobs or [row]
     ]
 
 
-def _process_cells(process: ListedProcess) -> Row:
-    name, note = (
-        process.name or output.UNKNOWN,
-        f"pid {process.pid}, {output.size(process.used_bytes)}",
-    )
-    return [
-        process.user or output.UNKNOWN,
-        name,
-        Cell("in use", Style.CYAN),
-        "",
-        Cell(note, Style.DIM),
-    ]
+def _name(row: Row) -> str:
+    return f"{row.name} on {row.borrows_from}" if row.borrows_from else row.name or output.UNKNOWN
 
 
-def _rows_elsewhere(machine: Snapshot, holders: list[HoldStatus]) -> list[Row]:
-    """Holds on pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known."""
-    listed = {gpu.uuid for gpu in machine.gpus}
-    found = [
-        (hold, held)
-        for hold in holders
-        for held in hold.gpus or [HeldGPU(uuid="-", state=hold.state)]
-        if held.uuid not in listed and _has_it(hold, held) and not _has_a_job(hold, held, holders)
-    ]
-    found.sort(key=lambda each: (each[1].index is None, each[1].index or 0))
-    return [
-        [words.gpu_number(hold, held), "", "", "", *_hold_cells(hold, held, holders)]
-        for hold, held in found
-    ]
+def _note(row: Row) -> str:
+    if row.kind == "process":
+        return f"pid {row.pid}, {output.size(row.memory_bytes)}"
+    return row.note or (row.command if row.kind == "job" else None) or ""
 
 
-def _queue_row(hold: HoldStatus) -> Row:
+def _queue_row(hold: HoldStatus) -> table.Row:
     return [
         str(hold.queue_position or output.UNKNOWN),
         hold.user or output.UNKNOWN,

@@ -22,7 +22,7 @@ from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.machine import snapshot
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import UNRESPONSIVE, HoldStatus
 
 _WATCH_SECONDS = 1
 _NOTHING = "No holds on this machine."
@@ -92,7 +92,7 @@ def _watch(screen: Callable[[], str]) -> None:
 
 
 def _detail(hold: HoldStatus) -> str:
-    phase = hold.phase or hold.state
+    phase = hold.phase or UNRESPONSIVE
     left = words.time_left(hold)
     facts = {
         "user": f"{hold.user or output.UNKNOWN}, pid {hold.pid or output.UNKNOWN}",
@@ -110,7 +110,7 @@ def _detail(hold: HoldStatus) -> str:
     text = table.render(columns, [[label, fact] for label, fact in facts.items() if fact])
     rows: list[table.Row] = [
         [
-            words.gpu_number(hold, gpu),
+            words.gpu_number(gpu, hold.simulated),
             words.gpu_state(hold, gpu),
             output.size(gpu.held_bytes) if gpu.held_bytes != 0 else "-",
             gpu.engine or "-",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from keep_gpu.control import policy
+from keep_gpu.control.arrivals import name_one
 from keep_gpu.control.observer import Observer
 from keep_gpu.control.pacer import Pacer, cycle_seconds
 from keep_gpu.control.policy import Facts, LoanTerms, Plan, Step
@@ -47,7 +48,8 @@ class Report(NamedTuple):
     status: GPUStatus
     obeyed: int = 0  # the number of the last orders that it has carried out
     error: KeepGPUError | None = None
-    context_bytes: int = 0  # an estimate
+    context_bytes: int | None = 0  # an estimate; 0 while it is closed
+    used_by_program: bool | None = None
     closes_context: bool = True
     why_blind: str | None = None  # to the arrival of the owner's processes
     other_users_process: str | None = None  # one that has come since the hold began
@@ -119,18 +121,14 @@ class GPUController:
         plan, pacer = Plan(), Pacer(self._sleep)
         looked_at, unused_seconds = time.monotonic(), 0.0
         while not (orders := self._orders).stop:
-            if orders.yield_to_owner:
-                observer.arrivals.include_owner()
-            facts = observer.look(reservation, pacer, orders.loan)
+            if orders.yield_to_owner and observer.arrivals.yield_to == "none":
+                observer.arrivals.yield_to = "me"
+            facts = observer.look(reservation, pacer, plan, orders.loan)
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
             plan = policy.decide(self._settings, plan, facts, looked_at)
-            if (
-                not (self._settings.idle_timeout and facts.memory.ever_held)
-                or orders.loan
-                or observer.owner_may_work(facts, reservation.engine)
-            ):
+            if orders.loan or not (observer.is_unused and facts.memory.ever_held):
                 unused_seconds = 0
-            elif gap <= _LONGEST_IDLE_GAP_SECONDS:
+            elif self._settings.idle_timeout and gap <= _LONGEST_IDLE_GAP_SECONDS:
                 unused_seconds += gap
             if plan.step is Step.STAY or facts.memory.attempts > self.report.status.attempts:
                 self._report_plan(orders, plan, facts, pacer.measured_duty, unused_seconds)
@@ -148,12 +146,12 @@ class GPUController:
                     advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
                 case Step.STAY:
-                    self._remarks.on_plan(plan, facts, observer.arrivals.own)
+                    self._remarks.on_plan(plan, facts, name_one(observer.arrivals.owners))
                     self._pace(pacer, plan)
 
     def _pace(self, pacer: Pacer, plan: Plan) -> None:
         observer, engine = self._observer, self._reservation.engine
-        must_yield = observer.arrivals.matter and self._reservation.memory.held_bytes
+        must_yield = observer.arrivals.yield_to != "none" and self._reservation.memory.held_bytes
         # A batch follows a glance and ends by the next, so that a free need not wait for it.
         self._glance_seconds = observer.glance_seconds if must_yield else math.inf
         sample_seconds = observer.sample_seconds if engine and engine.times_its_batches else None
@@ -203,7 +201,7 @@ class GPUController:
             own_utilization=duty if plan.duty else 0.0,
             other_utilization=plan.other,
         )
-        yielded_to: tuple[int | None, ...] = tuple(arrivals.visitors)
+        yielded_to: tuple[int | None, ...] = tuple(each.pid for each in arrivals.yielded_to)
         if orders.loan:
             yielded_to = (None,) if orders.loan.for_shell and facts.company else ()
         self._publish(
@@ -211,7 +209,8 @@ class GPUController:
                 self._gpu,
                 status,
                 orders.number,
-                context_bytes=reservation.context_bytes,
+                context_bytes=reservation.open_context_bytes,
+                used_by_program=self._observer.used_by_program,
                 closes_context=reservation.closes_context,
                 why_blind=arrivals.why_blind,
                 other_users_process=facts.stranger,

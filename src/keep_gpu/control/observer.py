@@ -3,16 +3,17 @@
 import os
 import time
 
-from keep_gpu.control.arrivals import Arrivals
+from keep_gpu import occupancy
+from keep_gpu.control.arrivals import Arrivals, name_one
 from keep_gpu.control.pacer import Pacer
-from keep_gpu.control.policy import Facts, LoanTerms, Memory, duty_cap
-from keep_gpu.control.reservation import IN_USE_BYTES, Reservation
-from keep_gpu.devices.base import GPU, Backend, Detail, Engine, Reading
+from keep_gpu.control.policy import Facts, LoanTerms, Memory, Plan, duty_cap
+from keep_gpu.control.reservation import Reservation
+from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitor
-from keep_gpu.devices.pytorch.loader import torch_footprint
+from keep_gpu.devices.pytorch.loader import torch_footprint, torch_has_context
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.system import processes
+from keep_gpu.status import HeldGPU, HoldStatus
 from keep_gpu.units import MIB
 
 # How long a slow answer may hold up batches and orders. The first ones load the library.
@@ -36,6 +37,8 @@ class Observer:
         self.arrivals = Arrivals(settings.yield_to)
         self.late = False  # the last reading has not come yet, and the one before stands in
         self.sample_seconds: float | None = None
+        self.used_by_program: bool | None = None
+        self._view: occupancy.View | None = None  # as of the last list of processes
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._gpu, self._dedicated = gpu, dedicated
@@ -48,7 +51,10 @@ class Observer:
         self._asked_after_holding = False
         self._began = self._list_due = time.monotonic()
 
-    def look(self, reservation: Reservation, pacer: Pacer, loan: LoanTerms | None) -> Facts:
+    def look(
+        self, reservation: Reservation, pacer: Pacer, plan: Plan, loan: LoanTerms | None
+    ) -> Facts:
+        """`plan` is the one that has been followed since the last look."""
         memory = reservation.memory
         if not self.late:
             self._asked, self._asked_after_holding = self._needed(memory), memory.ever_held
@@ -61,15 +67,15 @@ class Observer:
                 reservation.engine.free_bytes()  # raises if it is the GPU itself that is lost
             elif reading.lost and memory.ever_held:  # our context has closed for a job
                 raise DeviceError(reading.error)
-            self._take_in(reading)
+            self._take_in(reading, reservation, plan)
         return Facts(
             memory=memory,
             reading=self._reading,
             own_duty=pacer.duty_range(time.monotonic()),
             others_share=self._others_share(),
-            visitor=self.arrivals.visitor,
-            stranger=self.arrivals.stranger,
-            company=self._company(reservation),
+            visitor=name_one(self.arrivals.yielded_to),
+            stranger=name_one(self.arrivals.other_users),
+            company=self._company(),
             loan=loan,
         )
 
@@ -84,13 +90,35 @@ class Observer:
                 detail |= Detail.SAMPLE_PERIOD
         return detail | Detail.SHARES if self._needs_shares else detail
 
-    def _take_in(self, reading: Reading) -> None:
+    def _take_in(self, reading: Reading, reservation: Reservation, plan: Plan) -> None:
         self.sample_seconds = reading.sample_seconds or self.sample_seconds
-        if Detail.PROCESSES not in self._asked and reading.processes is None:
-            reading = reading._replace(processes=self._reading.processes)
-        elif self._asked_after_holding:
-            self.arrivals.update(reading)
-        self._reading = reading
+        if Detail.PROCESSES not in self._asked and reading.processes is None and not reading.error:
+            self._reading = reading._replace(processes=self._reading.processes)
+            return
+        self._reading, self.used_by_program = reading, self._is_used_by_program(reservation)
+        held = HeldGPU(
+            uuid=self._gpu.uuid,
+            state=plan.state,
+            held_bytes=reservation.memory.held_bytes,
+            own_utilization=plan.duty,
+            other_utilization=plan.other,
+            context_bytes=reservation.open_context_bytes,
+            used_by_program=self.used_by_program,
+        )
+        ours = HoldStatus(name="ours", pid=os.getpid(), uid=os.getuid(), gpus=(held,))
+        self._view = occupancy.look(self._gpu, reading, [ours])
+        if self._asked_after_holding:
+            self.arrivals.update(self._view)
+
+    def _is_used_by_program(self, reservation: Reservation) -> bool | None:
+        """By the program that a controller is a guest in. Only its torch can be asked."""
+        if self._dedicated:
+            return False
+        if not (reservation.engine and reservation.engine.name == "torch"):
+            return torch_has_context(self._gpu) or None
+        # Our engine may have opened the context, so only more memory than ours tells.
+        surplus = (torch_footprint(self._gpu) or 0) - reservation.memory.held_bytes
+        return surplus > _ENGINE_SCRATCH_BYTES or None
 
     @property
     def glance_seconds(self) -> float:
@@ -108,29 +136,17 @@ class Observer:
         self._list_due = 0
         return True
 
-    def owner_may_work(self, facts: Facts, engine: Engine | None) -> bool:
-        """False only where the telemetry shows that no process of the owner's is on the GPU."""
-        if not self._dedicated and (footprint := torch_footprint(self._gpu)) is not None:
-            # The context is the host program's, unless our engine may have opened it.
-            shares_torch = engine is not None and engine.name == "torch"
-            if not shares_torch or footprint - facts.memory.held_bytes > _ENGINE_SCRATCH_BYTES:
-                return True
-        if os.getpid() not in facts.reading.pids:  # so owners cannot be told
-            return facts.company is not False
-        others = facts.reading.pids - {os.getpid()}
-        return any(processes.owner(pid) in (os.getuid(), None) for pid in others)
+    @property
+    def is_unused(self) -> bool:
+        """True only if the GPU is seen to have none of its owner's work."""
+        return not self.late and self._view is not None and self._view.claims[0].idle is True
 
-    def _company(self, reservation: Reservation) -> bool | None:
-        """From the process list, whose pids need not be ours to know, or else from the memory."""
-        reading, ours = self._reading, reservation.memory
-        if self.late:
+    def _company(self) -> bool | None:
+        if self.late or (view := self._view) is None:
             return None
-        if len(reading.pids) > (1 if ours.context_open else 0):
+        if view.hidden_use or any(each.hold is None for each in view.processes):
             return True
-        if reading.pids or reading.free_bytes is None:
-            return None if reading.processes is None else False
-        own_bytes = ours.held_bytes + (reservation.context_bytes if ours.context_open else 0)
-        return self._gpu.total_bytes - reading.free_bytes - own_bytes >= IN_USE_BYTES
+        return None if view.reading.is_blind else False
 
     def _others_share(self) -> float | None:
         """Trusted only once we have seen our own pid in the figures, which proves both right."""

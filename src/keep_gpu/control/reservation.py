@@ -4,18 +4,18 @@ import time
 from contextlib import suppress
 
 from keep_gpu.control.policy import Memory
-from keep_gpu.devices.base import GPU, Backend, Engine, OutOfMemoryError, Reading
+from keep_gpu.devices.base import (
+    CONTEXT_BYTES,
+    GPU,
+    LARGEST_CONTEXT_BYTES,
+    Backend,
+    Engine,
+    OutOfMemoryError,
+    Reading,
+)
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
-
-# On an H100. Ours is this large as it opens, and half as large from then on.
-CONTEXT_BYTES = 520 * MIB
-TORCH_CONTEXT_BYTES = 616 * MIB
-
-# Without a process list, this much means that somebody is there. Idle cards show a little, and
-# the smallest context, our own, takes 254 MiB.
-IN_USE_BYTES = 200 * MIB
 
 
 def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
@@ -41,6 +41,12 @@ class Reservation:
         self._least_bytes = MIB
         self.closes_context = True  # as the last engine does
         self.context_bytes = 0  # estimated from what was free before and after it opened
+
+    @property
+    def open_context_bytes(self) -> int | None:
+        """0 while it is closed, and `None` if it could not be measured."""
+        is_open = self.memory.context_open or (self.memory.ever_held and not self.closes_context)
+        return min(self.context_bytes, LARGEST_CONTEXT_BYTES) or None if is_open else 0
 
     def attempt(self, reading: Reading) -> None:
         """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
@@ -69,7 +75,7 @@ class Reservation:
             engine.reserve(size)
         except OutOfMemoryError:
             if not self.memory.ever_held:
-                check_fit(gpu, self._settings, min(self.context_bytes, TORCH_CONTEXT_BYTES))
+                check_fit(gpu, self._settings, min(self.context_bytes, LARGEST_CONTEXT_BYTES))
             self._fall_short(size, engine.free_bytes())
         else:
             self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)

@@ -9,6 +9,13 @@ from typing import ClassVar, NamedTuple
 
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
+from keep_gpu.units import MIB
+
+# What a process's context takes. Ours has 254 MiB on an H100, and idle cards show less than that.
+# It opens with the usual size, and torch's has 616 MiB.
+SMALLEST_CONTEXT_BYTES = 200 * MIB
+CONTEXT_BYTES = 520 * MIB
+LARGEST_CONTEXT_BYTES = 1536 * MIB
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,11 @@ class Reading(NamedTuple):
     @property
     def pids(self) -> set[int]:
         return {process.pid for process in self.processes or ()}
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether it has neither of the two figures that could show a process."""
+        return self.processes is None and self.free_bytes is None
 
     @property
     def shows_one_process(self) -> bool:

@@ -23,7 +23,7 @@ from keep_gpu.hold.messages import (
 from keep_gpu.machine.admission import queue
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.admission.choice import Choice
-from keep_gpu.machine.admission.occupancy import Obstacle
+from keep_gpu.machine.admission.obstacles import Obstacle
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.best_effort import best_effort

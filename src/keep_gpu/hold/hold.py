@@ -107,15 +107,9 @@ class Hold:
         return next((each.error for each in reports if each.error), None) or next(refused, None)
 
     def _reports(self, book: Book) -> list[Report]:
-        return [self._coordinator.latest(report) for report in book.reports.values()]
-
-    def statuses(self) -> list[GPUStatus]:
         """Of the GPUs that were taken or, until then, of the candidates."""
-        book = self._book
-        return [each.status for each in self._reports(book)] or self._untaken(book)
 
-    def _untaken(self, book: Book) -> list[GPUStatus]:
-        def state_of(gpu: GPU) -> tuple[State, str]:
+        def untaken(gpu: GPU) -> tuple[State, str]:
             if ending := book.life.ending:
                 return State.FAILED if ending.error else State.RELEASED, ending.reason
             if book.life.phase is not Phase.QUEUED:
@@ -123,7 +117,11 @@ class Hold:
             obstacle = self._acquisition.waiting_for.passed_over.get(gpu)
             return State.WAITING, obstacle.text if obstacle else "free"
 
-        return [blank_status(gpu, *state_of(gpu)) for gpu in self._candidates]
+        taken = [self._coordinator.latest(report) for report in book.reports.values()]
+        return taken or [Report(gpu, blank_status(gpu, *untaken(gpu))) for gpu in self._candidates]
+
+    def statuses(self) -> list[GPUStatus]:
+        return [each.status for each in self._reports(self._book)]
 
     def snapshot(self) -> HoldStatus:
         book = self._book
@@ -148,27 +146,25 @@ class Hold:
             for_job=book.for_job,
             waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,
-            gpus=self._held_gpus(book),
+            gpus=tuple(map(self._as_seen_by_all, self._reports(book))),
             version=__version__,
             loans=tuple(loan.status for loan in book.lent.values()),
         )
 
-    def _held_gpus(self, book: Book) -> tuple[HeldGPU, ...]:
-        gpus, size = {gpu.uuid: gpu for gpu in self._candidates}, self._settings.vram_to_keep
-        held = []
-        for status in [each.status for each in self._reports(book)] or self._untaken(book):
-            gpu, reason = gpus[status.uuid], printable(status.reason, _LONGEST_GPU_REASON)
-            shown = replace(HeldGPU(**vars(status)), reason=reason)
-            if book.for_job:  # of `all`, it is promised the whole card
-                shown = replace(shown, promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes))
-            # A guest's threads also stand still while its program keeps the GIL.
-            stuck = self.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
-            if stuck and status.state.holds_memory:
-                shown = replace(
-                    shown, state=UNRESPONSIVE, reason="its thread is stuck in the driver"
-                )
-            held.append(shown)
-        return tuple(held)
+    def _as_seen_by_all(self, report: Report) -> HeldGPU:
+        gpu, status, size = report.gpu, report.status, self._settings.vram_to_keep
+        held = HeldGPU(
+            **vars(status),
+            # Of `all`, a job is promised the whole card.
+            promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self.command else None,
+            context_bytes=report.context_bytes,
+            used_by_program=report.used_by_program,
+        )
+        # A guest's threads also stand still while its program keeps the GIL.
+        stuck = self.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
+        if stuck and status.state.holds_memory:
+            return replace(held, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
+        return replace(held, reason=printable(status.reason, _LONGEST_GPU_REASON))
 
     def is_stuck(self, seconds: float) -> bool:
         """Whether all its GPUs should have been heard from this long ago."""

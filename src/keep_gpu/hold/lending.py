@@ -109,7 +109,7 @@ class Lending:
 
     def _describe(self, uuid: str) -> LentGPU:
         report = self._book.reports[uuid]
-        return LentGPU(uuid, report.context_bytes, report.closes_context)
+        return LentGPU(uuid, report.context_bytes or 0, report.closes_context)
 
     # What follows from any change
 

@@ -34,7 +34,7 @@ _STRAY_SECONDS = 1
 
 @functools.lru_cache(maxsize=1024)
 def _is_job(pid: int) -> bool:
-    return processes.descends_from(pid, os.getpid())
+    return os.getpid() in processes.ancestors(pid)
 
 
 class Handover:

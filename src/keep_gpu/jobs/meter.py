@@ -2,14 +2,10 @@
 
 from collections.abc import Callable
 
+from keep_gpu import occupancy
 from keep_gpu.accounts.report import GPUReport
-from keep_gpu.devices.base import GPU, Reading
+from keep_gpu.devices.base import GPU, LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES, Reading
 from keep_gpu.machine.admission.claims import ClaimReader
-from keep_gpu.machine.admission.occupancy import survey
-from keep_gpu.units import GIB, MIB
-
-_SHOWS_BYTES = 64 * MIB  # less than any context
-_ROOM_BYTES = 2 * GIB  # more than any context
 
 
 class Meter:
@@ -42,7 +38,7 @@ class Meter:
     @property
     def had_room(self) -> bool:
         """For the job's context."""
-        return (self._start.free_bytes or 0) >= _ROOM_BYTES
+        return (self._start.free_bytes or 0) >= LARGEST_CONTEXT_BYTES
 
     def lender_left(self) -> None:
         if self._free_without_job is not None:
@@ -65,10 +61,14 @@ class Meter:
         if self._free_without_job is not None and reading.free_bytes is not None:
             total_bytes = self._free_without_job - reading.free_bytes
             self._total_peak = max(self._total_peak, total_bytes)
-        if total_bytes >= _SHOWS_BYTES and not (own or self.job_shows) and self.keeper_bytes:
+        if (
+            total_bytes >= SMALLEST_CONTEXT_BYTES
+            and not (own or self.job_shows)
+            and self.keeper_bytes
+        ):
             # Memory is being taken, and a list that has lost the lender may not show by whom.
             self._per_process &= self._lender_pid in reading.pids
-        present = bool(own) or (not self._per_process and total_bytes >= _SHOWS_BYTES)
+        present = bool(own) or (not self._per_process and total_bytes >= SMALLEST_CONTEXT_BYTES)
         if present or not self.job_shows:  # those who come after it has left are not to blame
             ours = own | {self._lender_pid}
             others = tuple(each for each in reading.processes or () if each.pid not in ours)
@@ -92,8 +92,8 @@ class Meter:
             report.method = "per-process"
             report.set_peak(self._own_peak, self._free_without_job)
             holds = ClaimReader().read().get(self.gpu.uuid, []) if self._neighbours.pids else []
-            neighbours = survey(self.gpu, self._neighbours, holds).processes
-            report.neighbours = [str(each) for each in neighbours]
+            view = occupancy.look(self.gpu, self._neighbours, holds)
+            report.neighbours = [view.describe(each) for each in view.processes]
         elif self._free_without_job is not None:
             report.method = "device-total"
             report.set_peak(self._total_peak, self._free_without_job)

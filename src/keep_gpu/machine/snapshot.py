@@ -1,6 +1,7 @@
 """The machine as the viewer sees it: its GPUs, its holds and the queue. It opens no context."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -8,19 +9,18 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from keep_gpu import occupancy
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
 from keep_gpu.machine import holds, places, telemetry
 from keep_gpu.machine.admission import claims
-from keep_gpu.machine.listing import ListedClaim as ListedClaim
-from keep_gpu.machine.listing import ListedGPU as ListedGPU
-from keep_gpu.machine.listing import ListedProcess as ListedProcess
-from keep_gpu.machine.listing import describe
+from keep_gpu.machine.admission.obstacles import Rules
+from keep_gpu.machine.listing import ListedGPU, Row, listed, rows_of
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
 
-_REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone still counts as a keeper
+_REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone is still no work
 _CLAIM_SECONDS = 0.1  # the same processes have just been waited for, as holds
 _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
 
@@ -31,8 +31,18 @@ class Snapshot:
     holds: tuple[HoldStatus, ...]  # oldest first; those in the queue have their `queue_position`
 
     @property
+    def rows(self) -> tuple[Row, ...]:
+        return rows_of(self.gpus, self.holds)
+
+    @property
     def waiters(self) -> list[HoldStatus]:
-        return [hold for hold in self.holds if hold.phase is Phase.QUEUED]
+        """The machine's queue, then each hold's line."""
+
+        def place(hold: HoldStatus) -> tuple[object, ...]:
+            line = (hold.borrows_from, hold.uid or 0) if hold.borrows_from else ()
+            return line, hold.queue_position or math.inf
+
+        return sorted((hold for hold in self.holds if hold.phase is Phase.QUEUED), key=place)
 
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
@@ -98,13 +108,16 @@ class Sampler:
     ) -> ListedGPU:
         gpu, claimants = feed.gpu, [_up_to_date(claimant, found) for claimant in claimed]
         reading = with_holds(gpu, feed.reading, claimants) if gpu.simulated else feed.reading
-        recent_keepers = [
+        former_holds = [
             process.pid
             for gpus in self._recent
             for process in gpus[gpu.uuid].processes or ()
             if process.hold is not None and not process.is_work
         ]
-        return describe(gpu, reading, claimants, feed.settled, recent_keepers)
+        view = occupancy.look(
+            gpu, reading, claimants, settled=feed.settled, former_holds=former_holds
+        )
+        return listed(view, Rules(uid=os.getuid(), pid=os.getpid()))
 
     def _numbered(self, hold: HoldStatus) -> HoldStatus:
         """The hold, with its GPUs numbered as this process's environment counts them."""

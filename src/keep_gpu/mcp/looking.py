@@ -11,7 +11,7 @@ from keep_gpu.accounts.locations import find_ledger
 from keep_gpu.accounts.usage import UsageReport, report
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.machine import snapshot
-from keep_gpu.machine.snapshot import ListedGPU
+from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.mcp.arguments import Name, simulated_count
 from keep_gpu.mcp.tail import Tail, tail
 from keep_gpu.parsers import checked

@@ -8,11 +8,13 @@ import functools
 import os
 import pwd
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from keep_gpu.system.text import printable
+from keep_gpu.units import Timestamp, format_time
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,7 @@ class Process:
     group: int = field(compare=False)
     zombie: bool = field(compare=False)
     stopped: bool = field(compare=False)  # by a signal or a debugger
-
-    @property
-    def age_seconds(self) -> float:
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf("SC_CLK_TCK")
+    name: str = field(compare=False)
 
     def has_ended(self) -> bool:
         """False if that cannot be told."""
@@ -52,8 +51,8 @@ def read(pid: int, name: str) -> bytes:
 
 
 def find(pid: int) -> Process | None:
-    fields = read(pid, "stat").rpartition(b")")[2].split()  # the name before may hold anything
-    if not fields:
+    head, _, tail = read(pid, "stat").rpartition(b")")  # the name may hold anything
+    if not (fields := tail.split()):
         return None
     # A main thread that has exited reads as a zombie while other threads still run.
     zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
@@ -64,6 +63,7 @@ def find(pid: int) -> Process | None:
         start_ticks=int(fields[19]),
         zombie=zombie,
         stopped=fields[0] in b"Tt",
+        name=os.fsdecode(head.partition(b"(")[2]),
     )
 
 
@@ -112,11 +112,36 @@ def descendants(
     return list(found.values())
 
 
-def descends_from(pid: int, ancestor: int) -> bool:
-    while (process := find(pid)) and process.parent:
-        if (pid := process.parent) == ancestor:
-            return True
-    return False
+def ancestors(pid: int) -> Iterator[int]:
+    while (process := find(pid)) and (pid := process.parent):
+        yield pid
+
+
+class Identity(NamedTuple):
+    uid: int
+    user: str
+    name: str
+    started_at: Timestamp
+    ancestors: frozenset[int]
+
+
+def identify(pids: Iterable[int]) -> dict[int, Identity]:
+    """Those that are unknown are left out."""
+    known = {}
+    for pid in pids:
+        with suppress(OSError):
+            if process := find(pid):
+                known[pid] = _identify(process)._replace(name=process.name)
+    return known
+
+
+@functools.lru_cache(maxsize=1024)
+def _identify(process: Process) -> Identity:
+    if (uid := owner(process.pid)) is None:
+        raise ProcessLookupError  # which is not cached
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / os.sysconf("SC_CLK_TCK")
+    started_at, above = format_time(time.time() - age), frozenset(ancestors(process.pid))
+    return Identity(uid, user_name(uid), process.name, started_at, above)
 
 
 def name(pid: int) -> str | None:
@@ -129,11 +154,13 @@ def name(pid: int) -> str | None:
 def describe(found: Collection[Process]) -> str:
     """The oldest few, by name and pid."""
     oldest = sorted(found, key=lambda each: (each.start_ticks, each.pid))[:3]
-    text = ", ".join(f"{printable(name(each.pid) or '?')} (pid {each.pid})" for each in oldest)
+    text = ", ".join(
+        f"{printable(name(each.pid) or each.name)} (pid {each.pid})" for each in oldest
+    )
     return f"{text} and {len(found) - 3} more" if len(found) > 3 else text
 
 
-def identity(pid: int) -> str | None:
+def fingerprint(pid: int) -> str | None:
     """Text that no other process of this machine has, even after a reboot. `None` if it is gone."""
     process = find(pid)
     if process is None or process.zombie:

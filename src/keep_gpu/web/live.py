@@ -31,6 +31,7 @@ class Live:
                 "taken_at": format_time(sample.taken_at),
                 "ledger_error": sample.ledger_error,
                 **vars(sample.machine),
+                "rows": sample.machine.rows,
             }
             self._encoded = sample, encode(record)
         return self._encoded[1]

@@ -1,4 +1,8 @@
-"""Processes that NVML lists as compute work, although they only live on the card."""
+"""Processes that NVML lists as compute work, although they only live on the card.
+
+A waiting job of an older release loads this file only at its turn, perhaps after an upgrade. So it
+must import no name that those releases lack.
+"""
 
 import re
 

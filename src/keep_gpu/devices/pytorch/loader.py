@@ -28,11 +28,17 @@ def release_of(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def torch_footprint(gpu: GPU) -> int | None:
-    """What this process's torch has reserved on a GPU, or `None` if it has no context there."""
+def torch_has_context(gpu: GPU) -> bool:
+    """Whether this process's torch has one on a GPU."""
     torch: Any = sys.modules.get("torch")
     with suppress(AttributeError):  # not imported, or still being
         if not gpu.simulated and torch.cuda.is_initialized():
-            has_context = torch._C._cuda_hasPrimaryContext(gpu.index)
-            return int(torch.cuda.memory_reserved(gpu.index)) if has_context else None
-    return None
+            return bool(torch._C._cuda_hasPrimaryContext(gpu.index))
+    return False
+
+
+def torch_footprint(gpu: GPU) -> int | None:
+    """What this process's torch has reserved on a GPU, or `None` if it has no context there."""
+    if not torch_has_context(gpu):
+        return None
+    return int(sys.modules["torch"].cuda.memory_reserved(gpu.index))

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
+from keep_gpu import occupancy
 from keep_gpu.control.reservation import check_fit
-from keep_gpu.devices.base import GPU, Backend, Detail
+from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.devices.pytorch.loader import torch_footprint
+from keep_gpu.devices.simulated import PRETEND_PREFIX
 from keep_gpu.errors import (
     KeepGPUError,
     NeverFitsError,
@@ -21,7 +23,7 @@ from keep_gpu.errors import (
 from keep_gpu.machine.admission import choice, claims, limits, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
 from keep_gpu.machine.admission.limits import Limit
-from keep_gpu.machine.admission.occupancy import Obstacle, Rules, assess, survey
+from keep_gpu.machine.admission.obstacles import Obstacle, Rules, assess
 from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
@@ -67,6 +69,12 @@ def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Deman
         most_gpus=limit.value if limit else math.inf,
         emptiest_first=settings.count is not None,
         settle_seconds=settings.settle if settings.wait else 0,
+    )
+
+
+def _view(gpu: GPU, reading: Reading, holds: dict[str, list[HoldStatus]]) -> occupancy.View:
+    return occupancy.look(
+        gpu, reading, holds.get(gpu.uuid, []), own_torch_bytes=torch_footprint(gpu)
     )
 
 
@@ -181,8 +189,8 @@ class Admission:
         readings = self._monitors.read(Detail.FULL, abandoned)
         self._looked_at = now = time.monotonic()
         for gpu, reading in zip(self._gpus, readings, strict=True):
-            card = survey(gpu, reading, holds.get(gpu.uuid, []), torch_footprint(gpu))
-            self._sightings[gpu] = choice.sight(self._demand, card, self._sightings.get(gpu), now)
+            view = _view(gpu, reading, holds)
+            self._sightings[gpu] = choice.sight(self._demand, view, self._sightings.get(gpu), now)
         sightings = list(self._sightings.values())
         self._owned_before = owned = self._owned(holds)
         alone = choice.choose(self._demand, sightings, [], now, owned)
@@ -195,11 +203,11 @@ class Admission:
 
     def _owned(self, holds: dict[str, list[HoldStatus]]) -> set[str]:
         """The GPUs that count against this user's limit. Pretend ones are counted apart."""
-        kind = (os.getuid(), self._gpus[0].simulated)
         return {
             uuid
             for uuid, there in holds.items()
-            if kind in [(each.uid, each.simulated) for each in there]
+            if uuid.startswith(PRETEND_PREFIX) == self._gpus[0].simulated
+            and any(each.uid == os.getuid() for each in there)
         }
 
     def _claim(self, gpus: list[GPU]) -> GPU | None:
@@ -223,9 +231,9 @@ class Admission:
         holds = self._claims.read()
         if gpu.uuid not in self._owned_before and len(self._owned(holds)) > self._demand.most_gpus:
             return True
-        reading = self._sightings[gpu].card.reading
-        card = survey(gpu, reading, holds.get(gpu.uuid, []), torch_footprint(gpu))
-        return self._demand.rules.share and assess(card, self._demand.rules).obstacle is not None
+        reading = self._sightings[gpu].view.reading
+        view = _view(gpu, reading, holds)
+        return self._demand.rules.share and assess(view, self._demand.rules).obstacle is not None
 
     def _admit(self, chosen: Choice) -> None:
         with self._ticket_lock:
@@ -250,9 +258,9 @@ class Admission:
             self.unclaim(gpu)
 
     def _check_hope(self) -> None:
-        cards = [each.card for each in self._sightings.values()]
-        faults = [f"{card.gpu}: {card.broken}" for card in cards if card.broken]
-        if len(cards) - len(faults) < (self._demand.need or 1):
+        views = [each.view for each in self._sightings.values()]
+        faults = [f"{view.gpu}: {view.broken}" for view in views if view.broken]
+        if len(views) - len(faults) < (self._demand.need or 1):
             raise UnavailableError("; ".join(faults))
 
     def _refusal(self, chosen: Choice) -> KeepGPUError:
@@ -261,10 +269,8 @@ class Admission:
             return NotPermittedError(
                 f"with your other holds, this is more than {self._limit}"
             ).advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
-        occupants = [
-            each for obstacle in chosen.passed_over.values() for each in obstacle.occupants
-        ]
-        own = [each.hold for each in occupants if each.hold and each.uid == os.getuid()]
+        claimed = [each for obstacle in chosen.passed_over.values() for each in obstacle.claims]
+        own = [each.borrows_from or each.hold for each in claimed if each.uid == os.getuid()]
         if own and self._demand.rules.own_jobs:
             return NotObtainedError(chosen.reason).advising(
                 python=f"Queue with wait=True, or use your hold: keep_gpu.attach({own[0]!r})",

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from keep_gpu.devices.base import GPU
-from keep_gpu.machine.admission.occupancy import Assessment, Card, Obstacle, Rules, assess
+from keep_gpu.machine.admission.obstacles import Assessment, Obstacle, Rules, assess
 from keep_gpu.machine.admission.queue import Waiter
+from keep_gpu.occupancy import View
 from keep_gpu.system.text import plural
 
 # How long a waiter that needs several GPUs may keep a free one from later requests.
@@ -24,7 +25,7 @@ class Demand(NamedTuple):
 class Sighting(NamedTuple):
     """What a run of looks has shown of one GPU."""
 
-    card: Card
+    view: View
     assessment: Assessment
     clear_since: float | None  # None: something is in the way
     settled_at: float
@@ -42,21 +43,21 @@ class Choice(NamedTuple):
         return "; ".join([self.summary, *each_gpu])
 
 
-def sight(demand: Demand, card: Card, last: Sighting | None, now: float) -> Sighting:
-    assessment = assess(card, demand.rules)
+def sight(demand: Demand, view: View, last: Sighting | None, now: float) -> Sighting:
+    assessment = assess(view, demand.rules)
     if assessment.obstacle:
-        return Sighting(card, assessment, None, now)
+        return Sighting(view, assessment, None, now)
     if last and last.clear_since is not None:
-        return Sighting(card, assessment, last.clear_since, last.settled_at)
+        return Sighting(view, assessment, last.clear_since, last.settled_at)
     # At first sight only utilization, which lags, can show that a card has just emptied.
-    emptied = last is not None or (card.vacant and bool(card.reading.utilization))
-    return Sighting(card, assessment, now, now + demand.settle_seconds if emptied else now)
+    emptied = last is not None or (view.vacant and bool(view.reading.utilization))
+    return Sighting(view, assessment, now, now + demand.settle_seconds if emptied else now)
 
 
 def wants(sightings: Sequence[Sighting], now: float) -> list[str]:
     """The GPUs that later requests should leave to us, once they are vacant."""
     return [
-        each.card.gpu.uuid
+        each.view.gpu.uuid
         for each in sightings
         if each.assessment.will_pass and not _kept_too_long(each, now)
     ]
@@ -77,21 +78,21 @@ def choose(
     ready, passed_over = [], {}
     for each in sightings:
         if obstacle := _obstacle(demand, each, ahead, now):
-            passed_over[each.card.gpu] = obstacle
+            passed_over[each.view.gpu] = obstacle
         else:
-            ready.append(each.card)
+            ready.append(each.view)
     if demand.emptiest_first:
-        ready.sort(key=lambda card: card.gpu.total_bytes - (card.reading.free_bytes or 0))
-    allowed = _within_limit([card.gpu for card in ready], owned, demand.most_gpus)
+        ready.sort(key=lambda view: view.gpu.total_bytes - (view.reading.free_bytes or 0))
+    allowed = _within_limit([view.gpu for view in ready], owned, demand.most_gpus)
     if len(allowed) >= (demand.need or 1):
         return Choice(allowed[: demand.need], passed_over)
-    reusable = [card for card in ready if card.gpu.uuid in owned]
+    reusable = [view for view in ready if view.gpu.uuid in owned]
     if len(owned) + (demand.need or 1) - len(reusable) > demand.most_gpus:
         share = f"{len(owned)} of the {demand.most_gpus:g} GPUs allowed"
         summary = f"need {demand.need or 1}, and its user already has {share}"
         return Choice([], passed_over, summary, over_limit=True)
     summary = f"need {demand.need or 1}, {len(ready)} free"
-    ours = {each.card.gpu.uuid for each in sightings}
+    ours = {each.view.gpu.uuid for each in sightings}
     if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
         summary += f" after {plural(rivals, 'request')} ahead"
     return Choice([], passed_over, summary)
@@ -109,14 +110,14 @@ def _within_limit(gpus: list[GPU], owned: Collection[str], most: float) -> list[
 def _obstacle(
     demand: Demand, sighting: Sighting, ahead: Sequence[Waiter], now: float
 ) -> Obstacle | None:
-    card = sighting.card
+    view = sighting.view
     if sighting.assessment.obstacle:
         return sighting.assessment.obstacle
     for waiter in ahead:
         # One that shares takes nothing from those who need the card to themselves, and they have
         # no use for a card that is occupied.
-        rivals = waiter.shares if demand.rules.share else card.vacant
-        if rivals and card.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
+        rivals = waiter.shares if demand.rules.share else view.vacant
+        if rivals and view.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
             whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
             return Obstacle(f"kept for an earlier request, {whose}")
     if now < sighting.settled_at:

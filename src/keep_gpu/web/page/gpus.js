@@ -2,7 +2,7 @@
 
 import { el, words } from "./dom.js";
 import { gibibytes, percent, size, sum, watts } from "./format.js";
-import { holdDetails, userName, waiters } from "./holds.js";
+import { holdDetails, holdRows, userName, waiters } from "./holds.js";
 
 const STATES = { free: "Free", used: "In use", idle: "Held idle", unknown: "Unknown" };
 const COLOURS = 6;
@@ -57,17 +57,15 @@ export function gpuRow(gpu, machine, me) {
 }
 
 function holders(gpu, machine, me) {
-  // A running job can have a second claim under its hold's name.
-  const claims = new Map(gpu.claims.toReversed().map((claim) => [`${claim.uid}/${claim.hold}`, claim]));
-  return [...claims.values()].reverse().map((claim) => {
-    const hold = machine.holds.find((each) => each.uid === claim.uid && each.name === claim.hold);
+  return holdRows(machine.rows.filter((row) => row.uuid === gpu.uuid)).map((row) => {
     const details = [
-      words(claim.hold),
-      claim.held_bytes !== 0 && el("span.faint", {}, size(claim.held_bytes)),
-      claim.idle && gpu.activity === "used" && el("span.state-idle", {}, "idle"),
-      hold && holdDetails(hold, machine, me),
+      words(row.name),
+      row.memory_bytes !== 0 && el("span.faint", {}, size(row.memory_bytes)),
+      row.word === "held, idle" && gpu.activity === "used" && el("span.state-idle", {}, "idle"),
+      row.word === "failed" && el("span.error", {}, row.word),
+      holdDetails(row, machine, me),
     ];
-    return { user: claim.user, fill: "hatched", bytes: claim.held_bytes, details };
+    return { user: row.user, fill: "hatched", bytes: row.memory_bytes, details };
   });
 }
 
@@ -77,7 +75,7 @@ function workers(gpu) {
   const groups = Map.groupBy(working, (process) => `${process.uid}/${process.name}`);
   return [...groups.values()].map((group) => {
     const [{ user, name, pid }] = group;
-    const sizes = group.map((process) => beyondReservation(process, gpu));
+    const sizes = group.map(beyondReservation);
     const bytes = sizes.includes(null) ? null : sum(sizes);
     const details = [
       name && words(name),
@@ -89,11 +87,8 @@ function workers(gpu) {
 }
 
 /** A program with a controller in it is both a hold and work. */
-function beyondReservation(process, gpu) {
-  if (process.used_bytes === null) return null;
-  const own = gpu.claims.filter((claim) => claim.pid === process.pid);
-  return Math.max(0, process.used_bytes - sum(own.map((claim) => claim.held_bytes ?? 0)));
-}
+const beyondReservation = (process) =>
+  process.used_bytes === null ? null : Math.max(0, process.used_bytes - process.held_bytes);
 
 function occupantLine({ user, fill, details }) {
   return el(`li.occupant.${colourOf(user)}`, {}, el(`i.key.${fill}`), userName(user), details);
@@ -105,7 +100,7 @@ function memory(gpu, occupants) {
   const parts = occupants.filter((each) => each.bytes && total);
   const contexts = (gpu.processes ?? []).filter((process) => !process.is_work);
   const explained =
-    sum(parts.map((each) => each.bytes)) + sum(contexts.map((each) => beyondReservation(each, gpu) ?? 0));
+    sum(parts.map((each) => each.bytes)) + sum(contexts.map((each) => beyondReservation(each) ?? 0));
   if (taken !== null && taken - explained > SMALLEST_SHOWN * total) {
     parts.push({ user: null, fill: "solid", bytes: taken - explained });
   }

@@ -7,20 +7,22 @@ export const userName = (user) => words(user ?? "unknown user", ".user");
 
 export const waiters = (machine) => machine.holds.filter((hold) => hold.phase === "queued");
 
-/** What follows a hold's name: its time, note, job and, for its owner, buttons. */
+/** What follows the name in a row, or a waiter's: its time, note, job and, for its owner, buttons. */
 export function holdDetails(hold, machine, me) {
   const left = hold.expires_at && duration(secondsBetween(machine.taken_at, hold.expires_at));
-  const odd = hold.state === "unresponsive" ? hold.state : hold.phase;
-  const lent = machine.holds.some((job) => job.uid === hold.uid && job.borrows_from === hold.name);
+  const odd = hold.phase ?? "unresponsive";
+  const isJob = hold.for_job ?? hold.kind === "job";
   return [
     left && el("span.left", {}, `${left} left`),
     ["unresponsive", "allocating", "draining"].includes(odd) && el("span.state-idle", {}, odd),
     hold.note && el("q.faint", { title: hold.note }, words(hold.note)),
-    hold.command && !lent && el("code.faint", { title: hold.command }, words(hold.command)),
-    me?.uid === hold.uid &&
-      el("span.controls", {}, !hold.for_job && button("Extend", hold), button("Stop", hold)),
+    hold.command && !hold.jobs?.length && el("code.faint", { title: hold.command }, words(hold.command)),
+    me?.uid === hold.uid && el("span.controls", {}, !isJob && button("Extend", hold), button("Stop", hold)),
   ];
 }
+
+/** The rows of holds, each followed by its jobs'. */
+export const holdRows = (rows) => rows.filter((row) => row.kind !== "process").flatMap((row) => [row, ...row.jobs]);
 
 function button(label, hold) {
   const attributes = {
@@ -62,10 +64,10 @@ function waiter(hold, machine, me) {
   );
 }
 
-/** Holds that are still looking, or on GPUs that the server does not see. Null if there are none. */
+/** Holds on GPUs that the server does not see. Null if there are none. */
 export function elsewhere(machine, me) {
-  const claimants = new Set(machine.gpus.flatMap((gpu) => gpu.claims.map((claim) => claim.pid)));
-  const others = machine.holds.filter((hold) => hold.phase !== "queued" && !claimants.has(hold.pid));
+  const rows = holdRows(machine.rows.filter((row) => !machine.gpus.some((gpu) => gpu.uuid === row.uuid)));
+  const others = [...new Map(rows.map((row) => [`${row.uid}/${row.name}`, row])).values()]; // once each
   if (!others.length) return null;
   const line = (hold) =>
     el(

@@ -1,26 +1,32 @@
 """Whose work is on a GPU, from readings and holds that are made up."""
 
-import os
 from dataclasses import replace
 
 import pytest
 
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
-from keep_gpu.machine.listing import describe
+from keep_gpu.occupancy import view
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.system.processes import Identity
 from tests.support import CONTEXT, GIB
 
 CARD = GPU(0, "GPU-0", "H100", 80 * GIB)
-HOLD, JOB, FOREIGN = os.getpid(), os.getppid(), 2**22 + 1  # the last is beyond any pid
+HOLD, JOB, FOREIGN, ME = 10, 11, 4711, 1000
+KNOWN = {pid: Identity(ME, "me", "python", None, frozenset({pid - 1})) for pid in (HOLD, JOB)}
 KEPT = 20 * GIB + CONTEXT
 
 
-def hold(own=30, other=0, state="working", held=20 * GIB, **changes):
+def describe(gpu, seen, holds, **known):
+    return view(gpu, seen, holds, KNOWN, 0, **known)
+
+
+def hold(own=30, other=0, state="working", held=20 * GIB, told=None, **changes):
     gpu = HeldGPU(
         uuid="GPU-0", state=state, held_bytes=held, own_utilization=own, other_utilization=other
     )
-    status = HoldStatus(name="exp", pid=HOLD, uid=os.getuid(), user="me", gpus=(gpu,))
-    return replace(status, **{"state": "holding", "phase": Phase.HOLDING} | changes)
+    gpu = replace(gpu, **told or {})
+    status = HoldStatus(name="exp", pid=HOLD, uid=ME, user="me", gpus=(gpu,))
+    return replace(status, **{"phase": Phase.HOLDING} | changes)
 
 
 def reading(utilization, sizes, **changes):
@@ -39,7 +45,7 @@ CASES = {
     "inside released()": (reading(0, {HOLD: GIB}), hold(**LENT), ("used", 0, False)),
     "lent, job not there yet": (
         reading(30, {HOLD: CONTEXT}),
-        replace(hold(**LENT), state="running"),
+        replace(hold(**LENT), command="train"),
         ("idle", 0, True),
     ),
     "container, hold alone": (reading(30, {FOREIGN: KEPT}), hold(), ("idle", 0, True)),
@@ -54,6 +60,27 @@ CASES = {
         hold(),
         ("used", 0, None),
     ),
+    "no list, a small job beside a measured context": (
+        reading(30, {HOLD: KEPT, JOB: CONTEXT}, processes=None),
+        hold(told={"context_bytes": CONTEXT}),
+        ("used", 0, None),
+    ),
+    "container, a small job after our context has closed": (
+        reading(0, {FOREIGN: CONTEXT}),
+        hold(**LENT, command="train", told={"context_bytes": 0}),
+        ("used", 0, None),
+    ),
+    "guest's own context": (
+        reading(30, {HOLD: KEPT + CONTEXT}),
+        hold(told={"used_by_program": True}),
+        ("used", 0, False),
+    ),
+    "a desktop's load beside a process that only holds": (
+        reading(60, {HOLD: KEPT}),
+        hold(0, 60, "resting", told={"used_by_program": False}),
+        ("idle", 0, True),
+    ),
+    "no figures at all": (Reading(), hold(), ("idle", None, None)),
     "no utilization": (reading(None, {HOLD: KEPT}), hold(), ("idle", None, True)),
     "lost": (Reading(error="lost", lost=True), hold(), ("unknown", None, None)),
 }
@@ -73,7 +100,7 @@ def test_the_trace_of_a_process_that_has_left_is_nobodys_work():
 
 
 def test_another_users_work_leaves_a_hold_idle():
-    theirs = hold(0, 90, "resting", uid=os.getuid() + 1)
+    theirs = hold(0, 90, "resting", uid=ME + 1)
     gpu = describe(CARD, reading(90, {HOLD: KEPT, JOB: GIB}), [theirs])
     assert (gpu.activity, gpu.claims[0].idle) == ("used", True)
 
@@ -85,3 +112,12 @@ def test_work_is_divided_by_the_drivers_shares_or_not_at_all():
 
     assert parts({HOLD: 30, JOB: 10}) == [60, 20]
     assert parts(None) == [None, None]
+
+
+def test_a_process_is_known_as_its_jobs():
+    job = hold(**LENT, for_job=True, command="train")
+    found = describe(CARD, reading(0, {HOLD: CONTEXT, JOB: GIB}), [job]).processes
+    assert [(each.hold, each.job, each.is_work) for each in found] == [
+        ("exp", None, False),
+        (None, "exp", True),
+    ]

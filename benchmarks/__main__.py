@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import hardware, holding, rig, serving, sharing, working
+from benchmarks import hardware, holding, lending, rig, serving, sharing, working
 
 PERIODS_MS = (200, 1000)
 
@@ -122,6 +122,7 @@ def main():
         "frugality": measure_frugality,
         "sharing": lambda: measure_rows(sharing.ALL),
         "working": lambda: measure_rows(working.ALL),
+        "lending": lambda: measure_rows(lending.ALL),
         "serving": lambda: measure_rows(serving.ALL),
         "hardware": lambda: measure_hardware(others()),
     }

@@ -17,8 +17,6 @@ from keep_gpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from keep_gpu.accounts.history import HistoryRecord
-    from keep_gpu.accounts.report import GPUReport, JobReport
     from keep_gpu.api.controllers import (
         BaseGPUController,
         CudaGPUController,
@@ -28,6 +26,8 @@ if TYPE_CHECKING:
     from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
     from keep_gpu.jobs.measure import measure
     from keep_gpu.machine.listing import ListedGPU
+    from keep_gpu.reports.history import HistoryRecord
+    from keep_gpu.reports.report import GPUReport, JobReport
     from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
 
 __version__ = "0.2.0"
@@ -73,8 +73,8 @@ _HOMES = {
     "GlobalGPUController": "api.controllers",
     "GPUStatus": "status",
     "State": "status",
-    "GPUReport": "accounts.report",
-    "JobReport": "accounts.report",
+    "GPUReport": "reports.report",
+    "JobReport": "reports.report",
     "measure": "jobs.measure",
     "HoldHandle": "api.handles",
     "attach": "api.handles",
@@ -82,7 +82,7 @@ _HOMES = {
     "holds": "api.handles",
     "list_gpus": "api.handles",
     "start": "api.handles",
-    "HistoryRecord": "accounts.history",
+    "HistoryRecord": "reports.history",
     "ListedGPU": "machine.listing",
     "HeldGPU": "status",
     "HoldStatus": "status",

@@ -14,9 +14,9 @@ from rich.logging import RichHandler
 from rich.panel import Panel
 from rich.text import Text
 
-from keep_gpu.accounts.report import GPUReport, JobReport
 from keep_gpu.jobs import oom
 from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.reports.report import GPUReport, JobReport
 from tests.support import MIB
 
 LOGS = Path(__file__).with_name("oom_logs")

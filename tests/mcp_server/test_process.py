@@ -16,7 +16,7 @@ patience.ORDER_SECONDS = 1
 # A library that prints, and a disk that hangs.
 TROUBLED = """
 import os, threading
-from keep_gpu.accounts import history
+from keep_gpu.reports import history
 from keep_gpu.mcp import patience
 patience.CALL_SECONDS = 1
 

@@ -1,7 +1,7 @@
 import time
 from contextlib import closing
 
-from keep_gpu.accounts.ledger import Ledger
+from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from tests.web.history import devices, gpu, record
 

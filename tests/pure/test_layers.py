@@ -15,7 +15,7 @@ LAYERS = [
     "occupancy",
     "control",
     "machine",
-    "accounts",
+    "reports ledger",
     "hold",
     "service remote ray",
     "jobs",

@@ -3,9 +3,9 @@ import tracemalloc
 
 import pytest
 
-from keep_gpu.accounts.report import GPUReport, JobReport
 from keep_gpu.jobs import oom
 from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.reports.report import GPUReport, JobReport
 from tests.support import GIB, MIB
 
 ASKED = "out of memory. Tried to allocate 2.00 GiB"

@@ -3,10 +3,10 @@
 import random
 
 from keep_gpu import ListedGPU
-from keep_gpu.accounts import tally
-from keep_gpu.accounts.ledger import Ledger
-from keep_gpu.accounts.tally import Step, Tally
 from keep_gpu.devices.base import GPU
+from keep_gpu.ledger import tally
+from keep_gpu.ledger.tally import Step, Tally
+from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
 from keep_gpu.status import HeldGPU, HoldStatus, Phase

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import pytest
 
-from keep_gpu.accounts import recorder, tally, timeline, usage
-from keep_gpu.accounts.ledger import Ledger
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError, UnavailableError
+from keep_gpu.ledger import recorder, tally, timeline, usage
+from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 from keep_gpu.units import format_time
 from tests.inside import inside

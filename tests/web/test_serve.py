@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.accounts import usage
+from keep_gpu.ledger import usage
 from tests.support import ALICE, BOB, GIB, until
 from tests.web.served import Served
 

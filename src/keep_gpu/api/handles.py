@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from keep_gpu.accounts import history as records
-from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold import background
 from keep_gpu.machine import borrowing, snapshot
@@ -19,6 +17,8 @@ from keep_gpu.machine.holds import HoldClient, StopResult
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector, checked
+from keep_gpu.reports import history as records
+from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import marks

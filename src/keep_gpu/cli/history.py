@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.accounts import history
-from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.cli.table import Cell, Column, Row, Style, render
 from keep_gpu.parsers import checked
+from keep_gpu.reports import history
+from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
 
 _COLUMNS = [

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.accounts.following import Followed
 from keep_gpu.cli import output
 from keep_gpu.cli.options import complete_past_name
+from keep_gpu.reports.following import Followed
 
 
 def command(

@@ -72,7 +72,7 @@ def complete_name(incomplete: str) -> list[str]:
 
 
 def complete_past_name(incomplete: str) -> list[str]:
-    from keep_gpu.accounts import history
+    from keep_gpu.reports import history
 
     past = [name for name in history.names() if name.startswith(incomplete)]
     return list(dict.fromkeys(complete_name(incomplete) + past))

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.accounts.report import JobReport
 from keep_gpu.cli import start
 from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options, masks_by_uuid
 from keep_gpu.errors import SettingsError
@@ -13,6 +12,7 @@ from keep_gpu.jobs.job import HOLD_VARIABLE, Job, job_settings
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.run import Run
 from keep_gpu.parsers import checked
+from keep_gpu.reports.report import JobReport
 from keep_gpu.system import signals
 from keep_gpu.units import parse_seconds
 

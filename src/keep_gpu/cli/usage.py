@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keep_gpu.accounts.locations import find_ledger
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, Simulate, simulated_count
 from keep_gpu.errors import SettingsError
+from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.system import files
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration
 
 if TYPE_CHECKING:
-    from keep_gpu.accounts.usage import Usage, UsageReport
+    from keep_gpu.ledger.usage import Usage, UsageReport
 
 _WHEN = "Such as 7d (ago), 2026-03-01 or 2026-03-01T14:30."
 
@@ -35,7 +35,7 @@ def command(
     simulate: Simulate = None,
 ) -> None:
     """Show held against used GPU time, as `serve` has recorded it."""
-    from keep_gpu.accounts import usage  # --help has no use for SQLite
+    from keep_gpu.ledger import usage  # --help has no use for SQLite
 
     if as_json and as_csv:
         raise SettingsError("give either --json or --csv")
@@ -92,7 +92,7 @@ def _energy(joules: float | None) -> str:
 
 
 def _coverage(report: "UsageReport") -> str:
-    from keep_gpu.accounts.database import WRITE_SECONDS
+    from keep_gpu.ledger.database import WRITE_SECONDS
 
     label = "Simulated GPUs. " if report.simulated else ""
     period = f"from {report.since} to {report.until}"

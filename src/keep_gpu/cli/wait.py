@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.accounts.following import Followed, exit_code_of
-from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.machine import snapshot
 from keep_gpu.parsers import checked
+from keep_gpu.reports.following import Followed, exit_code_of
+from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import parse_seconds
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from keep_gpu.accounts.history import hold_log
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
@@ -17,6 +16,7 @@ from keep_gpu.errors import (
 from keep_gpu.hold import log
 from keep_gpu.hold.events import Ended, Event, Obtained, Queued
 from keep_gpu.machine.registration import new_name
+from keep_gpu.reports.history import hold_log
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, detach

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from keep_gpu.accounts import history
-from keep_gpu.accounts.report import GPUReport
 from keep_gpu.hold.events import Ended, Event, Launched, Obtained
+from keep_gpu.reports import history
+from keep_gpu.reports.report import GPUReport
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import now_text
 

@@ -5,12 +5,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.accounts import history
 from keep_gpu.errors import HoldEndedError
 from keep_gpu.hold.background import Started, detached, tell_parent
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.run import Run
+from keep_gpu.reports import history
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import detach
 

@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from keep_gpu.accounts.report import JobReport
 from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import NotObtainedError, SettingsError
@@ -18,6 +17,7 @@ from keep_gpu.jobs.meter import Meter
 from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.borrowing import as_seen_here
 from keep_gpu.machine.ipc.protocol import LentGPU
+from keep_gpu.reports.report import JobReport
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_passing
 

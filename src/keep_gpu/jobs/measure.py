@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from keep_gpu.accounts.report import GPUReport, JobReport, Outcome
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import UnavailableError
 from keep_gpu.jobs import oom
+from keep_gpu.reports.report import GPUReport, JobReport, Outcome
 from keep_gpu.system.best_effort import best_effort
 
 

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from keep_gpu.accounts.report import JobReport
 from keep_gpu.errors import SettingsError
+from keep_gpu.reports.report import JobReport
 from keep_gpu.system.files import absolute, draft_of, write_atomically
 
 

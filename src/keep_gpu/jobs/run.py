@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from keep_gpu.accounts import history
-from keep_gpu.accounts.report import JobReport, Outcome
 from keep_gpu.errors import KeepGPUError, NotObtainedError
 from keep_gpu.hold import log
 from keep_gpu.hold.events import Subscriber
@@ -19,6 +17,8 @@ from keep_gpu.jobs.lenders import Lender, OwnHold
 from keep_gpu.jobs.process import CANCELLING, check_program, inherited_descriptors
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.supervision import Supervision
+from keep_gpu.reports import history
+from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
 from keep_gpu.system.best_effort import best_effort, in_passing

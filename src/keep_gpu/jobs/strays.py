@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from keep_gpu.accounts.report import GPUReport
 from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Monitor
+from keep_gpu.reports.report import GPUReport
 
 _PATIENCE_SECONDS = 0.05
 

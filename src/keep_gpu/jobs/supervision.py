@@ -5,7 +5,6 @@ import math
 import signal
 import time
 
-from keep_gpu.accounts.report import JobReport, Outcome
 from keep_gpu.jobs import oom, strays
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
@@ -13,6 +12,7 @@ from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.oom_watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
+from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
 from keep_gpu.units import now_text

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictFloat, StrictInt
 
-from keep_gpu.accounts.following import Followed
 from keep_gpu.hold import background
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult, WaitTimeoutError
@@ -16,6 +15,7 @@ from keep_gpu.mcp import patience, progress
 from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
 from keep_gpu.mcp.progress import Progress
 from keep_gpu.parsers import checked
+from keep_gpu.reports.following import Followed
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import now_text, parse_duration
 

@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from keep_gpu.accounts.following import Followed
-from keep_gpu.accounts.history import HistoryRecord, records
-from keep_gpu.accounts.locations import find_ledger
-from keep_gpu.accounts.usage import UsageReport, report
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.ledger.locations import find_ledger
+from keep_gpu.ledger.usage import UsageReport, report
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.mcp.arguments import Name, simulated_count
 from keep_gpu.mcp.tail import Tail, tail
 from keep_gpu.parsers import checked
+from keep_gpu.reports.following import Followed
+from keep_gpu.reports.history import HistoryRecord, records
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import parse_duration
 

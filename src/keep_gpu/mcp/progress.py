@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.jobs import workspace
 from keep_gpu.machine import holds, snapshot
+from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import shell
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator
 
-from keep_gpu.accounts.recorder import Sample
+from keep_gpu.ledger.recorder import Sample
 from keep_gpu.units import format_time
 from keep_gpu.web.replies import encode
 

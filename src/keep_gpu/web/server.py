@@ -18,9 +18,9 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from keep_gpu.accounts.recorder import Recorder
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.ledger.recorder import Recorder
 from keep_gpu.system import signals
 from keep_gpu.system.systemd import Systemd
 from keep_gpu.web.actions import Actions

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.accounts.locations import default_ledger
 from keep_gpu.errors import SettingsError
+from keep_gpu.ledger.locations import default_ledger
 from keep_gpu.parsers import checked, whole_number
 from keep_gpu.system import files
 

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from keep_gpu.accounts import metrics, timeline, usage
-from keep_gpu.accounts.tally import LONGEST_STEP_SECONDS
 from keep_gpu.errors import SettingsError
+from keep_gpu.ledger import metrics, timeline, usage
+from keep_gpu.ledger.tally import LONGEST_STEP_SECONDS
 from keep_gpu.system.text import did_you_mean
 from keep_gpu.units import format_time
 from keep_gpu.web.live import Live

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from keep_gpu.accounts import tally
-from keep_gpu.accounts.ledger import Ledger
-from keep_gpu.accounts.tally import Step, Tally, View
 from keep_gpu.devices.base import Backend
+from keep_gpu.ledger import tally
+from keep_gpu.ledger.tally import Step, Tally, View
+from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 
 # Containers can bring any number of uids, and each would be a label for ever.

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.accounts import database
-from keep_gpu.accounts.database import DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
-from keep_gpu.accounts.tally import MEASURES, Account, Step, Tally
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.ledger import database
+from keep_gpu.ledger.database import DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
+from keep_gpu.ledger.tally import MEASURES, Account, Step, Tally
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from keep_gpu.accounts.locations import no_ledger
-from keep_gpu.accounts.tally import MEASURES
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
+from keep_gpu.ledger.locations import no_ledger
+from keep_gpu.ledger.tally import MEASURES
 
 APPLICATION_ID = int.from_bytes(b"kGPU", "big")
 VERSION = 1

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from keep_gpu.accounts import history
-from keep_gpu.accounts.history import HistoryRecord
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.machine import holds
 from keep_gpu.machine.holds import POLL_SECONDS, WaitTimeoutError
+from keep_gpu.reports import history
+from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus, Phase
 
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed

@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from keep_gpu.accounts.report import GPUReport, JobReport
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.reports.report import GPUReport, JobReport
 from keep_gpu.system import files, processes
 from keep_gpu.system.records import read_record
 from keep_gpu.system.text import first_line

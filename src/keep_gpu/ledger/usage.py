@@ -8,11 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from keep_gpu.accounts import database
-from keep_gpu.accounts.database import DAY, SCALE
-from keep_gpu.accounts.locations import find_ledger
-from keep_gpu.accounts.tally import View
 from keep_gpu.errors import SettingsError
+from keep_gpu.ledger import database
+from keep_gpu.ledger.database import DAY, SCALE
+from keep_gpu.ledger.locations import find_ledger
+from keep_gpu.ledger.tally import View
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.units import Timestamp, format_time, parse_duration
 

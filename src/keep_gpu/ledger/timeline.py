@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.accounts import database
-from keep_gpu.accounts.database import DAY, HOUR, MINUTE, SCALE
-from keep_gpu.accounts.tally import View
+from keep_gpu.ledger import database
+from keep_gpu.ledger.database import DAY, HOUR, MINUTE, SCALE
+from keep_gpu.ledger.tally import View
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.units import Timestamp, format_time
 

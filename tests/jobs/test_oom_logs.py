@@ -14,8 +14,8 @@ from rich.logging import RichHandler
 from rich.panel import Panel
 from rich.text import Text
 
-from keep_gpu.jobs import oom
-from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.oom import diagnosis
+from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.reports.report import GPUReport, JobReport
 from tests.support import MIB
 
@@ -46,7 +46,7 @@ def report_of(text, chunk=MIB):
         watch.feed(data[start : start + chunk], 0)
     report = JobReport(outcome="failed", gpus={"0": GPUReport(), "1": GPUReport()})
     if refusals := watch.verdict(0.5):
-        oom.record(report, refusals, ["0", "1"])
+        diagnosis.record(report, refusals, ["0", "1"])
     return report.to_dict()
 
 

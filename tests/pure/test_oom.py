@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from keep_gpu.jobs import oom
-from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.oom import diagnosis
+from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.reports.report import GPUReport, JobReport
 from tests.support import GIB, MIB
 
@@ -158,7 +158,7 @@ def test_an_error_is_found_after_an_endless_line():
 )
 def test_other_libraries_wordings(text, gpu):
     assert verdict(text) == [(gpu, None)]
-    assert oom.parse(text) == oom.Refusal(gpu)
+    assert diagnosis.parse(text) == diagnosis.Refusal(gpu)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_later_work_or_output_answers_an_error():
 
 def test_a_note_leaves_the_outcome_and_says_that_the_room_is_a_bound():
     report = JobReport(outcome="timeout", gpus={"4": GPUReport(), "6": GPUReport()})
-    oom.note(report, [oom.parse(ASYNC)], ["4", "6"])
+    diagnosis.note(report, [diagnosis.parse(ASYNC)], ["4", "6"])
     assert (report.outcome, report.gpus["6"].shortfall_bytes) == ("timeout", GIB)
     assert report.notes == [
         "GPU 6 ran out of memory: it asked for 2 GiB with at most 1 GiB free, "

@@ -13,7 +13,7 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import UnavailableError
-from keep_gpu.jobs import oom
+from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.reports.report import GPUReport, JobReport, Outcome
 from keep_gpu.system.best_effort import best_effort
 
@@ -117,8 +117,8 @@ def _finish(report: JobReport, baselines: list[_Baseline], failure: BaseExceptio
         report.gpus[str(each.gpu.index)] = gpu = GPUReport(uuid=each.gpu.uuid, method="torch")
         gpu.set_peak(max(0, peak - each.allocated_bytes), each.headroom_bytes)
     causes = [failure, failure.__cause__] if failure else []
-    if refusals := [refusal for each in causes if (refusal := oom.parse(str(each)))]:
-        oom.record(report, refusals, list(report.gpus))
+    if refusals := [refusal for each in causes if (refusal := diagnosis.parse(str(each)))]:
+        diagnosis.record(report, refusals, list(report.gpus))
 
 
 def _clean_up(report: JobReport, baselines: list[_Baseline], failure: BaseException | None) -> None:

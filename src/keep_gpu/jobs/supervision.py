@@ -5,11 +5,12 @@ import math
 import signal
 import time
 
-from keep_gpu.jobs import oom, strays
+from keep_gpu.jobs import strays
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.lenders import Lender
-from keep_gpu.jobs.oom_watch import OomWatch
+from keep_gpu.jobs.oom import diagnosis
+from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
 from keep_gpu.reports.report import JobReport, Outcome
@@ -129,6 +130,6 @@ class Supervision:
                 # A job that strays to a full card is refused a context, and so shows nowhere.
                 numbers = []
                 report.notes.append(strays.DOUBT)
-            oom.record(report, refusals, numbers)
+            diagnosis.record(report, refusals, numbers)
         elif report.outcome == "timeout":
-            oom.note(report, self._watch.unanswered(until=self._forced_at), numbers)
+            diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from keep_gpu.jobs.tail import Line
+from keep_gpu.jobs.oom.tail import Line
 
 _LONGEST_WRAPPED = 1500  # characters; lines that merely have equal lengths must not join for ever
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from keep_gpu.jobs.transcript import pattern
+from keep_gpu.jobs.oom.transcript import pattern
 
 
 class Kind(Enum):

@@ -10,10 +10,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keep_gpu.jobs import oom
-from keep_gpu.jobs.oom_wordings import AFTERMATH, SYMPTOM, Kind
-from keep_gpu.jobs.tail import Tail
-from keep_gpu.jobs.transcript import Message, Transcript, pattern, transcribe
+from keep_gpu.jobs.oom import diagnosis
+from keep_gpu.jobs.oom.tail import Tail
+from keep_gpu.jobs.oom.transcript import Message, Transcript, pattern, transcribe
+from keep_gpu.jobs.oom.wordings import AFTERMATH, SYMPTOM, Kind
 
 
 class _Limits(NamedTuple):
@@ -39,7 +39,7 @@ _NOISE = pattern(r"Exception ignored|Exception in thread")  # of an interpreter 
 
 @dataclass
 class _Suspect:
-    refusal: oom.Refusal
+    refusal: diagnosis.Refusal
     seen_at: float
     limits: _Limits
     only_warned: bool  # it counts once an exception bears it out
@@ -72,19 +72,19 @@ class OomWatch:
     def feed(self, chunk: bytes, now: float) -> None:
         self._tail.append(chunk, now)
 
-    def verdict(self, now: float) -> list[oom.Refusal]:
+    def verdict(self, now: float) -> list[diagnosis.Refusal]:
         """The refusals that can have ended a job which failed at `now`."""
         suspects = self._suspects(math.inf)
-        return oom.most_telling(
+        return diagnosis.most_telling(
             each.refusal for each in suspects if now - each.seen_at <= each.limits.seconds
         )
 
-    def unanswered(self, until: float = math.inf) -> list[oom.Refusal]:
+    def unanswered(self, until: float = math.inf) -> list[diagnosis.Refusal]:
         """The refusals, however old, that no work or output has outlived: those of a hung job.
 
         Output after `until` is left out, since a job that is being ended says unrelated things.
         """
-        return oom.most_telling(each.refusal for each in self._suspects(until))
+        return diagnosis.most_telling(each.refusal for each in self._suspects(until))
 
     def _suspects(self, until: float) -> list[_Suspect]:
         lines = [line for line in self._tail.lines() if line.at <= until]
@@ -98,7 +98,7 @@ class OomWatch:
 
 def _left_standing(transcript: Transcript) -> list[_Suspect]:
     findings = defaultdict(list)
-    for finding in oom.find(transcript):
+    for finding in diagnosis.find(transcript):
         findings[finding.message].append(finding)
     suspects: list[_Suspect] = []
     exception_start, in_worker, before = -math.inf, False, ""
@@ -119,7 +119,7 @@ def _left_standing(transcript: Transcript) -> list[_Suspect]:
 
 
 def _suspect(
-    finding: oom.Finding, message: Message, in_exception: bool, in_worker: bool
+    finding: diagnosis.Finding, message: Message, in_exception: bool, in_worker: bool
 ) -> _Suspect:
     raised = in_exception or finding.kind is Kind.FATAL or _RAISES.search(finding.lead)
     return _Suspect(

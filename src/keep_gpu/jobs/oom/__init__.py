@@ -1,0 +1,1 @@
+"""Tell from a job's output whether it ran out of GPU memory, and by how much."""

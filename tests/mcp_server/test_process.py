@@ -1,4 +1,4 @@
-"""The server as a process: its start, its streams, its patience and its end."""
+"""The server as a process: its start, its streams, its timeouts and its end."""
 
 import signal
 import subprocess
@@ -10,15 +10,15 @@ from tests.mcp_server.agent import command_after, connect
 from tests.support import GIB, holds_about, until
 
 IMPATIENT = """
-from keep_gpu.mcp import patience
-patience.ORDER_SECONDS = 1
+from keep_gpu.mcp import timeouts
+timeouts.ORDER_SECONDS = 1
 """
 # A library that prints, and a disk that hangs.
 TROUBLED = """
 import os, threading
 from keep_gpu.reports import history
-from keep_gpu.mcp import patience
-patience.CALL_SECONDS = 1
+from keep_gpu.mcp import timeouts
+timeouts.CALL_SECONDS = 1
 
 def records(name, since):
     os.write(1, b"noise without a newline")

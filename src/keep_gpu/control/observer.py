@@ -17,8 +17,8 @@ from keep_gpu.status import HeldGPU, HoldStatus
 from keep_gpu.units import MIB
 
 # How long a slow answer may hold up batches and orders. The first ones load the library.
-_PATIENCE_SECONDS = 0.1
-_FIRST_PATIENCE_SECONDS = 0.5
+_TIMEOUT_SECONDS = 0.1
+_FIRST_TIMEOUT_SECONDS = 0.5
 
 _PROCESS_LIST_SECONDS = 1.0  # it costs several times as much as the utilization
 _SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
@@ -42,7 +42,7 @@ class Observer:
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._gpu, self._dedicated = gpu, dedicated
-        self._patience = _FIRST_PATIENCE_SECONDS
+        self._timeout = _FIRST_TIMEOUT_SECONDS
         # In a guest, the host program's kernels run under our pid, so shares cannot reveal them.
         target = settings.target_utilization
         self._needs_shares = dedicated and target > duty_cap(settings.busy_threshold, target)
@@ -58,10 +58,10 @@ class Observer:
         memory = reservation.memory
         if not self.late:
             self._asked, self._asked_after_holding = self._needed(memory), memory.ever_held
-        reading = self._monitor.read(self._asked, self._patience)
+        reading = self._monitor.read(self._asked, self._timeout)
         self.late = reading is None
         if memory.attempts or memory.ever_held:
-            self._patience = _PATIENCE_SECONDS
+            self._timeout = _TIMEOUT_SECONDS
         if reading is not None:
             if reading.error and reservation.engine:
                 reservation.engine.free_bytes()  # raises if it is the GPU itself that is lost
@@ -130,7 +130,7 @@ class Observer:
         """Check only who is on the GPU. True if it is time for a proper look."""
         if self.late:
             return False
-        reading = self._monitor.read(Detail.PROCESSES, self._patience)
+        reading = self._monitor.read(Detail.PROCESSES, self._timeout)
         if reading is not None and reading.pids == self._reading.pids:
             return False
         self._list_due = 0

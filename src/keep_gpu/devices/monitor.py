@@ -38,19 +38,19 @@ class Monitor:
             self._asked_at, self._asked_for = time.monotonic(), detail
             self._questions.put(detail)
 
-    def read(self, detail: Detail, patience: float) -> Reading | None:
+    def read(self, detail: Detail, timeout: float) -> Reading | None:
         """A fresh reading, or `None` if it is late. One that is hung reads as an error."""
         self.ask(detail)
         assert self._asked_at is not None
         waited = time.monotonic() - self._asked_at
-        if (answer := self._answers.get(patience - waited)) is None:
-            hung = max(waited, patience) >= HUNG_SECONDS
+        if (answer := self._answers.get(timeout - waited)) is None:
+            hung = max(waited, timeout) >= HUNG_SECONDS
             return Reading(error="the telemetry does not answer") if hung else None
         answered_at, reading = answer
         self._asked_at = None
-        stale = waited > patience and time.monotonic() - answered_at > _STALE_SECONDS
+        stale = waited > timeout and time.monotonic() - answered_at > _STALE_SECONDS
         if stale or detail not in self._asked_for:  # it answers an earlier question
-            return self.read(detail, patience)
+            return self.read(detail, timeout)
         return reading
 
     def close(self) -> None:
@@ -69,9 +69,9 @@ class Monitors:
             monitor.ask(detail)
         readings = []
         for monitor in self._monitors:
-            patience = _STEP_SECONDS
-            while (reading := monitor.read(detail, patience)) is None and not abandoned():
-                patience += _STEP_SECONDS
+            timeout = _STEP_SECONDS
+            while (reading := monitor.read(detail, timeout)) is None and not abandoned():
+                timeout += _STEP_SECONDS
             readings.append(reading or Reading())
         return readings
 

@@ -20,7 +20,7 @@ CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
 _PR_SET_CHILD_SUBREAPER = 36
-_KILL_PATIENCE_SECONDS = 10
+_KILL_TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 0.1
 
 
@@ -127,7 +127,7 @@ class JobProcess:
                 _send(member, signal.SIGCONT)  # a stopped process would not act on it
 
     def kill(self) -> None:
-        deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
+        deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
         while (members := self.members()) and time.monotonic() < deadline:
             for member in members:
                 _send(member, signal.SIGKILL)

@@ -6,7 +6,7 @@ from keep_gpu.devices.base import GPU, Backend, Detail
 from keep_gpu.devices.monitor import Monitor
 from keep_gpu.reports.report import GPUReport
 
-_PATIENCE_SECONDS = 0.05
+_TIMEOUT_SECONDS = 0.05
 
 
 DOUBT = "the job was not seen on the GPUs that it was given; a launcher may have replaced its mask"
@@ -27,7 +27,7 @@ class StrayWatch:
         for monitor in self._monitors.values():
             monitor.ask(Detail.PROCESSES)
         for gpu, monitor in self._monitors.items():
-            reading = monitor.read(Detail.PROCESSES, _PATIENCE_SECONDS)
+            reading = monitor.read(Detail.PROCESSES, _TIMEOUT_SECONDS)
             if reading and (pids := list(filter(self._is_job, reading.pids))):
                 if gpu not in self.found:
                     new.append(gpu)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _BUCKET_FROM_AGE = {2 * DAY: HOUR, 35 * DAY: DAY}
 _MOST_UNWRITTEN = 5000  # rows; beyond that they are kept by the hour, so that memory lasts
-_READER_PATIENCE_SECONDS = 0.25
+_READER_TIMEOUT_SECONDS = 0.25
 
 # A sum with one unknown side is the other side.
 _ADD_TO_ROW = (
@@ -193,5 +193,5 @@ def _open(path: Path, simulated: bool) -> sqlite3.Connection:
     if connection.execute("SELECT 1 FROM gpus WHERE simulated != ?", [simulated]).fetchall():
         kind = "real" if simulated else "simulated"
         raise SettingsError(f"{path} is a ledger of {kind} GPUs; name another with --ledger")
-    connection.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_SECONDS * 1000:.0f}")
+    connection.execute(f"PRAGMA busy_timeout = {_READER_TIMEOUT_SECONDS * 1000:.0f}")
     return connection

@@ -11,7 +11,7 @@ from keep_gpu.hold import background
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult, WaitTimeoutError
 from keep_gpu.machine.registration import new_name
-from keep_gpu.mcp import patience, progress
+from keep_gpu.mcp import progress, timeouts
 from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
 from keep_gpu.mcp.progress import Progress
 from keep_gpu.parsers import checked
@@ -48,10 +48,10 @@ def start_hold(
     settings = hold_settings(locals())  # the arguments, as nothing else is defined yet
     name, asked_at = settings.name or new_name(), now_text()
     try:
-        started = patience.within(
-            patience.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
+        started = timeouts.within(
+            timeouts.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
         )
-    except patience.StillRunningError:
+    except timeouts.StillRunningError:
         for hold in holds.find_all(name):
             is_new = (hold.status.started_at or "") >= asked_at  # an older one may have the name
             if hold.is_own and is_new:
@@ -64,7 +64,7 @@ def wait(
     name: Name,
     timeout_seconds: Annotated[
         StrictFloat,
-        Field(ge=0, le=patience.LONGEST_WAIT_SECONDS, description="How long this call may wait."),
+        Field(ge=0, le=timeouts.LONGEST_WAIT_SECONDS, description="How long this call may wait."),
     ] = 20,
 ) -> Progress:
     """Wait a little for a hold to get its GPUs, or for a job to end.
@@ -112,7 +112,7 @@ def stop(
     """
     hold = holds.find(name)
     try:
-        result = patience.within(patience.ORDER_SECONDS, lambda: hold.stop(reason))
-    except patience.StillRunningError:
+        result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(reason))
+    except timeouts.StillRunningError:
         return Stop(hold.status.name, "stopping")
     return Stop(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")

@@ -12,7 +12,7 @@ from mcp.types import Tool, ToolAnnotations
 
 from keep_gpu import __version__
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.mcp import holding, looking, patience
+from keep_gpu.mcp import holding, looking, timeouts
 from keep_gpu.system import console
 from keep_gpu.system.text import did_you_mean, printable
 
@@ -97,7 +97,7 @@ def _guarded(tool: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(tool)
     def call(**arguments: object) -> object:
         try:
-            return _plain(patience.within(patience.CALL_SECONDS, lambda: tool(**arguments)))
+            return _plain(timeouts.within(timeouts.CALL_SECONDS, lambda: tool(**arguments)))
         except Exception as error:
             if not isinstance(error, KeepGPUError):
                 console.complain(error)

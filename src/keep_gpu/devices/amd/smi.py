@@ -19,7 +19,7 @@ from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.system.text import first_line
 
 _NO_READING = 0xFFFF
-_ADDRESS_PATIENCE_SECONDS = 0.5
+_ADDRESS_TIMEOUT_SECONDS = 0.5
 
 # pyrsmi declares no argument types, so ctypes would cut the 64-bit handles to 32 bits.
 _POINTER = ctypes.c_void_p
@@ -126,7 +126,7 @@ def _learn_addresses() -> None:
     count = rocml.smi_get_device_count()
     _unanswered.update(range(count))
     threads = [threading.Thread(target=learn, args=(each,), daemon=True) for each in range(count)]
-    deadline = time.monotonic() + _ADDRESS_PATIENCE_SECONDS
+    deadline = time.monotonic() + _ADDRESS_TIMEOUT_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -15,15 +15,15 @@ from keep_gpu.status import HoldStatus
 FOLDER = "gpu/"
 
 _SLOTS = 256
-_PATIENCE_SECONDS = 0.3
+_TIMEOUT_SECONDS = 0.3
 
 
 def _uuid_in(name: str) -> str:
     return name.removeprefix(FOLDER).partition("/")[0]
 
 
-def _holders(names: list[str], patience: float = _PATIENCE_SECONDS) -> dict[str, HoldStatus]:
-    answers = client.ask(names, protocol.Status(), patience)
+def _holders(names: list[str], timeout: float = _TIMEOUT_SECONDS) -> dict[str, HoldStatus]:
+    answers = client.ask(names, protocol.Status(), timeout)
     return {name: answer.as_status("?") for name, answer in answers.items()}
 
 
@@ -42,7 +42,7 @@ class ClaimReader:
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], HoldStatus] = {}  # by the socket's name and inode
 
-    def read(self, patience: float = _PATIENCE_SECONDS) -> dict[str, list[HoldStatus]]:
+    def read(self, timeout: float = _TIMEOUT_SECONDS) -> dict[str, list[HoldStatus]]:
         """The holds on each GPU, by UUID."""
         present = sockets.listening(FOLDER)
         self._known = {
@@ -51,7 +51,7 @@ class ClaimReader:
             if key in present.items() and hold.has_gpus
         }
         new = [name for name, inode in present.items() if (name, inode) not in self._known]
-        for name, hold in _holders(new, patience).items():
+        for name, hold in _holders(new, timeout).items():
             self._known[name, present[name]] = hold
         claims: dict[str, list[HoldStatus]] = {}
         for (name, _), hold in self._known.items():

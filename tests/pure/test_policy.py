@@ -87,7 +87,7 @@ def test_retries_are_spaced_and_bounded():
 
 
 def test_memory_is_yielded_at_once_and_taken_back_after_the_settle_time():
-    crowded = plan(visitor="pid 7", now=100)
+    crowded = plan(yielded_to="pid 7", now=100)
     assert (crowded.state, crowded.step) == (State.YIELDED, Step.FREE)
     clear = plan(memory=GIVEN_UP, last=crowded, now=104)
     assert (clear.state, clear.step) == (State.YIELDED, Step.STAY)
@@ -95,9 +95,12 @@ def test_memory_is_yielded_at_once_and_taken_back_after_the_settle_time():
 
 
 def test_memory_is_not_taken_back_from_under_another_user():
-    assert plan(stranger="pid 7").state is State.WORKING
-    assert plan(memory=GIVEN_UP, stranger="pid 7").step is Step.STAY
-    assert plan(memory=GIVEN_UP, stranger="pid 7", settings={"share": True}).step is Step.RESERVE
+    assert plan(other_users_process="pid 7").state is State.WORKING
+    assert plan(memory=GIVEN_UP, other_users_process="pid 7").step is Step.STAY
+    assert (
+        plan(memory=GIVEN_UP, other_users_process="pid 7", settings={"share": True}).step
+        is Step.RESERVE
+    )
 
 
 def test_taking_back_is_never_given_up():
@@ -113,7 +116,7 @@ def test_a_loan_frees_first_and_runs_batches_only_if_asked():
 
 
 @pytest.mark.parametrize(
-    ("context_open", "company", "step"),
+    ("context_open", "others_present", "step"),
     [
         (True, True, Step.CLOSE),
         (True, False, Step.STAY),
@@ -122,7 +125,12 @@ def test_a_loan_frees_first_and_runs_batches_only_if_asked():
         (False, None, Step.STAY),
     ],
 )
-def test_our_context_is_on_a_lent_card_just_while_nobody_elses_is(context_open, company, step):
-    facts = {"memory": GIVEN_UP._replace(context_open=context_open), "company": company}
+def test_our_context_is_on_a_lent_card_just_while_nobody_elses_is(
+    context_open, others_present, step
+):
+    facts = {
+        "memory": GIVEN_UP._replace(context_open=context_open),
+        "others_present": others_present,
+    }
     assert plan(loan=LoanTerms("job", vacate=True), **facts).step is step
     assert plan(loan=LoanTerms("job", alone=True), **facts).step is not Step.OPEN

@@ -203,7 +203,7 @@ class GPUController:
         )
         yielded_to: tuple[int | None, ...] = tuple(each.pid for each in arrivals.yielded_to)
         if orders.loan:
-            yielded_to = (None,) if orders.loan.for_shell and facts.company else ()
+            yielded_to = (None,) if orders.loan.for_shell and facts.others_present else ()
         self._publish(
             Report(
                 self._gpu,
@@ -213,7 +213,7 @@ class GPUController:
                 used_by_program=self._observer.used_by_program,
                 closes_context=reservation.closes_context,
                 why_blind=arrivals.why_blind,
-                other_users_process=facts.stranger,
+                other_users_process=facts.other_users_process,
                 yielded_to=yielded_to,
                 unused_seconds=unused_seconds,
             )

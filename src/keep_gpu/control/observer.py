@@ -73,9 +73,9 @@ class Observer:
             reading=self._reading,
             own_duty=pacer.duty_range(time.monotonic()),
             others_share=self._others_share(),
-            visitor=name_one(self.arrivals.yielded_to),
-            stranger=name_one(self.arrivals.other_users),
-            company=self._company(),
+            yielded_to=name_one(self.arrivals.yielded_to),
+            other_users_process=name_one(self.arrivals.other_users),
+            others_present=self._others_present(),
             loan=loan,
         )
 
@@ -141,7 +141,7 @@ class Observer:
         """True only if the GPU is seen to have none of its owner's work."""
         return not self.late and self._view is not None and self._view.claims[0].idle is True
 
-    def _company(self) -> bool | None:
+    def _others_present(self) -> bool | None:
         if self.late or (view := self._view) is None:
             return None
         if view.hidden_use or any(each.hold is None for each in view.processes):

@@ -51,9 +51,9 @@ class Facts(NamedTuple):
     reading: Reading
     own_duty: tuple[float, float] = (0, 0)  # the least and the most that the reading may include
     others_share: float | None = None  # from per-process figures, where they can be trusted
-    visitor: str | None = None  # a process that we yield to
-    stranger: str | None = None  # another user's process, which arrived after us
-    company: bool | None = None  # whether any other process shows on the GPU
+    yielded_to: str | None = None  # a process that we yield to
+    other_users_process: str | None = None  # another user's process, which arrived after us
+    others_present: bool | None = None  # whether any other process shows on the GPU
     loan: LoanTerms | None = None
 
 
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
     duty: float = 0  # percent of the time in which to run batches
     other: float | None = None  # our estimate of other work
     pause: float = 0  # until the next look
-    crowded_at: float | None = None  # when we last saw a process that keeps us yielded
+    occupied_at: float | None = None  # when we last saw a process that keeps us yielded
     capped: bool = False  # the duty is below the target, so that a job can be seen
 
 
@@ -73,7 +73,7 @@ def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan
         return _lend(settings, last, facts, facts.loan)
     if not facts.memory.ever_held:
         return _first_reservation(settings, facts.memory, now)
-    if facts.visitor or not facts.memory.held_bytes:
+    if facts.yielded_to or not facts.memory.held_bytes:
         return _yield(settings, last, facts, now)
     return _keep_busy(settings, last, facts, settings.target_utilization)
 
@@ -97,10 +97,10 @@ def _retry(state: State, reason: str, seconds_left: float) -> Plan:
 def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> Plan:
     if facts.memory.held_bytes:
         return Plan(State.YIELDED, loan.reason, Step.FREE)
-    if facts.memory.context_open and (loan.alone or (loan.vacate and facts.company)):
+    if facts.memory.context_open and (loan.alone or (loan.vacate and facts.others_present)):
         return Plan(State.YIELDED, loan.reason, Step.CLOSE)
     # Between a job's GPU processes the card would look free to those who do not use keep-gpu.
-    looks_empty = not facts.memory.context_open and facts.company is False
+    looks_empty = not facts.memory.context_open and facts.others_present is False
     if looks_empty and not loan.alone and last.step is not Step.OPEN:
         return Plan(State.YIELDED, loan.reason, Step.OPEN)
     if loan.target and facts.memory.context_open:
@@ -113,13 +113,13 @@ def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> 
 def _yield(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:
     memory, other = facts.memory, facts.reading.utilization
     pause = min(settings.interval, WORKING_CHECK_SECONDS)
-    if crowd := facts.visitor or (None if settings.share else facts.stranger):
+    if process := facts.yielded_to or (None if settings.share else facts.other_users_process):
         step = Step.FREE if memory.held_bytes else Step.STAY
-        reason = f"making room for {crowd}"
-        return Plan(State.YIELDED, reason, step, other=other, pause=pause, crowded_at=now)
-    if last.crowded_at is not None and now - last.crowded_at < settings.settle:
+        reason = f"making room for {process}"
+        return Plan(State.YIELDED, reason, step, other=other, pause=pause, occupied_at=now)
+    if last.occupied_at is not None and now - last.occupied_at < settings.settle:
         reason = "the GPU is clear, and will be taken back if it stays so"
-        return Plan(State.YIELDED, reason, other=other, pause=pause, crowded_at=last.crowded_at)
+        return Plan(State.YIELDED, reason, other=other, pause=pause, occupied_at=last.occupied_at)
     if not memory.attempts:
         return Plan(State.YIELDED, "taking the memory back", Step.RESERVE)
     reason = f"cannot take the memory back yet: {memory.problem}"

@@ -28,7 +28,7 @@ from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, LoanKind, Phase, State
-from keep_gpu.system.best_effort import in_passing
+from keep_gpu.system.best_effort import best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process, user_name
@@ -262,7 +262,7 @@ class Hold:
                         Ending(Cause.RELEASED, "the shell or program that it was for has ended")
                     )
 
-        in_passing("following a process", follow)
+        best_effort_in_thread("following a process", follow)
 
     def requeue(self, uuids: Collection[str], at_ns: int) -> None:
         if admission := self._acquisition.admission:

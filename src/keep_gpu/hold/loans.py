@@ -150,14 +150,16 @@ def choose_gpus(
     if len(free) < need:
         reasons = "; ".join(loan.reason for loan in in_the_way[:2])
         raise NotObtainedError(f"{name} is already lent: {reasons}")
-    occupants = {uuid: None if share else _occupant(reports[uuid], request) for uuid in free}
-    if len(clear := [uuid for uuid in free if not occupants[uuid]]) < need:
-        occupant = next(filter(None, occupants.values()))
-        raise NotObtainedError(f"{name} has yielded a GPU to {occupant}")
+    obstacles = {
+        uuid: None if share else _process_in_the_way(reports[uuid], request) for uuid in free
+    }
+    if len(clear := [uuid for uuid in free if not obstacles[uuid]]) < need:
+        process = next(filter(None, obstacles.values()))
+        raise NotObtainedError(f"{name} has yielded a GPU to {process}")
     return tuple(clear[:need])
 
 
-def _occupant(report: Report, request: LoanRequest) -> str | None:
+def _process_in_the_way(report: Report, request: LoanRequest) -> str | None:
     """Who is in a job's way. The owner's own program is, if the choice of GPUs is left to us."""
     if report.status.held_bytes:
         return None

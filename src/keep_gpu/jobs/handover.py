@@ -19,7 +19,7 @@ from keep_gpu.machine.borrowing import as_seen_here
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.reports.report import JobReport
 from keep_gpu.system import processes
-from keep_gpu.system.best_effort import in_passing
+from keep_gpu.system.best_effort import best_effort_in_thread
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class Handover:
         for meter in [each for each in self._to_vacate if each.job_shows]:
             self._to_vacate.remove(meter)
             # A lender that is slow or stopped must not hold up signals and the timeout.
-            in_passing("vacating", functools.partial(self._vacate, meter), logging.DEBUG)
+            best_effort_in_thread("vacating", functools.partial(self._vacate, meter), logging.DEBUG)
         arriving = not all(meter.job_shows for meter in self._meters)
         alert = arriving and self._backend.seconds_since_a_process_started() < _ALERT_SECONDS
         if alert or time.monotonic() >= self._strays_due:
@@ -128,4 +128,4 @@ class Handover:
 
 def _warn(text: str) -> None:
     """Our stderr may be stalled."""
-    in_passing("a warning", lambda: log.warning("%s", text))
+    best_effort_in_thread("a warning", lambda: log.warning("%s", text))

@@ -16,15 +16,15 @@ class Meter:
         gpu: GPU,
         start: Reading,
         lender_pid: int,
-        keeper_bytes: int,
+        lender_bytes: int,
         is_job: Callable[[int], bool],
     ) -> None:
-        """`keeper_bytes` is an estimate, for where the lender is not listed."""
+        """`lender_bytes` is an estimate, for where the lender is not listed."""
         self.gpu = gpu
         self.job_shows = False
         self.pids: set[int] = set()  # the job's, at the last reading
         self.at_work = False  # it ran kernels or took more memory just then
-        self.keeper_bytes = start.bytes_of(lender_pid) or keeper_bytes
+        self._lender_bytes = start.bytes_of(lender_pid) or lender_bytes
         self._lender_pid, self._is_job = lender_pid, is_job
         self._per_process = start.bytes_of(lender_pid) is not None
         self._start = start
@@ -42,8 +42,8 @@ class Meter:
 
     def lender_left(self) -> None:
         if self._free_without_job is not None:
-            self._free_without_job += self.keeper_bytes
-        self.keeper_bytes = 0
+            self._free_without_job += self._lender_bytes
+        self._lender_bytes = 0
 
     def add(self, reading: Reading) -> None:
         needs_list = self.job_shows and self._per_process
@@ -64,7 +64,7 @@ class Meter:
         if (
             total_bytes >= SMALLEST_CONTEXT_BYTES
             and not (own or self.job_shows)
-            and self.keeper_bytes
+            and self._lender_bytes
         ):
             # Memory is being taken, and a list that has lost the lender may not show by whom.
             self._per_process &= self._lender_pid in reading.pids
@@ -84,7 +84,7 @@ class Meter:
 
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
-        report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self.keeper_bytes)
+        report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self._lender_bytes)
         if self._missed and not self.job_shows:  # it may have come just then
             return report
         report.partial = bool(self._missed)

@@ -21,7 +21,7 @@ from keep_gpu.reports import history
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
-from keep_gpu.system.best_effort import best_effort, in_passing
+from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.text import first_line
 from keep_gpu.units import now_text
 
@@ -104,7 +104,9 @@ class Run:
                 signals.pause(0, CANCELLING)
                 self.report.waited_seconds = round(time.monotonic() - self._began, 3)
                 job.start(self._descriptors, relay_stdout=self._log_file is not None)
-                telling = in_passing("telling of the job's start", lambda: self._tell_start(lender))
+                telling = best_effort_in_thread(
+                    "telling of the job's start", lambda: self._tell_start(lender)
+                )
                 job.see_to_its_end()
             telling.join(_TELLING_SECONDS)
         finally:

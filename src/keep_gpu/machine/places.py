@@ -24,14 +24,14 @@ def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
         if hold.phase is None and hold.pid and hold.uid is not None
     ]
     tickets = queue.in_order(silent)
-    if strays := _unlisted(tickets, found):
+    if unlisted := _unlisted(tickets, found):
         # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
-        # so a stray is one that answers both before and after a listing without it.
+        # so a ticket belongs to none only if it answers both before and after a listing without it.
         found = find_holds()
-        if strays := _unlisted(tickets, found):
+        if unlisted := _unlisted(tickets, found):
             time.sleep(_CLOSING_SECONDS)
-    unowned = queue.as_waiters(strays)
-    waiters = {name: each for name, each in tickets.items() if name not in strays} | unowned
+    unowned = queue.as_waiters(unlisted)
+    waiters = {name: each for name, each in tickets.items() if name not in unlisted} | unowned
     positions = _positions(waiters)
     by_hold = {(waiters[name].pid, waiters[name].name): place for name, place in positions.items()}
     # A job that waits for a loan has no ticket, and has its place from its lender.

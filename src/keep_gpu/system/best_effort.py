@@ -22,7 +22,7 @@ def best_effort(what: str, level: int = logging.WARNING) -> Iterator[None]:
         log.log(level, "%s failed: %s", what, first_line(error), exc_info=level == logging.DEBUG)
 
 
-def in_passing(
+def best_effort_in_thread(
     what: str, work: Callable[[], None], level: int = logging.WARNING
 ) -> threading.Thread:
     """On a thread of its own, so that it cannot even delay the caller."""

@@ -15,7 +15,7 @@ from keep_gpu.devices.nvidia.driver_engine import DriverEngine
 from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.system.best_effort import in_passing
+from keep_gpu.system.best_effort import best_effort_in_thread
 from keep_gpu.system.text import first_line
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -93,7 +93,9 @@ class NvidiaBackend(Backend):
         from keep_gpu.devices.nvidia.nvml import inventory
 
         found: list[GPU] = []
-        in_passing("listing the GPUs", lambda: found.extend(inventory())).join(HUNG_SECONDS)
+        best_effort_in_thread("listing the GPUs", lambda: found.extend(inventory())).join(
+            HUNG_SECONDS
+        )
         return found.copy()
 
     def hidden_gpus(self) -> list[GPU]:

@@ -176,10 +176,10 @@ class Admission:
                 self._admit(chosen)
                 return chosen
             outrun = Obstacle("another request has just claimed it")
-            chosen = Choice([], {lost: outrun}, "a rival was quicker")
+            chosen = Choice([], {lost: outrun}, "another request was quicker")
             if races_left:
                 chosen, races_left = self._look(abandoned), races_left - 1
-        self._check_hope()
+        self._check_enough_are_sound()
         if not self._may_wait:
             raise self._refusal(chosen)
         return chosen._replace(gpus=[])
@@ -211,11 +211,11 @@ class Admission:
         }
 
     def _claim(self, gpus: list[GPU]) -> GPU | None:
-        """Claim all, or else none, and return the GPU on which a rival was quicker."""
+        """Claim all, or else none, and return the GPU that another request claimed first."""
         if self._server is None:
             return None
         blocks = self._demand.rules.claim_blocks
-        for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # one order, so that one rival wins all
+        for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # one order, so one request wins all
             name = claims.claim(self._server, gpu.uuid, lambda hold: blocks(hold.pid, hold.uid))
             if name is not None:
                 self._own_claims[gpu] = name
@@ -257,7 +257,7 @@ class Admission:
         for gpu in list(self._own_claims):
             self.unclaim(gpu)
 
-    def _check_hope(self) -> None:
+    def _check_enough_are_sound(self) -> None:
         views = [each.view for each in self._sightings.values()]
         faults = [f"{view.gpu}: {view.broken}" for view in views if view.broken]
         if len(views) - len(faults) < (self._demand.need or 1):

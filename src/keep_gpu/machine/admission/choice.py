@@ -93,8 +93,8 @@ def choose(
         return Choice([], passed_over, summary, over_limit=True)
     summary = f"need {demand.need or 1}, {len(ready)} free"
     ours = {each.view.gpu.uuid for each in sightings}
-    if rivals := len([waiter for waiter in ahead if waiter.wants & ours]):
-        summary += f" after {plural(rivals, 'request')} ahead"
+    if earlier := len([waiter for waiter in ahead if waiter.wants & ours]):
+        summary += f" after {plural(earlier, 'request')} ahead"
     return Choice([], passed_over, summary)
 
 
@@ -116,8 +116,8 @@ def _obstacle(
     for waiter in ahead:
         # One that shares takes nothing from those who need the card to themselves, and they have
         # no use for a card that is occupied.
-        rivals = waiter.shares if demand.rules.share else view.vacant
-        if rivals and view.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
+        competes = waiter.shares if demand.rules.share else view.vacant
+        if competes and view.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
             whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
             return Obstacle(f"kept for an earlier request, {whose}")
     if now < sighting.settled_at:

@@ -73,8 +73,8 @@ def claim(server: Server, uuid: str, blocks: Callable[[HoldStatus], bool]) -> st
                 return None
             continue
         # Slots before ours may have been taken again since, and later ones by earlier sharers.
-        rivals = _holders([other for other in sockets.listening(folder) if other != name])
-        if not any(map(blocks, rivals.values())):
+        others = _holders([other for other in sockets.listening(folder) if other != name])
+        if not any(map(blocks, others.values())):
             return name
         server.drop(name)
         return None

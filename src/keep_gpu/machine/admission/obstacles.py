@@ -42,13 +42,13 @@ class Obstacle(NamedTuple):
 class Assessment(NamedTuple):
     obstacle: Obstacle | None = None
     warning: str | None = None
-    will_pass: bool = True  # false: even the present occupants' leaving would not help
+    will_pass: bool = True  # false: it would not help even if everybody left
 
 
 def assess(view: View, rules: Rules) -> Assessment:
     if view.broken:
         return Assessment(Obstacle(view.broken), will_pass=False)
-    if obstacle := _occupants(view, rules):
+    if obstacle := _holds_and_processes(view, rules):
         return Assessment(obstacle)
     if view.reading.error:
         doubt = f"cannot tell whether it is free: {view.reading.error}"
@@ -64,7 +64,7 @@ def assess(view: View, rules: Rules) -> Assessment:
     return Assessment(warning=None if rules.share else use)
 
 
-def _occupants(view: View, rules: Rules) -> Obstacle | None:
+def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
     """The largest are named first. A hold and its jobs' claims count once."""
     claims = [each for each in view.claims if rules.claim_blocks(each.pid, each.uid)]
     claims.sort(key=view.used_bytes)

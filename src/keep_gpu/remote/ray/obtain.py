@@ -54,7 +54,7 @@ def _start_keeper(request: Request, lease: str) -> cluster.Actor:
     options = cluster.on_head() | {"lifetime": "detached", "max_task_retries": -1}
     try:
         keeper = cluster.start_actor(Keeper, request.name, request, lease, **options)
-    except ValueError:  # a rival was quicker
+    except ValueError:  # another command has just taken the name
         raise _name_taken(request.name) from None
     try:
         ray.get(keeper.__ray_ready__.remote(), timeout=_KEEPER_SECONDS)

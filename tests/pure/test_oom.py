@@ -158,7 +158,7 @@ def test_an_error_is_found_after_an_endless_line():
 )
 def test_other_libraries_wordings(text, gpu):
     assert verdict(text) == [(gpu, None)]
-    assert diagnosis.parse(text) == diagnosis.Refusal(gpu)
+    assert diagnosis.parse(text) == diagnosis.FailedAllocation(gpu)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from keep_gpu.errors import KeepGPUError, NotObtainedError
 from keep_gpu.remote.runpod.billing import accounted_for
 from keep_gpu.remote.runpod.launch import Launch
-from keep_gpu.remote.runpod.offers import Wanted
+from keep_gpu.remote.runpod.offers import OfferFilter
 from keep_gpu.remote.runpod.pods import PodRequest
 from tests.runpod.fake import problem
 
@@ -15,7 +15,9 @@ HOW_TO_END = "keep-gpu runpod terminate pod1"
 @pytest.fixture
 def launch(runpod, client):
     runpod.offer("L4")
-    return Launch(client, PodRequest("ours", "ubuntu", 20), Wanted(max_price=0.6), interval=0.001)
+    return Launch(
+        client, PodRequest("ours", "ubuntu", 20), OfferFilter(max_price=0.6), interval=0.001
+    )
 
 
 def test_a_launch_that_is_not_approved_creates_nothing(runpod, launch):

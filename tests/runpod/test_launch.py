@@ -5,7 +5,7 @@ import pytest
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.remote.runpod.launch import Launch
-from keep_gpu.remote.runpod.offers import Wanted
+from keep_gpu.remote.runpod.offers import OfferFilter
 from keep_gpu.remote.runpod.pods import PodRequest
 from keep_gpu.remote.runpod.stock import Stock
 from tests.runpod.fake import DROP, HANG, HTML, KEY, NO_CAPACITY, Done, Reply, problem
@@ -14,7 +14,7 @@ from tests.support import until
 ASKING = ("launch", "--max-price", "0.60", "--image", "ubuntu", "--interval", "10ms")
 LAUNCH = (*ASKING, "--yes")
 GONE = problem(400, NO_CAPACITY)
-WANTED = Wanted(max_price=0.6)
+WANTED = OfferFilter(max_price=0.6)
 
 
 @pytest.fixture(autouse=True)

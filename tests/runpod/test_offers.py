@@ -5,7 +5,7 @@ import pytest
 from keep_gpu.errors import SettingsError
 from keep_gpu.remote.runpod.errors import BadReplyError
 from keep_gpu.remote.runpod.money import format_price, parse_price
-from keep_gpu.remote.runpod.offers import Wanted
+from keep_gpu.remote.runpod.offers import OfferFilter
 from keep_gpu.remote.runpod.stock import Stock
 from keep_gpu.units import GIB
 from tests.runpod.fake import TYPES, Reply
@@ -15,7 +15,7 @@ from tests.runpod.fake import TYPES, Reply
 def names(runpod, client):
     runpod.offer(*TYPES)
     return lambda **filters: {
-        offer.gpu_type.name for offer in Stock(client, Wanted(**filters)).look().offers
+        offer.gpu_type.name for offer in Stock(client, OfferFilter(**filters)).look().offers
     }
 
 

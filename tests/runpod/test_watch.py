@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from keep_gpu.remote.runpod.errors import TemporaryError
-from keep_gpu.remote.runpod.offers import Wanted
+from keep_gpu.remote.runpod.offers import OfferFilter
 from keep_gpu.remote.runpod.stock import Stock
 from tests.runpod.fake import DROP, HANG, HTML, Reply, problem
 from tests.support import until
@@ -106,14 +106,14 @@ def test_a_watch_rides_out_faults(runpod, start):
 def test_a_timeout_in_one_cloud_does_not_hide_the_other(runpod, make_client):
     runpod.offer("RTX 4090")
     runpod.fail("SECURE", *[HANG] * 100)  # on a busy machine, both may time out for a while
-    surveys = Stock(make_client(timeout_seconds=0.5), Wanted()).watch(0.01, timeout=40)
+    surveys = Stock(make_client(timeout_seconds=0.5), OfferFilter()).watch(0.01, timeout=40)
     survey = next(survey for survey in surveys if survey.offers)
     assert (survey.silent, [offer.cloud for offer in survey.fresh]) == (("secure",), ["community"])
 
 
 def test_a_watch_honours_retry_after(runpod, client):
     runpod.fail("SECURE", problem(429, "slow down", Retry_After="1"))
-    next(survey for survey in Stock(client, Wanted()).watch(0.01) if not survey.silent)
+    next(survey for survey in Stock(client, OfferFilter()).watch(0.01) if not survey.silent)
     assert runpod.requests[1].time - runpod.requests[0].time >= 1
 
 
@@ -121,7 +121,7 @@ def test_one_look_does_not_sit_out_a_long_retry_after(runpod, client):
     in_an_hour = formatdate(time.time() + 3600, usegmt=True)
     runpod.fail("SECURE", problem(429, "slow down", Retry_After=in_an_hour))
     with pytest.raises(TemporaryError, match="asks for a pause"):
-        Stock(client, Wanted()).look()
+        Stock(client, OfferFilter()).look()
     assert client.quiet_seconds > 3000
 
 

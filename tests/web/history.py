@@ -5,7 +5,7 @@ import random
 from keep_gpu import ListedGPU
 from keep_gpu.devices.base import GPU
 from keep_gpu.ledger import tally
-from keep_gpu.ledger.tally import Step, Tally
+from keep_gpu.ledger.tally import Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
@@ -69,7 +69,7 @@ def record(ledger, machine, start, seconds, pace=1):
     for account, amounts in each_second.items():
         tallies[account].add(amounts, pace)
     for offset in range(0, seconds, pace):
-        ledger.record(Step(start + offset, start + offset + pace, tallies))
+        ledger.record(Interval(start + offset, start + offset + pace, tallies))
 
 
 def write_busy_past(path, gpus, now, days, job_seconds):

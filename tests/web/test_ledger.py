@@ -88,7 +88,7 @@ def test_a_gap_between_samples_is_not_counted():
 @pytest.mark.parametrize(("before", "after", "joules"), [(500, 730, 230), (500, 20, 200)])
 def test_energy_comes_from_the_counter_unless_it_was_reset(before, after, joules):
     first, second = (Snapshot((gpu(joules=each),), ()) for each in (before, after))
-    account = tally.Account(tally.View.GPU, "GPU-0")
+    account = tally.TallyKey(tally.Grouping.GPU, "GPU-0")
     assert tally.step(first, 0, second, 2).tallies[account].energy == joules
 
 
@@ -105,7 +105,7 @@ def test_energy_goes_to_those_who_were_there_before_a_change(path):
 @inside
 def test_a_job_between_two_routine_readings_pays_for_its_energy(box):
     path = box.folder / "ledger.db"
-    with closing(recorder.Recorder(find_backend(), path)) as recording:
+    with closing(recorder.LedgerRecorder(find_backend(), path)) as recording:
         job = box.job(0, duty=1)
         until(lambda: recording.sample().machine.gpus[0].activity == "used")
         began = box.gpu(0)["joules"]

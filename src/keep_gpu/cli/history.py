@@ -10,7 +10,7 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
-from keep_gpu.cli.table import Cell, Column, Row, Style, render
+from keep_gpu.cli.table import Cell, Cells, Column, Style, render
 from keep_gpu.parsers import checked
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
@@ -58,7 +58,7 @@ def command(
         )
 
 
-def _row(record: HistoryRecord) -> Row:
+def _row(record: HistoryRecord) -> Cells:
     queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
     peaks = [gpu.peak_bytes for gpu in record.gpus.values() if gpu.peak_bytes is not None]
     kind = f"simulated {record.kind}" if record.simulated else record.kind

@@ -39,7 +39,7 @@ def _show_live(hold: Hold) -> None:
 
 
 def _table(hold: HoldStatus) -> str:
-    rows: list[table.Row] = [
+    rows: list[table.Cells] = [
         [
             words.gpu_number(gpu, hold.simulated),
             words.gpu_state(hold, gpu),

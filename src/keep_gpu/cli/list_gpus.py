@@ -33,7 +33,7 @@ def command(as_json: Json = False, simulate: Simulate = None) -> None:
 
 
 def gpu_table(gpus: Sequence[ListedGPU]) -> str:
-    rows: list[table.Row] = [
+    rows: list[table.Cells] = [
         [
             str(gpu.index),
             gpu.uuid[:12],

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from keep_gpu.cli.table import Column, Row, render
+from keep_gpu.cli.table import Cells, Column, render
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.system.console import say as say
 from keep_gpu.units import format_bytes
@@ -76,7 +76,7 @@ def watts(power: float | None) -> str:
     return UNKNOWN if power is None else f"{power:.0f} W"
 
 
-def table(header: Sequence[str], rows: Sequence[Row], spare: Sequence[str] = ()) -> str:
+def table(header: Sequence[str], rows: Sequence[Cells], spare: Sequence[str] = ()) -> str:
     """For a table whose last column may run to sentences. The `spare` ones give way, in order."""
     columns = [
         Column(

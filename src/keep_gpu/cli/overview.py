@@ -44,7 +44,7 @@ def screen(machine: Snapshot) -> str:
     return "\n\n".join(parts)
 
 
-def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Row]:
+def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Cells]:
     unshown = [row for row in rows if row.kind == "process"][_MOST_PROCESSES:]
     who = [cells for row in rows if row not in unshown for cells in _who(row)]
     if unshown:
@@ -53,7 +53,7 @@ def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Row]:
         state = "error" if gpu.error else "free" if gpu.free else "in use"
         note = "" if gpu.free else gpu.error or gpu.reason
         who.insert(0, ["", "", Cell(state, words.activity_style(gpu)), "", note])
-    figures: table.Row = [
+    figures: table.Cells = [
         f"{gpu.index} (simulated)" if gpu.simulated else str(gpu.index),
         words.memory_bar(gpu),
         words.memory_figure(gpu),
@@ -62,7 +62,7 @@ def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Row]:
     return [[*figures, *who[0]], *(["", "", "", "", *cells] for cells in who[1:])]
 
 
-def _who(row: Row) -> list[table.Row]:
+def _who(row: Row) -> list[table.Cells]:
     """A job's line stands for its hold too, and has that hold's time."""
     left = "" if row.kind == "process" else words.time_left(row)
     return [
@@ -87,7 +87,7 @@ def _note(row: Row) -> str:
     return row.note or (row.command if row.kind == "job" else None) or ""
 
 
-def _queue_row(hold: HoldStatus) -> table.Row:
+def _queue_row(hold: HoldStatus) -> table.Cells:
     return [
         str(hold.queue_position or output.UNKNOWN),
         hold.user or output.UNKNOWN,

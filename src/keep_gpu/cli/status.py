@@ -108,7 +108,7 @@ def _detail(hold: HoldStatus) -> str:
     }
     columns = [Column("job" if hold.for_job else "hold"), Column(hold.label, least=20, wraps=True)]
     text = table.render(columns, [[label, fact] for label, fact in facts.items() if fact])
-    rows: list[table.Row] = [
+    rows: list[table.Cells] = [
         [
             words.gpu_number(gpu, hold.simulated),
             words.gpu_state(hold, gpu),

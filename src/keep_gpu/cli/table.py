@@ -30,7 +30,7 @@ class Cell(NamedTuple):
     style: Style = Style.PLAIN
 
 
-Row = Sequence[str | Cell]
+Cells = Sequence[str | Cell]
 
 
 class Column(NamedTuple):
@@ -50,7 +50,7 @@ def screen_width() -> float:
     return math.inf
 
 
-def render(columns: Sequence[Column], rows: Sequence[Row]) -> str:
+def render(columns: Sequence[Column], rows: Sequence[Cells]) -> str:
     lines = [[Cell(column.title, Style.BOLD) for column in columns]]
     lines += [[_as_cell(each) for each in row] for row in rows]
     natural = [max(width_of(cell.text) for cell in cells) for cells in zip(*lines, strict=True)]

@@ -18,7 +18,7 @@ class Recording:
     def __call__(self, event: Event, hold: HoldStatus) -> None:
         match event:
             case Launched():
-                self._recorder = history.Recorder(
+                self._recorder = history.HistoryWriter(
                     history.new_id(hold.name),
                     name=hold.name,
                     kind="hold",

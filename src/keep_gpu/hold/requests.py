@@ -12,7 +12,7 @@ from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine.holds import not_yours
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import Message, Request
+from keep_gpu.machine.ipc.protocol import Message, SocketRequest
 from keep_gpu.machine.ipc.server import Respond
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.settings import OPTIONS
@@ -26,15 +26,15 @@ STOP_SECONDS = 25
 
 def responder(
     describe: Callable[[], HoldStatus],
-    obey: Callable[[Peer, Request], Any],
+    obey: Callable[[Peer, SocketRequest], Any],
     wants: Callable[[], protocol.Wanted] = protocol.Wanted,
 ) -> Respond:
     """For a `Server`. None of the three may block: for slow work, `obey` returns a future."""
 
     def respond(peer: Peer, message: Message) -> Any:
-        if message.get("op") == protocol.Status.op:
+        if message.get("op") == protocol.GetStatus.op:
             return describe()
-        if message.get("op") == protocol.Wants.op:
+        if message.get("op") == protocol.GetWanted.op:
             return wants()
         if peer.uid not in (0, os.geteuid()):
             raise not_yours(describe())
@@ -52,13 +52,13 @@ def stopped_by(peer: Peer, request: protocol.Stop) -> str:
     return f"{who}: {request.reason}" if request.reason else who
 
 
-def not_for_a_job(name: str, request: Request) -> KeepGPUError:
+def not_for_a_job(name: str, request: SocketRequest) -> KeepGPUError:
     if isinstance(request, protocol.Extend):
         return SettingsError(f"{name} lasts as long as its job, and has no expiry to move")
     return NotObtainedError(f"{name} belongs to another job")
 
 
-def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
+def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
     match request:
         case protocol.Stop():
             return in_thread(lambda: _stop(hold, stopped_by(peer, request)))

@@ -145,7 +145,7 @@ class BorrowedHold:
             self._server.close()
             self._events.join()
 
-    def _obey(self, peer: Peer, request: protocol.Request) -> Future[protocol.Stopped]:
+    def _obey(self, peer: Peer, request: protocol.SocketRequest) -> Future[protocol.Stopped]:
         if not isinstance(request, protocol.Stop):
             raise requests.not_for_a_job(self._job.name, request)
         return in_thread(lambda: self._stop(peer, request))

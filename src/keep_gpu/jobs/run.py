@@ -47,7 +47,7 @@ class Run:
         self._subscribers = [log.write_briefly, *filter(None, [subscriber])]
         self._descriptors = inherited_descriptors()  # before any driver opens its own
         self._began = time.monotonic()
-        self._recorder: history.Recorder | None = None
+        self._recorder: history.HistoryWriter | None = None
         self._supervision: Supervision | None = None
         self._reason: str | None = None
         self._signalled_late = False
@@ -127,7 +127,7 @@ class Run:
     def _wait_for_gpus(self, lender: Lender) -> Handover:
         def wait() -> Handover:
             # Only now is the name ours, so that a refused namesake leaves no record.
-            self._recorder = history.Recorder(
+            self._recorder = history.HistoryWriter(
                 self._record_id,
                 name=self._job.name,
                 kind="job",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keep_gpu.devices.base import Backend
 from keep_gpu.ledger import tally
-from keep_gpu.ledger.tally import Step, Tally, View
+from keep_gpu.ledger.tally import Grouping, Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 
@@ -27,7 +27,7 @@ class Sample:
     ledger_error: str | None
 
 
-class Recorder:
+class LedgerRecorder:
     """For one thread, which calls `sample` every second or two."""
 
     def __init__(self, backend: Backend, ledger: Path) -> None:
@@ -49,10 +49,10 @@ class Recorder:
         self._ledger.close()
 
 
-def add_by_user(before: Mapping[str, Tally], step: Step) -> dict[str, Tally]:
+def add_by_user(before: Mapping[str, Tally], step: Interval) -> dict[str, Tally]:
     totals = dict(before)
     for account, amounts in step.tallies.items():
-        if account.view is View.USER:
+        if account.view is Grouping.USER:
             user = label_of(account.user, totals)
             if totals.get(user) is before.get(user):
                 totals[user] = replace(before.get(user) or Tally())

@@ -15,7 +15,7 @@ from keep_gpu.system.text import printable
 LONGEST_STEP_SECONDS = 10
 
 
-class View(IntEnum):
+class Grouping(IntEnum):
     """Each view counts the same time in its own way. The numbers are in ledger files."""
 
     MACHINE = 0
@@ -24,10 +24,10 @@ class View(IntEnum):
     HOLD = 3
 
 
-class Account(NamedTuple):
+class TallyKey(NamedTuple):
     """What does not apply is empty, and so is a user who cannot be known."""
 
-    view: View
+    view: Grouping
     gpu: str = ""  # its UUID
     user: str = ""
     hold: str = ""
@@ -55,10 +55,10 @@ class Tally:
 
 MEASURES = tuple(field.name for field in fields(Tally))
 
-Tallies = dict[Account, Tally]
+Tallies = dict[TallyKey, Tally]
 
 
-class Step(NamedTuple):
+class Interval(NamedTuple):
     """The time from one snapshot to the next, in seconds since the epoch."""
 
     start: float
@@ -66,18 +66,18 @@ class Step(NamedTuple):
     tallies: Tallies
 
 
-def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Step | None:
+def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interval | None:
     """The later snapshot stands for the whole step, except for who pays. `None` if it cannot."""
     seconds = end - start
     if not 0 < seconds <= LONGEST_STEP_SECONDS:
         return None
-    tallies: defaultdict[Account, Tally] = defaultdict(Tally)
-    tallies[Account(View.MACHINE)] = Tally(observed=seconds)
+    tallies: defaultdict[TallyKey, Tally] = defaultdict(Tally)
+    tallies[TallyKey(Grouping.MACHINE)] = Tally(observed=seconds)
     earlier = {gpu.uuid: gpu for gpu in before.gpus}
     for gpu in after.gpus:
         was = earlier.get(gpu.uuid, gpu)
         energy = _energy(gpu, was.joules if gpu.uuid in earlier else None, seconds)
-        tallies[Account(View.GPU, gpu.uuid)] = _of_gpu(gpu, seconds, energy)
+        tallies[TallyKey(Grouping.GPU, gpu.uuid)] = _of_gpu(gpu, seconds, energy)
         for user, tally in _of_users(gpu, seconds).items():
             tally.energy = None if energy is None else 0
             _add_to_user(tallies, gpu, user, tally)
@@ -88,16 +88,16 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Step | 
             for user in payers:
                 _add_to_user(tallies, was, user, Tally(held=0, energy=energy / len(payers)))
     _add_waiting(tallies, after, seconds)
-    return Step(start, end, dict(tallies))
+    return Interval(start, end, dict(tallies))
 
 
 def _add_to_user(
-    tallies: defaultdict[Account, Tally], gpu: ListedGPU, user: str, tally: Tally
+    tallies: defaultdict[TallyKey, Tally], gpu: ListedGPU, user: str, tally: Tally
 ) -> None:
-    tallies[Account(View.USER, gpu.uuid, user)].add(tally)
+    tallies[TallyKey(Grouping.USER, gpu.uuid, user)].add(tally)
     names = _holds_of(user, gpu.claims)
     for name in names:
-        tallies[Account(View.HOLD, "", user, name)].add(tally, 1 / len(names))
+        tallies[TallyKey(Grouping.HOLD, "", user, name)].add(tally, 1 / len(names))
 
 
 def _energy(gpu: ListedGPU, counter: float | None, seconds: float) -> float | None:
@@ -172,7 +172,7 @@ def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
     return lenders or {claim.hold for claim in own} or {""}
 
 
-def _add_waiting(tallies: defaultdict[Account, Tally], machine: Snapshot, seconds: float) -> None:
+def _add_waiting(tallies: defaultdict[TallyKey, Tally], machine: Snapshot, seconds: float) -> None:
     """A request's wait counts once for its user, however many GPUs it could take."""
     present, waited = {gpu.uuid for gpu in machine.gpus}, Tally(waited=seconds)
     simulated = any(gpu.simulated for gpu in machine.gpus)
@@ -182,7 +182,7 @@ def _add_waiting(tallies: defaultdict[Account, Tally], machine: Snapshot, second
         if hold.simulated != simulated or (candidates and not candidates & present):
             continue  # it waits for GPUs that this ledger is not about
         wanted |= candidates & present
-        tallies[Account(View.USER, "", hold.user or "")].add(waited)
-        tallies[Account(View.HOLD, "", hold.user or "", printable(hold.name, 60))].add(waited)
+        tallies[TallyKey(Grouping.USER, "", hold.user or "")].add(waited)
+        tallies[TallyKey(Grouping.HOLD, "", hold.user or "", printable(hold.name, 60))].add(waited)
     for uuid in wanted:
-        tallies[Account(View.GPU, uuid)].add(waited)
+        tallies[TallyKey(Grouping.GPU, uuid)].add(waited)

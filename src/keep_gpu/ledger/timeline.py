@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keep_gpu.ledger import database
 from keep_gpu.ledger.database import DAY, HOUR, MINUTE, SCALE
-from keep_gpu.ledger.tally import View
+from keep_gpu.ledger.tally import Grouping
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.units import Timestamp, format_time
 
@@ -18,7 +18,7 @@ _QUERY = f"""
     SELECT uuid, (bucket - :start) / :size,
         total(used) / {SCALE}, total(observed - used - free) / {SCALE}, total(free) / {SCALE}
     FROM tallies JOIN gpus ON gpus.id = gpu
-    WHERE view = {View.GPU.value} AND bucket >= :start AND bucket < :end
+    WHERE view = {Grouping.GPU.value} AND bucket >= :start AND bucket < :end
     GROUP BY 1, 2
 """
 

@@ -12,7 +12,7 @@ from keep_gpu.errors import SettingsError
 from keep_gpu.ledger import database
 from keep_gpu.ledger.database import DAY, SCALE
 from keep_gpu.ledger.locations import find_ledger
-from keep_gpu.ledger.tally import View
+from keep_gpu.ledger.tally import Grouping
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.units import Timestamp, format_time, parse_duration
 
@@ -29,9 +29,9 @@ FIGURES = (
 )
 
 _GROUPS = {
-    "user": (View.USER, "user"),
-    "gpu": (View.GPU, "gpu"),
-    "hold": (View.HOLD, "hold, user"),
+    "user": (Grouping.USER, "user"),
+    "gpu": (Grouping.GPU, "gpu"),
+    "hold": (Grouping.HOLD, "hold, user"),
 }
 _SUMMED = ("held", "idle", "used", "busy", "waited", "energy", "unknown")
 
@@ -103,7 +103,9 @@ def report(
         period = {"since": start, "until": end + 1 if end == now else end}
         rows = _rows(connection, by, period)
         query = f"SELECT total(observed * weight) FROM ({_IN_PERIOD})"
-        (observed,) = connection.execute(query, period | {"view": View.MACHINE.value}).fetchone()
+        (observed,) = connection.execute(
+            query, period | {"view": Grouping.MACHINE.value}
+        ).fetchone()
         simulated = connection.execute("SELECT 1 FROM gpus WHERE simulated").fetchall()
     return UsageReport(
         usage=tuple(sorted(rows, key=_rank)),
@@ -136,7 +138,7 @@ def parse_moment(text: str, now: float) -> float:
 
 def _beginning(connection: sqlite3.Connection) -> float | None:
     query = "SELECT min(first) FROM tallies WHERE view = ?"
-    first: float | None = connection.execute(query, [View.MACHINE.value]).fetchone()[0]
+    first: float | None = connection.execute(query, [Grouping.MACHINE.value]).fetchone()[0]
     return first
 
 

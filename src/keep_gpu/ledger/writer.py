@@ -13,7 +13,7 @@ from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.ledger import database
 from keep_gpu.ledger.database import DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
-from keep_gpu.ledger.tally import MEASURES, Account, Step, Tally
+from keep_gpu.ledger.tally import MEASURES, Interval, Tally, TallyKey
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _NAME_GPU = """
 
 
 @dataclass(slots=True)
-class _Row:
+class _Unwritten:
     first: float
     last: float
     tally: Tally
@@ -60,7 +60,7 @@ class Ledger:
         self.error: str | None = None  # why the last write failed
         self._gpus = gpus
         self._simulated = any(gpu.simulated for gpu in gpus)
-        self._unwritten: dict[tuple[int, Account], _Row] = {}
+        self._unwritten: dict[tuple[int, TallyKey], _Unwritten] = {}
         self._written_at = self._merged_at = self._now = -math.inf
         try:
             self._lock = _lock(path)
@@ -74,12 +74,12 @@ class Ledger:
         except sqlite3.Error as error:
             raise KeepGPUError(f"cannot open the ledger {path}: {error}") from None
 
-    def record(self, step: Step) -> None:
+    def record(self, step: Interval) -> None:
         size = MINUTE if len(self._unwritten) < _MOST_UNWRITTEN else HOUR
         bucket = int(step.start // size * size)
         for account, tally in step.tallies.items():
             if (row := self._unwritten.get((bucket, account))) is None:
-                row = self._unwritten[bucket, account] = _Row(step.start, step.end, Tally())
+                row = self._unwritten[bucket, account] = _Unwritten(step.start, step.end, Tally())
             row.first, row.last = min(row.first, step.start), max(row.last, step.end)
             row.tally.add(tally)
         self._now = step.end
@@ -138,7 +138,7 @@ class Ledger:
             self._connection.execute(f"DELETE FROM tallies WHERE {_TOO_FINE}", limits)
 
 
-def _values(bucket: int, account: Account, row: _Row) -> tuple[object, ...]:
+def _values(bucket: int, account: TallyKey, row: _Unwritten) -> tuple[object, ...]:
     amounts = (getattr(row.tally, name) for name in MEASURES)
     scaled = (None if amount is None else round(amount * SCALE) for amount in amounts)
     first = round(row.first)

@@ -17,7 +17,7 @@ from keep_gpu.errors import (
 from keep_gpu.machine import registration
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
-from keep_gpu.machine.ipc.protocol import Refusal, Request
+from keep_gpu.machine.ipc.protocol import Refusal, SocketRequest
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.records import Record, read_record
@@ -61,7 +61,9 @@ class HoldClient:
     def _who(self) -> str:
         return f"{self.status.label} (pid {self.status.pid or '?'})"
 
-    def ask(self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS) -> Record:
+    def ask(
+        self, request: SocketRequest, reply: type[Record], timeout: float = ORDER_SECONDS
+    ) -> Record:
         """Raises the hold's own error if it refuses."""
         message = self._send(request, timeout).message
         if message is None:
@@ -74,7 +76,7 @@ class HoldClient:
             raise KeepGPUError(f"{self._who} gave a reply that makes no sense: {error}") from None
         raise refusal.to_error()
 
-    def _send(self, request: Request, timeout: float) -> client.Answer:
+    def _send(self, request: SocketRequest, timeout: float) -> client.Answer:
         hold = self.status
         if hold.phase is None and timeout > STATUS_SECONDS:  # do not wait long in vain
             if not self.is_own and os.geteuid() != 0:
@@ -91,11 +93,11 @@ class HoldClient:
 
     def _has_gone(self) -> bool:
         time.sleep(POLL_SECONDS)  # a process that is killed closes one socket after another
-        return not client.ask([self.socket], protocol.Status(), 0, only=self.peer)
+        return not client.ask([self.socket], protocol.GetStatus(), 0, only=self.peer)
 
     def refresh(self, timeout: float = STATUS_SECONDS) -> "HoldClient":
         """With its present status, which has no phase if it does not answer in time."""
-        answer = self._send(protocol.Status(), timeout)
+        answer = self._send(protocol.GetStatus(), timeout)
         return replace(self, status=answer.as_status(self.status.name))
 
     def answering(self) -> "HoldClient":
@@ -159,7 +161,7 @@ def find_all(name: str | None = None) -> list[HoldClient]:
     plain = name and name.rpartition("/")[2]
     listed = sockets.listening(registration.FOLDER)
     wanted = [socket for socket in listed if plain in (None, registration.name_in(socket))]
-    answers = client.ask(wanted, protocol.Status(), STATUS_SECONDS)
+    answers = client.ask(wanted, protocol.GetStatus(), STATUS_SECONDS)
     if any(answer.hung_up for answer in answers.values()):  # it may have ended meanwhile
         alive = sockets.listening(registration.FOLDER)
         answers = {socket: answer for socket, answer in answers.items() if socket in alive}

@@ -95,7 +95,7 @@ def extend(
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopOutcome:
     name: str
     outcome: Literal["stopped", "draining", "stopping"]
 
@@ -103,7 +103,7 @@ class Stop:
 def stop(
     name: Name,
     reason: Annotated[str | None, Field(description="Why, for its log and the history.")] = None,
-) -> Stop:
+) -> StopOutcome:
     """End a hold, leave the queue, or cancel a job. Stop only what you started or were told to.
 
     `stopped`: it is gone, and its memory is free. `draining`: a job is running on the hold, which
@@ -114,5 +114,5 @@ def stop(
     try:
         result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(reason))
     except timeouts.StillRunningError:
-        return Stop(hold.status.name, "stopping")
-    return Stop(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")
+        return StopOutcome(hold.status.name, "stopping")
+    return StopOutcome(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")

@@ -11,7 +11,7 @@ from keep_gpu.ledger.usage import UsageReport, report
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.mcp.arguments import Name, simulated_count
-from keep_gpu.mcp.tail import Tail, tail
+from keep_gpu.mcp.tail import LogTail, tail
 from keep_gpu.parsers import checked
 from keep_gpu.reports.following import Followed
 from keep_gpu.reports.history import HistoryRecord, records
@@ -70,7 +70,7 @@ def history(
 def logs(
     name: Name,
     lines: Annotated[StrictInt, Field(ge=1, le=1000, description="The most to give.")] = 50,
-) -> Tail:
+) -> LogTail:
     """Read the end of a hold's log, or of the output of a job started with `run --detach`.
 
     It gives at most the last 16 KiB; the whole is in the file at `path`. The lines are a

@@ -55,7 +55,7 @@ _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
 ]
 
 
-class Server(MCPServer[None]):
+class ToolServer(MCPServer[None]):
     """It refuses an unknown argument. The SDK would drop it, and the default GPUs would be held."""
 
     def __init__(self) -> None:

@@ -10,13 +10,13 @@ MOST_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
-class Tail:
+class LogTail:
     path: str
     lines: list[str]
     truncated: bool  # there is more before these lines, and the first may lack its beginning
 
 
-def tail(path: Path, count: int) -> Tail:
+def tail(path: Path, count: int) -> LogTail:
     try:
         with path.open("rb") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - MOST_BYTES))
@@ -26,4 +26,4 @@ def tail(path: Path, count: int) -> Tail:
     lines = text.removesuffix("\n").split("\n") if text else []
     # A progress bar redraws its line after each carriage return, and only the last drawing counts.
     shown = [line.rstrip("\r").rpartition("\r")[2] for line in lines[-count:]]
-    return Tail(str(path), shown, truncated=start > 0 or len(lines) > count)
+    return LogTail(str(path), shown, truncated=start > 0 or len(lines) > count)

@@ -71,7 +71,7 @@ def job_log(record_id: str) -> Path:
     return files.state_folder() / "logs" / f"{record_id}.log"
 
 
-class Recorder:
+class HistoryWriter:
     """Keeps one record up to date. A disk that is full or read-only costs a warning, no more."""
 
     def __init__(self, record_id: str, **known: Any) -> None:

@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
-from keep_gpu.ledger.recorder import Recorder
+from keep_gpu.ledger.recorder import LedgerRecorder
 from keep_gpu.system import signals
 from keep_gpu.system.systemd import Systemd
 from keep_gpu.web.actions import Actions
@@ -48,7 +48,7 @@ def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
     token = None if settings.read_only else secrets.token_urlsafe(24)
     if not loopback:
         log.warning("anybody who can reach port %d sees the page, and it is not encrypted", port)
-    with signals.deferred(), closing(Recorder(backend, settings.ledger)) as recorder:
+    with signals.deferred(), closing(LedgerRecorder(backend, settings.ledger)) as recorder:
         live = Live(recorder.latest)
         http = _answer(listener, _app(settings, live, token, loopback))
         announce(Address(settings.host, port, token))

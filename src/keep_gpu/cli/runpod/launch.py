@@ -14,7 +14,7 @@ from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.remote.runpod.billing import accounted_for
 from keep_gpu.remote.runpod.launch import Launch
-from keep_gpu.remote.runpod.offers import Offer, Wanted
+from keep_gpu.remote.runpod.offers import Offer, OfferFilter
 from keep_gpu.remote.runpod.pods import Pod, PodRequest, unique_name
 from keep_gpu.system.notify import Notifier
 from keep_gpu.system.text import plural, printable
@@ -119,7 +119,7 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if has_value else os.environ[name]
 
 
-def _plan(request: PodRequest, wanted: Wanted, offers: list[Offer], wait: bool) -> str:
+def _plan(request: PodRequest, wanted: OfferFilter, offers: list[Offer], wait: bool) -> str:
     lines = [
         f"Pod:        {request.name}",
         f"Image:      {request.image}",
@@ -139,7 +139,7 @@ def _plan(request: PodRequest, wanted: Wanted, offers: list[Offer], wait: bool) 
     return "\n".join(map(printable, lines))
 
 
-def _confirmed(plan: str, wanted: Wanted) -> bool:
+def _confirmed(plan: str, wanted: OfferFilter) -> bool:
     output.say(f"{plan}\n\nBilling goes on until the pod is terminated, even after keep-gpu ends.")
     return shared.confirmed(f"Launch one pod at up to {shared.price(wanted.max_price)}?")
 

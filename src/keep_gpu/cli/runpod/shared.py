@@ -11,7 +11,7 @@ from keep_gpu.cli import output
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.parsers import checked, one_of, whole_number
 from keep_gpu.remote.runpod.money import format_price, parse_price
-from keep_gpu.remote.runpod.offers import CLOUDS, Offer, Wanted, parse_cuda_version
+from keep_gpu.remote.runpod.offers import CLOUDS, Offer, OfferFilter, parse_cuda_version
 from keep_gpu.remote.runpod.pods import Pod
 from keep_gpu.system import notify
 from keep_gpu.units import parse_bytes
@@ -47,9 +47,9 @@ def parse_wanted(
     max_price: str | None,
     cloud: str,
     count: str,
-) -> Wanted:
+) -> OfferFilter:
     cloud = checked("--cloud", one_of(*CLOUDS, "any"), cloud)
-    return Wanted(
+    return OfferFilter(
         count=checked("--count", whole_number(1, 1024), count),
         gpu_types=tuple(gpu_types or ()),
         min_vram_bytes=0 if min_vram is None else checked("--min-vram", parse_bytes, min_vram),

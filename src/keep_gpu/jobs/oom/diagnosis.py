@@ -42,7 +42,7 @@ class Room(Enum):
 
 
 @dataclass(frozen=True)
-class Refusal:
+class FailedAllocation:
     """A refused allocation. Few libraries give the figures."""
 
     gpu: int | None = None  # as the process that was refused counts
@@ -61,13 +61,13 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Finding:
-    refusal: Refusal
+    refusal: FailedAllocation
     message: int  # its index in the transcript
     kind: Kind  # `RETRY` also for an error that is only quoted in a warning
     lead: str  # what its message says before the wording
 
 
-def parse(message: str) -> Refusal | None:
+def parse(message: str) -> FailedAllocation | None:
     """The refusal that an exception's text tells of."""
     transcripts = transcribe([Line(text, 0.0) for text in message.splitlines()])
     findings = [finding for each in transcripts for finding in find(each)]
@@ -121,24 +121,24 @@ def _is_of_a_gpu(kind: Kind, found: re.Match[str], message: Message) -> bool:
     return True
 
 
-def _read(text: str) -> Refusal:
+def _read(text: str) -> FailedAllocation:
     """The figures of the error with which `text` begins."""
     named = _GPU.search(text[:_LEAD_REACH].partition("\n")[0])
     gpu = int(next(filter(None, named.groups()))) if named else None
     text = text.replace("\n", "")
     refusal = _caching_allocator(text) or _async_allocator(text) or _retry(text) or _vllm(text)
-    return replace(refusal or Refusal(), gpu=gpu)
+    return replace(refusal or FailedAllocation(), gpu=gpu)
 
 
-def _caching_allocator(text: str) -> Refusal | None:
+def _caching_allocator(text: str) -> FailedAllocation | None:
     asked = _size(text, rf"Tried to allocate {_SIZE}")
     free = _size(text, rf"{_SIZE} (?:is )?free[.;]")
     if asked is None or free is None:
         return None
     cap, reserved = _size(text, rf"{_SIZE} allowed;"), _reserved(text)
     if cap is not None and reserved is not None and cap - reserved < free:
-        return Refusal(asked_bytes=asked, room_bytes=max(0, cap - reserved), cap_bytes=cap)
-    return Refusal(asked_bytes=asked, room_bytes=free)
+        return FailedAllocation(asked_bytes=asked, room_bytes=max(0, cap - reserved), cap_bytes=cap)
+    return FailedAllocation(asked_bytes=asked, room_bytes=free)
 
 
 def _reserved(text: str) -> int | None:
@@ -150,7 +150,7 @@ def _reserved(text: str) -> int | None:
     return allocated + (_size(text, rf"{_SIZE} is reserved by PyTorch") or 0)
 
 
-def _async_allocator(text: str) -> Refusal | None:
+def _async_allocator(text: str) -> FailedAllocation | None:
     """Its "free" figure is no guide: the pool takes all that it can get before it fails.
 
     What is certain is that the job had no more room than the card has beside its own tensors.
@@ -162,26 +162,30 @@ def _async_allocator(text: str) -> Refusal | None:
         return None
     cap = _size(text, rf"memory fraction\) : {_SIZE}")
     if cap is not None and cap < min(total, allocated + asked):
-        return Refusal(asked_bytes=asked, room_bytes=max(0, cap - allocated), cap_bytes=cap)
+        return FailedAllocation(
+            asked_bytes=asked, room_bytes=max(0, cap - allocated), cap_bytes=cap
+        )
     if allocated + asked <= total:  # others had the rest, and it does not say how much
         return None
-    return Refusal(asked_bytes=asked, room_bytes=max(0, total - allocated), room=Room.AT_MOST)
+    return FailedAllocation(
+        asked_bytes=asked, room_bytes=max(0, total - allocated), room=Room.AT_MOST
+    )
 
 
-def _retry(text: str) -> Refusal | None:
+def _retry(text: str) -> FailedAllocation | None:
     found = pattern(r"(?:allocate|map) (\d{1,20}) bytes \(free: (\d{1,20}),").search(text)
-    return Refusal(asked_bytes=int(found[1]), room_bytes=int(found[2])) if found else None
+    return FailedAllocation(asked_bytes=int(found[1]), room_bytes=int(found[2])) if found else None
 
 
-def _vllm(text: str) -> Refusal | None:
+def _vllm(text: str) -> FailedAllocation | None:
     free = _size(text, rf"\({_NUMBER}/[\d.]{{1,20}} (GiB)\) on startup")
     if free is not None:
         asked = _size(text, rf"memory utilization \([\d.]{{1,20}}, {_SIZE}")
-        return Refusal(asked_bytes=asked, room_bytes=free)
+        return FailedAllocation(asked_bytes=asked, room_bytes=free)
     left = _size(text, rf"available KV cache memory \({_SIZE}")
     if left is not None:
         asked = _size(text, rf"{_SIZE} KV cache is needed")
-        return Refusal(asked_bytes=asked, room_bytes=left, room=Room.CACHE)
+        return FailedAllocation(asked_bytes=asked, room_bytes=left, room=Room.CACHE)
     return None
 
 
@@ -190,7 +194,7 @@ def _size(text: str, expression: str) -> int | None:
     return round(float(found[1]) * _UNITS[found[2]]) if found else None
 
 
-def most_telling(refusals: Iterable[Refusal]) -> list[Refusal]:
+def most_telling(refusals: Iterable[FailedAllocation]) -> list[FailedAllocation]:
     """One for each GPU: the last that has figures, or else the last.
 
     One that names no GPU is most likely another's echo, so it is kept only for its figures.
@@ -202,13 +206,13 @@ def most_telling(refusals: Iterable[Refusal]) -> list[Refusal]:
     return list(by_gpu.values())
 
 
-def record(report: JobReport, refusals: list[Refusal], numbers: list[str]) -> None:
+def record(report: JobReport, refusals: list[FailedAllocation], numbers: list[str]) -> None:
     """Make the refusals a report's outcome. `numbers[i]` is its key for the job's GPU `i`."""
     report.outcome = "oom"
     note(report, refusals, numbers)
 
 
-def note(report: JobReport, refusals: list[Refusal], numbers: list[str]) -> None:
+def note(report: JobReport, refusals: list[FailedAllocation], numbers: list[str]) -> None:
     """Enter the refusals in a report, as `record` does, but leave its outcome."""
     placed = (replace(each, gpu=_ordinal(each, len(numbers))) for each in refusals)
     for refusal in most_telling(placed):
@@ -225,14 +229,14 @@ def note(report: JobReport, refusals: list[Refusal], numbers: list[str]) -> None
             report.notes.append(f"nobody else was on GPU {number}")
 
 
-def _ordinal(refusal: Refusal, gpu_count: int) -> int | None:
+def _ordinal(refusal: FailedAllocation, gpu_count: int) -> int | None:
     """Which of the job's GPUs refused, if that can be told."""
     if gpu_count == 1:
         return 0
     return refusal.gpu if refusal.gpu is not None and refusal.gpu < gpu_count else None
 
 
-def _explain(refusal: Refusal) -> str:
+def _explain(refusal: FailedAllocation) -> str:
     if refusal.asked_bytes is None or refusal.room_bytes is None:
         return "the error does not say by how much"
     room = refusal.room.value.format(format_bytes(refusal.room_bytes))

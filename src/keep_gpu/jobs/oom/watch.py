@@ -39,7 +39,7 @@ _NOISE = pattern(r"Exception ignored|Exception in thread")  # of an interpreter 
 
 @dataclass
 class _Suspect:
-    refusal: diagnosis.Refusal
+    refusal: diagnosis.FailedAllocation
     seen_at: float
     limits: _Limits
     only_warned: bool  # it counts once an exception bears it out
@@ -72,14 +72,14 @@ class OomWatch:
     def feed(self, chunk: bytes, now: float) -> None:
         self._tail.append(chunk, now)
 
-    def verdict(self, now: float) -> list[diagnosis.Refusal]:
+    def verdict(self, now: float) -> list[diagnosis.FailedAllocation]:
         """The refusals that can have ended a job which failed at `now`."""
         suspects = self._suspects(math.inf)
         return diagnosis.most_telling(
             each.refusal for each in suspects if now - each.seen_at <= each.limits.seconds
         )
 
-    def unanswered(self, until: float = math.inf) -> list[diagnosis.Refusal]:
+    def unanswered(self, until: float = math.inf) -> list[diagnosis.FailedAllocation]:
         """The refusals, however old, that no work or output has outlived: those of a hung job.
 
         Output after `until` is left out, since a job that is being ended says unrelated things.

@@ -23,7 +23,7 @@ def _uuid_in(name: str) -> str:
 
 
 def _holders(names: list[str], timeout: float = _TIMEOUT_SECONDS) -> dict[str, HoldStatus]:
-    answers = client.ask(names, protocol.Status(), timeout)
+    answers = client.ask(names, protocol.GetStatus(), timeout)
     return {name: answer.as_status("?") for name, answer in answers.items()}
 
 

@@ -40,7 +40,7 @@ class QueueReader:
         self._known = {name: self._known[name] for name in earlier if name in self._known}
         unknown = [name for name in earlier if afresh or name not in self._known]
         self._known |= dict.fromkeys(unknown)
-        for name, answer in client.ask(unknown, protocol.Wants(), _TIMEOUT_SECONDS).items():
+        for name, answer in client.ask(unknown, protocol.GetWanted(), _TIMEOUT_SECONDS).items():
             if answer.peer and answer.message:
                 wanted, user = read_record(protocol.Wanted, answer.message), answer.peer.uid
                 self._known[name] = Waiter(
@@ -73,14 +73,14 @@ def in_order(silent: Collection[sockets.Peer] = ()) -> dict[str, HoldStatus]:
     tickets = sorted(sockets.listening(FOLDER))
     if silent:
         tickets = [name for name, peer in client.peers(tickets).items() if peer not in silent]
-    answers = client.ask(tickets, protocol.Status(), _TIMEOUT_SECONDS)
+    answers = client.ask(tickets, protocol.GetStatus(), _TIMEOUT_SECONDS)
     return {name: answer.as_status("") for name, answer in answers.items() if answer.peer}
 
 
 def as_waiters(tickets: Collection[str]) -> dict[str, HoldStatus]:
     """For tickets that belong to no hold: those that keep a GPU from later waiters."""
     waiters = {}
-    for name, answer in client.ask(tickets, protocol.Wants(), _TIMEOUT_SECONDS).items():
+    for name, answer in client.ask(tickets, protocol.GetWanted(), _TIMEOUT_SECONDS).items():
         wants = read_record(protocol.Wanted, answer.message or {}).wants
         if answer.peer and wants:
             simulated = all(uuid.startswith(PRETEND_PREFIX) for uuid in wants)

@@ -26,7 +26,7 @@ MAX_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
-class Request:
+class SocketRequest:
     op: ClassVar[str]
 
     def to_message(self) -> Message:
@@ -36,13 +36,13 @@ class Request:
 # For anybody
 
 
-class Status(Request):
+class GetStatus(SocketRequest):
     """The reply is a `HoldStatus`."""
 
     op = "status"
 
 
-class Wants(Request):
+class GetWanted(SocketRequest):
     """Which GPUs should later waiters leave to this one? The reply is `Wanted`."""
 
     op = "wants"
@@ -58,7 +58,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Stop(Request):
+class Stop(SocketRequest):
     """The reply is `Stopped`, once the memory is free."""
 
     op = "stop"
@@ -72,7 +72,7 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Extend(Request):
+class Extend(SocketRequest):
     """The reply is a `HoldStatus`."""
 
     op = "extend"
@@ -80,7 +80,7 @@ class Extend(Request):
 
 
 @dataclass(frozen=True)
-class Lend(Request):
+class Lend(SocketRequest):
     """The reply is `Lent`, once the memory is free."""
 
     op = "lend"
@@ -107,7 +107,7 @@ class Lent:
 
 
 @dataclass(frozen=True)
-class Vacate(Request):
+class Vacate(SocketRequest):
     """From the borrower: the job shows on this GPU, so the lender's context may close."""
 
     op = "vacate"
@@ -115,7 +115,7 @@ class Vacate(Request):
 
 
 @dataclass(frozen=True)
-class JobStarted(Request):
+class JobStarted(SocketRequest):
     """From the borrower: the next in line may go ahead."""
 
     op = "job_started"
@@ -123,27 +123,27 @@ class JobStarted(Request):
 
 
 @dataclass(frozen=True)
-class Return(Request):
+class Return(SocketRequest):
     """From the borrower: end the loan once the job's processes have gone, or drop the request."""
 
     op = "return"
     mark: str | None = None
 
 
-class YieldToOwner(Request):
+class YieldToOwner(SocketRequest):
     """From now on, free a GPU while one of the owner's processes is on it."""
 
     op = "yield_to_owner"
 
 
-class EndWithCaller(Request):
+class EndWithCaller(SocketRequest):
     """End when the process that sends this does."""
 
     op = "end_with_caller"
 
 
 @dataclass(frozen=True)
-class Requeue(Request):
+class Requeue(SocketRequest):
     """The owner has had a turn on these GPUs. If you wait for any, go behind other users."""
 
     op = "requeue"
@@ -178,10 +178,10 @@ class Refusal:
         return (HoldEndedError if self.final else kind)(printable(self.error))
 
 
-_REQUESTS = {kind.op: kind for kind in Request.__subclasses__()}
+_REQUESTS = {kind.op: kind for kind in SocketRequest.__subclasses__()}
 
 
-def read_request(message: Message) -> Request:
+def read_request(message: Message) -> SocketRequest:
     """Raises `SettingsError` for an op that this release lacks, and `ValueError` for nonsense."""
     if kind := _REQUESTS.get(str(message.get("op"))):
         return read_record(kind, message)

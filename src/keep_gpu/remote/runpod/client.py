@@ -15,7 +15,7 @@ from keep_gpu.errors import SettingsError
 from keep_gpu.remote.runpod import replies
 from keep_gpu.remote.runpod.account import Account
 from keep_gpu.remote.runpod.errors import BadReplyError, RefusedError, TemporaryError
-from keep_gpu.remote.runpod.offers import Catalog, Offer, Wanted
+from keep_gpu.remote.runpod.offers import Catalog, Offer, OfferFilter
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_duration
@@ -56,7 +56,7 @@ class Client:
                 "check the proxy and SSL_CERT_FILE variables"
             ) from None
 
-    def catalog(self, cloud: str, wanted: Wanted) -> Catalog:
+    def catalog(self, cloud: str, wanted: OfferFilter) -> Catalog:
         query = {
             "include": "AVAILABILITY",
             "product": "POD",
@@ -67,7 +67,7 @@ class Client:
             query["minCudaVersion"] = wanted.min_cuda
         return replies.catalog(self._request("GET", "/catalog/gpus", query), cloud, wanted.count)
 
-    def create(self, request: PodRequest, offer: Offer, wanted: Wanted) -> Pod:
+    def create(self, request: PodRequest, offer: Offer, wanted: OfferFilter) -> Pod:
         """Not idempotent. `Launch` is the safe way to call it."""
         return replies.pod(self._request("POST", "/pods", body=request.body(offer, wanted)))
 

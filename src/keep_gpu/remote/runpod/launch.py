@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from keep_gpu.errors import KeepGPUError, NotObtainedError, NotPermittedError, SettingsError
 from keep_gpu.remote.runpod.errors import RefusedError, RequestError, TemporaryError
 from keep_gpu.remote.runpod.money import format_price
-from keep_gpu.remote.runpod.offers import Offer, Wanted, launch_order
+from keep_gpu.remote.runpod.offers import Offer, OfferFilter, launch_order
 from keep_gpu.remote.runpod.pods import Pod, PodRequest
 from keep_gpu.remote.runpod.stock import Stock, Survey
 from keep_gpu.system.text import printable
@@ -34,7 +34,7 @@ class Launch:
         self,
         client: "Client",
         request: PodRequest,
-        wanted: Wanted,
+        wanted: OfferFilter,
         *,
         interval: float,
         wait_seconds: float | None = None,

@@ -64,7 +64,7 @@ def parse_cuda_version(value: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OfferFilter:
     count: int = 1
     gpu_types: tuple[str, ...] = ()  # as typed; none means any
     min_vram_bytes: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from keep_gpu.remote.runpod.money import format_price, rounded
-from keep_gpu.remote.runpod.offers import Offer, Wanted
+from keep_gpu.remote.runpod.offers import Offer, OfferFilter
 from keep_gpu.system.text import printable
 
 
@@ -23,7 +23,7 @@ class PodRequest:
     command: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
 
-    def body(self, offer: Offer, wanted: Wanted) -> dict[str, object]:
+    def body(self, offer: Offer, wanted: OfferFilter) -> dict[str, object]:
         gpu: dict[str, object] = {"id": offer.gpu_type.id, "count": wanted.count}
         if wanted.min_cuda:
             gpu["minCudaVersion"] = wanted.min_cuda

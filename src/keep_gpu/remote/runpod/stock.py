@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from keep_gpu.remote.runpod.errors import BadReplyError, TemporaryError
-from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer, Wanted, changes
+from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer, OfferFilter, changes
 
 if TYPE_CHECKING:
     from keep_gpu.remote.runpod.client import Client
@@ -33,7 +33,7 @@ class Survey:
 
 
 class Stock:
-    def __init__(self, client: "Client", wanted: Wanted) -> None:
+    def __init__(self, client: "Client", wanted: OfferFilter) -> None:
         self._client = client
         self._wanted = wanted
         self._catalogs: dict[str, Catalog] = {}

@@ -3,8 +3,7 @@
 import pytest
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError
-from keep_gpu.remote.runpod.billing import accounted_for
-from keep_gpu.remote.runpod.launch import Launch
+from keep_gpu.remote.runpod.launch import Launch, accounted_for
 from keep_gpu.remote.runpod.offers import OfferFilter
 from keep_gpu.remote.runpod.pods import PodRequest
 from tests.runpod.fake import problem

@@ -1,22 +1,26 @@
 """The tools that change nothing. Their docstrings are what the agent reads."""
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.errors import KeepGPUError
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.ledger.usage import UsageReport, report
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.mcp.arguments import Name, simulated_count
-from keep_gpu.mcp.tail import LogTail, tail
 from keep_gpu.parsers import checked
 from keep_gpu.reports.following import Followed
 from keep_gpu.reports.history import HistoryRecord, records
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import parse_duration
+
+MOST_BYTES = 16 * 1024  # of a log: an agent's context is small, however large the file is
 
 OnlyNamed = Annotated[str | None, Field(description="Only those of this name.")]
 
@@ -65,6 +69,26 @@ def history(
     """
     found = records(name, None if since is None else checked("since", parse_duration, since))
     return History(found[:limit], omitted=len(found[limit:]))
+
+
+@dataclass(frozen=True)
+class LogTail:
+    path: str
+    lines: list[str]
+    truncated: bool  # there is more before these lines, and the first may lack its beginning
+
+
+def tail(path: Path, count: int) -> LogTail:
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - MOST_BYTES))
+            text = file.read(MOST_BYTES).decode(errors="replace")
+    except OSError as error:
+        raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
+    lines = text.removesuffix("\n").split("\n") if text else []
+    # A progress bar redraws its line after each carriage return, and only the last drawing counts.
+    shown = [line.rstrip("\r").rpartition("\r")[2] for line in lines[-count:]]
+    return LogTail(str(path), shown, truncated=start > 0 or len(lines) > count)
 
 
 def logs(

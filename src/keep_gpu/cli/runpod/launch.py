@@ -12,8 +12,7 @@ from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, parse_name
-from keep_gpu.remote.runpod.billing import accounted_for
-from keep_gpu.remote.runpod.launch import Launch
+from keep_gpu.remote.runpod.launch import Launch, accounted_for
 from keep_gpu.remote.runpod.offers import Offer, OfferFilter
 from keep_gpu.remote.runpod.pods import Pod, PodRequest, unique_name
 from keep_gpu.system.notify import Notifier

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -231,3 +232,32 @@ def _why_none(refusals: Sequence[RefusedError]) -> KeepGPUError:
     return NotPermittedError(
         "RunPod allows none of the matching offers; check that the key may create pods"
     )
+
+
+@contextmanager
+def accounted_for(launch: Launch, tell: Callable[[str], None]) -> Iterator[None]:
+    """However a launch ends early, say where a pod may be billing.
+
+    Wrap everything up to showing the pod to the user, since showing it can fail too. The pod's
+    whereabouts are added to a `KeepGPUError`. An interruption or any other error passes unchanged,
+    and they go to `tell` instead.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        try:
+            launch.settle()
+        except KeepGPUError as error:
+            tell(f"keep-gpu: {error}")
+        finally:
+            tell(f"Interrupted. {launch.whereabouts}")
+        raise
+    except KeepGPUError as error:
+        if launch.may_be_billing:
+            # The base class, for exit code 1: the other codes promise that nothing was created.
+            raise KeepGPUError(f"{error}\n{launch.whereabouts}") from None
+        raise
+    except Exception:
+        if launch.may_be_billing:
+            tell(launch.whereabouts)
+        raise

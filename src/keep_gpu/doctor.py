@@ -147,7 +147,7 @@ def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:
         time.sleep(_SETTLE_SECONDS)
         readings = _watch(monitors, _SAMPLES)
         held = free()
-        with hold.freed():  # keeps the context, and so tells the memory from it
+        with hold.freed():  # the context stays, so only the reservation is measured
             lent = free()
     finally:
         hold.release(Ending(Cause.RELEASED, "the check is over"))
@@ -175,7 +175,7 @@ def _mean(values: list[float | None]) -> float | None:
 
 
 def problems(trial: Trial) -> list[str]:
-    """What is off. A figure that the telemetry does not give proves nothing, so it counts."""
+    """What went wrong in a trial. A figure that the telemetry lacks counts as a problem too."""
     found = []
     if trial.taken_bytes is None or trial.returned_bytes is None or trial.left_bytes is None:
         found.append("memory cannot be checked: the telemetry gives no figure")

@@ -1,1 +1,1 @@
-"""Per vendor, telemetry: identify and read. Per engine: reserve, work and free."""
+"""A backend per vendor identifies and reads GPUs. An engine reserves memory and runs filler."""

@@ -1,4 +1,4 @@
-"""What every vendor and engine provides. Their own errors and sentinels stop below this line."""
+"""What every vendor and engine provides. Their libraries' errors and sentinels never get out."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,8 +11,8 @@ from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.units import MIB
 
-# What a process's context takes. Ours has 254 MiB on an H100, and idle cards show less than that.
-# It opens with the usual size, and torch's has 616 MiB.
+# The memory that a process's context takes. The driver engine's opens at the usual size and shrinks
+# to 254 MiB on an H100, which is more than an idle card shows. Torch's has 616 MiB.
 SMALLEST_CONTEXT_BYTES = 200 * MIB
 CONTEXT_BYTES = 520 * MIB
 LARGEST_CONTEXT_BYTES = 1536 * MIB
@@ -70,7 +70,7 @@ class Reading(NamedTuple):
     processes: tuple[GPUProcess, ...] | None = None
     machine_pids: tuple[int, ...] | None = None  # on any GPU, where there is no list for each
     shares: Mapping[int, float] | None = None
-    graphics: tuple[GPUProcess, ...] = ()  # and other residents, which occupy nothing
+    graphics: tuple[GPUProcess, ...] = ()  # also desktops and MPS servers; none occupies the GPU
     mps_clients: frozenset[int] = frozenset()
     watts: float | None = None
     joules: float | None = None  # a counter, since the driver was loaded
@@ -109,7 +109,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     closes_context: ClassVar[bool] = True
-    times_its_batches: ClassVar[bool] = False  # they last as long as asked, however long
+    times_its_batches: ClassVar[bool] = False  # a batch lasts as long as `work` was asked for
     remark: str | None = None  # what the hold's owner should know of how it was opened
 
     @abstractmethod
@@ -168,7 +168,7 @@ class Backend(ABC):
     def versions(self) -> dict[str, str | None]: ...
 
     def hidden_gpus(self) -> list[GPU]:
-        """Those that this process's mask hides, as far as is known. They can only be read."""
+        """The known GPUs that this process's mask hides. They can be read, but not held."""
         return []
 
     def advice(self) -> list[str]:

@@ -14,7 +14,7 @@ _STEP_SECONDS = 0.05
 
 
 class Monitor:
-    """Keeps at most one question to a GPU open, and never waits longer than it is told to."""
+    """Reads one GPU with a timeout. At most one call to the driver is under way at a time."""
 
     def __init__(self, backend: Backend, gpu: GPU) -> None:
         self._questions: Mailbox[Detail | None] = Mailbox()

@@ -23,15 +23,15 @@ _MODULE = "keep_gpu.system.detach"
 
 
 def environment_for_our_modules() -> dict[str, str]:
-    """With this, and started in the root folder, `python -m` imports just what we do.
+    """The environment in which `python -m`, started in `/`, imports the same modules as we do.
 
-    In our own folder, it would put the files there before the standard library.
+    Started in our working directory, it would put the files there before the standard library.
     """
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def is_detached(pid: int) -> bool:
-    """Whether it is a `Child`. Whoever started one, it is no part of their job."""
+    """Whether the process is a `Child`, which never counts as part of the job that started it."""
     return processes.read(pid, "cmdline").split(b"\0")[1:3] == [b"-m", _MODULE.encode()]
 
 

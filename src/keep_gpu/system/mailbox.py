@@ -29,7 +29,7 @@ class Mailbox(Generic[T]):
                 pass  # it is already unlocked
 
     def get(self, timeout: float = math.inf) -> T | None:
-        """The oldest item, or `None` if none comes in time. Raising would cost every batch."""
+        """The oldest item, or `None` on a timeout: an exception would cost CPU at every batch."""
         deadline = time.monotonic() + timeout
         while not self._items:
             if timeout <= 0 or not self._flag.acquire(True, min(timeout, threading.TIMEOUT_MAX)):

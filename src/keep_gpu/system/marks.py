@@ -1,7 +1,7 @@
 """Mark a job's processes, so that they can be found whatever becomes of their parents.
 
-A mark is inherited twice over. One copy is a variable, which holds of every release look for. The
-other is the limit on file locks, which Linux has not enforced since 2.4 and shows in /proc. It
+A mark is inherited in two ways. One is a variable, which holds of all releases look for. The other
+is the limit on file locks, which Linux has not enforced since 2.4 and shows in /proc. The limit
 survives `env -i`, `setsid` and the closing of descriptors.
 """
 
@@ -31,7 +31,7 @@ def _as_limit(mark: str) -> int:
 
 @contextmanager
 def passed_on(mark: str) -> Iterator[None]:
-    """Processes started within this have the limit. The caller gives them `VARIABLE`."""
+    """Put the mark in the limit of processes started in this block. The caller sets `VARIABLE`."""
     before = resource.getrlimit(_RLIMIT_LOCKS)
     with suppress(ValueError):  # the hard limit is lower, which leaves the variable
         resource.setrlimit(_RLIMIT_LOCKS, (_as_limit(mark), before[1]))
@@ -42,7 +42,7 @@ def passed_on(mark: str) -> Iterator[None]:
 
 
 def find(mark: str) -> list[Process]:
-    """The running processes that have it."""
+    """The running processes that carry the mark."""
     entry = f"{VARIABLE}={mark}".encode(errors="replace")
     limit = re.compile(rb"Max file locks +%d " % _as_limit(mark))
 

@@ -68,7 +68,7 @@ class Notifier:
 
 
 def wait(timeout: float) -> None:
-    """For a process whose exit would end its commands too, as a service's does."""
+    """Wait for running notify commands, for when our exit would kill them, as a service's does."""
     deadline = time.monotonic() + timeout
     while running and time.monotonic() < deadline:
         time.sleep(0.02)

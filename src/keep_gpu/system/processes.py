@@ -126,7 +126,7 @@ class Identity(NamedTuple):
 
 
 def identify(pids: Iterable[int]) -> dict[int, Identity]:
-    """Those that are unknown are left out."""
+    """The owner, name and start of each process. Those that cannot be read are left out."""
     known = {}
     for pid in pids:
         with suppress(OSError):
@@ -170,7 +170,7 @@ def fingerprint(pid: int) -> str | None:
 
 
 def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:
-    """Ours, for a child. `None` unsets a variable."""
+    """Our environment with these changes, for a child. `None` unsets a variable."""
     return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
 
 

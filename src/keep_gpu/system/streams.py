@@ -5,9 +5,10 @@ import sys
 
 
 def fill_closed() -> None:
-    """Or a driver's file would get such a number, and output meant for the stream would go there.
+    """Open /dev/null in place of each standard stream that is closed.
 
-    Diagnostics are then dropped, while writing data fails, as it would have.
+    Otherwise a driver's file would get that descriptor, and with it the stream's output.
+    Diagnostics are dropped, while writing data still fails.
     """
     for number, name, flags in [
         (0, "stdin", os.O_RDONLY),

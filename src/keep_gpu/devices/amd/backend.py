@@ -79,7 +79,10 @@ def _why_none(cause: str) -> str:
 
 
 def _rocr_knows(gpu: GPU) -> bool:
-    """ROCr refuses a UUID that partitions share, and only SMI sees those that a mask hides."""
+    """Whether the GPU's UUID can go in ROCr's mask.
+
+    ROCr refuses a UUID that partitions share, and only SMI sees partitions that a mask hides.
+    """
     from keep_gpu.devices.amd import smi
 
     slot = identity.slot_of(gpu.pci_address or "")

@@ -12,7 +12,7 @@ _STREAM_NON_BLOCKING = 1
 
 
 def pci_address(index: int) -> str:
-    """With the function, which torch's properties leave out and which tells partitions apart."""
+    """The address with its PCI function, which tells partitions apart and which torch omits."""
     text = create_string_buffer(32)
     _call("DeviceGetPCIBusId", text, len(text), index)
     return text.value.decode().lower()

@@ -22,12 +22,16 @@ def slot_of(pci_address: str) -> str:
 
 
 def _is_later_partition(pci_address: str) -> bool:
-    """Its function is its number, and no PCI device is there. A whole card can be at any."""
+    """Whether this is a partition other than its card's first.
+
+    Its PCI function is its partition number, and sysfs has no device at that address. The function
+    alone does not tell, since a whole card can have any.
+    """
     return not (pci_address.endswith(".0") or os.path.exists(f"{_PCI_DEVICES}/{pci_address}"))
 
 
 def _rocr_id(torch_uuid: str) -> str | None:
-    """HIP hands it over as 16 bytes of text, which torch prints in hex. Some cards have none."""
+    """ROCr's id, if the card has one. HIP gives 16 bytes of text, which torch prints in hex."""
     raw = bytes.fromhex(torch_uuid.replace("-", ""))
     if not raw.isascii():
         return f"GPU-{torch_uuid}"

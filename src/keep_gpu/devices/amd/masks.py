@@ -1,8 +1,8 @@
 """The variables that show a job its GPUs and no others.
 
 ROCm filters twice. ROCr's mask picks from the machine, and HIP's picks from what that leaves.
-CUDA's stands in for HIP's where that is unset. So a job is confined in ROCr's: a worker that
-then pins itself with either of the others picks from the job's own GPUs.
+CUDA's mask stands in for HIP's where that is unset. So a job is confined with ROCr's mask: a worker
+that then pins itself with either of the others picks from the job's own GPUs.
 """
 
 import os
@@ -32,8 +32,8 @@ def for_job(
         changes[ROCR] = ",".join(entries)
         picks = _numbers(len(gpus))
     changes[CUDA] = ",".join(picks)
-    # HIP's mask overrides the workers that pin themselves with CUDA's, but Ray refuses ROCr's
-    # without it. So it is set only if it overrode them already, or they have no choice of GPU.
+    # HIP's mask overrides workers that pin themselves with CUDA's, but Ray refuses ROCr's mask
+    # without it. So set it only if it was set already, or if the job has just one GPU.
     changes[HIP] = changes[CUDA] if os.environ.get(HIP) or len(gpus) == 1 else None
     return changes
 

@@ -186,7 +186,7 @@ def _free_bytes(gpu: GPU, total: int, used: int) -> int:
 
 
 def _watts(index: int) -> float | None:
-    """A card has a current or an average power. pyrsmi takes the mark of a missing one for it."""
+    """The current or else the average power. pyrsmi would report "no reading" as a figure."""
     with contextlib.suppress(Exception):  # the package's errors differ between releases
         figures = _current_and_average_power(rocml._get_processor_handle(index))
         return next((float(each) for each in figures if _number(each, below=_NO_READING)), None)

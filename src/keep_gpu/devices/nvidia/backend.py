@@ -79,9 +79,10 @@ class NvidiaBackend(Backend):
         return {MASK: ",".join(numbers[uuid] for uuid in uuids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def _agreed_numbers(self) -> dict[str, str]:
-        """By UUID, if NVML counts as CUDA does in bus order. Launchers look numbers up in both.
+        """Each GPU's number by UUID, or nothing unless NVML and CUDA in bus order count alike.
 
-        A GPU that is lost, forbidden or split by MIG is counted by only one of them.
+        Launchers look a number up in both libraries, and only one of the two counts a GPU that is
+        lost, forbidden or split by MIG.
         """
         addresses = [gpu.pci_address or "" for gpu in self._inventory]
         if not all(addresses) or addresses != sorted(addresses):

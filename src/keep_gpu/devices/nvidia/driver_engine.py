@@ -74,7 +74,7 @@ class DriverEngine(Engine):
         self._parameters = (c_void_p * 2)(*map(ctypes.addressof, (self._values, self._nanoseconds)))
 
     def _later(self, name: str, handle: object) -> None:
-        """Undo a step at `close`. A broken context refuses, and takes it all along when it goes."""
+        """Undo a step at `close`. If the context is broken this fails, but closing it frees all."""
 
         def undo() -> None:
             with suppress(cu.DriverError):

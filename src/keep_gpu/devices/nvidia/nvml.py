@@ -84,11 +84,11 @@ class NvmlReader:
             joules=None if millijoules is None else millijoules / 1000,
             sample_seconds=ask(Detail.SAMPLE_PERIOD, _sample_seconds),
         )
-        # Telling a resident takes a look into /proc, which a hold that is alone can spare itself.
+        # Recognising desktops and MPS servers reads /proc, so skip it if we are alone on the GPU.
         return self._without_residents(reading) if reading.pids - {os.getpid()} else reading
 
     def _without_residents(self, reading: Reading) -> Reading:
-        """Count them with the graphics processes, and an MPS server's clients in its place."""
+        """Move desktops and MPS servers to `graphics`, and list a server's clients instead."""
         listed, rendering = reading.processes or (), {each.pid for each in reading.graphics}
         servers = list(filter(residents.is_mps_server, listed))
         idle = servers + [

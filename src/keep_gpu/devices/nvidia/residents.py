@@ -1,4 +1,4 @@
-"""Processes that NVML lists as compute work, although they only live on the card.
+"""Desktops and MPS servers, which NVML lists as compute processes although they are not work.
 
 A waiting job of an older release loads this file only at its turn, perhaps after an upgrade. So it
 must import no name that those releases lack.
@@ -26,7 +26,7 @@ def is_mps_server(process: GPUProcess) -> bool:
 
 
 def is_desktop(process: GPUProcess, renders: bool) -> bool:
-    """`renders`: it is known to be a graphics process too. So may a real job be."""
+    """Whether it is part of a desktop. `renders`: it also does graphics, as real work may."""
     if _DESKTOP_NAME.fullmatch(processes.name(process.pid) or ""):
         return (process.used_bytes or 0) < _MOST_DESKTOP_BYTES
     return renders and process.used_bytes is not None and process.used_bytes < _LEAST_JOB_BYTES

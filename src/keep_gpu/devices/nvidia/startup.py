@@ -23,13 +23,13 @@ _IN_OPEN = 0x20
 
 
 def mps_may_run() -> bool:
-    """Its daemon makes this folder. Asking that first spares most starts a wait for NVML."""
+    """Whether the MPS daemon's folder exists. Checking that spares most starts a wait for NVML."""
     return os.path.isdir(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
 
 
 @contextmanager
 def environment(avoid_mps: bool) -> Iterator[None]:
-    """For `cuInit`. `os.environ` never shows it, so no child of ours gets it."""
+    """Set variables just for `cuInit`. They bypass `os.environ`, so no child inherits them."""
     ours = {name: value for name, value in FRUGAL.items() if name not in os.environ}
     if avoid_mps:
         ours |= _WITHOUT_MPS
@@ -46,7 +46,7 @@ def environment(avoid_mps: bool) -> Iterator[None]:
 
 
 class StartWatch:
-    """Every process opens this device as it starts CUDA, well before it can allocate."""
+    """Notices any process starting CUDA: each opens nvidia-uvm well before it can allocate."""
 
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)

@@ -29,7 +29,7 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def torch_has_context(gpu: GPU) -> bool:
-    """Whether this process's torch has one on a GPU."""
+    """Whether this process's torch has a context on the GPU."""
     torch: Any = sys.modules.get("torch")
     with suppress(AttributeError):  # not imported, or still being
         if not gpu.simulated and torch.cuda.is_initialized():

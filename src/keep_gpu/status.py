@@ -1,4 +1,4 @@
-"""What a hold and its GPUs are doing, as the records that every face shows."""
+"""What a hold and its GPUs are doing, as the records that the CLI, page and API all show."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -31,7 +31,7 @@ class LoanKind(str, Enum):
     JOB = "job"
     BORROW = "borrow"  # a `borrow()` block in another program
     BLOCK = "block"  # a `released()` block in the hold's own program
-    SHELL = "shell"  # one whose programs cannot be seen to arrive
+    SHELL = "shell"  # a `keep-gpu shell`, where the hold cannot see programs arrive
 
 
 class LoanPhase(str, Enum):
@@ -102,7 +102,7 @@ class HeldGPU:
     other_utilization: float | None = None
     promised_bytes: int | None = None  # to its job, which may not have allocated them yet
     context_bytes: int | None = None  # what the hold takes besides its reservation; 0 if closed
-    used_by_program: bool | None = None  # by the one that the hold lives in
+    used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
 
 
@@ -118,7 +118,7 @@ class LoanStatus:
     uuids: tuple[str, ...] = ()
 
 
-# Releases before `phase` tell and read only `state`.
+# Releases that have no `phase` send and read only `state`.
 _PHASE_OF_STATE = {
     "waiting": Phase.QUEUED,
     "allocating": Phase.ALLOCATING,
@@ -165,12 +165,12 @@ class HoldStatus:
 
     @property
     def has_gpus(self) -> bool:
-        """Whether they are lent or not."""
+        """Whether the hold has got its GPUs, even if they are lent just now."""
         return self.phase in (Phase.HOLDING, Phase.LENT, Phase.DRAINING)
 
     @property
     def is_lent(self) -> bool:
-        """For a job, that is whether it runs."""
+        """Whether the hold's memory is lent or, for a job, whether it is running."""
         return self.phase in (Phase.LENT, Phase.DRAINING)
 
     @property

@@ -31,7 +31,7 @@ _LITTLE_TIME_SECONDS = 30 * 60
 
 
 class BorrowedHold:
-    """A `Lender`."""
+    """The `Lender` for `run --hold`: it asks a hold in another process for a loan."""
 
     def __init__(
         self, job: Job, hold: str, subscribers: list[Subscriber], on_stop: Callable[[], None]
@@ -75,7 +75,7 @@ class BorrowedHold:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        """Not before it is needed: on ROCm it costs each waiting job half a gigabyte."""
+        """Loaded late: on ROCm, a backend would cost each waiting job half a gigabyte."""
         return borrowing.backend_of(self._hold.status)
 
     def status(self) -> HoldStatus:

@@ -1,4 +1,4 @@
-"""Hand lent GPUs to a job: its environment, the lender's leaving, and what the job uses."""
+"""Hand lent GPUs to a job: set its environment, close the lender's contexts, measure its use."""
 
 import functools
 import logging
@@ -23,8 +23,8 @@ from keep_gpu.system.best_effort import best_effort_in_thread
 
 log = logging.getLogger(__name__)
 
-# A peak of half a second is seen twice. Until the job has shown on its GPUs it is watched for more
-# closely, and closest just after it may have started CUDA: one that strays can fail within 80 ms.
+# A peak of half a second gets two samples. Sampling is faster until the job appears on its GPUs,
+# and fastest just after it may have started CUDA: a job on the wrong GPU can fail within 80 ms.
 _SAMPLE_SECONDS = 0.2
 _ARRIVAL_SECONDS = 0.1
 _ALERT_SAMPLE_SECONDS = 0.04
@@ -52,11 +52,11 @@ class Handover:
         self._vacated: deque[Meter] = deque()  # filled by other threads
         for gpu, loan, start in zip(gpus, lent, self._monitors.read(Detail.BASIC), strict=True):
             self._check_exclusive(gpu, loan)
-            context_bytes = 0 if gpu.exclusive else loan.context_bytes  # there, it has closed
+            context_bytes = 0 if gpu.exclusive else loan.context_bytes  # the lender closed it
             self._meters.append(meter := Meter(gpu, start, lender.pid, context_bytes, _is_job))
             if loan.closes_context and not (gpu.exclusive or self._lender_works):
                 self._to_vacate.append(meter)
-        backend.seconds_since_a_process_started()  # it watches from its first call on
+        backend.seconds_since_a_process_started()  # the first call starts the watch
 
     def _check_exclusive(self, gpu: GPU, loan: LentGPU) -> None:
         if gpu.exclusive and not loan.closes_context:
@@ -113,7 +113,8 @@ class Handover:
         """Put the GPUs in the report. Returns their keys there, as the job counts them."""
         self._monitors.close()
         self._strays.close()
-        for meter in [*self._vacated, *self._to_vacate]:  # it would have left, had the job come
+        # Where the job never appeared, count the lender's context as closed: it would have been.
+        for meter in [*self._vacated, *self._to_vacate]:
             meter.lender_left()
         report.simulated = self._meters[0].gpu.simulated
         report.gpus = {each.gpu.number: each.report(self._lender_works) for each in self._meters}
@@ -121,11 +122,11 @@ class Handover:
             return list(report.gpus)
         report.gpus |= {gpu.number: found for gpu, found in self._strays.found.items()}
         report.notes += map(strays.complaint, self._strays.found)
-        # Its mask is no longer ours, so its numbers tell a GPU only if it has used just one.
+        # The job has replaced our mask, so its GPU numbers can be mapped only if it used just one.
         used = [*self._strays.found, *(each.gpu for each in self._meters if each.job_shows)]
         return [used[0].number] if len(used) == 1 else []
 
 
 def _warn(text: str) -> None:
-    """Our stderr may be stalled."""
+    """Log from another thread, since a write to our stderr may block."""
     best_effort_in_thread("a warning", lambda: log.warning("%s", text))

@@ -40,7 +40,7 @@ class Job:
 def job_settings(
     values: config.Values, typed: config.Values, hold: str | None, queues: bool
 ) -> HoldSettings:
-    """`typed` is the part of `values` that is from the command line. `queues`: unless told not."""
+    """The job's settings. `typed` are the `values` from flags. `queues`: wait by default."""
     values = {"target": 0} | values
     if queues:
         values.setdefault("wait", True)

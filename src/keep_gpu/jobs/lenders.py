@@ -16,7 +16,7 @@ from keep_gpu.status import HoldStatus
 
 
 class Lender(Protocol):
-    """It lists the job on the machine from the moment that it is made."""
+    """Gets a job its GPUs. The job is listed on the machine as soon as its lender is made."""
 
     pid: int
 
@@ -29,7 +29,7 @@ class Lender(Protocol):
 
     @property
     def helper_pids(self) -> set[int]:
-        """Its children, which are not the job's."""
+        """The lender's own child processes, which are no part of the job."""
 
     def status(self) -> HoldStatus: ...
 
@@ -42,7 +42,7 @@ class Lender(Protocol):
         """Close the lender's context."""
 
     def end(self, left_running: bool) -> None:
-        """Also while another thread is in `borrow`. `left_running`: the job still has processes."""
+        """Give the GPUs back, even during `borrow`. `left_running`: the job still has processes."""
 
 
 class OwnHold:

@@ -9,7 +9,7 @@ from keep_gpu.reports.report import GPUReport
 
 
 class Meter:
-    """Keeps figures by process and by the device's total, as only the end tells which will do."""
+    """Measures both per process and by the GPU's total. Only the end shows which is usable."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Meter:
 
     @property
     def had_room(self) -> bool:
-        """For the job's context."""
+        """Whether the GPU had room for the job's context at the start."""
         return (self._start.free_bytes or 0) >= LARGEST_CONTEXT_BYTES
 
     def lender_left(self) -> None:
@@ -69,7 +69,7 @@ class Meter:
             # Memory is being taken, and a list that has lost the lender may not show by whom.
             self._per_process &= self._lender_pid in reading.pids
         present = bool(own) or (not self._per_process and total_bytes >= SMALLEST_CONTEXT_BYTES)
-        if present or not self.job_shows:  # those who come after it has left are not to blame
+        if present or not self.job_shows:  # ignore processes that come after the job has left
             ours = own | {self._lender_pid}
             others = tuple(each for each in reading.processes or () if each.pid not in ours)
             self._neighbours = reading._replace(processes=others)
@@ -85,7 +85,7 @@ class Meter:
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
         report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self._lender_bytes)
-        if self._missed and not self.job_shows:  # it may have come just then
+        if self._missed and not self.job_shows:  # the job may have run between good readings
             return report
         report.partial = bool(self._missed)
         if self._per_process:

@@ -35,7 +35,7 @@ class CannotRunError(KeepGPUError):
         self._arguments = (program, number)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A detached job sends it to its parent."""
+        """Make the error picklable, since a detached job sends it to its parent."""
         return type(self), self._arguments
 
 
@@ -100,7 +100,7 @@ class JobProcess:
                 self._main.send_signal(number)
 
     def members(self) -> list[Process]:
-        """Those still running. Orphans that have ended are reaped on the way."""
+        """The job's running processes. Orphans that have ended are reaped on the way."""
         found = self._descendants()
         for each in found:
             if each.zombie and each.parent == os.getpid() and each.pid != self._main.pid:

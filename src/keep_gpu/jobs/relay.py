@@ -26,7 +26,7 @@ _SPARE_READER = "read _; exec cat <&1 >&2 2>/dev/null"
 
 
 class Relay:
-    """Give `job_end` to the job. It is a terminal if our stderr is, so that the job acts alike."""
+    """Copies what the job writes to `job_end`, which is a terminal if our stderr is one."""
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._on_data = on_data

@@ -10,7 +10,7 @@ from keep_gpu.system.files import absolute, draft_of, write_atomically
 
 
 class ReportFile:
-    """Checked when it is named, so that a day's run is not for nothing. `-` is stdout."""
+    """The report's file, or `-` for stdout. It is checked before the job runs, not after."""
 
     def __init__(self, path: str) -> None:
         self.path = absolute(path)
@@ -36,7 +36,7 @@ class ReportFile:
         return special or self.path.parent in (Path("/dev"), Path("/dev/fd"))
 
     def deliver_unless_a_stream(self, report: JobReport) -> None:
-        """For when there is no time to wait for a reader."""
+        """Deliver only to a regular file or stdout, when there is no time to wait for a reader."""
         if not self._is_stream:
             self.deliver(report)
 

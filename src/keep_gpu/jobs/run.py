@@ -30,7 +30,7 @@ _CANCELLED_OUTPUT_SECONDS = 3
 
 
 class Run:
-    """For the main thread, as it handles signals."""
+    """Takes one job from queue to report. Use it on the main thread, as it handles signals."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class Run:
 
     def _wait_for_gpus(self, lender: Lender) -> Handover:
         def wait() -> Handover:
-            # Only now is the name ours, so that a refused namesake leaves no record.
+            # The job has its name only now, so one refused for a taken name leaves no record.
             self._recorder = history.HistoryWriter(
                 self._record_id,
                 name=self._job.name,

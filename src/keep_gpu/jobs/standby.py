@@ -71,7 +71,7 @@ def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> Non
     server = Server(responder(describe, refuse))
     for gpu in status.gpus:
         claims.add(server, gpu.uuid)
-    for descriptor in inherited_claims:  # they bear the credentials of `run`, and never answer
+    for descriptor in inherited_claims:  # these still name `run` as owner, and never answer
         os.close(descriptor)
     with suppress(SettingsError):  # a later job has the name by now
         registration.register(server, status.name)

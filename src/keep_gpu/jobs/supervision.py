@@ -28,7 +28,7 @@ _INTERRUPT_SECONDS = 60
 
 
 class Supervision:
-    """For the main thread, as it hears the signals."""
+    """Watches over a running job. Use it on the main thread, as it handles signals."""
 
     def __init__(self, job: Job, lender: Lender, handover: Handover, report: JobReport) -> None:
         self._job, self._lender, self._handover, self._report = job, lender, handover, report

@@ -59,7 +59,7 @@ def users_shell() -> str:
 def become_shell(
     shell: str, hold: HoldClient, by_uuid: bool, say: Callable[[str], None]
 ) -> NoReturn:
-    """This process turns into the shell, which so has the real terminal and job control."""
+    """Replace this process with the shell, so that it has the real terminal and job control."""
     found, name, mark = variables(hold, by_uuid), hold.status.label, marks.new_mark()
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)

@@ -19,7 +19,7 @@ UNKNOWN_USER = "(unknown)"
 
 @dataclass(frozen=True)
 class Sample:
-    """Never changed, so any thread may read it."""
+    """One snapshot with the totals so far. It never changes, so any thread may read it."""
 
     machine: Snapshot
     taken_at: float  # in seconds since the epoch
@@ -28,7 +28,7 @@ class Sample:
 
 
 class LedgerRecorder:
-    """For one thread, which calls `sample` every second or two."""
+    """Samples the machine into the ledger. One thread calls `sample` every second or two."""
 
     def __init__(self, backend: Backend, ledger: Path) -> None:
         self._ledger = Ledger(ledger, backend.gpus())

@@ -25,7 +25,7 @@ class Grouping(IntEnum):
 
 
 class TallyKey(NamedTuple):
-    """What does not apply is empty, and so is a user who cannot be known."""
+    """Whom or what a tally is for. A field is empty if it does not apply or is unknown."""
 
     view: Grouping
     gpu: str = ""  # its UUID
@@ -67,7 +67,10 @@ class Interval(NamedTuple):
 
 
 def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interval | None:
-    """The later snapshot stands for the whole step, except for who pays. `None` if it cannot."""
+    """Tally the time between two snapshots. `None` if they are too far apart or out of order.
+
+    The later snapshot stands for the whole step, but energy is charged to the earlier one's users.
+    """
     seconds = end - start
     if not 0 < seconds <= LONGEST_STEP_SECONDS:
         return None

@@ -53,7 +53,7 @@ class _Unwritten:
 
 
 class Ledger:
-    """What cannot be written, as to a full disk, is kept in memory until it can."""
+    """Writes the ledger file. Rows that cannot be written, as to a full disk, wait in memory."""
 
     def __init__(self, path: Path, gpus: Sequence[GPU]) -> None:
         self.path = path
@@ -167,7 +167,7 @@ def _lock_path(path: Path) -> Path:
 
 
 def _lock(path: Path) -> int:
-    """On a private file, since anybody who can read a file can lock it."""
+    """Take the writer's lock. It is on a private file, since any reader of a file can lock it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise SettingsError(f"{path} is a folder; name the ledger's file")

@@ -24,7 +24,7 @@ def _socket_of(name: str) -> str:
 
 
 def sockets_of(name: str) -> list[str]:
-    """Those on which a hold of this user and name could be. Anybody may have bound them."""
+    """The sockets on which this user's hold of this name could be. Anybody may have bound them."""
     socket = _socket_of(name)
     return [
         each

@@ -20,7 +20,7 @@ from keep_gpu.machine.admission.obstacles import Rules
 from keep_gpu.machine.listing import ListedGPU, Row, listed, rows_of
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
 
-_REMEMBERED_SAMPLES = 2  # for so many, a process whose claim has gone is still no work
+_REMEMBERED_SAMPLES = 2  # for this many, a hold that has just ended is not counted as work
 _CLAIM_SECONDS = 0.1  # the same processes have just been waited for, as holds
 _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
 
@@ -69,7 +69,7 @@ class Sampler:
     def __init__(self, backend: Backend | None) -> None:
         self._feeds = [telemetry.Feed(backend, gpu) for gpu in backend.gpus()] if backend else []
         self._claims = claims.ClaimReader()
-        self._contested = {feed.gpu.uuid for feed in self._feeds}  # for all that we know yet
+        self._contested = {feed.gpu.uuid for feed in self._feeds}  # until the first reading
         self._recent: deque[dict[str, ListedGPU]] = deque(maxlen=_REMEMBERED_SAMPLES)  # by UUID
         self._queue_due = -math.inf
 
@@ -136,12 +136,12 @@ class Sampler:
 
 
 def _up_to_date(claimant: HoldStatus, found: Sequence[HoldStatus]) -> HoldStatus:
-    """A claim is asked only once, and may not have answered then."""
+    """The claimant's status from the fresh listing. Its claim's answer may be old or missing."""
     same_process = [hold for hold in found if (hold.pid, hold.uid) == (claimant.pid, claimant.uid)]
     same_name = [hold for hold in same_process if hold.name == claimant.name]
     return [*same_name, *same_process, claimant][0]
 
 
 def _is_contested(gpu: ListedGPU) -> bool:
-    """Whether it takes utilization by process to tell whose the work is."""
+    """Whether several users are on a busy GPU, so that utilization is needed per process."""
     return bool(gpu.real_utilization) and len({each.uid for each in gpu.processes or ()}) > 1

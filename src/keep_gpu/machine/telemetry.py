@@ -1,6 +1,6 @@
 """Read every GPU again and again, at little cost.
 
-NVML's calls are dear: everything about eight GPUs takes 26 ms of CPU. So each look asks only for
+NVML's calls are costly: everything about eight GPUs takes 26 ms of CPU. So each reading has only
 processes, memory and utilization, and the rest is read now and then, or when a GPU has changed.
 """
 
@@ -61,7 +61,7 @@ class Feed:
 
 
 def _completed(reading: Reading, full: Reading) -> Reading:
-    """Only a full reading tells a desktop's programs from compute processes."""
+    """Fill in a basic reading from the last full one, which alone can recognise a desktop."""
     residents = {each.pid for each in full.graphics} - full.pids
     processes = reading.processes
     if processes:
@@ -72,7 +72,7 @@ def _completed(reading: Reading, full: Reading) -> Reading:
 
 
 def refresh(feeds: Sequence[Feed], with_shares: Collection[str]) -> None:
-    """Side by side, so that a GPU which hangs delays the others only once."""
+    """Read all the GPUs in parallel, so that one which hangs delays the others only once."""
     for feed in feeds:
         feed.ask(shares=feed.gpu.uuid in with_shares)
     for feed in feeds:

@@ -27,7 +27,7 @@ class Followed:
         named = holds.find_all(name)
         self._live = next((hold for hold in named if hold.is_own), None)
         self._id = self._find_record()
-        if self._id is None:  # then somebody else's will do
+        if self._id is None:  # then another user's hold of that name will do
             self._live = self._live or next(iter(named), None)
         if self._id is None and self._live is None:
             raise SettingsError(
@@ -43,7 +43,7 @@ class Followed:
         return next((key for key, _ in ours or found), None)
 
     def record(self) -> HistoryRecord | None:
-        """`None` for one that keeps no history, as those of the first release do not."""
+        """The history record. `None` if there is none, as for a hold of the first release."""
         self._id = self._id or self._find_record()
         return history.load(self._id) if self._id else None
 
@@ -109,8 +109,8 @@ class Followed:
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:
-    """A past namesake's record is the newest for as long as this one's is not written yet."""
-    by_its_standby = hold.for_job and hold.phase is Phase.LENT  # which has another pid
+    """Whether the record is this hold's, and not that of an earlier one of the same name."""
+    by_its_standby = hold.for_job and hold.phase is Phase.LENT  # a standby has its own pid
     return record.queued_at >= (hold.started_at or "") and (
         record.pid == hold.pid or by_its_standby
     )

@@ -45,7 +45,7 @@ class Room(Enum):
 class FailedAllocation:
     """A refused allocation. Few libraries give the figures."""
 
-    gpu: int | None = None  # as the process that was refused counts
+    gpu: int | None = None  # as numbered by the process that was refused
     asked_bytes: int | None = None
     room_bytes: int | None = None
     cap_bytes: int | None = None  # set if a per-process cap, not the card, was the limit
@@ -197,7 +197,7 @@ def _size(text: str, expression: str) -> int | None:
 def most_telling(refusals: Iterable[FailedAllocation]) -> list[FailedAllocation]:
     """One for each GPU: the last that has figures, or else the last.
 
-    One that names no GPU is most likely another's echo, so it is kept only for its figures.
+    A refusal that names no GPU most likely repeats another, so it is kept only for its figures.
     """
     ranked = sorted(refusals, key=lambda each: each.shortfall_bytes is not None)
     by_gpu = {each.gpu: each for each in ranked}

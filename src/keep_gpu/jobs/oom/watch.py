@@ -17,7 +17,7 @@ from keep_gpu.jobs.oom.wordings import AFTERMATH, SYMPTOM, Kind
 
 
 class _Limits(NamedTuple):
-    """How long an error stays the suspect."""
+    """For how many seconds and lines of output an error may still be what ended the job."""
 
     seconds: float
     lines: int
@@ -48,7 +48,7 @@ class _Suspect:
     excused: bool = False  # the next exception does not show that the job carried on
 
     def is_outlived_by(self, message: Message) -> bool:
-        """Take in the next message from the same source."""
+        """Whether this next message from the same source shows that the job carried on."""
         if message.is_exception:
             symptom = SYMPTOM.search(message.text)
             if not (symptom or self.excused or self.in_worker or AFTERMATH.search(message.text)):

@@ -79,7 +79,7 @@ def _view(gpu: GPU, reading: Reading, holds: dict[str, list[HoldStatus]]) -> occ
 
 
 class Admission:
-    """One request. Without a server there are no sockets, and so neither claims nor a queue."""
+    """Gets one request its GPUs. Without a server it has no sockets, so no claims or queue."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class Admission:
         return fitting
 
     def wants(self) -> Wanted:
-        """For later waiters. A request that has stopped looking keeps nothing from them."""
+        """The GPUs that later waiters should leave to us: none, if our polling has hung."""
         hung = time.monotonic() - self._looked_at > self.look_seconds + _HUNG_SECONDS
         return Wanted(() if hung else tuple(self._wants), self._demand.rules.share)
 
@@ -144,7 +144,7 @@ class Admission:
         """The time until the next look. Those far back in a long queue can look seldom."""
         wants, shares = set(self._wants), self._demand.rules.share
         before_us = [each for each in self._ahead if each.wants >= wants and each.shares == shares]
-        # Users take turns, so another's long line may at any moment count as just one.
+        # Users take turns, so all of another user's requests may at any moment count as just one.
         users = [each.user for each in before_us]
         own = users.count(user_name(os.getuid()))
         turns = max(own, len(set(users))) // len(self._gpus)

@@ -23,7 +23,7 @@ class Demand(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """What a run of looks has shown of one GPU."""
+    """One GPU's latest reading, and since when nothing has been in the way of taking it."""
 
     view: View
     assessment: Assessment

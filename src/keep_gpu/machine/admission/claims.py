@@ -28,7 +28,7 @@ def _holders(names: list[str], timeout: float = _TIMEOUT_SECONDS) -> dict[str, H
 
 
 def by_pid() -> dict[int | None, list[str]]:
-    """The UUIDs that each process has claimed. Even a hung one's show."""
+    """The UUIDs that each process has claimed, even if the process is hung."""
     claimed: dict[int | None, list[str]] = {}
     for name, peer in client.peers(sockets.listening(FOLDER)).items():
         if peer and peer.pid:

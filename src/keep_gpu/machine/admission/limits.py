@@ -58,7 +58,7 @@ def within(limit: Limit | None, seconds: float | None, what: str) -> float | Non
 
 
 def current() -> Limits:
-    """This user's. Raises `SettingsError` for a broken file, which must not lift a limit."""
+    """This user's limits. A broken file raises `SettingsError`, rather than lift a limit."""
     further = os.environ.get(FURTHER_FILE_VARIABLE)
     files = [SYSTEM_FILE] if os.path.lexists(SYSTEM_FILE) else []
     found = [

@@ -1,4 +1,4 @@
-"""Whether a newcomer could have a GPU, and if not, what stands in its way. Pure."""
+"""Whether a request could have a GPU, and if not, what stands in its way. Pure."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Rules(NamedTuple):
         return uid != self.uid or (self.own_holds and pid not in self.granted_by)
 
     def process_blocks(self, process: ListedProcess) -> bool:
-        """A hold's process is left to its claim."""
+        """Whether a process is in the way. A hold's own is judged by `claim_blocks` instead."""
         if self.share or process.hold or process.uid is None or process.pid == self.pid:
             return False
         return process.uid != self.uid or (self.own_jobs and process.pid not in self.granted_by)
@@ -65,7 +65,7 @@ def assess(view: View, rules: Rules) -> Assessment:
 
 
 def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
-    """The largest are named first. A hold and its jobs' claims count once."""
+    """The holds and processes in the way, largest first. A hold and its jobs count once."""
     claims = [each for each in view.claims if rules.claim_blocks(each.pid, each.uid)]
     claims.sort(key=view.used_bytes)
     by_hold = {(each.uid, each.borrows_from or each.hold): each for each in claims}

@@ -68,7 +68,7 @@ def requeue_own(uuids: Sequence[str]) -> None:
 def in_order(silent: Collection[sockets.Peer] = ()) -> dict[str, HoldStatus]:
     """What each ticket says of itself, in the order in which they are served.
 
-    One that tells no name has an empty one. The `silent` processes are not waited for.
+    A ticket that gives no name gets an empty one. The `silent` processes are not waited for.
     """
     tickets = sorted(sockets.listening(FOLDER))
     if silent:
@@ -78,7 +78,7 @@ def in_order(silent: Collection[sockets.Peer] = ()) -> dict[str, HoldStatus]:
 
 
 def as_waiters(tickets: Collection[str]) -> dict[str, HoldStatus]:
-    """For tickets that belong to no hold: those that keep a GPU from later waiters."""
+    """Statuses for tickets that belong to no hold, if they keep a GPU from later waiters."""
     waiters = {}
     for name, answer in client.ask(tickets, protocol.GetWanted(), _TIMEOUT_SECONDS).items():
         wants = read_record(protocol.Wanted, answer.message or {}).wants

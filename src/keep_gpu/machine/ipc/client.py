@@ -29,7 +29,7 @@ class Answer:
     hung_up: bool = False
 
     def as_status(self, fallback_name: str) -> HoldStatus:
-        """The owner and pid are the kernel's word; all the rest is the hold's own."""
+        """The answer as a status. Owner and pid come from the kernel, the rest from the hold."""
         status, peer = read_record(HoldStatus, self.message or {}), self.peer
         return replace(
             status,

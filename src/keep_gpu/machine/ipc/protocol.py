@@ -148,7 +148,7 @@ class Requeue(SocketRequest):
 
     op = "requeue"
     uuids: tuple[str, ...]
-    at_ns: int  # on the monotonic clock. All get the same, and so keep their order
+    at_ns: int  # monotonic; the same for all the owner's requests, so they keep their order
 
 
 @dataclass(frozen=True)

@@ -246,11 +246,11 @@ class GPUView:
     _whole: GlobalGPUController = field(repr=False)
 
     def status(self) -> GPUStatus | None:
-        """`None` if it was a candidate, and others were chosen."""
+        """This GPU's status, or `None` if it was only a candidate and others were chosen."""
         return next((each for each in self._whole.status() if each.index == self.rank), None)
 
     def allocation_status(self) -> KeepGPUError | None:
-        """The hold's, if it is this GPU that lacks its memory."""
+        """The hold's error if this GPU is one that lacks its memory, or else `None`."""
         status = self.status()
         lacking = status and (status.state is State.FAILED or status.attempts)
         return self._whole.allocation_status() if lacking else None

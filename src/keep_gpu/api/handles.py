@@ -31,7 +31,10 @@ GPUs = Iterable[GPUSelector] | str | None
 
 
 class HoldHandle:
-    """One hold, never a later one of that name. Once it has ended, calls raise `HoldEndedError`."""
+    """Controls one hold that runs in another process, and never a later hold of the same name.
+
+    Once the hold has ended, calls raise `HoldEndedError`.
+    """
 
     def __init__(self, hold: HoldClient) -> None:
         self._hold = hold
@@ -54,7 +57,7 @@ class HoldHandle:
         self._hold.extend(checked("duration", parse_duration, duration))
 
     def stop(self, reason: str | None = None) -> bool:
-        """True once the memory is free. False if it is lent, and so ends with the work on it."""
+        """End the hold. True once it is free; False if it is lent, and ends with that work."""
         return self._hold.stop(reason) is StopResult.STOPPED
 
     @contextmanager
@@ -82,7 +85,7 @@ class HoldHandle:
 
 
 class StartedHold(HoldHandle):
-    """As a context manager, it ends with the block, or with the program if that dies."""
+    """A hold from `start`. In a `with`, it ends with the block, or when the program dies."""
 
     def __enter__(self) -> Self:
         try:

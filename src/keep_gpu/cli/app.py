@@ -14,8 +14,8 @@ from keep_gpu.cli.options import Flags, hold_options
 from keep_gpu.errors import SettingsError
 from keep_gpu.system import signals
 
-# By purpose, each with an example or none. Each has a module, whose `command` is a function, or a
-# Typer with commands of its own.
+# The commands by section of the help, each with its example, if any. Every command has a module,
+# whose `command` is a function or a Typer with subcommands.
 _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold GPUs": {
         "start": "--count 2 --vram 70GiB --wait --for 12h --name exp",
@@ -40,7 +40,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},
 }
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
-# A signal is a way to end these, with an exit code of their own. The others are just interrupted.
+# These commands handle signals and choose their own exit code. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
 _ANY_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 

@@ -86,7 +86,7 @@ class Flags:
         self.file = file
 
     def gather(self) -> config.Values:
-        """These, over the KEEP_GPU_* variables, over the config file."""
+        """All options that are set. Flags beat KEEP_GPU_* variables, which beat the file."""
         return config.gather(self.typed, self.file)
 
 

@@ -39,7 +39,7 @@ def _writing_data() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        raise SystemExit(128 + signal.SIGPIPE) from None  # as after `| head`, which needs no word
+        raise SystemExit(128 + signal.SIGPIPE) from None  # as after `| head`; no message needed
     except OSError as error:
         raise KeepGPUError(f"cannot write the output: {error.strerror}") from None
 
@@ -77,7 +77,7 @@ def watts(power: float | None) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Cells], spare: Sequence[str] = ()) -> str:
-    """For a table whose last column may run to sentences. The `spare` ones give way, in order."""
+    """A table whose last column wraps. If it is too wide, `spare` columns are dropped in order."""
     columns = [
         Column(
             title,

@@ -63,7 +63,7 @@ def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Cells]:
 
 
 def _who(row: Row) -> list[table.Cells]:
-    """A job's line stands for its hold too, and has that hold's time."""
+    """The lines for one row. A hold's jobs are shown in its place, with the hold's time left."""
     left = "" if row.kind == "process" else words.time_left(row)
     return [
         [

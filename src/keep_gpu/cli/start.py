@@ -33,5 +33,5 @@ def announce(started: Started, hint: str, as_json: bool) -> None:
             output.print_json(asdict(snapshot.latest(started.status)))
         else:
             output.show(name)
-    except KeepGPUError as error:  # it has started all the same, and a failure would deny that
+    except KeepGPUError as error:  # it has started anyway, so the command must not fail
         complain(error)

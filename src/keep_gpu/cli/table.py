@@ -34,12 +34,12 @@ Cells = Sequence[str | Cell]
 
 
 class Column(NamedTuple):
-    """Where room is short, long cells are cut first, and then whole columns go."""
+    """A table's column. On a narrow screen, long cells are cut first, then columns dropped."""
 
     title: str
     least: int | None = None  # the width that it may be cut to; None: it is never cut
     importance: float = math.inf  # the lowest goes first
-    right: bool = False  # aligned so
+    right: bool = False  # aligned to the right
     wraps: bool = False  # on to further lines, instead of being cut
 
 
@@ -117,7 +117,7 @@ def _pieces(text: str, width: int, column: Column) -> list[str]:
 
 
 def _cut(text: str, width: int) -> str:
-    """At the end of a word, unless that would waste half of the room."""
+    """Shorten `text` at the end of a word, unless that would waste half of the width."""
     ellipsis = symbols("…", "~")
     kept = text[:width]
     while width_of(kept) > width - len(ellipsis):

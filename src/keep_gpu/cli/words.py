@@ -26,7 +26,7 @@ def gpu_state(hold: HoldStatus, gpu: HeldGPU) -> Cell:
 
 
 def gpu_number(gpu: HeldGPU | Row, simulated: bool) -> str:
-    """One that the viewer's mask hides goes by its UUID."""
+    """The GPU's number, or the start of its UUID if the viewer's mask hides the GPU."""
     number = (gpu.uuid or "-")[:12] if gpu.index is None else str(gpu.index)
     return f"{number} (simulated)" if simulated else number
 

@@ -1,1 +1,1 @@
-"""The face for coding agents: tools over the Model Context Protocol."""
+"""The interface for coding agents: tools over the Model Context Protocol."""

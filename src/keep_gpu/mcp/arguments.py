@@ -33,7 +33,7 @@ GPUs = Annotated[
 
 
 def hold_settings(arguments: Mapping[str, object]) -> HoldSettings:
-    """The arguments, over the KEEP_GPU_* variables, over the config file."""
+    """A tool's hold settings. Arguments beat KEEP_GPU_* variables, which beat the config file."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name, value in given.items():
         checked(name, _OPTION_OF[name].parse, value)  # so that an error names the argument

@@ -46,7 +46,7 @@ def of_record(record: HistoryRecord) -> Progress:
 
 
 def of_hold(hold: HoldStatus) -> Progress:
-    """A hold of the caller's that is ready makes room for the caller's programs from now on."""
+    """A hold's progress. If it is the caller's and ready, it now yields to their programs."""
     hold = snapshot.latest(hold)
     if hold.for_job or not (hold.has_gpus or hold.held_since):
         place = f", at place {hold.queue_position} in the queue" if hold.queue_position else ""
@@ -74,7 +74,7 @@ def _ready_for_work(hold: HoldStatus) -> Progress:
         variables = workspace.enter(holds.find(hold))
     except HoldEndedError:
         raise
-    except KeepGPUError as error:  # the GPUs are held all the same, and a failure would deny that
+    except KeepGPUError as error:  # the GPUs are held anyway, so the call must not fail
         cause = str(error).partition("\n")[0]
         advice = f"Put `run` before each command. There are no variables, because {cause}."
         return replace(ready, advice=advice)

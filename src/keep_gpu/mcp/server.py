@@ -1,4 +1,4 @@
-"""The tools, put together for the SDK, with what holds for every call."""
+"""The tools, put together for the SDK, with the checks and limits that every call gets."""
 
 import functools
 import inspect
@@ -56,7 +56,10 @@ _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
 
 
 class ToolServer(MCPServer[None]):
-    """It refuses an unknown argument. The SDK would drop it, and the default GPUs would be held."""
+    """Serves the tools, and refuses unknown arguments.
+
+    The SDK would drop a misspelt argument, and the default GPUs would be held.
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -107,7 +110,7 @@ def _guarded(tool: Callable[..., object]) -> Callable[..., object]:
 
 
 def _tool_error(error: KeepGPUError) -> ToolError:
-    """The SDK keeps the text of any other exception from the caller."""
+    """Our error as a `ToolError`, since the SDK hides any other exception's text from the agent."""
     return ToolError(
         f"{type(error).__name__}: {printable('. '.join(error.for_commands.splitlines()))}"
     )

@@ -21,7 +21,7 @@ def serve(settings: HoldSettings) -> None:
     systemd = Systemd()
     watcher = partial(_inform, systemd)
     try:
-        # A stop must not wait for a job that has borrowed the hold. Its `run` has its own claim.
+        # A stop must not wait for a job that has borrowed the hold. The job has claims of its own.
         hold_until_it_ends(replace(settings, wait=True), watcher=watcher, drain=False)
     except NeverFitsError as error:
         raise SettingsError(str(error)) from error  # so that systemd does not try again

@@ -20,7 +20,7 @@ from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
 from keep_gpu.web.replies import reply
 
-# Not `notify`: the token is for holding GPUs, and must not be worth a shell.
+# Not `notify`: the token is for holding GPUs, and must not let anybody run commands.
 _START_OPTIONS = ("gpus", "count", "vram", "for", "name", "note", "wait")
 _LARGEST_BODY_BYTES = 16_384
 
@@ -61,7 +61,7 @@ class Actions:
         return reply({"result": result.name.lower()})
 
     def _authorize(self, request: Request) -> None:
-        """By a header, since a cookie would also go to other users' ports on this host."""
+        """Check the token. It is in a header, as a cookie would also go to other users' ports."""
         if self._token is None:
             raise NotPermittedError("this server is read-only; run `keep-gpu serve` yourself")
         given = request.headers.get("authorization", "")

@@ -26,7 +26,7 @@ _HEADERS = [
 
 class Guard:
     def __init__(self, app: ASGIApp, names: Collection[str], loopback: bool) -> None:
-        """`names` are allowed as Host. Beyond `loopback`, so are the machine's and any address."""
+        """`names` are allowed as Host. Unless `loopback`, so are our hostname and any IP."""
         self._app, self._loopback = app, loopback
         self._names = {"localhost", *names}
         if not loopback:

@@ -87,7 +87,7 @@ def _app(settings: ServeSettings, live: Live, token: str | None, loopback: bool)
 
 
 def _answer(listener: socket.socket, app: ASGIApp) -> threading.Thread:
-    """It ends with the process: the page's streams would never finish by themselves."""
+    """Serve HTTP on a daemon thread, since the page's event streams never end by themselves."""
     config = uvicorn.Config(
         app,
         loop="asyncio",

@@ -1,4 +1,4 @@
-"""What `serve` is asked for, and where it then is. This loads none of its libraries."""
+"""The options of `serve`, and its address. Importing this loads no web library."""
 
 import ipaddress
 import re
@@ -71,7 +71,7 @@ class Address:
 
     @property
     def private(self) -> str | None:
-        """A browser sends a fragment to nobody: it is in no request, log or referrer."""
+        """The address with the token, in a fragment, which is in no request, log or referrer."""
         return self.token and f"{self.public}#token={self.token}"
 
 

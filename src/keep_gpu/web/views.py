@@ -84,7 +84,7 @@ def _parameters(request: Request, known: Collection[str]) -> dict[str, str]:
 
 
 class _Answers:
-    """Queries of the ledger, one at a time. The dearer an answer was, the longer it is reused."""
+    """Runs ledger queries one at a time, and caches each answer: the costlier, the longer."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()

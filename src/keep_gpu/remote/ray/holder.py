@@ -31,7 +31,7 @@ class Holder:
             hold = self._hold = self._hold or self._launch()
         except KeepGPUError as error:
             return _for_ray(error)
-        # No sooner than this, as the hold's clock starts when it holds.
+        # Set the expiry only now, as the hold's clock starts when it has its memory.
         if seconds_left and hold.was_held and not self._expiring:
             self._expiring = True
             hold.expire_within(seconds_left)
@@ -58,7 +58,7 @@ class Holder:
 
 
 def _for_ray(error: KeepGPUError) -> KeepGPUError:
-    """Without the advice on later lines, which is for one machine only."""
+    """The error without the advice on its later lines, which does not apply on Ray."""
     message = first_line(error)
     if type(error) is NotObtainedError:
         message += "\nRay does not know of that work, so cannot wait for it. --share holds anyway."

@@ -121,7 +121,7 @@ class Keeper:
         return None if expires_at is None else max(0.0, expires_at - time.time())
 
     def _look(self) -> RayHoldStatus:
-        """Raises if the hold is to end."""
+        """Read the cluster, tend the holders and return the status. Raises if the hold must end."""
         self._check_tenure()
         group_state, node_ids = cluster.placement(self._group)
         if group_state == "REMOVED":

@@ -62,7 +62,7 @@ class Launch:
         self._require_stock(offers)
 
     def run(self, approve: Callable[[list[Offer]], bool]) -> Pod:
-        """Return the pod once it runs. Call this inside `billing.accounted_for`.
+        """Return the pod once it runs. Call this inside `accounted_for`.
 
         `approve` is asked once, before any wait, with the offers that are in stock then.
         """

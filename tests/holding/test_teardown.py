@@ -4,6 +4,8 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
@@ -105,3 +107,12 @@ def test_a_limits_file_that_stalls_during_extend_does_not_keep_the_hold(box, dur
 def test_a_slow_disk_does_not_turn_an_expiry_into_a_loss(box):
     assert start_with(box, SLOW_FSYNC, "--gpus", "0", "--for", "0.5s").code == 0
     assert outcomes(box) == ["expired"]
+
+
+@inside
+def test_a_stalled_disk_does_not_hold_release_up_beyond_its_timeout(box):
+    held, disk = keep_gpu.CudaGPUController(), threading.Event()
+    os.fsync = lambda descriptor: disk.wait()
+    held.keep()
+    began = time.monotonic()
+    assert (held.release(timeout=3), time.monotonic() - began < 20) == (True, True)

@@ -95,6 +95,22 @@ def test_a_refused_borrower_that_asks_again_keeps_its_place():
     assert [hold.got(each) for each in (second, third, fourth)] == [[0], [0], []]
 
 
+def test_a_pause_of_the_hold_costs_nobody_their_place():
+    hold = Rig(1, most_asking=0)
+    hold.start(1)
+    hold.ask(2), hold.ask(3)
+    hold.now += 60  # with no step on the way
+    hold.ask(3), hold.ask(2)
+    assert [loan.request.pid for loan in hold.book.line.values()] == [2, 3]
+
+
+def test_a_job_whose_memory_is_not_free_yet_does_not_start_after_the_end():
+    hold = Rig(1, duration=60)
+    call = hold.ask(1)
+    hold.pass_time(60)
+    assert (type(hold.replies[call]), hold.book.life.phase) == (HoldEndedError, Phase.STOPPING)
+
+
 def test_a_loan_lasts_while_the_job_has_processes_and_says_which():
     hold = Rig(1)
     hold.start(1)
@@ -199,7 +215,7 @@ def test_a_start_is_all_or_nothing(wait):
     assert hold.orders[0].stop
     hold.obey(0)
     assert (hold.count(m.QueueAgain), hold.book.life.is_stopping) == (wait, not wait)
-    assert (hold.count(m.Unclaim), hold.count(events.Obtained)) == (2, 0)
+    assert (hold.count(m.Unclaim), hold.count(events.Obtained)) == (0 if wait else 2, 0)
 
 
 def test_idle_time_is_what_every_gpu_has_been_seen_unused_for():

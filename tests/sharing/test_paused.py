@@ -2,11 +2,14 @@
 
 import os
 import signal
+import socket
+import time
 
 import pytest
 
 from tests.holding.test_teardown import HUNG_CLOSE, outcomes, start_with
 from tests.jobs.test_handover import gated, go
+from tests.sharing.test_holds import address
 from tests.support import steadily, until
 
 # The clock is as many seconds ahead as the file `clock` has bytes. Waits for an answer are cut
@@ -126,3 +129,29 @@ def test_the_time_between_two_checks_is_not_idle_time(box):
     stay_alive(2.5, hold)
     job.kill()
     assert (hold.code, outcomes(box)) == (0, ["idle"])
+
+
+def test_a_paused_hold_that_takes_no_more_connections_is_still_there(box):
+    hold = box.hold("--gpus", "0", "--name", "exp")
+    until(lambda: outcomes(box) == ["running"])
+    pause(hold)
+    for _ in range(600):  # more than its backlog
+        with socket.socket(socket.AF_UNIX) as caller:
+            caller.setblocking(False)
+            caller.connect_ex(address(box, f"hold/{os.getuid()}/exp"))
+    assert "does not answer" in box.run("wait", "exp", "--timeout", "0.1", expect=75).err
+    stop = box.start("stop", "--all")
+    stay_alive(1.5, stop)
+    resume(hold)
+    assert (stop.code, hold.code) == (0, 0)
+
+
+def test_slow_readings_do_not_keep_an_idle_hold_alive(box):
+    hold = box.hold("--gpus", "0", "--idle-timeout", "2s")
+
+    def stall_now_and_then():
+        box.machine.fault("telemetry-hangs", on=time.monotonic() % 1 < 0.4)
+        return not hold.alive
+
+    until(stall_now_and_then, 30)
+    assert "not used for 2 s" in hold.err

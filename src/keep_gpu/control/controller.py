@@ -62,8 +62,9 @@ class Report(NamedTuple):
 
     @property
     def gist(self) -> tuple[object, ...]:
-        """Without the reason and the utilization, which change all the time and decide nothing."""
-        return self.status.state, self.status.attempts, *self[2:]
+        """All but the status's reason and utilization, which change often and decide nothing."""
+        _gpu, status, *rest = self
+        return status.state, status.attempts, *rest
 
 
 class GPUController:
@@ -126,9 +127,10 @@ class GPUController:
             facts = observer.look(reservation, pacer, plan, orders.loan)
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
             plan = policy.decide(self._settings, plan, facts, looked_at)
-            if orders.loan or not (observer.is_unused and facts.memory.ever_held):
+            counts = self._settings.idle_timeout and facts.memory.ever_held and not orders.loan
+            if not (counts and observer.is_unused):
                 unused_seconds = 0
-            elif self._settings.idle_timeout and gap <= _LONGEST_IDLE_GAP_SECONDS:
+            elif gap <= _LONGEST_IDLE_GAP_SECONDS and not observer.late:
                 unused_seconds += gap
             if plan.step is Step.STAY or facts.memory.attempts > self.report.status.attempts:
                 self._report_plan(orders, plan, facts, pacer.measured_duty, unused_seconds)
@@ -215,7 +217,7 @@ class GPUController:
                 why_blind=arrivals.why_blind,
                 other_users_process=facts.other_users_process,
                 yielded_to=yielded_to,
-                unused_seconds=unused_seconds,
+                unused_seconds=math.floor(unused_seconds),  # or each look would be news
             )
         )
 

@@ -14,6 +14,7 @@ from keep_gpu.devices.pytorch.loader import torch_footprint, torch_has_context
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HeldGPU, HoldStatus
+from keep_gpu.system import processes
 from keep_gpu.units import MIB
 
 # How long a slow answer may hold up batches and orders. The first ones load the library.
@@ -39,6 +40,7 @@ class Observer:
         self.sample_seconds: float | None = None
         self.used_by_program: bool | None = None
         self._view: occupancy.View | None = None  # as of the last list of processes
+        self._identities: dict[int, processes.Identity] = {}
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._gpu, self._dedicated = gpu, dedicated
@@ -106,7 +108,10 @@ class Observer:
             used_by_program=self.used_by_program,
         )
         ours = HoldStatus(name="ours", pid=os.getpid(), uid=os.getuid(), gpus=(held,))
-        self._view = occupancy.look(self._gpu, reading, [ours])
+        # A process that is still listed is the same one, even if /proc cannot be read just now.
+        known = {pid: who for pid, who in self._identities.items() if pid in reading.pids}
+        self._identities = known | processes.identify(reading.pids - known.keys())
+        self._view = occupancy.view(self._gpu, reading, [ours], self._identities, time.time())
         if self._asked_after_holding:
             self.arrivals.update(self._view)
 
@@ -138,8 +143,8 @@ class Observer:
 
     @property
     def is_unused(self) -> bool:
-        """True only if the GPU is seen to have none of its owner's work."""
-        return not self.late and self._view is not None and self._view.claims[0].idle is True
+        """True only if the GPU was last seen to have none of its owner's work."""
+        return self._view is not None and self._view.claims[0].idle is True
 
     def _others_present(self) -> bool | None:
         if self.late or (view := self._view) is None:

@@ -69,6 +69,7 @@ class Acquisition:
             assert self.admission
             match errand:
                 case EndTurn(uuids):
+                    self.admission.stop_looking()
                     with best_effort("taking turns with other users"):
                         queue.requeue_own(uuids)
                 case Unclaim(gpu):

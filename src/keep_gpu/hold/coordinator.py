@@ -23,7 +23,7 @@ class Coordinator:
 
     def order(self, gpu: GPU, orders: Orders) -> None:
         """Returns at once. The first order for a GPU starts its controller."""
-        if gpu in self._controllers:
+        if orders.number > 1:
             self._controllers[gpu].order(orders)
             return
         self._controllers[gpu] = controller = GPUController(
@@ -37,14 +37,11 @@ class Coordinator:
         )
         controller.start()
 
-    def forget(self) -> None:
-        """The controllers of a start that failed, which have all ended."""
-        self._controllers = {}
-
     def latest(self, told: Report) -> Report:
         """A controller tells only news. This also has its present reason and utilization."""
         controller = self._controllers.get(told.gpu)
-        return controller.report if controller else told
+        report = controller.report if controller else told
+        return told if report.status.state.ended else report  # an end counts once it is in the book
 
     def is_stuck(self, gpu: GPU, seconds: float) -> bool:
         """Whether its controller should have been heard from this long ago."""

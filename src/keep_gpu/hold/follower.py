@@ -1,4 +1,4 @@
-"""Follow borrowers' processes, which are not our children. All of a hold's reading of /proc.
+"""Follow borrowers' processes, which are not our children.
 
 While a job's runner lives, a look reads one file, however large the job is. A read that fails
 tells nothing, and is made again at the next look.

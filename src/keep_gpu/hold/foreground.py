@@ -70,5 +70,6 @@ def _release(hold: Hold, ending: Ending) -> None:
         # A thread may be deep in importing torch. Our exit frees whatever it has by then.
         with suppress(ReleaseTimeoutError):
             hold.release(ending, _STARTING_RELEASE_SECONDS)
+    hold.wait_for_subscribers()
     if ending.error:
         raise ending.error

@@ -28,7 +28,7 @@ from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, LoanKind, Phase, State
-from keep_gpu.system.best_effort import best_effort_in_thread
+from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process, user_name
@@ -227,13 +227,16 @@ class Hold:
         self.ask(m.End(ending, drain)).result()
 
     def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
-        """End at once, and return when the memory is free and the subscribers have heard.
-
-        Raises `ReleaseTimeoutError` if the driver is late.
-        """
-        self.end(ending, drain=False)
+        """End at once, and return when the memory is free. Raises `ReleaseTimeoutError`."""
+        deadline = time.monotonic() + timeout
+        self.ask(m.End(ending, drain=False))
         self.wait_until_ended(timeout)
-        self._thread.join()
+        self.wait_for_subscribers(deadline - time.monotonic())
+
+    def wait_for_subscribers(self, timeout: float | None = None) -> None:
+        """If it has ended, until the log, the history and the others have heard so."""
+        if self.phase is Phase.ENDED:
+            self._thread.join(timeout)
 
     def release_or_raise(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
         """As `release`, and raise the error of a GPU that fails to free its memory."""
@@ -280,12 +283,13 @@ class Hold:
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        request = LoanRequest(kind=LoanKind.BLOCK)
+        request, pid = LoanRequest(kind=LoanKind.BLOCK), os.getpid()
         try:
             self._lend(request)
             yield
         finally:
-            futures.wait([self.ask(m.GiveBack(None, request.mark))], _OBEY_SECONDS)
+            if os.getpid() == pid:  # a child that was forked in the block has no hold
+                futures.wait([self.ask(m.GiveBack(None, request.mark))], _OBEY_SECONDS)
 
     def _lend(self, request: LoanRequest) -> tuple[LentGPU, ...]:
         reply = self.ask(m.AskForLoan(request, _OBEY_SECONDS))
@@ -325,20 +329,23 @@ class Hold:
 
     def _carry_out(self, effects: list[m.Effect]) -> None:
         for effect in effects:
-            match effect:
-                case m.Reply(call, answer):
-                    with suppress(futures.InvalidStateError):  # its caller has given up
-                        if isinstance(answer, Exception):
-                            call.future.set_exception(answer)
-                        else:
-                            call.future.set_result(answer)
-                case m.Order(gpu, orders):
-                    self._coordinator.order(gpu, orders)
-                case m.Follow(loans):
-                    self._follower.follow(loans)
-                case m.EndTurn() | m.Unclaim() | m.QueueAgain() | m.Leave():
-                    if isinstance(effect, m.QueueAgain):
-                        self._coordinator.forget()
-                    self._acquisition.do(effect)
-                case _:
-                    self._bus.publish(effect, self.snapshot())
+            with best_effort("an effect of the hold's step"):
+                match effect:
+                    case m.Reply(call, answer):
+                        _reply(call.future, answer)
+                    case m.Order(gpu, orders):
+                        self._coordinator.order(gpu, orders)
+                    case m.Follow(loans):
+                        self._follower.follow(loans)
+                    case m.Errand():
+                        self._acquisition.do(effect)
+                    case _:
+                        self._bus.publish(effect, self.snapshot())
+
+
+def _reply(future: futures.Future[Any], answer: object) -> None:
+    with suppress(futures.InvalidStateError):  # its caller has given up
+        if isinstance(answer, Exception):
+            future.set_exception(answer)
+        else:
+            future.set_result(answer)

@@ -14,7 +14,7 @@ from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
 from keep_gpu.hold.events import EventBus, Subscriber
-from keep_gpu.hold.hold import Hold
+from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.recording import Recording
 from keep_gpu.machine import registration
@@ -102,3 +102,5 @@ def _release_all() -> None:
     for hold in holds:
         with suppress(ReleaseTimeoutError):
             hold.release(ending, deadline - time.monotonic())
+    for hold in holds:  # only a stalled disk takes this long
+        hold.wait_for_subscribers(deadline + RELEASE_SECONDS - time.monotonic())

@@ -18,6 +18,8 @@ from keep_gpu.system.text import plural
 ASK_AGAIN_SECONDS = 5  # how long a refused borrower keeps its place
 START_SECONDS = 5  # how long the next job waits for the one before it to start
 
+_LATE_SECONDS = 0.5
+
 
 class Lending:
     def __init__(self, book: Book, effects: list[Effect], now: float) -> None:
@@ -117,15 +119,13 @@ class Lending:
         """Give GPUs to the loans whose turn it is, and refuse those that cannot wait."""
         book = self._book
         if refusal := book.life.refusal(book.name):
-            for loan in [
-                *book.line.values(),
-                *(book.lent.values() if book.life.is_stopping else ()),
-            ]:
+            for loan in [*book.line.values(), *book.lent.values()]:  # a granted one goes on
                 self.move(loan, LoanTrigger.GIVEN_UP, refusal)
             return
         overdue = [loan for loan in book.line.values() if loan.deadline <= self._now]
         for loan in overdue:
-            if loan.id not in book.asking:
+            # If this step is late, the hold was paused, and may not have read the borrower's call.
+            if loan.id not in book.asking and self._now - loan.deadline < _LATE_SECONDS:
                 self.move(loan, LoanTrigger.GIVEN_UP)
         for loan in [loan for loan in book.line.values() if not loan.request.waits_its_turn]:
             self._take_turn(loan)

@@ -48,9 +48,9 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
         case Remark(text):
             return logging.WARNING, text
         case LoanStarted(loan):
-            return logging.INFO, f"loan {loan.id} starts: {_describe_loan(loan, hold)}"
+            return logging.INFO, f"{_gpus_of(loan, hold)}: lent to {_borrower(loan)}"
         case LoanEnded(loan):
-            return logging.INFO, f"loan {loan.id} has ended"
+            return logging.INFO, f"{_gpus_of(loan, hold)}: back from {_borrower(loan)}"
         case Idle(left):
             return (
                 logging.WARNING,
@@ -73,9 +73,13 @@ def summary(event: Obtained, hold: HoldStatus) -> str:
     return f"{hold.name} holds {what} {until}"
 
 
-def _describe_loan(loan: LoanStatus, hold: HoldStatus) -> str:
+def _gpus_of(loan: LoanStatus, hold: HoldStatus) -> str:
     numbers = ",".join(str(gpu.index) for gpu in hold.gpus if gpu.uuid in loan.uuids)
-    return f"GPU {numbers} to {loan.command or 'a block of its program'}"
+    return f"simulated GPU {numbers}" if hold.simulated else f"GPU {numbers}"
+
+
+def _borrower(loan: LoanStatus) -> str:
+    return loan.command or "a block of its program"
 
 
 def _describe_change(event: GPUChanged) -> tuple[int, str] | None:

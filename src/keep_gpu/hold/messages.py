@@ -122,28 +122,31 @@ class Follow:
     loans: tuple[Loan, ...]
 
 
+class Errand:
+    """For the acquisition's thread."""
+
+
 @dataclass(frozen=True)
-class EndTurn:
+class EndTurn(Errand):
     """The owner has had a turn on these GPUs, so their other requests go behind other users'."""
 
     uuids: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Unclaim:
+class Unclaim(Errand):
     gpu: GPU
 
 
 @dataclass(frozen=True)
-class QueueAgain:
+class QueueAgain(Errand):
     """A job was quicker to the memory of these GPUs."""
 
     failed: tuple[Report, ...]
 
 
-class Leave:
+class Leave(Errand):
     """Every controller has ended, so give up the name and the place on the machine."""
 
 
-Errand = EndTurn | Unclaim | QueueAgain | Leave  # for the acquisition's thread
 Effect = Reply | Order | Follow | Errand | Event

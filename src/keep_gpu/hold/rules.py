@@ -121,7 +121,9 @@ class _Step:
         if status.state is not before.state or status.attempts > before.attempts:
             self.effects.append(events.GPUChanged(report.gpu, before, status, report.error))
         if status.state.ended:
-            self.effects.append(m.Unclaim(report.gpu))
+            # A start that may queue again keeps its claims until it is back at its place.
+            if book.was_held or book.life.is_stopping or not book.settings.wait:
+                self.effects.append(m.Unclaim(report.gpu))
             self._lending.requeue_from(uuid)
             if report.error and book.was_held and not book.life.is_stopping:
                 self.effects.append(events.Lost((uuid,)))

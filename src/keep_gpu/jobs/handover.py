@@ -79,9 +79,9 @@ class Handover:
         return len(pids) == 1 and any(meter.at_work for meter in self._meters)
 
     @property
-    def never_came(self) -> bool:
+    def job_never_seen(self) -> bool:
         """Whether the job was seen on no GPU, although ours had room for it to start."""
-        seen = self._strays.found or any(meter.job_shows for meter in self._meters)
+        seen = self._strays.found or any(meter.job_seen for meter in self._meters)
         return not seen and all(meter.had_room for meter in self._meters)
 
     def sample(self) -> float:
@@ -91,11 +91,11 @@ class Handover:
         readings = self._monitors.read(Detail.BASIC | Detail.SHARES)
         for meter, reading in zip(self._meters, readings, strict=True):
             meter.add(reading)
-        for meter in [each for each in self._to_vacate if each.job_shows]:
+        for meter in [each for each in self._to_vacate if each.job_seen]:
             self._to_vacate.remove(meter)
             # A lender that is slow or stopped must not hold up signals and the timeout.
             best_effort_in_thread("vacating", functools.partial(self._vacate, meter), logging.DEBUG)
-        arriving = not all(meter.job_shows for meter in self._meters)
+        arriving = not all(meter.job_seen for meter in self._meters)
         alert = arriving and self._backend.seconds_since_a_process_started() < _ALERT_SECONDS
         if alert or time.monotonic() >= self._strays_due:
             self._strays_due = time.monotonic() + _STRAY_SECONDS
@@ -123,7 +123,7 @@ class Handover:
         report.gpus |= {gpu.number: found for gpu, found in self._strays.found.items()}
         report.notes += map(strays.complaint, self._strays.found)
         # The job has replaced our mask, so its GPU numbers can be mapped only if it used just one.
-        used = [*self._strays.found, *(each.gpu for each in self._meters if each.job_shows)]
+        used = [*self._strays.found, *(each.gpu for each in self._meters if each.job_seen)]
         return [used[0].number] if len(used) == 1 else []
 
 

@@ -21,7 +21,7 @@ class Meter:
     ) -> None:
         """`lender_bytes` is an estimate, for where the lender is not listed."""
         self.gpu = gpu
-        self.job_shows = False
+        self.job_seen = False
         self.pids: set[int] = set()  # the job's, at the last reading
         self.at_work = False  # it ran kernels or took more memory just then
         self._lender_bytes = start.bytes_of(lender_pid) or lender_bytes
@@ -46,7 +46,7 @@ class Meter:
         self._lender_bytes = 0
 
     def add(self, reading: Reading) -> None:
-        needs_list = self.job_shows and self._per_process
+        needs_list = self.job_seen and self._per_process
         if reading.processes is None and (needs_list or reading.free_bytes is None):
             self._missed += 1
             self.at_work = False
@@ -63,18 +63,18 @@ class Meter:
             self._total_peak = max(self._total_peak, total_bytes)
         if (
             total_bytes >= SMALLEST_CONTEXT_BYTES
-            and not (own or self.job_shows)
+            and not (own or self.job_seen)
             and self._lender_bytes
         ):
             # Memory is being taken, and a list that has lost the lender may not show by whom.
             self._per_process &= self._lender_pid in reading.pids
         present = bool(own) or (not self._per_process and total_bytes >= SMALLEST_CONTEXT_BYTES)
-        if present or not self.job_shows:  # ignore processes that come after the job has left
+        if present or not self.job_seen:  # ignore processes that come after the job has left
             ours = own | {self._lender_pid}
             others = tuple(each for each in reading.processes or () if each.pid not in ours)
             self._neighbours = reading._replace(processes=others)
             self._shared |= self._per_process and bool(others)
-        self.job_shows |= present
+        self.job_seen |= present
         if reading.utilization is not None:
             shares = reading.shares or {}
             self._samples += 1
@@ -85,7 +85,7 @@ class Meter:
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
         report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self._lender_bytes)
-        if self._missed and not self.job_shows:  # the job may have run between good readings
+        if self._missed and not self.job_seen:  # the job may have run between good readings
             return report
         report.partial = bool(self._missed)
         if self._per_process:
@@ -97,7 +97,7 @@ class Meter:
         elif self._free_without_job is not None:
             report.method = "device-total"
             report.set_peak(self._total_peak, self._free_without_job)
-        if self._samples and self._per_process and (self._shares_match or not self.job_shows):
+        if self._samples and self._per_process and (self._shares_match or not self.job_seen):
             report.mean_utilization = round(self._own_busy / self._samples, 1)
         elif self._samples and report.method and not (self._shared or lender_works):
             report.mean_utilization = round(self._total_busy / self._samples, 1)

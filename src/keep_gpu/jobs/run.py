@@ -107,7 +107,7 @@ class Run:
                 telling = best_effort_in_thread(
                     "telling of the job's start", lambda: self._tell_start(lender)
                 )
-                job.see_to_its_end()
+                job.supervise()
             telling.join(_TELLING_SECONDS)
         finally:
             if reason := lender.stop_reason:

@@ -53,7 +53,7 @@ class Supervision:
         self._began = time.monotonic()
         self._report.started_at = now_text()
 
-    def see_to_its_end(self) -> None:
+    def supervise(self) -> None:
         """Sets the report's outcome, exit code and runtime."""
         report, exit_code = self._report, self._wait_for_exit()
         self._ended_at = time.monotonic()
@@ -126,7 +126,7 @@ class Supervision:
         report = self._report
         numbers = self._handover.account(report)
         if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
-            if self._handover.never_came and all(each.asked_bytes is None for each in refusals):
+            if self._handover.job_never_seen and all(each.asked_bytes is None for each in refusals):
                 # A job that strays to a full card is refused a context, and so shows nowhere.
                 numbers = []
                 report.notes.append(strays.DOUBT)

@@ -69,8 +69,8 @@ def borrow(
         asked_at = time.monotonic()
         left = max(0.0, deadline - asked_at)
         asking = replace(request, patience_seconds=min(left, _LONGEST_ASK_SECONDS) if queued else 0)
-        # Once it is in line, a job outlasts any silence of its hold.
-        timeout = min(left + _ANSWER_SECONDS, math.inf if queued else holds.ORDER_SECONDS)
+        # One that may wait outlasts any silence. If it hung up, it could miss its own loan.
+        timeout = left + _ANSWER_SECONDS if wait_seconds else holds.ORDER_SECONDS
         try:
             return _as_asked(hold.ask(asking, protocol.Lent, timeout).gpus, request)
         except (HoldEndedError, NeverFitsError):

@@ -65,6 +65,7 @@ class HoldClient:
         self, request: SocketRequest, reply: type[Record], timeout: float = ORDER_SECONDS
     ) -> Record:
         """Raises the hold's own error if it refuses."""
+        self._check_can_answer()
         message = self._send(request, timeout).message
         if message is None:
             raise NoAnswerError(f"{self._who} did not answer")
@@ -76,19 +77,22 @@ class HoldClient:
             raise KeepGPUError(f"{self._who} gave a reply that makes no sense: {error}") from None
         raise refusal.to_error()
 
-    def _send(self, request: SocketRequest, timeout: float) -> client.Answer:
+    def _check_can_answer(self) -> None:
+        """Spare the caller a long wait in vain. A hold that is only busy will get round to it."""
         hold = self.status
-        if hold.phase is None and timeout > STATUS_SECONDS:  # do not wait long in vain
-            if not self.is_own and os.geteuid() != 0:
-                raise not_yours(hold)
-            if _is_stopped(hold):  # one that is only busy will get round to the request
-                raise NoAnswerError(
-                    f"{self._who} does not answer: its process is stopped; resume it with "
-                    "kill -CONT, or end it with kill -KILL"
-                )
+        if hold.phase is None and not self.is_own and os.geteuid() != 0:
+            raise not_yours(hold)
+        if hold.phase is None and _is_stopped(hold):
+            raise NoAnswerError(
+                f"{self._who} does not answer: its process is stopped; resume it with kill -CONT, "
+                "or end it with kill -KILL"
+            )
+
+    def _send(self, request: SocketRequest, timeout: float) -> client.Answer:
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
         if answer is None or (answer.hung_up and self._has_gone()):
-            raise HoldEndedError(f"{hold.label} has ended")
+            raise HoldEndedError(f"{self.status.label} has ended")
+        answer.peer = answer.peer or self.peer
         return answer
 
     def _has_gone(self) -> bool:
@@ -103,6 +107,7 @@ class HoldClient:
     def answering(self) -> "HoldClient":
         """As `refresh`, for a caller that acts on the status. Raises `NoAnswerError`."""
         hold = self.refresh()
+        hold._check_can_answer()
         if not (hold.status.phase or (hold := hold.refresh(ORDER_SECONDS)).status.phase):
             raise NoAnswerError(f"{self._who} does not answer")
         return hold
@@ -112,12 +117,15 @@ class HoldClient:
 
         That is on the monotonic clock. A hold that does not answer is waited for.
         """
-        while not condition(status := self.refresh().status):
+        while True:
+            # One connection for a whole silence, since a stopped hold's backlog has an end.
+            status = self.refresh(max(STATUS_SECONDS, deadline - time.monotonic())).status
+            if condition(status):
+                return status
             if time.monotonic() >= deadline:
                 how = f"is still {status.state}" if status.phase else "does not answer"
                 raise WaitTimeoutError(f"time is up, and {status.label} {how}")
             time.sleep(POLL_SECONDS)
-        return status
 
     def wait_until_held(self, deadline: float = math.inf) -> HoldStatus:
         return self.wait_until(lambda status: status.has_gpus, deadline)
@@ -165,6 +173,8 @@ def find_all(name: str | None = None) -> list[HoldClient]:
     if any(answer.hung_up for answer in answers.values()):  # it may have ended meanwhile
         alive = sockets.listening(registration.FOLDER)
         answers = {socket: answer for socket, answer in answers.items() if socket in alive}
+    for socket, answer in answers.items():
+        answer.peer = answer.peer or registration.presumed_peer(socket)
     found = [
         HoldClient(socket, answer.peer, answer.as_status(registration.name_in(socket)))
         for socket, answer in answers.items()
@@ -213,7 +223,7 @@ def find(wanted: str | HoldStatus, *, own: bool = False) -> HoldClient:
     """
     if isinstance(wanted, HoldStatus):
         for hold in find_all(wanted.name):
-            if (hold.status.pid, hold.status.uid) == (wanted.pid, wanted.uid):
+            if hold.status.uid == wanted.uid and hold.status.pid in (None, wanted.pid):
                 return hold
         raise HoldEndedError(f"{wanted.label} has already ended")
     if not (found := find_all(wanted)):

@@ -19,6 +19,12 @@ def name_in(socket: str) -> str:
     return parts[2] if len(parts) > 2 else "?"
 
 
+def presumed_peer(socket: str) -> sockets.Peer | None:
+    """Whose it says it is. A hold that has long been stopped takes no connection to prove that."""
+    uid = socket.removeprefix(FOLDER).partition("/")[0]
+    return sockets.Peer(None, int(uid)) if uid.isdecimal() else None
+
+
 def _socket_of(name: str) -> str:
     return f"{FOLDER}{os.getuid()}/{name}"
 

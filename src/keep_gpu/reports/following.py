@@ -112,7 +112,7 @@ def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:
     """Whether the record is this hold's, and not that of an earlier one of the same name."""
     by_its_standby = hold.for_job and hold.phase is Phase.LENT  # a standby has its own pid
     return record.queued_at >= (hold.started_at or "") and (
-        record.pid == hold.pid or by_its_standby
+        hold.pid in (None, record.pid) or by_its_standby
     )
 
 

@@ -53,7 +53,7 @@ class _Muted:
         return getattr(self._stdout, name)
 
 
-def _started() -> str | None:
+def _why_not_started() -> str | None:
     """Why the library cannot be used, if it cannot."""
     # The handle list is written under this lock, and only read afterwards.
     if not _starting.acquire(timeout=HUNG_SECONDS):
@@ -151,13 +151,13 @@ def _number(value: object, below: float = float("inf")) -> Any:
 
 def addresses() -> list[str]:
     """The PCI address of every GPU on the machine, whatever the masks. Empty if unknown."""
-    return [] if _started() or _unanswered or _refused else list(_addresses)
+    return [] if _why_not_started() or _unanswered or _refused else list(_addresses)
 
 
 def read(gpu: GPU, detail: Detail) -> Reading:
     if gpu.pci_address is None:
         return Reading(error=gpu.error)
-    if error := _started():
+    if error := _why_not_started():
         return Reading(error=error)
     index = _addresses.get(gpu.pci_address)
     if index is None:

@@ -50,7 +50,7 @@ class DriverEngine(Engine):
             context = cu.get("cuDevicePrimaryCtxRetain", device)
             self._undo.callback(cu.call, "cuDevicePrimaryCtxRelease_v2", device)
             cu.call("cuCtxSetCurrent", context)
-            self._later("cuCtxSetCurrent", None)
+            self._at_close("cuCtxSetCurrent", None)
         else:
             context = cu.get("cuCtxCreate_v2", cu.CONTEXT_BLOCKING_SYNC, device)
             self._undo.callback(cu.call, "cuCtxDestroy_v2", context)
@@ -61,19 +61,19 @@ class DriverEngine(Engine):
 
     def _prepare_kernel(self) -> None:
         module = cu.get("cuModuleLoadData", PTX_PATH.read_bytes())
-        self._later("cuModuleUnload", module)
+        self._at_close("cuModuleUnload", module)
         self._kernel = cu.get("cuModuleGetFunction", module, b"keep_gpu_relu")
         self._values = c_uint64(cu.get("cuMemAlloc_v2", ctypes.sizeof(_Values)))
-        self._later("cuMemFree_v2", self._values)
+        self._at_close("cuMemFree_v2", self._values)
         self._stream = cu.get("cuStreamCreate", cu.STREAM_NON_BLOCKING)
-        self._later("cuStreamDestroy_v2", self._stream)
+        self._at_close("cuStreamDestroy_v2", self._stream)
         self._done = cu.get("cuEventCreate", cu.EVENT_BLOCKING_SYNC | cu.EVENT_DISABLE_TIMING)
-        self._later("cuEventDestroy_v2", self._done)
+        self._at_close("cuEventDestroy_v2", self._done)
         cu.call("cuMemcpyHtoD_v2", self._values, _Values(*SEED_VALUES), ctypes.sizeof(_Values))
         self._nanoseconds = c_uint64()
         self._parameters = (c_void_p * 2)(*map(ctypes.addressof, (self._values, self._nanoseconds)))
 
-    def _later(self, name: str, handle: object) -> None:
+    def _at_close(self, name: str, handle: object) -> None:
         """Undo a step at `close`. If the context is broken this fails, but closing it frees all."""
 
         def undo() -> None:

@@ -47,18 +47,18 @@ def granted_by(*pids: int) -> dict[str, str]:
 
 def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Demand:
     named = settings.gpu_ids is not None and settings.count is None
-    picky = settings.count is not None or settings.wait
+    needs_free_gpus = settings.count is not None or settings.wait
     granted = os.environ.get(GRANTED_BY, "").split(",")
     rules = Rules(
         uid=os.getuid(),
         pid=os.getpid(),
         granted_by=frozenset(int(pid) for pid in granted if pid.isdecimal()),
         share=settings.share,
-        own_holds=picky or for_job,
+        own_holds=needs_free_gpus or for_job,
         own_jobs=settings.count is not None or for_job,
         unknown_use=settings.wait or not named,
-        needs_telemetry=picky,
-        size=settings.vram_to_keep if picky or (for_job and settings.share) else None,
+        needs_telemetry=needs_free_gpus,
+        size=settings.vram_to_keep if needs_free_gpus or (for_job and settings.share) else None,
     )
     need = len(settings.gpu_ids or ()) if named else settings.count
     if limit and (need or 1) > limit.value:

@@ -59,7 +59,7 @@ def wants(sightings: Sequence[Sighting], now: float) -> list[str]:
     return [
         each.view.gpu.uuid
         for each in sightings
-        if each.assessment.will_pass and not _kept_too_long(each, now)
+        if each.assessment.is_temporary and not _kept_too_long(each, now)
     ]
 
 

@@ -42,25 +42,25 @@ class Obstacle(NamedTuple):
 class Assessment(NamedTuple):
     obstacle: Obstacle | None = None
     warning: str | None = None
-    will_pass: bool = True  # false: it would not help even if everybody left
+    is_temporary: bool = True  # false: it would not help even if everybody left
 
 
 def assess(view: View, rules: Rules) -> Assessment:
     if view.broken:
-        return Assessment(Obstacle(view.broken), will_pass=False)
+        return Assessment(Obstacle(view.broken), is_temporary=False)
     if obstacle := _holds_and_processes(view, rules):
         return Assessment(obstacle)
     if view.reading.error:
         doubt = f"cannot tell whether it is free: {view.reading.error}"
         if rules.needs_telemetry:
-            return Assessment(Obstacle(doubt), will_pass=False)
+            return Assessment(Obstacle(doubt), is_temporary=False)
         return Assessment(warning=doubt)
     unknown = next((each for each in view.processes if each.uid is None), None)
     use = f"{view.describe(unknown)}, and its owner cannot be known" if unknown else view.hidden_use
     if use and rules.unknown_use and not rules.share:
         return Assessment(Obstacle(use))
     if lack := _lack_of_room(view, rules):
-        return Assessment(Obstacle(lack), will_pass=not view.vacant)
+        return Assessment(Obstacle(lack), is_temporary=not view.vacant)
     return Assessment(warning=None if rules.share else use)
 
 

@@ -83,8 +83,8 @@ def _ask_together(
                 return True
             except OSError as error:
                 raise KeepGPUError(f"cannot ask this machine's holds: {error.strerror}") from None
-            answers[name].peer = sockets.peer_of(connection)
-            if only in (None, answers[name].peer):
+            answers[name].peer = peer = sockets.peer_of(connection)
+            if only is None or only.may_be(peer):
                 with suppress(OSError):  # shows below, as a hang-up
                     protocol.send(connection, request.to_message())
                 selector.register(connection, selectors.EVENT_READ, (answers[name], bytearray()))

@@ -28,8 +28,11 @@ os.register_at_fork(after_in_child=_close_all)
 
 
 class Peer(NamedTuple):
-    pid: int | None  # None: in another pid namespace
+    pid: int | None  # None: unknown, as in another pid namespace
     uid: int
+
+    def may_be(self, other: "Peer") -> bool:
+        return self.uid == other.uid and self.pid in (None, other.pid)
 
 
 def _prefix() -> str:

@@ -1,5 +1,6 @@
 """What every backend and engine promises, on the simulator and on real hardware alike."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -11,6 +12,7 @@ from keep_gpu.devices.base import SEED_VALUES
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.machine import snapshot
 from keep_gpu.settings import HoldSettings
+from tests.holding import kernels
 from tests.inside import inside
 from tests.support import GIB, MIB, steadily, until
 
@@ -19,19 +21,15 @@ def on(name, options, *marks, **shape):
     return pytest.param(options, id=name, marks=[pytest.mark.box(**shape), *marks])
 
 
-HARDWARE = [
-    on("hardware-auto", {}, pytest.mark.gpu, gpus=0),
-    on("hardware-torch", {"engine": "torch"}, pytest.mark.gpu, gpus=0),
-]
-PRETEND = on("pretend", {"simulate": 1}, gpus=0)
 everywhere = pytest.mark.parametrize(
     "options",
     [
-        PRETEND,
+        on("pretend", {"simulate": 1}, gpus=0),
         on("nvidia-driver", {"engine": "driver"}),
         on("nvidia-torch", {"engine": "torch"}, torch=True),
         on("amd", {}, amd=True),
-        *HARDWARE,
+        on("hardware-auto", {}, pytest.mark.gpu, gpus=0),
+        on("hardware-torch", {"engine": "torch"}, pytest.mark.gpu, gpus=0),
     ],
 )
 
@@ -139,13 +137,14 @@ def test_memory_that_is_gone_after_a_released_block_is_taken_back_later(box, opt
         assert held.allocation_status() is None
 
 
-@pytest.mark.parametrize("options", [PRETEND, *HARDWARE])  # gpusim's kernels compute nothing
+@everywhere
 @inside
 def test_a_batch_computes_relu(box, options):
     backend = find_backend(options.get("simulate"))
     engine = backend.open_engine(backend.gpus()[0], HoldSettings.parse(options))
     assert engine.values() == SEED_VALUES
-    assert 0.005 < engine.work(0.01) < 0.02
+    with kernels.computed(engine) if box.machine else contextlib.nullcontext():
+        assert 0.005 < engine.work(0.01) < 0.02
     assert engine.values() == [0.0] * 17 + list(range(1, 16))
     engine.close()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -78,7 +79,12 @@ def test_requests_at_the_same_moment_do_not_get_past_the_limit(box):
 
 def test_no_limit_ends_a_job(box):
     limit(box, 'max-duration = "0.1s"\nidle-timeout = "0.1s"')
-    box.run("run", "sleep", "1")
+    job = box.start("run", "sh", "-c", "echo started; read line", stdin=subprocess.PIPE)
+    job.says("started")
+    # A job also outlives a hold whose time is up, but that hold is draining and has an end.
+    steadily(lambda: (job.status["phase"], job.status["expires_at"]) == ("lent", None))
+    job.popen.communicate(b"\n")
+    assert job.code == 0
 
 
 @inside

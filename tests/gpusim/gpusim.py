@@ -42,6 +42,7 @@ FAULTS = (
     "odd-function",
     "no-uuid",
     "average-power",
+    "slow-arrival",
 )
 # Where each way of installing ROCm has AMD SMI, below its own folder in the build.
 ROCM_INSTALLS = {

@@ -10,11 +10,8 @@ import pytest
 from tests.support import GIB, KEEP_GPU, holds_about, until
 from tests.terminal import Terminal
 
-# It lets the hold win the race, which a busy test machine could not promise.
 TRAIN = """
-import sys, time, torch
-while torch.cuda.mem_get_info()[0] < 70 * 2**30:
-    time.sleep(0.02)
+import sys, torch
 torch.empty(70 * 2**30, dtype=torch.uint8, device="cuda")
 print("trained", sys.argv[1], "on", torch.cuda.device_count())
 """
@@ -33,7 +30,8 @@ def bash(box):
     return Terminal(box, "bash", "-i").shows("outside> ")
 
 
-@pytest.mark.box(gpus=3, torch=True)
+# A busy test machine cannot promise the hold a turn within the 80 ms of a real arrival.
+@pytest.mark.box(gpus=3, torch=True, faults=["slow-arrival"])
 def test_a_whole_day(box, bash):
     (box.folder / "train.py").write_text(TRAIN)
     colleague = box.job(0)

@@ -1,7 +1,9 @@
 """What a hold asks of the driver. gpusim returns what was put into it, so watts need a card."""
 
 import os
+import statistics
 import sys
+import time
 
 import pytest
 
@@ -53,13 +55,25 @@ def test_a_context_that_is_shared_or_cannot_shrink_stays_whole(box, fault):
 def counts_over(box, hold, seconds):
     """Its launches and NVML calls, for each second."""
 
-    def counts():
-        process = box.use_of(hold.pid)
-        return {"launches": process["launches"], **process["nvml_calls"]}
+    def look():
+        report = box.machine.report()
+        (process,) = [each for each in report["gpus"][0]["processes"] if each["pid"] == hold.pid]
+        return report["clock"], {"launches": process["launches"], **process["nvml_calls"]}
 
-    before, began = counts(), box.machine.report()["clock"]
-    elapsed = until(lambda: (passed := box.machine.report()["clock"] - began) > seconds and passed)
-    return {name: (count - before[name]) / elapsed for name, count in counts().items()}
+    began, before = look()
+    until(lambda: time.monotonic() - began > seconds)
+    ended, after = look()
+    return {name: (count - before[name]) / (ended - began) for name, count in after.items()}
+
+
+def three_seconds_of(box, hold):
+    """Each count's rates in the next three seconds, from the lowest to the highest.
+
+    A busy host can only take turns away from a hold. So an upper bound is for every second, and
+    a lower bound for the middle one.
+    """
+    seconds = [counts_over(box, hold, 1) for _ in range(3)]
+    return {name: sorted(each[name] for each in seconds) for name in seconds[0]}
 
 
 @pytest.mark.parametrize(("fault", "launches"), [("no-uvm", 10), ("no-samples", 30)])
@@ -68,15 +82,21 @@ def test_batches_follow_the_cards_sample_period_and_little_else_is_asked(box, fa
     hold = box.hold("--gpus", "0")
     until(lambda: abs(counts_over(box, hold, 1)["launches"] - launches) <= 2)
     steadily(lambda: 27 <= box.gpu(0)["utilization"] <= 33)
-    calls = counts_over(box, hold, 2)
-    assert (calls["memory"], calls["power"], calls["process_utilization"]) == (0, 0, 0)
-    assert calls["compute_processes"] <= 1.5
+    rates = three_seconds_of(box, hold)
+    _, middle, highest = rates["launches"]
+    assert 0.8 * launches <= middle <= highest <= launches + 2
+    assert rates["memory"] == rates["power"] == rates["process_utilization"] == [0, 0, 0]
+    assert statistics.mean(rates["compute_processes"]) <= 1.5
 
 
 def test_a_hold_that_yields_looks_closely_once_any_process_starts_the_driver(box):
     hold = box.hold("--gpus", "0", "--yield-to", "me")
     until(lambda: 20 <= counts_over(box, hold, 0.5)["compute_processes"] <= 35)
-    until(lambda: box.job(1, 0, 0, 0) and counts_over(box, hold, 0.5)["compute_processes"] > 50)
+    _, middle, highest = three_seconds_of(box, hold)["compute_processes"]
+    assert 20 <= middle <= highest <= 35
+    box.job(1, 0, 0, 0)
+    lowest, middle, _ = three_seconds_of(box, hold)["compute_processes"]
+    assert (lowest > 35, middle > 50) == (True, True), (lowest, middle)
 
 
 @pytest.mark.box(faults=["no-uvm"])

@@ -54,7 +54,8 @@ def test_a_job_on_a_hold_is_use_and_a_desktop_is_not(box):
     server.stop()
     report = usage.report(by="hold", ledger=server.ledger)
     (row,) = (each for each in report.usage if each.held_seconds)
-    assert (row.hold, row.held_seconds) == ("exp", report.observed_seconds)
+    # SQLite rounds the one to a tenth and Python the other, and they break a tie differently.
+    assert (row.hold, row.held_seconds) == ("exp", pytest.approx(report.observed_seconds, abs=0.11))
     assert 0 < row.used_seconds < row.held_seconds
 
 

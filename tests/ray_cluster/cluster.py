@@ -74,6 +74,9 @@ def keep_on_loopback(box):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_enable_worker_prestart": "0",  # idle workers only cost time
         "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",  # and so do figures that nobody reads
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_worker_niceness": "0",  # or other tests starve our actors
         "RAY_memory_monitor_refresh_ms": "0",  # or other tests' memory use kills our actors
         "no_proxy": "*",
     }

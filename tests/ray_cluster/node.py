@@ -19,7 +19,7 @@ QUICK_DEATH = {
 
 def main(name, gpus, cpus):
     address, head = os.environ["RAY_ADDRESS"], name == "head"
-    role = {"gcs_address": address, "include_log_monitor": False}
+    role = {"gcs_address": address}
     if head:
         role = {
             "gcs_server_port": int(address.partition(":")[2]),
@@ -37,6 +37,7 @@ def main(name, gpus, cpus):
         max_worker_port=0,
         node_manager_port=0,
         dashboard_agent_listen_port=0,
+        include_log_monitor=False,
         **role,
     )
     node = Node(parameters, head=head)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.ray_cluster.cluster import make_home
 
-pytestmark = pytest.mark.xdist_group("ray-hold")
+pytestmark = pytest.mark.xdist_group("ray-trouble")
 
 
 def test_the_token_file_is_enough_at_a_given_address(cluster):
@@ -16,7 +16,9 @@ def test_the_token_file_is_enough_at_a_given_address(cluster):
 
 def test_the_token_file_is_enough_for_the_cluster_on_this_machine(cluster):
     done = cluster.ray("status", "--json", env=cluster.discoverable())
-    assert (done.json, done.err) == ({"holds": []}, "")
+    # Ray also sees the processes of other tests' clusters, and says so.
+    said = [line for line in done.err.splitlines() if "multiple active Ray instances" not in line]
+    assert (done.json, said) == ({"holds": []}, [])
 
 
 def test_the_token_file_is_enough_from_python(cluster):

@@ -7,6 +7,8 @@ import pytest
 from keep_gpu.units import parse_time
 from tests.support import BOB, GIB, until
 
+pytestmark = pytest.mark.xdist_group("mcp")
+
 
 def seconds_of(hold):
     seconds = parse_time(hold["expires_at"]) - parse_time(hold["held_since"])

@@ -7,6 +7,8 @@ import pytest
 from keep_gpu.settings import OPTIONS
 from tests.support import ROOT
 
+pytestmark = pytest.mark.xdist_group("mcp")
+
 
 def test_the_tools_are_typed_annotated_and_documented(agent):
     tools = agent.tools()

@@ -9,6 +9,8 @@ import pytest
 from tests.mcp_server.agent import command_after, connect
 from tests.support import GIB, holds_about, until
 
+pytestmark = pytest.mark.xdist_group("mcp")
+
 IMPATIENT = """
 from keep_gpu.mcp import timeouts
 timeouts.ORDER_SECONDS = 1

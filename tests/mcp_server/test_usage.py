@@ -1,9 +1,13 @@
 import time
 from contextlib import closing
 
+import pytest
+
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from tests.web.history import devices, gpu, record
+
+pytestmark = pytest.mark.xdist_group("mcp")
 
 
 def test_usage_gives_the_commands_figures_once_there_is_a_ledger(agent, shared_box):

@@ -3,7 +3,34 @@ import shutil
 
 import pytest
 
+import keep_gpu
 from tests import support
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # before any worker starts
+        support.compile_bytecode(keep_gpu.__path__[0])
+        support.compile_bytecode(support.ROOT / "tests")
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook
+def pytest_collection_modifyitems(items):
+    """Save torch imports, and end with the quick tests so that the workers finish together."""
+    for item in items:
+        shape = _shape(item)
+        if getattr(item.obj, "runs_inside", False) and (shape.get("torch") or shape.get("amd")):
+            # A worker imports torch once for each kind of machine that it meets.
+            item.add_marker(pytest.mark.xdist_group("amd" if shape.get("amd") else "torch"))
+    items.sort(key=lambda item: (not item.get_closest_marker("long"), _is_quick(item)))
+
+
+def _is_quick(item):
+    return "make_box" not in item.fixturenames and not item.get_closest_marker("xdist_group")
+
+
+def _shape(item):
+    marks = reversed(list(item.iter_markers("box")))
+    return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
 @pytest.fixture
@@ -28,8 +55,7 @@ def make_box():
 @pytest.fixture
 def box(request, make_box):
     """Two simulated NVIDIA GPUs of 80 GiB, unless `@pytest.mark.box(...)` says otherwise."""
-    marks = reversed(list(request.node.iter_markers("box")))
-    return make_box(**{name: value for mark in marks for name, value in mark.kwargs.items()})
+    return make_box(**_shape(request.node))
 
 
 @pytest.fixture

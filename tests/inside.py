@@ -6,9 +6,11 @@ seconds, so a server imports it once and forks for each test, before any GPU is 
 
 import atexit
 import functools
+import gc
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -32,9 +34,15 @@ def _server(box, torch):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # Linux may share the cores by session, as among the commands
         )
-        atexit.register(server.communicate)
+        atexit.register(_end, server)
     return _servers[key]
+
+
+def _end(server):
+    os.killpg(server.pid, signal.SIGKILL)  # Ctrl-C does not reach a body that is still running
+    server.communicate()
 
 
 def inside(test):
@@ -49,6 +57,7 @@ def inside(test):
         if json.loads(server.stdout.readline()) != 0:
             pytest.fail(log.read_text(), pytrace=False)
 
+    outside.runs_inside = True
     return outside
 
 
@@ -75,8 +84,9 @@ def _run(module, name, folder, env, values, log):
 def _serve():
     import faulthandler
 
-    for name in sys.argv[1:]:
+    for name in [*sys.argv[1:], "keep_gpu.api.controllers", "keep_gpu.api.handles"]:
         importlib.import_module(name)
+    gc.freeze()  # or each child's collections would copy all that memory
     for line in sys.stdin:
         if pid := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

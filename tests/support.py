@@ -1,5 +1,6 @@
 """A simulated GPU machine for one test, and the real processes that run on it."""
 
+import compileall
 import functools
 import importlib.metadata
 import json
@@ -52,6 +53,11 @@ def steadily(condition, seconds=1):
         return time.monotonic() - failed_at >= seconds
 
     until(lasted)
+
+
+def compile_bytecode(folder):
+    """Each process would compile it anew under PYTHONDONTWRITEBYTECODE, or as another user."""
+    compileall.compile_dir(folder, quiet=2)
 
 
 def need_gpusim():

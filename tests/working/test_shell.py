@@ -32,6 +32,7 @@ def bash(box):
 
 # A busy test machine cannot promise the hold a turn within the 80 ms of a real arrival.
 @pytest.mark.box(gpus=3, torch=True, faults=["slow-arrival"])
+@pytest.mark.long
 def test_a_whole_day(box, bash):
     (box.folder / "train.py").write_text(TRAIN)
     colleague = box.job(0)

@@ -37,6 +37,7 @@ def history(box, *arguments):
     return {each["name"]: each for each in box.run("history", "--json", *arguments).json["history"]}
 
 
+@pytest.mark.long
 def test_twelve_trials_run_two_at_a_time_and_in_order_and_each_is_right_in_the_history(box):
     hold = box.hold("--name", "exp", "--vram", "70GiB")
     names = [f"t{number}" for number in range(12)]

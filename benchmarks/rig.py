@@ -1,6 +1,5 @@
 """What the benchmarks measure on, and with."""
 
-import compileall
 import shutil
 import subprocess
 import sys
@@ -35,7 +34,6 @@ def ours(engine):
 
 def first_release():
     """From git history, with the driver engine."""
-    compileall.compile_dir(release_source(FIRST), quiet=1)
     return Contender(FIRST[:7], KEEP_GPU, {"PYTHONPATH": str(release_source(FIRST))})
 
 

@@ -129,7 +129,7 @@ class Cluster(Box):
         node.kill()
         for process in family:
             with contextlib.suppress(ProcessLookupError):
-                if process.is_running():
+                if not process.has_ended():
                     os.kill(process.pid, signal.SIGKILL)
 
     def remove_node(self, name):

@@ -72,6 +72,7 @@ class FakeRunPod:
         self.page_size = None
         self.next_status = {"PROVISIONING": "STARTING", "STARTING": "RUNNING"}  # one step per GET
         self.costs = deque()  # what it costs at each step, if not the list price
+        self.runtimes = deque()  # its `runtime` at each step once it runs, before the real one
         self.unlisted_looks = 0  # how many listings miss the pods
         self._faults = defaultdict(deque)
         self._lock = threading.Lock()
@@ -200,6 +201,7 @@ class FakeRunPod:
         if pod["status"] == "RUNNING":
             direct = {"host": "192.0.2.7", "port": 40022, "username": "root", "command": "ssh ..."}
             pod["ssh"] = {"proxy": None, "direct": direct}
+            pod["runtime"] = self.runtimes.popleft() if self.runtimes else {"uptime": 0}
         return dict(pod)
 
     def _list(self, start):

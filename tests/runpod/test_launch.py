@@ -51,6 +51,30 @@ def test_a_launch_from_request_to_running(runpod, run):
     assert runpod.pods["pod2"]["name"] != name
 
 
+@pytest.mark.parametrize("nothing", [None, {}])
+def test_a_pod_is_not_ready_while_its_image_downloads(runpod, run, nothing):
+    runpod.runtimes.extend([nothing] * 3)
+    result = run(*LAUNCH, "--json")
+    assert (result.code, runpod.pods["pod1"]["runtime"]) == (0, {"uptime": 0})
+    assert result.err.count("pod1 is waiting for its container") == 1
+    assert result.err.index("waiting for its container") < result.err.index("pod1 is running")
+
+
+def test_a_pod_whose_container_never_comes_up_is_reported_as_billing(runpod, client):
+    runpod.runtimes.extend([None] * 1000)
+    launch = new_launch(client)
+    pod = launch.create(Stock(client, WANTED).look().offers)
+    pod = [client.pod(pod.id) for _ in range(2)][-1]
+    with pytest.raises(KeepGPUError, match=r"not running after .*waiting for its container"):
+        launch.until_running(pod, timeout=0.3)
+    assert launch.may_be_billing
+
+
+def test_a_reply_that_leaves_the_runtime_out_is_judged_by_its_status(runpod, run):
+    runpod.fail("get", Reply(200, {"id": "pod1", "status": "RUNNING"}))
+    assert (run(*LAUNCH).code, len(runpod.seen("get"))) == (0, 1)
+
+
 def test_types_go_cheapest_first_and_secure_before_community(runpod, run):
     runpod.fail("create", GONE, problem(403, "not your pool"))
     result = run(*LAUNCH, "--json")

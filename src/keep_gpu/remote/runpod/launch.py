@@ -103,7 +103,7 @@ class Launch:
         log.info("created pod %s", pod)
         while True:
             self._enforce_cap(pod)
-            if pod.status == "running":
+            if pod.progress == "running":
                 if not pod.price_per_hour:
                     log.warning("RunPod reports no cost, so --max-price could not be checked")
                 return pod
@@ -113,11 +113,14 @@ class Launch:
                     f"the pod's status is {pod.status}, not running; RunPod's console has its logs"
                 )
             if time.monotonic() >= deadline:
-                raise KeepGPUError(f"the pod is not running after {format_duration(timeout)}")
+                raise KeepGPUError(
+                    f"the pod is not running after {format_duration(timeout)}: "
+                    f"it is {printable(pod.progress)}"
+                )
             before, pod = pod, self._next_report(pod, deadline)
             self._pod = pod
-            if pod.status != before.status:
-                log.info("pod %s is %s", pod.id, pod.status or "in an unknown state")
+            if pod.progress != before.progress:
+                log.info("pod %s is %s", pod.id, pod.progress)
 
     def settle(self) -> None:
         """After an interruption: find out whether a pod exists, and hold it to the cap."""

@@ -42,7 +42,7 @@ class PodRequest:
 
 @dataclass(frozen=True)
 class Pod:
-    """The fields are the keys of its JSON. What RunPod did not say is `None`."""
+    """All fields but the last are the keys of its JSON. What RunPod did not say is `None`."""
 
     id: str
     name: str | None
@@ -53,13 +53,21 @@ class Pod:
     price_per_hour: float | None
     created_at: str | None
     ssh_command: str | None
+    container_up: bool | None = None
+
+    @property
+    def progress(self) -> str:
+        """Its status, except that RunPod may call a pod running while its image downloads."""
+        if self.status == "running" and self.container_up is False:
+            return "waiting for its container"
+        return self.status or "in an unknown state"
 
     @property
     def how_to_end(self) -> str:
         return printable(shlex.join(["keep-gpu", "runpod", "terminate", self.id]))
 
     def as_json(self) -> dict[str, object]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "container_up"}
 
     def __str__(self) -> str:
         price = None if self.price_per_hour is None else format_price(self.price_per_hour)

@@ -65,6 +65,7 @@ def pod(reply: object) -> Pod:
         price_per_hour=None if cost is None else rounded(cost),
         created_at=_time(reply, "createdAt"),
         ssh_command=_ssh_command(ssh, "direct") or _ssh_command(ssh, "proxy"),
+        container_up=_filled(reply, "runtime"),
     )
 
 
@@ -116,6 +117,11 @@ def _amount(record: object, key: str) -> float | None:
     whole = _optional(record, key, int)
     number = _optional(record, key, float) if whole is None else whole
     return number if number is not None and 0 <= number < math.inf else None
+
+
+def _filled(record: object, key: str) -> bool | None:
+    """RunPod writes "nothing yet" as null or as `{}`. A key that is left out tells nothing."""
+    return bool(record[key]) if isinstance(record, dict) and key in record else None
 
 
 def _word(record: object, key: str) -> str | None:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import textwrap
+import time
 import traceback
 from dataclasses import asdict
 
@@ -67,6 +68,15 @@ def borrow(name):
 def pid_of(name):
     actor = ray.get_actor(name, namespace="keep-gpu")
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def step_clock(name, seconds):
+    """Set the wall clock of an actor's process, until that ends, this far from the machine's."""
+
+    def step(_):
+        time.time = lambda: time.time_ns() / 1e9 + seconds
+
+    ray.get(ray.get_actor(name, namespace="keep-gpu").__ray_call__.remote(step))
 
 
 def node_of(name):

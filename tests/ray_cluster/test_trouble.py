@@ -1,5 +1,6 @@
 """A hold with no command running: time passes, and processes and nodes die."""
 
+import json
 import os
 import signal
 import time
@@ -11,14 +12,57 @@ from tests.support import GIB, holds_about, until
 
 pytestmark = pytest.mark.xdist_group("ray-trouble")
 
+DAY = 86400
+RELEASED_NOTE = {"obtained": True, "expires_at": None, "loan": None, "borrower": None}
+
 
 def holder_of(cluster, gpu):
     return next((process["pid"] for process in cluster.gpu(gpu)["processes"]), None)
 
 
-def test_a_hold_expires_by_itself(cluster):
-    cluster.ray("hold", "--count=2", "--for=3s")
+def test_a_hold_expires_by_itself_although_the_clock_steps_back(cluster):
+    cluster.ray("hold", "--count=2", "--name=exp", "--for=5s")
+    cluster.console(f"error_of(lambda: step_clock('exp', {-DAY}))")  # too late on a busy machine
     cluster.becomes_empty()
+
+
+def restart_keeper(cluster):
+    os.kill(cluster.console("pid_of('exp')"), signal.SIGKILL)
+    return cluster.reads("exp", "holding")
+
+
+def note_of_keeper(cluster):
+    """The key of the one note that the releases keep, NAME/TOKEN."""
+    return cluster.console(
+        "min(internal_kv._internal_kv_list('exp/', namespace='keep-gpu'), key=len).decode()"
+    )
+
+
+def test_steps_of_the_heads_clock_leave_the_time_that_is_left(cluster):
+    cluster.ray("hold", "--name=exp", "--for=1h")
+    expires_at = parse_time(cluster.console("status('exp')")["expires_at"])
+    for step in (-DAY, DAY):
+        hold = cluster.console(f"step_clock('exp', {step}); status('exp')")
+        assert hold, "it has expired"
+        assert parse_time(hold["expires_at"]) == pytest.approx(expires_at + step, abs=2)
+
+    # A release, or a keeper on another head, would go by this.
+    read = f"internal_kv._internal_kv_get({note_of_keeper(cluster)!r}, namespace='keep-gpu')"
+    noted = cluster.console(f"json.loads({read})")
+    assert noted == RELEASED_NOTE | {"expires_at": pytest.approx(expires_at + DAY, abs=2)}
+
+    hold = restart_keeper(cluster)  # the clock steps back while there is no keeper
+    assert parse_time(hold["expires_at"]) == pytest.approx(expires_at, abs=2)
+
+
+def test_a_keeper_carries_on_from_a_releases_note(cluster):
+    cluster.ray("hold", "--name=exp")
+    note = RELEASED_NOTE | {"expires_at": time.time() + 3600}
+    key, text = note_of_keeper(cluster), json.dumps(note)
+    cluster.console(f"internal_kv._internal_kv_put({key!r}, {text!r}, namespace='keep-gpu')")
+    hold = restart_keeper(cluster)
+    assert parse_time(hold["expires_at"]) == pytest.approx(note["expires_at"], abs=2)
+    assert cluster.console(f"step_clock('exp', {DAY}); status('exp')"), "it has expired"
 
 
 def test_a_hold_degrades_when_a_node_dies_and_heals_when_one_joins(cluster):

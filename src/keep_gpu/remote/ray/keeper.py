@@ -32,6 +32,7 @@ from keep_gpu.units import format_time
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 1.0
+_CLOCK_STEP_SECONDS = 1.0  # a smaller one is not worth a new date
 
 
 class EndedError(NotObtainedError):
@@ -40,12 +41,17 @@ class EndedError(NotObtainedError):
 
 @dataclass(frozen=True)
 class _Tenure:
-    """All that a restarted keeper cannot find out by looking."""
+    """What a restarted keeper cannot find out by looking. Releases fail on any further key."""
 
     obtained: bool = False  # every GPU has been held, so the hold no longer needs its command
-    expires_at: float | None = None
+    expires_at: float | None = None  # the deadline as the wall clock last read it
     loan: str | None = None  # the borrower's lease
     borrower: str | None = None
+
+
+def _uptime() -> float:
+    """A clock that nobody can set, and that all processes of a node share."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Keeper:
@@ -53,6 +59,7 @@ class Keeper:
         self._request, self._command_lease = request, command_lease
         self._note = f"{request.name}/{request.token}"
         self._tenure = _Tenure(**json.loads(cluster.read_note(self._note) or "{}"))
+        self._deadline: float | None = None  # in `_uptime`
         self._group = cluster.groups().get(request.name) or cluster.create_group(
             request.name, request.shape
         )
@@ -117,12 +124,12 @@ class Keeper:
 
     @property
     def _seconds_left(self) -> float | None:
-        expires_at = self._tenure.expires_at
-        return None if expires_at is None else max(0.0, expires_at - time.time())
+        return None if self._deadline is None else max(0.0, self._deadline - _uptime())
 
     def _look(self) -> RayHoldStatus:
         """Read the cluster, tend the holders and return the status. Raises if the hold must end."""
-        self._check_tenure()
+        self._check_expiry()
+        self._check_leases()
         group_state, node_ids = cluster.placement(self._group)
         if group_state == "REMOVED":
             raise EndedError(f"the placement group of {self._request.name} was removed")
@@ -139,10 +146,28 @@ class Keeper:
             self._all_or_nothing(state, reason)
         return self._describe(state, reason, gpus)
 
-    def _check_tenure(self) -> None:
-        tenure = self._tenure
-        if self._seconds_left == 0:
+    def _check_expiry(self) -> None:
+        """End the hold at its deadline. If the wall clock steps, the date moves instead."""
+        if (noted := self._tenure.expires_at) is None:
+            return
+        if self._deadline is None:
+            self._deadline = self._deadline_on_this_node(noted - time.time())
+        if (left := self._deadline - _uptime()) <= 0:
             raise EndedError(f"{self._request.name} has expired")
+        if abs((expires_at := time.time() + left) - noted) > _CLOCK_STEP_SECONDS:
+            self._record(replace(self._tenure, expires_at=expires_at))
+
+    def _deadline_on_this_node(self, seconds_left: float) -> float:
+        """The first keeper here sets it for those after it. A restarted node has a new id."""
+        note = f"{self._note}/deadline/{ray.get_runtime_context().get_node_id()}"
+        if earlier := cluster.read_note(note):
+            return float(earlier)
+        deadline = _uptime() + seconds_left
+        cluster.write_note(note, str(deadline))
+        return deadline
+
+    def _check_leases(self) -> None:
+        tenure = self._tenure
         if not tenure.obtained and self._command_lease not in cluster.actor_names():
             raise EndedError(f"the command that asked for {self._request.name} has gone")
         if tenure.loan and tenure.loan not in cluster.actor_names():
@@ -167,6 +192,7 @@ class Keeper:
             duration = self._request.settings.duration
             expires_at = None if duration is None else time.time() + duration
             self._record(_Tenure(obtained=True, expires_at=expires_at))
+            self._check_expiry()  # sets the deadline before the wall clock can step
 
     def _record(self, tenure: _Tenure) -> None:
         cluster.write_note(self._note, json.dumps(asdict(tenure)))

@@ -1,5 +1,6 @@
 """`keep-gpu ray`. Ray is optional and slow to import, so each command loads it for itself."""
 
+import os
 import time
 from dataclasses import asdict
 from typing import Annotated
@@ -36,6 +37,13 @@ _Address = Annotated[
 
 def _connect(address: str | None) -> None:
     require_ray()
+    # Under `uv run`, Ray would upload the current folder and start our actors in its project.
+    # They need none of it. Ray reads this as it is imported.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    try:
+        os.getcwd()
+    except FileNotFoundError:  # Ray cannot join from a folder that has been deleted
+        os.chdir("/")
     from keep_gpu.remote.ray.connection import connect
 
     connect(address, dedicated=True)

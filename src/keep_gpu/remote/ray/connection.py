@@ -6,7 +6,7 @@ import socket
 from typing import Any
 
 import ray
-from ray.exceptions import AuthenticationError, RayError
+from ray.exceptions import AuthenticationError, RayError, RuntimeEnvSetupError
 
 from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.remote.ray import compat
@@ -48,8 +48,14 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
         ) from None
     except (OSError, RayError, RuntimeError, ValueError) as error:
         raise UnavailableError(
-            f"cannot join the Ray cluster at {address}: {first_line(error)}"
+            f"cannot join the Ray cluster at {address}: {_cause(error)}"
         ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RuntimeEnvSetupError) and error.error_message:
+        return error.error_message.partition("\n")[0]  # its own first line names no cause
+    return first_line(error)
 
 
 def _resolve(address: str | None) -> str:

@@ -4,7 +4,7 @@ import re
 import sqlite3
 import time
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,15 @@ _GROUPS = {
     "hold": (Grouping.HOLD, "hold, user"),
 }
 _SUMMED = ("held", "idle", "used", "busy", "waited", "energy", "unknown")
+_DIGITS = 1  # Python does all the rounding, as SQLite breaks a tie the other way
+
+# What `fromisoformat` takes depends on Python's version, so it gets these parts in one plain form.
+_ISO_TIME = re.compile(
+    r"""(\d{4}-\d\d-\d\d)
+    (?: \D (\d\d) (?: :?(\d\d) (?: :?(\d\d) (?:[.,](\d+))? )? )? )?
+    \ ? (?: (Z) | ([+-]\d\d) (?: :?(\d\d) (?: :?(\d\d) )? )? )?""",
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
+)
 
 # A row that reaches beyond the period counts in proportion. Rows merged into a day are the longest.
 _IN_PERIOD = f"""
@@ -112,8 +121,8 @@ def report(
         by=by,
         since=format_time(start),
         until=format_time(end),
-        observed_seconds=round(observed, 1),
-        unobserved_seconds=round(max(0.0, end - start - observed), 1),
+        observed_seconds=round(observed, _DIGITS),
+        unobserved_seconds=round(max(0.0, end - start - observed), _DIGITS),
         simulated=bool(simulated),
     )
 
@@ -129,11 +138,22 @@ def parse_moment(text: str, now: float) -> float:
         except SettingsError as error:
             raise SettingsError(f"{error}; or give a date like 2026-03-01") from None
     try:
-        moment = datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
+        moment = _parse_iso(text).timestamp()
         format_time(moment)  # the first and the last year may not exist in UTC
     except (ValueError, OverflowError):
         raise SettingsError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T14:30") from None
     return moment
+
+
+def _parse_iso(text: str) -> datetime:
+    if not (match := _ISO_TIME.fullmatch(text)):
+        raise ValueError(text)
+    day, hour, minute, second, fraction, _, *offset = match.groups("00")
+    zone = "+00:00" if match[6] else ":".join(offset) if match[7] else ""
+    clock = f"{hour}:{minute}:{second}.{fraction:0<6.6}"
+    if clock == "24:00:00.000000":
+        return datetime.fromisoformat(f"{day}T00:00{zone}") + timedelta(days=1)
+    return datetime.fromisoformat(f"{day}T{clock}{zone}")
 
 
 def _beginning(connection: sqlite3.Connection) -> float | None:
@@ -144,12 +164,12 @@ def _beginning(connection: sqlite3.Connection) -> float | None:
 
 def _rows(connection: sqlite3.Connection, by: str, period: dict[str, float]) -> list[Usage]:
     view, group = _GROUPS[by]
-    sums = ", ".join(f"round(sum({name} * weight), 1)" for name in _SUMMED)
+    sums = ", ".join(f"sum({name} * weight)" for name in _SUMMED)
     query = f"SELECT gpu, user, hold, {sums} FROM ({_IN_PERIOD}) GROUP BY {group}"
     gpus = {row[0]: row[1:] for row in connection.execute("SELECT id, number, uuid FROM gpus")}
     rows = []
     for gpu, user, hold, *figures in connection.execute(query, period | {"view": view.value}):
-        held, idle, used, busy, waited, energy, unknown = figures
+        held, idle, used, busy, waited, energy, unknown = map(_rounded, figures)
         if held is None:  # it only waited
             idle = used = busy = energy = 0.0
         number, uuid = gpus.get(gpu, (None, None)) if by == "gpu" else (None, None)
@@ -169,6 +189,10 @@ def _rows(connection: sqlite3.Connection, by: str, period: dict[str, float]) -> 
             )
         )
     return rows
+
+
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else round(figure, _DIGITS)
 
 
 def _rank(row: Usage) -> tuple[float, ...]:

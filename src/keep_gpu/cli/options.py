@@ -95,9 +95,12 @@ def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
     options = {name: option for name, option in config.FLAGS.items() if option.key not in without}
 
     def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        refused = {flag: instead for flag, instead in _KEEPGPU_FLAGS.items() if flag not in own}
+
         @functools.wraps(command)
         def wrapper(config_file: str | None, **arguments: Any) -> None:
-            for flag, instead in _KEEPGPU_FLAGS.items():
+            for flag, instead in refused.items():
                 if arguments.pop(f"keepgpu_{flag}") is not None:
                     raise SettingsError(f"there is no --{flag} here; {instead}")
             typed = {option.key: arguments.pop(name) for name, option in options.items()}
@@ -110,11 +113,11 @@ def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
                 _parameter(
                     f"keepgpu_{flag}", Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
                 )
-                for flag in _KEEPGPU_FLAGS
+                for flag in refused
             ),
             *(
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
-                for parameter in inspect.signature(command).parameters.values()
+                for parameter in own.values()
                 if parameter.name != "flags"
             ),
         ]

@@ -70,3 +70,5 @@ def test_the_light_install_works_on_nvidia_without_torch(box, tmp_path):
         assert (done := light(*line.split())).code == 0, done.err
     assert "PyTorch does not load" in done.out
     assert light("--engine", "torch").code == 69
+    refused = light("serve", "--port", "0")
+    assert (refused.code, "pip install prometheus-client" in refused.err) == (69, True)

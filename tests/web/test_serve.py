@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu.ledger import usage
-from tests.support import ALICE, BOB, GIB, until
+from tests.support import ALICE, BOB, GIB, KEEP_GPU, until
 from tests.web.served import Served
 
 
@@ -54,9 +54,23 @@ def test_a_job_on_a_hold_is_use_and_a_desktop_is_not(box):
     server.stop()
     report = usage.report(by="hold", ledger=server.ledger)
     (row,) = (each for each in report.usage if each.held_seconds)
-    # SQLite rounds the one to a tenth and Python the other, and they break a tie differently.
-    assert (row.hold, row.held_seconds) == ("exp", pytest.approx(report.observed_seconds, abs=0.11))
+    assert (row.hold, row.held_seconds) == ("exp", report.observed_seconds)
     assert 0 < row.used_seconds < row.held_seconds
+
+
+@pytest.mark.box(gpus=3)
+@pytest.mark.parametrize("mask", ["2,1", ""])
+def test_it_observes_and_holds_on_the_whole_machine_whatever_its_mask(box, mask):
+    listed = box.run("list-gpus", "--json").json["gpus"]
+    box.hold("--gpus", "0", "--name", "exp")
+    server = Served(box, env={"CUDA_VISIBLE_DEVICES": mask})
+    assert [gpu["uuid"] for gpu in server.sees(bool)["gpus"]] == [gpu["uuid"] for gpu in listed]
+    assert server.act("", {"gpus": "2", "name": "mine"}).status == 201
+    shown = server.sees_gpus("idle", "free", "idle")
+    assert [(row["name"], row["index"]) for row in shown["rows"]] == [("exp", 0), ("mine", 2)]
+    server.stop()
+    rows = usage.report(by="gpu", ledger=server.ledger).usage
+    assert {row.gpu for row in rows if row.held_seconds} == {0, 2}
 
 
 def test_only_the_token_acts_and_only_on_its_users_holds(two_users, box):
@@ -101,8 +115,9 @@ def test_hosts_origins_and_bad_requests(box):
         assert server.get("/health", Host=host).status == 200
     for host in ("other.example", "localhost.other.example", "192.0.2.1", "[", ""):
         assert server.get("/health", Host=host).status == 400
-    for origin in ("null", "http://other.example"):
+    for origin in ("null", "http://other.example", "http://wall.example.other.example", "http://["):
         assert server.get("/api/snapshot", Origin=origin).status == 403
+    assert server.get("/api/snapshot", Origin="https://wall.example:8443").status == 200
     headers = server.get("/").headers
     assert headers["Referrer-Policy"] == "no-referrer"
     assert "default-src 'self'" in headers["Content-Security-Policy"]
@@ -135,12 +150,13 @@ def test_pretend_holds_show_and_their_record_survives_a_kill(box):
 
 
 @pytest.mark.box(gpus=0)
-def test_the_token_stays_out_of_a_log_that_others_can_read(box):
+@pytest.mark.parametrize("logging", [">serve.log 2>&1", "2>&1 | tee serve.log"])
+def test_the_token_stays_out_of_a_log_that_others_can_read(box, logging):
     log = box.folder / "serve.log"
-    with log.open("w") as file:
-        log.chmod(0o644)
-        box.start("serve", "--simulate", "1", "--port", "0", stdout=file, stderr=file)
-    until(lambda: log.read_text().endswith("/\n"), what=log.read_text)
+    log.touch()
+    log.chmod(0o644)
+    box.spawn("sh", "-c", f'"$@" serve --simulate 1 --port 0 {logging}', "sh", *KEEP_GPU)
+    until(lambda: "\nhttp" in log.read_text(), what=log.read_text)
     (private,) = box.folder.glob("keep-gpu/serve-*.url")
     assert str(private) in log.read_text()
     assert private.read_text().strip().partition("#token=")[2] not in log.read_text()

@@ -3,6 +3,7 @@
 import os
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Simulate, simulated_count
-from keep_gpu.errors import KeepGPUError
+from keep_gpu.errors import KeepGPUError, UnavailableError
 from keep_gpu.system import files, signals
 from keep_gpu.web.settings import DEFAULT_HOST, DEFAULT_PORT, Address, ServeSettings
 
@@ -58,17 +59,27 @@ def command(
             output.show(address.public)
 
     with suppress(signals.Interrupted):
-        from keep_gpu.web.server import serve  # no other command needs its libraries
+        load_server()(settings, announce)
 
-        serve(settings, announce)
+
+def load_server() -> Callable[[ServeSettings, Callable[[Address], None]], None]:
+    """No other command needs its libraries, and the light install lacks them."""
+    try:
+        from keep_gpu.web.server import serve
+    except ImportError as error:
+        raise UnavailableError(
+            f"serve cannot load its libraries ({error.msg})\n"
+            "Run: pip install prometheus-client starlette uvicorn"
+        ) from None
+    return serve
 
 
 def _stdout_is_private() -> bool:
-    """The journal is a socket, and a log file is usually there for all to read."""
+    """A pipe or a socket may lead to `tee` or the journal, and most logs are for all to read."""
     mode = os.fstat(sys.stdout.fileno()).st_mode
     if stat.S_ISREG(mode):
         return not mode & (stat.S_IRGRP | stat.S_IROTH)
-    return stat.S_ISFIFO(mode) or sys.stdout.isatty()
+    return sys.stdout.isatty()
 
 
 def _keep(address: Address) -> str:

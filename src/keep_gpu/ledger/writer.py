@@ -100,7 +100,7 @@ class Ledger:
                 self._merged_at = self._now
                 with self._connection:
                     self._merge()
-        except (sqlite3.Error, OSError, KeepGPUError) as error:
+        except Exception as error:  # whatever it is, the page and /health must tell of it
             self._connection.rollback()
             if self.error is None:
                 log.warning("cannot write the ledger %s, and will retry: %s", self.path, error)

@@ -1,28 +1,32 @@
 """Be `serve`: this thread samples and waits for signals, and another one answers HTTP."""
 
+import asyncio
 import errno
 import ipaddress
 import logging
+import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from keep_gpu.devices.amd.backend import MASKS
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.ledger.recorder import LedgerRecorder
 from keep_gpu.system import signals
+from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.systemd import Systemd
+from keep_gpu.system.text import first_line
+from keep_gpu.web import connections
 from keep_gpu.web.actions import Actions
 from keep_gpu.web.guard import Guard
 from keep_gpu.web.live import Live
@@ -35,12 +39,15 @@ log = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.5
 
 _PAGE = Path(__file__).with_name("page")
-_MOST_CONNECTIONS = 500  # viewers must leave the sampling some of the usual 1,024 open files
 
 
 def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
     """Runs until a signal, and then raises `signals.Interrupted`."""
     systemd = Systemd()
+    # The page and the ledger are about the whole machine. Holds that the page starts inherit this
+    # environment, and so count GPUs as the page does.
+    for name in MASKS:
+        os.environ.pop(name, None)
     backend = find_backend(settings.simulate)
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
@@ -50,29 +57,44 @@ def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
         log.warning("anybody who can reach port %d sees the page, and it is not encrypted", port)
     with signals.deferred(), closing(LedgerRecorder(backend, settings.ledger)) as recorder:
         live = Live(recorder.latest)
-        http = _answer(listener, _app(settings, live, token, loopback))
+        app = _app(settings, live, token, loopback)
+        http = in_thread(lambda: asyncio.run(connections.answer(listener, app)))
         announce(Address(settings.host, port, token))
-        due = time.monotonic()
-        while http.is_alive():
-            systemd.tell("READY=1", "WATCHDOG=1")
+        systemd.tell("READY=1", "WATCHDOG=1")
+        due, failing = time.monotonic(), False
+        while not http.done():
             due = max(due + SAMPLE_SECONDS, time.monotonic())
             signals.pause(due - time.monotonic())
-            live.publish(recorder.sample())
-    raise KeepGPUError("the web server has failed")
+            try:
+                live.publish(recorder.sample())
+                systemd.tell("WATCHDOG=1")
+            except Exception as error:  # if it lasts, /health and systemd's watchdog notice
+                if not failing:
+                    log.warning("cannot read the machine, and will retry: %s", first_line(error))
+                failing = True
+            else:
+                if failing:
+                    log.info("the machine is being read again")
+                failing = False
+    raise KeepGPUError(f"the web server has failed: {http.exception()!r}") from http.exception()
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         problem = f"cannot listen on {host} port {port}"
         if error.errno == errno.EADDRINUSE:
             raise UnavailableError(
                 f"{problem}: it is in use, perhaps by another `keep-gpu serve`; give a --port"
             ) from None
+        problem += f": {str(error.strerror).partition(' (while')[0]}"
+        # At boot an address, or a name's resolver (whose codes are negative), may be yet to come.
+        if error.errno == errno.EADDRNOTAVAIL or (error.errno or 0) < 0:
+            raise UnavailableError(f"{problem}; --host must be this machine's, and up") from None
         kind = NotPermittedError if error.errno == errno.EACCES else SettingsError
-        raise kind(f"{problem}: {str(error.strerror).partition(' (while')[0]}") from None
+        raise kind(problem) from None
 
 
 def _app(settings: ServeSettings, live: Live, token: str | None, loopback: bool) -> ASGIApp:
@@ -83,24 +105,4 @@ def _app(settings: ServeSettings, live: Live, token: str | None, loopback: bool)
     ]
     handlers = {KeepGPUError: explain, HTTPException: explain}
     app = Starlette(routes=routes, exception_handlers=handlers)
-    return Guard(app, {settings.host, *settings.allowed_hosts}, loopback)
-
-
-def _answer(listener: socket.socket, app: ASGIApp) -> threading.Thread:
-    """Serve HTTP on a daemon thread, since the page's event streams never end by themselves."""
-    config = uvicorn.Config(
-        app,
-        loop="asyncio",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        limit_concurrency=_MOST_CONNECTIONS,
-    )
-    run = uvicorn.Server(config).run
-    thread = threading.Thread(target=run, args=([listener],), name="keep-gpu-http", daemon=True)
-    thread.start()
-    return thread
+    return Guard(app, settings, loopback, (_PAGE / "index.html").read_bytes())

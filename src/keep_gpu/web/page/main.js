@@ -61,8 +61,19 @@ function setConnected(value) {
   connected = value;
   document.body.classList.toggle("lost", !connected);
   update(byId("connection"), connected ? "Live" : "Offline");
-  const age = machine ? ` This is how things stood at ${new Date(machine.taken_at).toLocaleString()}.` : "";
-  say(byId("lost"), !connected && `Lost the server, and trying again.${age}`);
+  if (connected) say(byId("lost"), null);
+  else if (!machine) explainSilence();
+  else {
+    const age = `This is how things stood at ${new Date(machine.taken_at).toLocaleString()}.`;
+    say(byId("lost"), `Lost the server, and trying again. ${age}`);
+  }
+}
+
+/** A stream does not tell why it failed, but a plain request does. */
+async function explainSilence() {
+  const blocked = "The server answers, but its stream does not arrive. A proxy must pass api/events on unbuffered.";
+  const why = await get("snapshot").then(() => blocked, (error) => error.message);
+  if (!machine) say(byId("lost"), `This page cannot start, and is trying again. ${why}`);
 }
 
 function onSnapshot(snapshot) {

@@ -25,7 +25,7 @@ async function call(path, options) {
   const response = await fetch(`api/${path}`, options).catch(() => {
     throw new Error("The server does not answer.");
   });
-  const reply = await response.json().catch(() => ({ error: response.statusText }));
+  const reply = await response.json().catch(() => ({ error: `${response.url} gives ${response.status}.` }));
   if (!response.ok) throw new Error(reply.error);
   return reply;
 }

@@ -5,7 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import typer
 
+from keep_gpu.cli.service import command as service_command
 from tests.service.manager import AS_NOBODY, NOBODY, PYTHON, Manager, need_analyze
 from tests.support import GIB, holds_about, until
 
@@ -110,6 +112,33 @@ def test_the_page_as_a_system_service(box, start_manager):
     assert systemd.show("SubState") == "running"  # holds never need it
     (row,) = systemd.run(*AS_NOBODY, PYTHON, "-m", "keep_gpu", "usage", "--json").json["usage"]
     assert (row["user"], row["idle_seconds"] > 0) == (pwd.getpwuid(NOBODY).pw_name, True)
+
+
+def test_the_page_leaves_another_programs_folder_alone_and_waits_for_its_address(start_manager):
+    systemd, unit = start_manager(system=True), "keep-gpu-serve.service"
+    install = ["service", "install", "--serve", "--run-as", NOBODY]
+    install += ["--ledger", "/var/lib/theirs/gpus.db", "--host", "192.0.2.1"]
+    assert "no folder /var/lib/theirs" in systemd.keep_gpu(*install, expect=2).err
+    folder = systemd.path("/var/lib/theirs")
+    folder.mkdir(parents=True)
+    (folder / "data").touch()
+    os.chown(folder, 1, NOBODY)
+    folder.chmod(0o770)
+
+    systemd.keep_gpu(*install, expect=1)
+    until(lambda: systemd.show("NRestarts", unit) != "0")
+    systemd.run("ip", "address", "add", "192.0.2.1/32", "dev", "lo")  # of the manager's own network
+    until(lambda: systemd.show("SubState", unit) == "running")
+    assert (folder / "gpus.db").exists()
+    owners = folder.stat().st_uid, (folder / "data").stat().st_uid
+    assert (owners, folder.stat().st_mode & 0o777) == ((1, 0), 0o770)
+
+
+@pytest.mark.parametrize("name", ["install", "print"])
+def test_no_flag_is_declared_twice(name):
+    command = typer.main.get_command(service_command).commands[name]
+    flags = [flag for parameter in command.params for flag in parameter.opts]
+    assert [flag for flag in flags if flags.count(flag) > 1] == []
 
 
 @pytest.mark.box(gpus=0)

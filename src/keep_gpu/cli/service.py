@@ -10,7 +10,7 @@ import typer
 from keep_gpu import config
 from keep_gpu.cli import framework, output
 from keep_gpu.cli.options import Flags, hold_options
-from keep_gpu.cli.serve import AllowHost, Host, LedgerFile, Port
+from keep_gpu.cli.serve import AllowHost, Host, LedgerFile, Port, load_server
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.service import install as installer
@@ -97,7 +97,8 @@ def install(
     """Write the unit and its config, then enable and start it."""
     if serve:
         service, settings, unit = _server(flags, system, run_as, host, port, ledger, allow_host)
-        installer.install_unit(service, unit)
+        load_server()  # or the unit would fail again and again
+        installer.install_server(service, unit, settings.ledger)
         page = Address(settings.host, settings.port).public
         output.say(
             f"Started {service.unit_name}. It serves {page}, and records to {settings.ledger}."

@@ -14,6 +14,7 @@ from keep_gpu.config import Values, settings_from
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.hold.launch import candidates
+from keep_gpu.ledger.locations import SYSTEM_FOLDER
 from keep_gpu.machine.admission import limits
 from keep_gpu.service.unit import MARK, Service, config_text, is_serve_unit, unit_text
 from keep_gpu.settings import HoldSettings
@@ -66,9 +67,13 @@ def install(service: Service, values: Values, run_as: str | None) -> None:
     _start(service, unit_text(service, login(owner) if owner else None))
 
 
-def install_unit(service: Service, text: str) -> None:
-    """Write, enable and start a unit that has no config file."""
+def install_server(service: Service, text: str, ledger: Path) -> None:
+    """Write, enable and start the unit of `serve`, which has no config file."""
     _check_installable(service)
+    if service.system and ledger.parent != SYSTEM_FOLDER and not ledger.parent.is_dir():
+        raise SettingsError(
+            f"--ledger: there is no folder {ledger.parent}; make it, writable by the service's user"
+        )
     _check_systemd(service)
     _start(service, text)
 

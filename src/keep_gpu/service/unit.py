@@ -11,6 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from keep_gpu.devices.amd.backend import MASKS
+from keep_gpu.ledger.locations import SYSTEM_FOLDER
 from keep_gpu.system import files
 
 DEFAULT_NAME = "service"
@@ -30,7 +31,6 @@ _CARRIED = (
 )
 
 _SERVE_DESCRIPTION = "keep-gpu page, metrics and ledger"
-_STATE_ROOT = Path("/var/lib")
 
 # Left out on purpose: PrivateDevices, DevicePolicy and ProtectClock hide GPUs; ProcSubset hides
 # the driver's files; ProtectProc and PrivateUsers hide who is on a GPU; PrivateNetwork hides the
@@ -92,8 +92,9 @@ def unit_text(service: Service, user: str | None) -> str:
 def serve_unit_text(service: Service, user: str | None, flags: Sequence[str], ledger: Path) -> str:
     """The unit of `keep-gpu serve`, which has its options in the command and no config file."""
     lines = []
-    if service.system and ledger.parent.parent == _STATE_ROOT:
-        lines.append(f"StateDirectory={_quoted(ledger.parent.name)}")
+    # systemd gives a state directory and all that is in it to our user, so it must be our own.
+    if service.system and ledger.parent == SYSTEM_FOLDER:
+        lines.append(f"StateDirectory={SYSTEM_FOLDER.name}")
     elif service.system:
         lines.append(f"ReadWritePaths={_quoted(str(ledger.parent))}")
     exits = "A bad option exits 2, and is not restarted."

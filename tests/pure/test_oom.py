@@ -154,6 +154,25 @@ def test_an_error_is_found_after_an_endless_line():
         ("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", None),
         ("llama_model_load: error loading model: unable to allocate ROCm1 buffer", 1),
         ("Out of memory error on GPU 1. Cannot allocate 2GB memory on GPU 1", 1),
+        (
+            "MemoryError: std::bad_alloc: RMM failure "
+            "at:pool_memory_resource.hpp:179: Maximum pool size exceeded",
+            None,
+        ),
+        (
+            "std::bad_alloc: out_of_memory: RMM failure "
+            "at:limiting_resource_adaptor.hpp:1: Exceeded memory limit",
+            None,
+        ),
+        (
+            "MemoryError: std::bad_alloc: out_of_memory: Maximum pool size "
+            "exceeded (failed to allocate 2 GiB)",
+            None,
+        ),
+        ("terminate called after throwing an instance of 'rmm::out_of_memory'", None),
+        ("RMMError: RMM_ERROR_OUT_OF_MEMORY", None),
+        ("[E] [TRT] tacticOptimizer.cpp (1523) - OutOfMemory Error in computeCosts: 0", None),
+        ("ERROR: Out of GPU memory trying to allocate 4 GiB", None),
     ],
 )
 def test_other_libraries_wordings(text, gpu):
@@ -187,10 +206,87 @@ def test_other_libraries_wordings(text, gpu):
         "To avoid CUDA out of memory errors, the batch is split",
         "WARNING:root:CUDA out of memory, skipping the batch",
         "conv.py:3: UserWarning: Plan failed with an OutOfMemoryError: CUDA out of memory.",
+        "[RMM] [error] [A][Stream 0x1][Upstream 1024B][FAILURE maximum pool size exceeded]",
+        "MemoryError: std::bad_alloc",
+        "MemoryError: std::bad_alloc: out_of_memory: host memory is used up",
+        "RuntimeError: RMM failure at:pool_memory_resource.hpp:99: Initial "
+        "pool size is not aligned",
+        "PoolError: Maximum pool size exceeded",
+        "[TRT] [W] Tactic Device request: 448MB Available: 425MB. Device "
+        "memory is insufficient to use tactic.",
+        "[TRT] [W] Requested amount of GPU memory (1024 bytes) could not be allocated.",
+        "RuntimeError: Engine building failed",
     ],
 )
 def test_the_hosts_memory_advice_and_other_failures_do_not_count(text):
     assert verdict(text) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RuntimeError: Not enough VRAM to load the model",
+        "Not enough GPU memory: 24 GB needed, 8 GB free",
+        "error: insufficient free GPU memory",
+        "ValueError: Insufficient VRAM. Reducing the batch size may help",
+        "RuntimeError: There is not enough GPU video memory available!",
+        "RuntimeError: your GPU doesn't have enough VRAM; try offloading",
+        "RuntimeError: GPU 0 does not have enough free memory",
+        "RuntimeError: not enough memory on the GPU",
+        "Exception: GPU memory is too small for this model",
+        "AssertionError: VRAM (8 GB) is insufficient",
+        "FATAL: vram too low",
+        "RuntimeError: too little GPU RAM",
+        "RuntimeError: ran out of VRAM",
+        "RuntimeError: GPU memory exhausted",
+        "ValueError: the weights (140 GB) exceed the available GPU memory",
+        "ValueError: the model does not fit in GPU memory",
+        "Error: the model requires more GPU memory (30 GiB) than is available",
+        "AssertionError: This model needs at least 24 GB of VRAM",
+        "Training requires 40.5 GiB of GPU memory, but only 16 GiB is free",
+        "ValueError: Some modules are dispatched on the CPU or the disk. Make "
+        "sure you have enough GPU RAM",
+    ],
+)
+def test_a_last_error_in_plain_words_counts(text):
+    assert verdict(f"INFO loading the model\n{text}\n") == [(None, None)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "WARNING: not enough VRAM for the cache",
+        "load.py:3: UserWarning: GPU memory is too small for CUDA graphs",
+        "INFO: Not enough VRAM for the whole model",
+        "[W] Insufficient GPU memory for the fast path",
+        "Not enough VRAM, falling back to the CPU",
+        "Insufficient GPU memory for all layers; offloading 12 of them",
+        "Not enough GPU memory. Retrying with a batch of 8",
+        "ValueError: unknown size 'xl'. If you do not have enough VRAM, choose 's'",
+        "--lowvram  use this when GPU memory is too small",
+        "If the model does not fit in GPU memory, pass --offload",
+        "A large batch may run out of VRAM",
+        "This demo requires at least 24 GB of VRAM",
+        "The model needs 10 GB of VRAM, and 80 GB is free",
+        "Found enough GPU memory",
+        "RuntimeError: not enough memory",
+        "RuntimeError: Not enough CPU memory to stage the weights for the GPU",
+        "RuntimeError: insufficient shared memory on the GPU",
+        "OSError: not enough disk space for the VRAM dump",
+        "ValueError: the GPU memory fraction is too small",
+        "ValueError: gpu_memory_limit is too small",
+        "RuntimeError: unexpected layout of GPU memory",
+        "RuntimeError: insufficient GPU memory bandwidth",
+        "RuntimeError: could not read the size of VRAM",
+        "CUDA driver version is insufficient for CUDA runtime version",
+    ],
+)
+def test_plain_words_that_advise_carry_on_or_mean_something_else_do_not_count(text):
+    assert verdict(text) == []
+
+
+def test_plain_words_after_an_error_leave_it_its_figures():
+    assert verdict(OOM + "RuntimeError: Not enough VRAM\n") == verdict(OOM)
 
 
 def test_ranks_without_labels_each_keep_their_figures():
@@ -256,7 +352,24 @@ def test_a_gigabyte_of_output_takes_little_time_and_memory():
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "1", " ", "\r", "(", "[a1]", "\x1b]", "a\n", "INFO ", "CUDA out of memory", OOM]
+    "unit",
+    [
+        "a",
+        "1",
+        " ",
+        "\r",
+        "(",
+        "[a1]",
+        "\x1b]",
+        "a\n",
+        "INFO ",
+        "CUDA out of memory",
+        OOM,
+        "Error: needs 1",
+        "if you",
+        "Error Code 2: OutOfMemory",
+        "not enough VRAM",
+    ],
 )
 def test_repetition_is_read_in_linear_time(unit):
     began = time.process_time()

@@ -26,6 +26,30 @@ class Wording:
     pattern: re.Pattern[str]
 
 
+# A program's own words for a GPU whose memory is too small.
+_VRAM = r"(?:VRAM|(?:GPU(?:'s)?|CUDA|video|graphics) (?:video)? (?:memory|RAM))"
+_SOME_VRAM = rf"(?:the|your)? (?:free|available|total)? {_VRAM}(?! bandwidth| clock)"
+_AMOUNT = r"[\d.]{1,8} [GM]i?B"
+_NEEDS_VRAM = rf"(?:needs?|requires?) (?:at least)? {_AMOUNT} (?:of)? {_SOME_VRAM}"
+_TOO_SMALL = "(?i:{})".format(
+    "|".join(
+        (
+            rf"(?:not|n't) (?:have)? enough (?:{_SOME_VRAM}|(?:free)? memory on (?:the)? GPU)",
+            rf"(?:insufficient|too little) (?:{_SOME_VRAM}|(?:free)? memory on (?:the)? GPU)",
+            r"GPU \d{0,3} (?:does (?:not|n't) have enough|has insufficient) (?:free)? memory",
+            rf"{_VRAM} (?:\(.{{1,20}}?\))? (?:is|was)?"
+            r"(?:too (?:small|low)|insufficient|not (?:enough|sufficient)|exhausted)",
+            rf"(?:exceeds?|too (?:large|big) for|(?:not|n't) fit (?:in|into)) {_SOME_VRAM}",
+            rf"(?:ran|is|(?<![a-z])|(?-i:(?=O))) out of {_SOME_VRAM}",  # not "may run", "layout"
+            rf"(?:needs?|requires?) more {_VRAM} .{{0,20}}? than",
+            rf"{_NEEDS_VRAM} .{{0,40}}? only",
+        )
+    )
+)
+_CARRIES_ON = r"(?i:falling back|retrying|[,;] (?:so)? (?:offloading|skipping|switching|using))"
+_SUPPOSING = r"(?:[Ii]f|[Ww]hen) (?:(?:you|the|it)[a-zA-Z]{0,30}?)?"
+_REMARK = r"(?:INFO|DEBUG|Note|Tip|Hint|\[[IW]\])[]:-]? (?:root:)?"
+
 _TABLE = (
     # PyTorch's allocators: native, cudaMallocAsync (whole, or cut short), expandable segments
     (Kind.ERROR, r"(?:CUDA|HIP) out of memory"),
@@ -69,8 +93,17 @@ _TABLE = (
     (Kind.ERROR, r"CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
     (Kind.ERROR, r"FFT_ALLOC_FAILED|RAND_STATUS_ALLOCATION_FAILED"),
     (Kind.ERROR, r"rocblas_status_memory_error|miopenStatusAllocFailed"),
-    # Paddle and Julia
-    (Kind.ERROR, r"Out of (?:memory error on GPU|GPU memory trying to allocate)"),
+    # Paddle
+    (Kind.ERROR, r"Out of memory error on GPU"),
+    # RAPIDS' allocator, RMM
+    (Kind.ERROR, r"RMM failure at.{1,300}? Maximum pool size exceeded"),
+    (Kind.STATUS, r"bad_alloc: out_of_memory|rmm::out_of_memory|RMM_ERROR_OUT_OF_MEMORY"),
+    # TensorRT, whose builder logs the same error for a tactic that it can do without
+    (Kind.RETRY, r"Error Code \d: OutOfMemory(?=(?s:.){0,600}? Skipping tactic)"),
+    (Kind.ERROR, r"Error Code \d: OutOfMemory|\) - OutOfMemory Error in"),
+    (Kind.ERROR, r"bytes\) could not be allocated(?=(?s:.){0,600}? not find any implementation)"),
+    # transformers, when a quantized model does not fit
+    (Kind.ERROR, r"dispatched on the CPU or the disk\. Make sure you have enough GPU RAM"),
     # The CUDA and HIP error, by its names and by its string
     (Kind.STATUS, r"CUDA_ERROR_OUT_OF_MEMORY|HIP_ERROR_OutOfMemory"),
     (Kind.STATUS, r"(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)"),
@@ -80,6 +113,10 @@ _TABLE = (
         r"(?:[Ee]rror|failure|failed|assert)?[]:('\"\d)]{0,6} out of memory",
     ),
     (Kind.BARE, r"(?<!running)(?<!run) [Oo]ut of memory"),  # those two come in advice
+    # Any program, in plain words
+    (Kind.RETRY, rf"(?:{_SUPPOSING}|{_REMARK}){_TOO_SMALL}"),
+    (Kind.ERROR, rf"{_TOO_SMALL}(?!.{{0,80}}?{_CARRIES_ON})"),
+    (Kind.ERROR, rf"(?:Error|ERROR|error): [\w-]{{0,40}}?(?i:{_NEEDS_VRAM})"),
 )
 WORDINGS = tuple(Wording(kind, pattern(text)) for kind, text in _TABLE)
 
@@ -104,6 +141,9 @@ SYMPTOM = pattern(
     r"CUBLAS_STATUS|CUDNN_STATUS|Blas \w{1,20} launch failed|(?:BLAS|DNN) (?:support|library)",
     r"convolution algorithm|unable to find an engine|Unable to find a valid cuDNN",
     r"Graph execution error|Failed to (?:load model|create (?:llama_)?context)",
+    r"[Ee]ngine build(?:ing)? failed|[Ff]ailed to (?:build|deserialize) \w{0,20} [Ee]ngine",
+    # TensorRT returns None for an engine or a context that it could not make.
+    r"'NoneType' object has no attribute '(?:serialize|create_execution_context|execute_)",
 )
 # Exceptions with which a parent or a peer notices that a process has gone.
 AFTERMATH = pattern(

@@ -128,3 +128,14 @@ def test_another_users_hold_is_shown_but_not_offered(agent, shared_box, two_user
     assert (seen["hold"]["uid"], seen["run"], seen["variables"]) == (BOB, None, None)
     assert "NotPermittedError" in agent.error("logs", name="theirs")
     theirs.kill()
+
+
+def test_root_must_name_the_owner_to_change_another_users_hold(agent, shared_box, two_users):
+    theirs = shared_box.hold("--gpus", "0", "--name", "exp", user=BOB)
+    owner = theirs.status["user"]
+    for name in ("exp", "/exp"):
+        assert f"is {owner}'s hold" in agent.error("extend", name=name, duration="1h")
+        assert f"is {owner}'s hold" in agent.error("stop", name=name)
+    assert (theirs.status["phase"], theirs.status["expires_at"]) == ("holding", None)
+    assert agent.call("extend", name=f"{owner}/exp", duration="1h")["expires_at"]
+    assert agent.call("stop", name=f"{owner}/exp")["outcome"] == "stopped"

@@ -83,6 +83,12 @@ def wait(
     return progress.of_hold(hold) if hold else progress.unlisted(name)
 
 
+def _to_change(name: str) -> holds.HoldClient:
+    """A bare name is the caller's own, even for root: theirs may have ended, and left another's."""
+    owner = name.rpartition("/")[0]
+    return holds.find(name, own=not owner)
+
+
 def extend(
     name: Name, duration: Annotated[str, Field(description="The time to add: 2h, 90m or 1d.")]
 ) -> HoldStatus:
@@ -91,7 +97,7 @@ def extend(
     A hold that had no expiry gets one, this far from now.
     """
     seconds = checked("duration", parse_duration, duration)
-    return snapshot.latest(holds.find(name).extend(seconds))
+    return snapshot.latest(_to_change(name).extend(seconds))
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ def stop(
     ends when the job does; stop the job by its own name to cancel it. `stopping`: it has been
     asked and is slow to end; it leaves `status` when it has.
     """
-    hold = holds.find(name)
+    hold = _to_change(name)
     try:
         result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(reason))
     except timeouts.StillRunningError:

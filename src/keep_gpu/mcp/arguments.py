@@ -26,7 +26,6 @@ def option(argument: str, remark: str = "") -> Any:
 
 
 Name = Annotated[str, Field(description="The name of a hold or a job, as `status` lists it.")]
-# A bare number is refused: `gpus: 2` could mean two GPUs as well as the third one.
 GPUs = Annotated[
     str | list[StrictInt | str] | None, option("gpus", "Without this or `count`: one free GPU.")
 ]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictFloat, StrictInt
+from pydantic import Field
 
 from keep_gpu.hold import background
 from keep_gpu.machine import holds, snapshot
@@ -22,7 +22,7 @@ from keep_gpu.units import now_text, parse_duration
 
 def start_hold(
     gpus: GPUs = None,
-    count: Annotated[StrictInt | None, option("count")] = None,
+    count: Annotated[int | None, option("count")] = None,
     vram: Annotated[str | None, option("vram")] = None,
     duration: Annotated[
         str | None, option("duration", "Default: 1h, or the admin's limit if that is less.")
@@ -33,7 +33,7 @@ def start_hold(
     wait_timeout: Annotated[str | None, option("wait_timeout")] = None,
     idle_timeout: Annotated[str | None, option("idle_timeout")] = None,
     share: Annotated[bool | None, option("share")] = None,
-    target: Annotated[StrictFloat | None, option("target")] = None,
+    target: Annotated[float | None, option("target")] = None,
 ) -> Progress:
     """Reserve GPUs for your work. The hold outlives this server, until `stop` or its expiry.
 
@@ -63,7 +63,7 @@ def start_hold(
 def wait(
     name: Name,
     timeout_seconds: Annotated[
-        StrictFloat,
+        float,
         Field(ge=0, le=timeouts.LONGEST_WAIT_SECONDS, description="How long this call may wait."),
     ] = 20,
 ) -> Progress:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field
 
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError
@@ -61,7 +61,7 @@ class History:
 def history(
     name: OnlyNamed = None,
     since: Annotated[str | None, Field(description="Only this far back: 2d or 12h.")] = None,
-    limit: Annotated[StrictInt, Field(ge=1, le=100, description="The most to list.")] = 10,
+    limit: Annotated[int, Field(ge=1, le=100, description="The most to list.")] = 10,
 ) -> History:
     """List this user's holds and jobs, past and present, newest first, with how each went.
 
@@ -93,7 +93,7 @@ def tail(path: Path, count: int) -> LogTail:
 
 def logs(
     name: Name,
-    lines: Annotated[StrictInt, Field(ge=1, le=1000, description="The most to give.")] = 50,
+    lines: Annotated[int, Field(ge=1, le=1000, description="The most to give.")] = 50,
 ) -> LogTail:
     """Read the end of a hold's log, or of the output of a job started with `run --detach`.
 
@@ -115,7 +115,7 @@ def usage(
     ] = None,
     until: Annotated[str | None, Field(description="Written like `since`. Default: now.")] = None,
     by: Annotated[Literal["user", "gpu", "hold"], Field(description="What a row is.")] = "user",
-    limit: Annotated[StrictInt, Field(ge=1, le=200, description="The most rows to give.")] = 20,
+    limit: Annotated[int, Field(ge=1, le=200, description="The most rows to give.")] = 20,
 ) -> LimitedUsage:
     """Compare everybody's held GPU time with the time that they used, the most idle time first.
 

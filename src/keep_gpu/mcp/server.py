@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from mcp.types import Tool, ToolAnnotations
 
 from keep_gpu import __version__
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.mcp import holding, looking, timeouts
+from keep_gpu.mcp import holding, looking, schemas, timeouts
 from keep_gpu.system import console
-from keep_gpu.system.text import did_you_mean, printable
+from keep_gpu.system.text import printable
 
 INSTRUCTIONS = """\
 keep-gpu reserves GPUs on this machine, which other people share. Hold only what you need.
@@ -56,10 +56,7 @@ _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
 
 
 class ToolServer(MCPServer[None]):
-    """Serves the tools, and refuses unknown arguments.
-
-    The SDK would drop a misspelt argument, and the default GPUs would be held.
-    """
+    """Serves the tools, with `schemas` between them and the client."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -77,21 +74,18 @@ class ToolServer(MCPServer[None]):
     async def list_tools(self) -> list[Tool]:
         tools = await super().list_tools()
         for tool in tools:
-            tool.input_schema = tool.input_schema | {"additionalProperties": False}
+            tool.input_schema = schemas.of_arguments(tool.input_schema)
+            tool.output_schema = tool.output_schema and schemas.of_result(tool.output_schema)
         return tools
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
-        for tool in await self.list_tools():
-            if tool.name == name:
-                _refuse_unknown(arguments, list(tool.input_schema["properties"]))
-        return await super().call_tool(name, arguments, context)
-
-
-def _refuse_unknown(arguments: Iterable[str], known: list[str]) -> None:
-    for argument in arguments:
-        if argument not in known:
-            hint = did_you_mean(argument, known) or f"; it takes {', '.join(known) or 'none'}"
-            raise _tool_error(SettingsError(f"the tool has no argument {argument!r}{hint}"))
+        try:
+            for tool in await self.list_tools():
+                if tool.name == name:
+                    arguments = schemas.understood(arguments, tool.input_schema)
+            return await super().call_tool(name, arguments, context)
+        except SettingsError as error:
+            raise _tool_error(error) from None
 
 
 def _guarded(tool: Callable[..., object]) -> Callable[..., object]:

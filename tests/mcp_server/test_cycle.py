@@ -139,3 +139,19 @@ def test_root_must_name_the_owner_to_change_another_users_hold(agent, shared_box
     assert (theirs.status["phase"], theirs.status["expires_at"]) == ("holding", None)
     assert agent.call("extend", name=f"{owner}/exp", duration="1h")["expires_at"]
     assert agent.call("stop", name=f"{owner}/exp")["outcome"] == "stopped"
+
+
+def test_a_list_of_the_history_is_brief_unless_whole_records_are_asked_for(agent, shared_box):
+    shared_box.run("run", "--name", "broken", "--", "sh", "-c", "exit 3", expect=3)
+    (whole,) = agent.call("history", name="broken")["history"]
+    assert whole["report"]["exit_code"] == 3
+    assert agent.call("history", full=True)["history"][0] == whole
+    assert agent.call("history", limit=1)["history"] == [whole]
+
+    brief = agent.call("history")["history"][0]
+    assert agent.call("history", name="broken", full=False)["history"] == [brief]
+    assert len(str(brief)) < len(str(whole)) / 2
+    (gpu,) = brief.pop("gpus").values()
+    assert gpu.keys() == {"peak_bytes", "mean_utilization", "shortfall_bytes"}
+    assert brief.items() <= whole.items()
+    assert (brief["name"], brief["outcome"], brief["exit_code"]) == ("broken", "failed", 3)

@@ -1,9 +1,9 @@
 """The tools that change nothing. Their docstrings are what the agent reads."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -21,6 +21,13 @@ from keep_gpu.status import HoldStatus
 from keep_gpu.units import parse_duration
 
 MOST_BYTES = 16 * 1024  # of a log: an agent's context is small, however large the file is
+
+# What `history` gives unless it is asked for whole records.
+_BRIEF_RECORD = {
+    *("name", "kind", "command", "note", "host", "simulated"),
+    *("queued_at", "started_at", "ended_at", "outcome", "reason", "exit_code", "error"),
+}
+_BRIEF_GPU = {"peak_bytes", "mean_utilization", "shortfall_bytes"}
 
 OnlyNamed = Annotated[str | None, Field(description="Only those of this name.")]
 
@@ -54,7 +61,7 @@ def status(name: OnlyNamed = None) -> HoldList:
 
 @dataclass(frozen=True)
 class History:
-    history: list[HistoryRecord]
+    history: list[dict[str, Any]]
     omitted: Annotated[int, Field(description="How many older ones `limit` has left out.")]
 
 
@@ -62,13 +69,29 @@ def history(
     name: OnlyNamed = None,
     since: Annotated[str | None, Field(description="Only this far back: 2d or 12h.")] = None,
     limit: Annotated[int, Field(ge=1, le=100, description="The most to list.")] = 10,
+    full: Annotated[
+        bool | None,
+        Field(description="Whole records, with `report`. Default: with `name` or a `limit` of 1."),
+    ] = None,
 ) -> History:
     """List this user's holds and jobs, past and present, newest first, with how each went.
 
     A job has its exit code, its peak memory and, if it ran out, how much it was short.
     """
     found = records(name, None if since is None else checked("since", parse_duration, since))
-    return History(found[:limit], omitted=len(found[limit:]))
+    if full is None:
+        full = name is not None or limit == 1
+    shown = [asdict(record) if full else _brief(record) for record in found[:limit]]
+    return History(shown, omitted=len(found[limit:]))
+
+
+def _brief(record: HistoryRecord) -> dict[str, Any]:
+    gpus = {number: _only(_BRIEF_GPU, gpu) for number, gpu in record.gpus.items()}
+    return _only(_BRIEF_RECORD, record) | {"gpus": gpus}
+
+
+def _only(keys: set[str], record: object) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key in keys}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ class Agent:
     def __init__(self, portal, client):
         self._portal, self._client = portal, client
 
+    @property
+    def instructions(self):
+        return self._client.instructions
+
     def tools(self):
         return {tool.name: tool for tool in self._portal.call(self._client.list_tools).tools}
 

@@ -1,5 +1,6 @@
 """Hold, work and let go, as an agent would."""
 
+import re
 import shlex
 
 import pytest
@@ -66,6 +67,22 @@ def test_a_detached_job_is_followed_and_its_hold_drains(agent, shared_box):
     assert [record["name"] for record in newest["history"]] == ["train"]
     assert newest["omitted"] >= 1
     until(lambda: not agent.call("status")["holds"])
+
+
+def test_trials_that_follow_the_instructions_run_side_by_side(agent, shared_box):
+    flags = re.search(r"`(--detach .*?)`", agent.instructions)[1]
+    assert flags in agent.tools()["start_hold"].description
+    run = agent.call("start_hold", count=2)["run"].removesuffix("--")
+    trial = ["/bin/sh", "-c", 'echo "on $CUDA_VISIBLE_DEVICES"; exec /bin/sleep 170']
+    for name in ("lr1", "lr2"):
+        assert in_shell(shared_box, f"{run}{flags.replace('JOB', name)} --", trial).code == 0
+
+    def gpus_of(name):
+        return [line for line in agent.call("logs", name=name)["lines"] if line.startswith("on ")]
+
+    assert sorted(until(lambda: gpus_of("lr1")) + until(lambda: gpus_of("lr2"))) == ["on 0", "on 1"]
+    for name in ("lr1", "lr2"):
+        agent.call("stop", name=name)
 
 
 def test_a_queued_hold_has_its_place_and_wait_gives_variables_that_work(agent, shared_box):

@@ -39,7 +39,8 @@ def start_hold(
 
     If the state is `ready`, work in your own shell: put `run` before a program, which gives it the
     GPUs and reports its use of them, or put `exports` before a command line. Either way it sees
-    only the held GPUs, numbered from 0, and the hold frees their memory for it.
+    only the held GPUs, numbered from 0, and the hold frees their memory for it. To run trials side
+    by side, one on each GPU, put `--detach --count 1 --name JOB` before the `--` of `run`.
 
     If the state is `pending`, the hold is queued or still reserving: call `wait`, and do not start
     another. Occupied GPUs are an error unless `wait` is true. Time in the queue does not count

@@ -216,6 +216,7 @@ class Box:
         env = clean_environment() | {
             "KEEP_GPU_NAMESPACE": f"test-{os.urandom(6).hex()}",
             "XDG_STATE_HOME": str(folder),
+            "XDG_CONFIG_HOME": str(folder / ".config"),
         }
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(":")))

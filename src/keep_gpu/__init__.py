@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         RocmGPUController,
     )
     from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
+    from keep_gpu.api.jobs import JobHandle, submit
     from keep_gpu.jobs.measure import measure
     from keep_gpu.machine.listing import ListedGPU
     from keep_gpu.reports.history import HistoryRecord
@@ -45,6 +46,7 @@ __all__ = [
     "HoldEndedError",
     "HoldHandle",
     "HoldStatus",
+    "JobHandle",
     "JobReport",
     "KeepGPUError",
     "ListedGPU",
@@ -63,6 +65,7 @@ __all__ = [
     "list_gpus",
     "measure",
     "start",
+    "submit",
 ]
 
 # Loaded at first use, so that the command catches signals before it imports anything slow.
@@ -75,6 +78,8 @@ _HOMES = {
     "State": "status",
     "GPUReport": "reports.report",
     "JobReport": "reports.report",
+    "JobHandle": "api.jobs",
+    "submit": "api.jobs",
     "measure": "jobs.measure",
     "HoldHandle": "api.handles",
     "attach": "api.handles",

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from keep_gpu.errors import SettingsError
@@ -23,16 +24,27 @@ _BY_KEY = {key: option for option in FLAGS.values() for key in option.keys}
 _SETTING = {option.key: setting for setting, option in FLAGS.items()}
 
 
-def gather(flags: Mapping[str, object], file: Path | None = None) -> Values:
+def gather(
+    flags: Mapping[str, object], file: Path | None = None, *, use_default_file: bool = True
+) -> Values:
     """Every option that was set. Flags beat variables, which beat the file."""
     if file is None and os.environ.get("KEEP_GPU_CONFIG"):
         file = Path(os.environ["KEEP_GPU_CONFIG"])
+    if file is None and use_default_file:
+        file = _default_file()
     values: Values = {}
     for layer in (read_file(file) if file else {}, _read_environment(), check_flags(flags)):
         if "wait-timeout" in layer:
             values.pop("wait", None)  # a timeout means waiting, whatever a weaker layer says
         values |= layer
     return values
+
+
+def _default_file() -> Path | None:
+    with suppress(SettingsError):  # a user without a home has none
+        path = files.base_folder("XDG_CONFIG_HOME", "~/.config") / "keep-gpu/config.toml"
+        return path if os.path.lexists(path) else None
+    return None
 
 
 def settings_from(values: Mapping[str, object]) -> HoldSettings:

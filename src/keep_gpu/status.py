@@ -151,6 +151,9 @@ class HoldStatus:
     gpus: tuple[HeldGPU, ...] = ()
     version: str | None = None  # of its keep-gpu. Those before 0.2.0 do not tell
     loans: tuple[LoanStatus, ...] = ()
+    id: str | None = None  # of a job, which keeps it from its submission to its end
+    waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
+    ends_when_done: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))

@@ -55,6 +55,12 @@ class Size:
             return max(1, int(total_bytes * self.amount / 100))
         return int(self.amount)
 
+    def as_typed(self) -> int | str:
+        """What `parse_size` reads back."""
+        if self.kind == "bytes":
+            return int(self.amount)
+        return "all" if self.kind == "all" else str(self)
+
     def __str__(self) -> str:
         if self.kind == "all":
             return f"all that is free, less {format_bytes(ALL_MARGIN_BYTES)}"

@@ -19,6 +19,7 @@ LAYERS = [
     "hold",
     "service remote ray",
     "jobs",
+    "sweeps",
     "api doctor single_gpu_controller global_gpu_controller",
     "web mcp",
     "cli __main__",

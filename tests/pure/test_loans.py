@@ -237,3 +237,28 @@ def test_time_is_added_within_the_limit_and_the_end_is_announced_once():
     assert (hold.count(events.Expiring), hold.book.life.ending) == (1, None)
     hold.pass_time(1)
     assert hold.book.life.ending.cause is Cause.EXPIRED
+
+
+def test_a_hold_that_is_to_end_when_done_waits_for_jobs_that_it_has_only_been_told_of():
+    hold = Rig(gpus=1)
+    hold.start(1)
+    hold.send(m.SetBacklog(1))
+    hold.send(m.EndWhenDone(STOPPED))
+    hold.finish(1)
+    assert hold.book.life.ending is None
+    hold.start(2, spooled=True)
+    hold.send(m.SetBacklog(0))
+    assert hold.book.life.ending is None
+    hold.finish(2)
+    assert hold.book.life.ending == STOPPED
+
+
+def test_the_jobs_that_a_hold_leaves_are_counted_once_and_stay_counted():
+    hold = Rig(gpus=1)
+    hold.start(1)
+    hold.ask(2, spooled=True)
+    hold.ask(3)
+    hold.send(m.SetBacklog(30))
+    hold.send(m.End(STOPPED))
+    hold.send(m.SetBacklog(0))
+    assert hold.book.waiting_jobs == 31

@@ -44,16 +44,16 @@ def started(box, count):
 def test_a_mixed_sweep_is_served_in_order_and_steered_across_versions(box, versions):
     own, other = versions
     hold = box.hold("--name", "exp", "--vram", "70GiB", env=own)
-    for name, env in zip("abcdef", [other, own, other, own, other, own], strict=True):
+    for name, env in zip("abcd", [other, own, other, own], strict=True):
         submitted = box.run(*job(name, "--hold", "exp", "--count", "1", "--detach"), env=env)
         assert submitted.out == f"{name}\n"
         started(box, 1)  # so that the second cannot note its start before the first
     for env in versions:
         listed = box.holds(env=env)
-        assert [listed[name]["queue_position"] for name in "abcdef"] == [None, None, 1, 2, 3, 4]
-        assert [listed[name]["borrows_from"] for name in "abcdef"] == ["exp"] * 6
+        assert [listed[name]["queue_position"] for name in "abcd"] == [None, None, 1, 2]
+        assert [listed[name]["borrows_from"] for name in "abcd"] == ["exp"] * 4
         assert [listed[name]["gpus"][0]["index"] for name in "ab"] == [0, 1]
-        assert listed["exp"]["waiting_pids"] == [listed[name]["pid"] for name in "cdef"]
+        assert listed["exp"]["waiting_pids"] == [listed[name]["pid"] for name in "cd"]
 
     # Each job is steered by the version that did not start it.
     following = box.start("logs", "-f", "a", env=own).says("a on 0")
@@ -61,6 +61,9 @@ def test_a_mixed_sweep_is_served_in_order_and_steered_across_versions(box, versi
     box.run("stop", "d", env=other)
     finish(box, "a", 7)
     assert (waiting.code, following.code, started(box, 3)) == (7, 0, list("abc"))
+    # Of the jobs in a spool, older releases see only the first.
+    box.run(*job("e", "--hold", "exp", "--count", "1", "--detach"), env=other)
+    box.run(*job("f", "--hold", "exp", "--count", "1", "--detach"), env=own)
     box.run("stop", "b", "--reason", "diverged", env=other)
     assert started(box, 4) == list("abce")
     finish(box, "f")

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.support import until
+from tests.support import KEEP_GPU, until
+from tests.terminal import Terminal
 
 # As the first release with a history wrote it. It must open for ever.
 VERSION_1 = {
@@ -132,6 +133,53 @@ def test_old_records_and_their_logs_are_pruned(box):
     log = box.folder / "keep-gpu/logs" / f"{old.stem}.log"
     log.parent.mkdir()
     log.touch()
-    job(box, "--name", "new", "true")
-    assert ([each["name"] for each in history(box)], log.exists()) == (["new", "recent"], False)
-    assert [each["name"] for each in history(box, "--since", "2d")] == ["new"]
+    job(box, "--name", "a", "true")  # by itself, it may only have a clock that is far ahead
+    assert [each["name"] for each in history(box)] == ["a", "recent", "old"]
+    job(box, "--name", "b", "true")
+    assert ([each["name"] for each in history(box)], log.exists()) == (["b", "a", "recent"], False)
+    assert [each["name"] for each in history(box, "--since", "2d")] == ["b", "a"]
+
+
+def test_a_failed_job_never_has_its_older_namesakes_code(box):
+    store(box, days_ago=-1, name="lr", outcome="completed", exit_code=0, host=socket.gethostname())
+    job(box, "--name", "lr", "sh", "-c", "exit 3", expect=3)  # the clock has been set back a day
+    box.run("wait", "lr", expect=3)
+    (latest := max(box.folder.glob("keep-gpu/history/*"))).write_text('{"name": ')
+    assert str(latest) in box.run("wait", "lr", expect=1).err
+
+
+def test_a_record_has_the_whole_command_its_folder_and_the_error(box):
+    script = "echo 'ValueError: loss is NaN' >&2; echo >&2; exit 1 #" + "x" * 2000
+    job(box, "--name", "long", "sh", "-c", script, expect=1)
+    (record,) = history(box, "--failed")
+    assert (record["argv"], record["folder"]) == (["sh", "-c", script], str(box.folder))
+    assert (record["command"][-3:], record["error"]) == ("...", "ValueError: loss is NaN")
+    assert "failed: ValueError: loss is NaN" in box.run("history", env={"COLUMNS": "80"}).out
+    assert "ValueError: loss is NaN" in box.run("status", "long").out
+
+
+def test_a_job_is_this_machines_under_any_host_name_and_alive_from_any_pid_namespace(box):
+    run = box.start("run", "--simulate", "1", "--name", "j", "sh", "-c", "echo up; exec sleep 170")
+    run.says("up")
+    (path,) = until(
+        lambda: [
+            each
+            for each in box.folder.glob("keep-gpu/history/*.json")
+            if '"running"' in each.read_text()
+        ]
+    )
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"pid": 1, "pid_namespace": "pid:[1]"}))
+    assert history(box)[0]["outcome"] == "running"
+    path.write_text(json.dumps(stored | {"host": "its-former-name"}))
+    run.kill()
+    until(lambda: history(box)[0]["outcome"] == "lost")
+
+
+def test_the_table_takes_patterns_and_a_number_and_fits_a_screen(box):
+    for number in range(40):
+        store(box, name=f"lr{number}", outcome="oom" if number % 2 else "completed")
+    store(box, name="other")
+    assert [each["name"] for each in history(box, "lr*", "--failed", "-n", "2")] == ["lr39", "lr37"]
+    assert len(box.run("history").out.splitlines()) == 42
+    Terminal(box, *KEEP_GPU, "history").shows("PEAK").shows("There are 5 more")

@@ -10,31 +10,7 @@ import pytest
 
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, steadily, until
 from tests.terminal import Terminal
-
-# A trial notes its start, and then does as a file of its name says.
-TRIAL = "echo $0 >> order; until [ -s $0 ]; do sleep 0.02; done; . ./$0"
-OUT_OF_MEMORY = (
-    "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB. GPU 0 has a "
-    "total capacity of 80.00 GiB of which 2.00 GiB is free.' >&2; exit 1"
-)
-
-
-def submit(box, name, *options, script=TRIAL, **how):
-    return box.run("run", "--detach", "--name", name, *options, "sh", "-c", script, name, **how)
-
-
-def finish(box, name, script="true"):
-    (box.folder / f"{name}.draft").write_text(script)
-    (box.folder / f"{name}.draft").rename(box.folder / name)
-
-
-def started(box):
-    order = box.folder / "order"
-    return order.read_text().split() if order.exists() else []
-
-
-def history(box, *arguments):
-    return {each["name"]: each for each in box.run("history", "--json", *arguments).json["history"]}
+from tests.working.trials import OUT_OF_MEMORY, TRIAL, finish, history, started, submit
 
 
 @pytest.mark.long
@@ -53,7 +29,7 @@ def test_twelve_trials_run_two_at_a_time_and_in_order_and_each_is_right_in_the_h
         until(lambda place=place: len(started(box)) >= min(place + 2, len(names)))
         assert started(box) == names[: place + 2]
         if name == "t5":
-            os.kill(listed[name]["pid"], signal.SIGKILL)
+            os.kill(box.holds()[name]["pid"], signal.SIGKILL)
         finish(box, name, OUT_OF_MEMORY if name == "t3" else "true")
     box.run("wait", "t10", "t11")
     assert [holds_about(used, 70 * GIB) for used in box.used()] == [True, True]
@@ -140,10 +116,14 @@ def test_what_cannot_be_submitted_is_refused_with_its_own_code(box):
     submit(box, "a", "--hold", "exp")
     assert "named 'a'" in submit(box, "a", "--hold", "exp", expect=2).err
     assert "not found" in box.run("run", "--detach", "no-such-program", expect=127).err
-    submit(box, "b", "--hold", "exp", "--no-wait", expect=75)
-    assert len(list(box.folder.glob("keep-gpu/logs/*"))) == 2
-    assert "already lent" in box.run("logs", "b").out
-    assert history(box)["a"]["outcome"] == "running"
+    assert "already lent" in submit(box, "b", "--hold", "exp", "--no-wait", expect=75).err
+    box.run("run", "--hold", "exp", "true", expect=75)
+    box.run("--count", "1", expect=75)
+    assert {name: each["outcome"] for name, each in history(box).items()} == dict.fromkeys(
+        ["a", "exp"], "running"
+    )
+    for kept in ("logs", "environments", "spool"):
+        assert len(list(box.folder.glob(f"keep-gpu/{kept}/*"))) == 1
 
 
 @pytest.mark.box(gpus=1)

@@ -25,16 +25,10 @@ from keep_gpu.hold.recording import Recording
 from keep_gpu.parsers import GPUSelector, checked, whole_number
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import GPUStatus, Phase, State
-from keep_gpu.units import Size, parse_duration
+from keep_gpu.units import parse_duration
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-
-def _as_given(size: Size) -> int | str:
-    if size.kind == "bytes":
-        return int(size.amount)
-    return "all" if size.kind == "all" else str(size)
 
 
 class _Controller:
@@ -60,7 +54,7 @@ class _Controller:
     @property
     def vram_to_keep(self) -> int | str:
         """For each GPU: bytes, or `all` or a share such as `50%`."""
-        return _as_given(self.settings.vram_to_keep)
+        return self.settings.vram_to_keep.as_typed()
 
     @property
     def interval(self) -> float:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold import background
-from keep_gpu.machine import borrowing, snapshot
+from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
 from keep_gpu.machine.holds import HoldClient, StopResult
 from keep_gpu.machine.ipc import protocol
@@ -122,6 +122,7 @@ def attach(name: str) -> HoldHandle:
 
 def holds() -> list[HoldStatus]:
     """Everybody's holds and jobs on this machine, oldest first."""
+    dispatchers.revive()
     return list(snapshot.take().holds)
 
 
@@ -133,4 +134,6 @@ def list_gpus(simulate: int | None = None) -> list[ListedGPU]:
 
 def history(name: str | None = None, since: str | float | None = None) -> list[HistoryRecord]:
     """Your own holds and jobs, newest first. `since` is how far to look back, such as `2d`."""
-    return records.records(name, None if since is None else checked("since", parse_duration, since))
+    return records.records(
+        [name] if name else (), None if since is None else checked("since", parse_duration, since)
+    )

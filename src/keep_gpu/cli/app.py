@@ -12,6 +12,7 @@ from keep_gpu import __version__
 from keep_gpu.cli import framework, output
 from keep_gpu.cli.options import Flags, hold_options
 from keep_gpu.errors import SettingsError
+from keep_gpu.machine import dispatchers
 from keep_gpu.system import signals
 
 # The commands by section of the help, each with its example, if any. Every command has a module,
@@ -28,7 +29,8 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
         "env": "exp --format dotenv > .env",
         "run": "--hold exp --count 1 --detach --name lr1 -- python train.py",
         "logs": "-f lr1",
-        "history": "--since 2d",
+        "history": "'lr*' --failed",
+        "rerun": "--unfinished",
     },
     "See the machine": {
         "status": "--watch",
@@ -74,6 +76,7 @@ def _root(
       keep-gpu status                                who has what
     """
     command = context.invoked_subcommand
+    dispatchers.revive()
     if command is None:
         from keep_gpu.cli.hold import hold
 

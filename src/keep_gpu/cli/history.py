@@ -2,27 +2,29 @@
 
 import gc
 import json
+import shutil
 import socket
+import sys
 import time
 from typing import Annotated
 
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json, complete_past_name
+from keep_gpu.cli.options import Json, Names
 from keep_gpu.cli.table import Cell, Cells, Column, Style, render
-from keep_gpu.parsers import checked
-from keep_gpu.reports import history
+from keep_gpu.parsers import checked, whole_number
+from keep_gpu.reports import history, outcomes
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
 
 _COLUMNS = [
     Column("NAME", least=18),
-    Column("KIND", importance=3),
-    Column("QUEUED"),
+    Column("KIND", importance=2),
+    Column("QUEUED", importance=3),
     Column("RAN", right=True),
-    Column("PEAK", importance=2, right=True),
-    Column("OUTCOME", least=31),
+    Column("PEAK", right=True),
+    Column("OUTCOME", least=33),
     Column("COMMAND", least=16, importance=1),
 ]
 _STYLES = {
@@ -30,41 +32,84 @@ _STYLES = {
     history.RUNNING: Style.CYAN,
     **dict.fromkeys(["oom", "failed", "timeout", "not_obtained", history.LOST], Style.RED),
 }
+_SPARE_LINES = 4  # of a screen: the command, the header, the last line and the next prompt
 
 
 def command(
-    name: Annotated[
-        str | None,
-        typer.Argument(help="Only those of this name.", autocompletion=complete_past_name),
-    ] = None,
+    names: Names = None,
+    failed: Annotated[
+        bool,
+        typer.Option("--failed", help="Only jobs that failed, ran out of memory or timed out."),
+    ] = False,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Only this far back, such as 2d or 12h.")
+    ] = None,
+    last: Annotated[
+        str | None,
+        typer.Option(
+            "-n", metavar="N", help="Only the latest N. Default on a terminal: a screenful."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """List your own holds and jobs, newest first, with how each went."""
     seconds = None if since is None else checked("--since", parse_duration, since)
+    most = None if last is None else checked("-n", whole_number(1), last)
     gc.disable()  # it would search thousands of records for cycles, again and again
-    records = history.records(name, seconds)
+    records = history.records(names or (), seconds)
+    if failed:
+        records = list(filter(outcomes.has_failed, records))
     if as_json:  # on one line, since indenting thousands of records takes a second
-        output.show(json.dumps({"history": records}, default=vars))
+        output.show(json.dumps({"history": records[:most]}, default=vars))
     elif records:
-        output.show(render(_COLUMNS, [_row(record) for record in records]))
+        if most is None and sys.stdout.isatty():
+            most = max(1, shutil.get_terminal_size().lines - _SPARE_LINES)
+        output.show(render(_COLUMNS, [_row(record) for record in records[:most]]))
+        if more := len(records) - len(records[:most]):
+            output.say(f"There are {more:,} more; -n {len(records)} shows them all.")
+    elif names or since or failed:
+        output.say("There is nothing in your history that matches.")
     else:
-        output.say(
-            "There is nothing in your history that matches."
-            if name or since
-            else "Your history is empty."
-        )
+        output.say("Your history is empty.")
+
+
+def detail(record: HistoryRecord) -> str:
+    """One job's record, in full."""
+    facts = {
+        "outcome": outcomes.as_label(record),
+        "exit code": None if record.exit_code is None else str(record.exit_code),
+        "error": record.outcome != "failed" and record.error,
+        "on hold": record.hold,
+        "queued": record.queued_at,
+        "ran": record.started_at and f"{_runtime(record)}, from {record.started_at}",
+        "peak": record.started_at and _peak(record),
+        "command": record.command,
+        "folder": record.folder,
+        "note": record.note,
+        "log": record.log,
+    }
+    columns = [Column("job"), Column(record.name, least=20, wraps=True)]
+    return render(columns, [[label, fact] for label, fact in facts.items() if fact])
+
+
+def _peak(record: HistoryRecord) -> str:
+    peaks = [gpu.peak_bytes for gpu in record.gpus.values() if gpu.peak_bytes is not None]
+    return format_bytes(max(peaks)) if peaks else "-"
 
 
 def _row(record: HistoryRecord) -> Cells:
     queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
-    peaks = [gpu.peak_bytes for gpu in record.gpus.values() if gpu.peak_bytes is not None]
     kind = f"simulated {record.kind}" if record.simulated else record.kind
-    peak = format_bytes(max(peaks)) if peaks else "-"
     outcome = Cell(_outcome(record), _STYLES.get(record.outcome, Style.PLAIN))
-    return [record.name, kind, queued, _runtime(record), peak, outcome, record.command or ""]
+    return [
+        record.name,
+        kind,
+        queued,
+        _runtime(record),
+        _peak(record),
+        outcome,
+        record.command or "",
+    ]
 
 
 def _runtime(record: HistoryRecord) -> str:
@@ -79,18 +124,6 @@ def _runtime(record: HistoryRecord) -> str:
 
 
 def _outcome(record: HistoryRecord) -> str:
-    if record.outcome == "oom":
-        shortfalls = [gpu.shortfall_bytes or 0 for gpu in record.gpus.values()]
-        short = max(shortfalls, default=0)
-        return f"out of memory, {format_bytes(short)} short" if short else "out of memory"
-    if record.outcome == "failed" and record.kind == "job" and record.started_at:
-        return f"failed, exit {record.exit_code}"
-    if record.outcome in ("failed", "not_obtained"):
-        return f"{record.outcome.replace('_', ' ')}: {record.reason}"
-    if record.outcome == "stopped" and record.reason:
-        return record.reason  # by whom, and why
-    if record.outcome == "cancelled" and record.reason:
-        return f"cancelled: {record.reason}"
     if not record.is_over and record.host != socket.gethostname():
         return f"{record.outcome} on {record.host}, or lost"
-    return record.outcome
+    return outcomes.as_label(record)

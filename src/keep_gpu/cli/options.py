@@ -72,10 +72,21 @@ def complete_name(incomplete: str) -> list[str]:
 
 
 def complete_past_name(incomplete: str) -> list[str]:
+    from keep_gpu.machine import spool
     from keep_gpu.reports import history
 
-    past = [name for name in history.names() if name.startswith(incomplete)]
+    past = [name for name in map(spool.name_in, history.ids()) if name.startswith(incomplete)]
     return list(dict.fromkeys(complete_name(incomplete) + past))
+
+
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME]...",
+        help="Names, or patterns such as 'lr*'.",
+        autocompletion=complete_past_name,
+    ),
+]
 
 
 class Flags:

@@ -7,9 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 
 from keep_gpu.cli.table import Cells, Column, render
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.status import HoldStatus
+from keep_gpu.system.console import complain
 from keep_gpu.system.console import say as say
 from keep_gpu.units import format_bytes
 
@@ -62,6 +65,20 @@ def error_record(error: KeepGPUError) -> dict[str, object]:
 
 def print_json(report: object) -> None:
     show(json.dumps(report, indent=2))
+
+
+def announce(started: HoldStatus, text: str, as_json: bool) -> None:
+    """Of a hold or a job that has just begun. `text` ends in a command that takes its name."""
+    say(f"{text} {started.name}")
+    try:
+        if as_json:
+            from keep_gpu.machine import snapshot  # slow to load
+
+            print_json(asdict(snapshot.latest(started)))
+        else:
+            show(started.name)
+    except KeepGPUError as error:  # it has started all the same, and a failure would deny that
+        complain(error)
 
 
 def size(count: float | None) -> str:

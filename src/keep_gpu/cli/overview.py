@@ -1,5 +1,7 @@
 """The screen that answers "who has what, and when is it my turn?"."""
 
+import os
+
 from keep_gpu.cli import output, table, words
 from keep_gpu.cli.table import Cell, Column, Style
 from keep_gpu.machine.listing import ListedGPU, Row
@@ -25,6 +27,7 @@ _QUEUE_COLUMNS = [
     Column("WHY", least=20),
 ]
 _MOST_PROCESSES = 3
+_MOST_OWN_JOBS = 10  # of one sweep
 
 
 def screen(machine: Snapshot) -> str:
@@ -40,7 +43,7 @@ def screen(machine: Snapshot) -> str:
         lines += [[words.gpu_number(row, row.simulated), "", "", "", *who] for who in _who(row)]
     parts = [table.render(_GPU_COLUMNS, lines)] if lines else []
     if waiters := machine.waiters:
-        parts.append(table.render(_QUEUE_COLUMNS, [_queue_row(each) for each in waiters]))
+        parts.append(table.render(_QUEUE_COLUMNS, _queue_rows(waiters)))
     return "\n\n".join(parts)
 
 
@@ -85,6 +88,33 @@ def _note(row: Row) -> str:
     if row.kind == "process":
         return f"pid {row.pid}, {output.size(row.memory_bytes)}"
     return row.note or (row.command if row.kind == "job" else None) or ""
+
+
+def _queue_rows(waiters: list[HoldStatus]) -> list[table.Cells]:
+    """Another user's sweep is one row, and one's own is cut short."""
+    sweeps: dict[object, list[HoldStatus]] = {}
+    for hold in waiters:
+        sweeps.setdefault((hold.uid, hold.borrows_from) if hold.for_job else id(hold), []).append(
+            hold
+        )
+    rows = []
+    for jobs in sweeps.values():
+        shown = _MOST_OWN_JOBS if jobs[0].uid == os.getuid() else 0
+        shown = len(jobs) if len(jobs) <= shown + 1 else shown
+        rows += [_queue_row(each) for each in jobs[:shown]]
+        if rest := jobs[shown:]:
+            where = f"on {rest[0].borrows_from}" if rest[0].borrows_from else "for GPUs"
+            place, user, _, waited, _ = _queue_row(rest[0])
+            rows.append(
+                [
+                    place,
+                    user,
+                    "",
+                    waited,
+                    f"{len(rest)} {'more ' if shown else ''}jobs wait {where}",
+                ]
+            )
+    return rows
 
 
 def _queue_row(hold: HoldStatus) -> table.Cells:

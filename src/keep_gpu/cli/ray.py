@@ -69,7 +69,8 @@ def hold(
     address: _Address = None,
 ) -> None:
     """Hold GPUs, all or nothing. Returns once they are held, and the hold lives on."""
-    values = Flags(flags.typed | {"count": count}, flags.file).gather()
+    typed = Flags(flags.typed | {"count": count}, flags.file).typed
+    values = config.gather(typed, flags.file, use_default_file=False)  # that is for one machine
     for key in _ONE_MACHINE_ONLY:
         if key in values:
             raise SettingsError(

@@ -1,20 +1,19 @@
 """`keep-gpu run`"""
 
+import os
 from typing import Annotated
 
 import typer
 
-from keep_gpu.cli import start
-from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options, masks_by_uuid
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options
 from keep_gpu.errors import SettingsError
-from keep_gpu.jobs import background
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job, job_settings
+from keep_gpu.jobs.job import HOLD_VARIABLE, Job, job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
-from keep_gpu.jobs.run import Run
-from keep_gpu.parsers import checked
+from keep_gpu.machine import spool
 from keep_gpu.reports.report import JobReport
+from keep_gpu.sweeps import submission
 from keep_gpu.system import signals
-from keep_gpu.units import parse_seconds
 
 
 @hold_options(without={"for", "yield-to", "idle-timeout"})
@@ -36,6 +35,10 @@ def command(
         bool,
         typer.Option("--detach", help="Queue it in the background, with its output in a log."),
     ] = False,
+    requeue: Annotated[
+        bool,
+        typer.Option("--requeue", help="If its hold ends first, wait for the machine instead."),
+    ] = False,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="End the job after this long (exit 124).")
     ] = None,
@@ -55,27 +58,42 @@ def command(
     """
     if as_json and not detach:
         raise SettingsError("--json goes with --detach; for the report as JSON, give --report -")
-    file = None if report is None else ReportFile(report)
+    report = None if report is None else ReportFile(report).check()
     try:
         signals.interrupt()
-        job = Job(
-            argv=tuple(argv),
-            settings=job_settings(flags.gather(), flags.typed, hold, queues=detach),
-            hold=hold or None,
-            timeout=None if timeout is None else checked("--timeout", parse_seconds, timeout),
-            kill_after=checked("--kill-after", parse_seconds, kill_after),
-            mask_by_uuid=masks_by_uuid(mask),
+        job = new_job(
+            tuple(argv),
+            job_settings(flags.gather(), flags.typed, hold, queues=detach or requeue),
+            hold,
+            timeout=timeout,
+            kill_after=kill_after,
+            mask=mask,
+            report=report,
+            requeue=requeue,
+            prefix="--",
         )
         if detach:
-            start.announce(background.start(job, file), "Follow it with: keep-gpu logs -f", as_json)
-            return
+            return _submit(job, as_json)
+        from keep_gpu.jobs.run import Run  # a submission has no use for all that this loads
+
+        spool.check_name_is_free(job.name)
         run = Run(job)
     except signals.Interrupted as signal:
-        if file:
-            file.deliver_unless_a_stream(JobReport(outcome="cancelled", exit_code=signal.exit_code))
+        if report:
+            cancelled = JobReport(outcome="cancelled", exit_code=signal.exit_code)
+            ReportFile(report).deliver_unless_a_stream(cancelled)
         raise SystemExit(signal.exit_code) from None
     try:
         run.execute()
-        raise SystemExit(run.conclude(file))
+        raise SystemExit(run.conclude())
     except signals.Interrupted as signal:
         raise SystemExit(signal.exit_code) from None
+
+
+def _submit(job: Job, as_json: bool) -> None:
+    accepted = submission.submit(job, os.environ)
+    for warning in submission.lost_inputs(job.argv):
+        output.say(f"keep-gpu: warning: {warning}")
+    output.announce(
+        accepted.status, f"{accepted.summary}\nFollow it with: keep-gpu logs -f", as_json
+    )

@@ -1,9 +1,9 @@
 """`keep-gpu status`"""
 
+import json
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -21,8 +21,9 @@ from keep_gpu.cli.table import Column
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError, UnavailableError
-from keep_gpu.machine import snapshot
+from keep_gpu.machine import holds, snapshot
 from keep_gpu.status import UNRESPONSIVE, HoldStatus
+from keep_gpu.system.text import plural
 
 _WATCH_SECONDS = 1
 _NOTHING = "No holds on this machine."
@@ -56,8 +57,8 @@ def command(
         if watch:
             raise SettingsError("--json prints one object, so it does not go with --watch")
         machine = snapshot.take()
-        holds = (machine.named(name) if name else machine).holds
-        output.print_json({"holds": [asdict(hold) for hold in holds]})
+        listed = (machine.named(name) if name else machine).holds
+        output.show(json.dumps({"holds": listed}, indent=2, default=vars))
         return
     with closing(snapshot.Sampler(None if name else _backend(pretend_gpus))) as sampler:
 
@@ -68,10 +69,22 @@ def command(
 
         if watch:
             _watch(screen)
+        elif name and (record := _record_if_ended(name)):
+            output.show(record)
         elif text := screen():
             output.show(text)
         else:
             output.say(_NOTHING)
+
+
+def _record_if_ended(name: str) -> str | None:
+    if holds.find_all(name):
+        return None
+    from keep_gpu.cli.history import detail
+    from keep_gpu.reports import history
+
+    latest = next(history.find([name]), None)
+    return detail(latest.record) if latest and latest.record.kind == "job" else None
 
 
 def _backend(pretend_gpus: int | None) -> Backend | None:
@@ -102,6 +115,8 @@ def _detail(hold: HoldStatus) -> str:
         "started": hold.started_at and f"{words.time_since(hold.started_at)} ago",
         "held for": hold.held_since and words.time_since(hold.held_since),
         "ends in": hold.expires_at and f"{left}, at {hold.expires_at}",
+        "waiting": hold.waiting_jobs and plural(hold.waiting_jobs, "job"),
+        "ends": hold.ends_when_done and "once its jobs are done",
         "command": hold.command,
         "note": hold.note,
         "version": hold.version or (hold.phase and "before 0.2.0"),

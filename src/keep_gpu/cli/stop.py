@@ -12,21 +12,30 @@ from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
+from keep_gpu.system.text import plural
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
     StopResult.DRAINING: "{} is lent. It is draining, and will end when the work on it does.",
     StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
 }
+_WAY_BACK = "To queue them again: keep-gpu rerun --unfinished"
 
 
 def command(
-    name: Annotated[
-        str | None,
-        typer.Argument(help="NAME, or for root USER/NAME.", autocompletion=complete_name),
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME]...",
+            help="Names, or patterns such as 'lr*'. For root, also USER/NAME.",
+            autocompletion=complete_name,
+        ),
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Stop all your holds, but no job that is running.")
+    ] = False,
+    when_done: Annotated[
+        bool, typer.Option("--when-done", help="End a hold only once its last job has.")
     ] = False,
     reason: Annotated[
         str | None,
@@ -36,33 +45,56 @@ def command(
     job_id: JobId = None,
 ) -> None:
     """End a hold or cancel a job, and return once its memory is free."""
-    name = name_or_job_id(name, job_id)
-    if everything == (name is not None):
+    names = names or []
+    if name_or_job_id(" ".join(names) or None, job_id) and job_id:
+        names = [job_id]
+    if everything == bool(names):
         raise SettingsError("give either a hold's name or --all")
-    results: list[tuple[HoldStatus, StopResult | KeepGPUError]] = []
-    if name is None:
-        results += holds.stop_own(reason)
+    found = holds.find_each(names) if names else [hold for hold in holds.find_all() if hold.is_own]
+    results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
+    if when_done:
+        results = [
+            (hold.status, hold.stop_when_done(reason))
+            for hold in found
+            if names or not hold.status.for_job
+        ]
+    elif len(found) == 1 and names:  # its failure is the command's
+        results = [(found[0].status, found[0].stop(reason))]
     else:
-        hold = holds.find(name)
-        results.append((hold.status, hold.stop(reason)))
+        results = list(holds.stop_each(found, reason, by_name=bool(names)))
     if not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.name.lower(): [] for each in StopResult}
-    for status, result in results:
+    listed = snapshot.latest_of([status for status, _ in results]) if as_json else []
+    for place, (status, result) in enumerate(results):
         if isinstance(result, KeepGPUError):
             complain(result)
             report["error"] = output.error_record(result)
-        else:
-            output.say(_SENTENCES[result].format(status.label))
-            if as_json:
-                report[result.name.lower()].append(asdict(_afterwards(status, result)))
+            continue
+        output.say(_sentence(status, result, when_done))
+        if as_json:
+            report[result.name.lower()].append(asdict(_afterwards(listed[place], result)))
+    if (
+        everything
+        and not when_done
+        and (left := sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results))
+    ):
+        output.say(f"That leaves {plural(left, 'job')} not run. {_WAY_BACK}")
     if as_json:
         output.print_json(report)
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
 
 
+def _sentence(hold: HoldStatus, result: StopResult, when_done: bool) -> str:
+    if when_done and result is StopResult.DRAINING:
+        return f"{hold.label} will end once its jobs have."
+    text = _SENTENCES[result].format(hold.label)
+    if waiting := hold.waiting_jobs or len(hold.waiting_pids):
+        text += f"\nThat leaves {plural(waiting, 'waiting job')}. {_WAY_BACK}"
+    return text
+
+
 def _afterwards(status: HoldStatus, result: StopResult) -> HoldStatus:
-    status = snapshot.latest(status)
     if result is not StopResult.STOPPED:
         return status
     gpus = (

@@ -11,9 +11,10 @@ from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.machine import snapshot
 from keep_gpu.parsers import checked
-from keep_gpu.reports.following import Followed, exit_code_of
+from keep_gpu.reports.following import exit_code_of, follow
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.text import is_pattern
 from keep_gpu.units import parse_seconds
 
 
@@ -21,7 +22,9 @@ def command(
     names: Annotated[
         list[str],
         typer.Argument(
-            metavar="NAME...", help="Holds and jobs.", autocompletion=complete_past_name
+            metavar="NAME...",
+            help="Holds and jobs, or patterns such as 'lr*'.",
+            autocompletion=complete_past_name,
         ),
     ],
     timeout: Annotated[
@@ -35,13 +38,18 @@ def command(
     """
     seconds = math.inf if timeout is None else checked("--timeout", parse_seconds, timeout)
     deadline, results = time.monotonic() + seconds, []
-    for followed in [Followed(name) for name in names]:
-        result = followed.wait(deadline)
-        results.append(snapshot.latest(result) if isinstance(result, HoldStatus) else result)
-        output.say(_sentence(result))
+    for followed in follow(names):
+        results.append(followed.wait(deadline))
+        output.say(_sentence(results[-1]))
     if as_json:
-        records = [asdict(each) for each in results]
-        output.print_json(records[0] if len(records) == 1 else {"results": records})
+        listed = iter(
+            snapshot.latest_of([each for each in results if isinstance(each, HoldStatus)])
+        )
+        records = [
+            asdict(next(listed) if isinstance(each, HoldStatus) else each) for each in results
+        ]
+        just_one = len(records) == 1 and not any(map(is_pattern, names))
+        output.print_json(records[0] if just_one else {"results": records})
     raise SystemExit(next(filter(None, map(exit_code_of, results)), 0))
 
 
@@ -51,5 +59,5 @@ def _sentence(result: HoldStatus | HistoryRecord) -> str:
     if result.kind == "hold":
         return f"{result.name} got its GPUs, and has ended since."
     code = "" if result.exit_code is None else f" (exit {result.exit_code})"
-    reason = f": {result.reason}" if result.reason else "."
+    reason = f": {why}" if (why := result.reason or result.error) else "."
     return f"{result.name}: {result.outcome}{code}{reason}"

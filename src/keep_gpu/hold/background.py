@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from keep_gpu.errors import (
     HoldEndedError,
@@ -21,8 +20,6 @@ from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, detach
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Started:
@@ -37,19 +34,21 @@ def start(settings: HoldSettings) -> Started:
     path = hold_log(name)
     new_log = not path.exists()
     try:
-        return detached(_be_the_hold, name, replace(settings, name=name), path)
+        return await_start(
+            detach.Child(f"{__name__}:be_the_hold", name, replace(settings, name=name), path),
+            lambda warning: log.log.warning("%s", warning),
+        )
     except (NotObtainedError, NotPermittedError, UnavailableError):
         if new_log:  # all that it logged has been said, and a retry loop would pile the files up
             path.unlink(missing_ok=True)
         raise
 
 
-def detached(main: Callable[[T, detach.Parent], None], name: str, task: T, path: Path) -> Started:
-    """Until it has started, `main` sends its warnings. Then it sends `Started`, or its error."""
-    child = detach.Child(main, name, task, path)
+def await_start(child: detach.Child, on_warning: Callable[[str], None]) -> Started:
+    """Until it has started, the child sends its warnings. Then it sends `Started`, or its error."""
     try:
         while isinstance(message := child.receive(), str):
-            log.log.warning("%s", message)
+            on_warning(message)
     except BaseException:
         child.end()
         raise
@@ -70,7 +69,7 @@ def tell_parent(parent: detach.Parent, path: Path, event: Event, hold: HoldStatu
         parent.send(Started(hold, f"{hold.name} is {text}", path))
 
 
-def _be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:
+def be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:
     from keep_gpu.hold.foreground import hold_until_it_ends  # the parent has no use for it
 
     path = hold_log(str(settings.name))

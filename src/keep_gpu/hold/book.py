@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from keep_gpu.control.controller import Orders, Report
-from keep_gpu.hold.lifecycle import Expiry, Lifecycle
+from keep_gpu.hold.lifecycle import Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
 from keep_gpu.hold.messages import AskForLoan, Call
 from keep_gpu.settings import HoldSettings
@@ -20,6 +20,8 @@ class Book:
     most_asking: float = math.inf  # how far back in line a request may wait for its answer
     life: Lifecycle = field(default_factory=Lifecycle)
     yields_to_owner: bool = False
+    when_done: Ending | None = None  # how it is to end once no job runs or waits
+    backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
     remarks: frozenset[str] = frozenset()  # those that have been made
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
@@ -56,6 +58,11 @@ class Book:
     def unused_seconds(self) -> float:
         """For how long every GPU has been seen without its owner's work."""
         return min((report.unused_seconds for report in self.active), default=0)
+
+    @property
+    def waiting_jobs(self) -> int:
+        spooled = sum(loan.request.spooled for loan in self.line.values())
+        return len(self.line) + max(0, self.backlog - spooled)
 
     @property
     def followed(self) -> tuple[Loan, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keep_gpu import __version__
 from keep_gpu.control.controller import Report, blank_status
@@ -43,6 +43,14 @@ _STUCK_SECONDS = 30
 _LONGEST_GPU_REASON = 250  # so that a snapshot of 64 GPUs fits in one message
 
 
+class ForJob(NamedTuple):
+    """The job that a hold is made for."""
+
+    id: str
+    command: str
+    queued_at: Timestamp
+
+
 class Hold:
     """Any thread may use it. Only its own thread takes steps, and nothing there can block."""
 
@@ -53,20 +61,20 @@ class Hold:
         candidates: Sequence[GPU],
         *,
         dedicated: bool = False,
-        command: str | None = None,
+        job: ForJob | None = None,
     ) -> None:
-        """`dedicated`: this process does nothing else. `command`: the job that it is for."""
+        """`dedicated`: this process does nothing else."""
         self.name = settings.name or new_name()
-        self.dedicated, self.command = dedicated, command
+        self.dedicated, self._job, self.command = dedicated, job, job.command if job else None
         self._settings = settings = replace(settings, name=self.name)
-        self._candidates, for_job = candidates, command is not None
+        self._candidates, for_job = candidates, job is not None
         self._book = Book(settings, Expiry(settings.duration), for_job, most_unanswered())
         self._inputs: Mailbox[m.Input] = Mailbox()
         self._changed = threading.Condition()  # notified of each new phase
         self._coordinator = Coordinator(settings, backend, dedicated, self._inputs.put)
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._follower = Follower(self._inputs.put)
-        self._user, self._started_at = user_name(os.geteuid()), now_text()
+        self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
         self._held_since: Timestamp | None = None
 
     def start(self, server: Server | None, bus: EventBus) -> None:
@@ -149,6 +157,9 @@ class Hold:
             gpus=tuple(map(self._as_seen_by_all, self._reports(book))),
             version=__version__,
             loans=tuple(loan.status for loan in book.lent.values()),
+            id=self._job.id if self._job else None,
+            waiting_jobs=book.waiting_jobs,
+            ends_when_done=book.when_done is not None,
         )
 
     def _as_seen_by_all(self, report: Report) -> HeldGPU:
@@ -175,6 +186,10 @@ class Hold:
         """What later waiters should leave to it."""
         admission = self._acquisition.admission
         return admission.wants() if admission else Wanted()
+
+    @property
+    def notify_command(self) -> str | None:
+        return self._settings.notify
 
     def claim_descriptors(self) -> list[int]:
         """A child that inherits these keeps the GPUs claimed."""

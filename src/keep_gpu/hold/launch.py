@@ -14,10 +14,10 @@ from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
 from keep_gpu.hold.events import EventBus, Subscriber
-from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
+from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.recording import Recording
-from keep_gpu.machine import registration
+from keep_gpu.machine import registration, spool
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
@@ -43,13 +43,15 @@ def launch(
     subscribers: Iterable[Subscriber] = (log.write,),
     *,
     dedicated: bool = False,
-    command: str | None = None,
+    job: ForJob | None = None,
     recording: Recording | None = None,
 ) -> Hold:
     """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
-    if command is None:  # no limit ever ends a job
+    if job is None:  # no limit ever ends a job
         settings = limits.current().applied_to(settings)
-    hold = Hold(settings, backend, gpus, dedicated=dedicated, command=command)
+        if settings.name:
+            spool.check_name_is_free(settings.name)
+    hold = Hold(settings, backend, gpus, dedicated=dedicated, job=job)
     server, bus = _register(hold), EventBus()
     for subscriber in subscribers:
         bus.subscribe(subscriber)
@@ -65,14 +67,14 @@ def launch(
 def launch_dedicated(
     settings: HoldSettings,
     subscribers: Iterable[Subscriber],
-    command: str | None = None,
+    job: ForJob | None = None,
     recording: Recording | None = None,
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
     backend = detect.find_backend(settings.simulate, dedicated=True)
     gpus = candidates(settings, backend)
     return launch(
-        settings, backend, gpus, subscribers, dedicated=True, command=command, recording=recording
+        settings, backend, gpus, subscribers, dedicated=True, job=job, recording=recording
     )
 
 

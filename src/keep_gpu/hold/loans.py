@@ -60,6 +60,7 @@ class LoanRequest:
     target: float = 0  # utilization to keep up meanwhile
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
+    spooled: bool = False  # it is counted in the hold's backlog
 
     @property
     def waits_its_turn(self) -> bool:

@@ -1,11 +1,13 @@
 """A hold's events as log lines. A steady hold is quiet."""
 
 import logging
+import time
 
 from keep_gpu.hold.events import (
     Draining,
     Ended,
     Event,
+    Expiring,
     GPUChanged,
     Idle,
     LoanEnded,
@@ -16,7 +18,8 @@ from keep_gpu.hold.events import (
 )
 from keep_gpu.hold.lifecycle import Cause
 from keep_gpu.status import HoldStatus, LoanStatus, State
-from keep_gpu.units import format_bytes, format_duration
+from keep_gpu.system.text import plural
+from keep_gpu.units import format_bytes, format_duration, parse_time
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +59,32 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
                 logging.WARNING,
                 f"{hold.label} is idle, and ends in {format_duration(left)} unless it is used",
             )
+        case Expiring() if hold.waiting_jobs:
+            return logging.WARNING, expiry_notice(hold)
         case Draining(ending):
-            return logging.INFO, f"{hold.label} is draining, and ends with its job: {ending.reason}"
+            text = f"{hold.label} is draining, and ends with its job: {ending.reason}"
+            return logging.INFO, text + jobs_left(hold)
+        case Ended(ending) if hold.waiting_jobs:
+            return logging.WARNING, f"{hold.label} has ended: {ending.reason}{jobs_left(hold)}"
         case Ended(ending) if ending.cause is Cause.STOPPED and not hold.held_since:
             return logging.INFO, f"{hold.label} no longer waits: {ending.reason}"  # no GPU says it
     return None
+
+
+def expiry_notice(hold: HoldStatus) -> str:
+    left = format_duration(parse_time(hold.expires_at) - time.time() if hold.expires_at else 0)
+    waiting = (
+        f", with {plural(hold.waiting_jobs, 'job')} still waiting" if hold.waiting_jobs else ""
+    )
+    return f"{hold.label} ends in {left}{waiting}; add time with `keep-gpu extend {hold.name} 2h`"
+
+
+def jobs_left(hold: HoldStatus) -> str:
+    """The end of a sentence about a hold's end, or nothing."""
+    if not hold.waiting_jobs:
+        return ""
+    jobs = plural(hold.waiting_jobs, "waiting job")
+    return f"; it leaves {jobs}, which `keep-gpu rerun --unfinished` queues again"
 
 
 def summary(event: Obtained, hold: HoldStatus) -> str:

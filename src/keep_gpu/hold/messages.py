@@ -55,6 +55,16 @@ class End(Call):
 
 
 @dataclass(frozen=True, eq=False)
+class EndWhenDone(Call):
+    ending: Ending
+
+
+@dataclass(frozen=True, eq=False)
+class SetBacklog(Call):
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
 class AddTime(Call):
     seconds: float
     limit: Limit | None

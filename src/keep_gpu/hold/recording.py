@@ -1,8 +1,9 @@
 """A hold's events as its record in the history."""
 
+import socket
 from pathlib import Path
 
-from keep_gpu.hold.events import Ended, Event, Launched, Obtained
+from keep_gpu.hold.events import Ended, Event, Launched, Obtained, Queued
 from keep_gpu.reports import history
 from keep_gpu.reports.report import GPUReport
 from keep_gpu.status import HoldStatus
@@ -13,19 +14,24 @@ class Recording:
     """A subscriber."""
 
     def __init__(self, log: Path | None = None) -> None:
-        self._log = log
+        self._log, self._has_waited = log, False
 
     def __call__(self, event: Event, hold: HoldStatus) -> None:
         match event:
             case Launched():
-                self._recorder = history.HistoryWriter(
-                    history.new_id(hold.name),
+                record = history.HistoryRecord(
                     name=hold.name,
                     kind="hold",
                     note=hold.note,
+                    host=socket.gethostname(),
+                    queued_at=now_text(),
+                    outcome=history.QUEUED,
                     simulated=hold.simulated,
-                    log=self._log and str(self._log),
+                    log=str(self._log) if self._log else None,
                 )
+                self._recorder = history.HistoryWriter(history.new_id(hold.name), record)
+            case Queued() if not self._has_waited:
+                self._has_waited = True
                 self._recorder.update()
             case Obtained():
                 gpus = {
@@ -35,7 +41,8 @@ class Recording:
                 self._recorder.update(
                     outcome=history.RUNNING, started_at=hold.held_since, gpus=gpus
                 )
-            case Ended(ending):
+            # One that is refused at once leaves no record, or a retry loop would fill the history.
+            case Ended(ending) if hold.held_since or self._has_waited or not ending.error:
                 self._recorder.update(
                     outcome=ending.cause.value,
                     reason=ending.reason,

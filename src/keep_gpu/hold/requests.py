@@ -19,6 +19,8 @@ from keep_gpu.settings import OPTIONS
 from keep_gpu.status import HoldStatus, LoanKind, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
+from keep_gpu.system.notify import Listener
+from keep_gpu.system.records import LongText
 from keep_gpu.units import parse_duration
 
 STOP_SECONDS = 25
@@ -47,9 +49,12 @@ def responder_for(hold: Hold) -> Respond:
     return responder(hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
-def stopped_by(peer: Peer, request: protocol.Stop) -> str:
+def stop_ending(peer: Peer, request: protocol.Stop | protocol.StopWhenDone) -> Ending:
     who = f"stopped by {processes.user_name(peer.uid)}"
-    return f"{who}: {request.reason}" if request.reason else who
+    by_name = not isinstance(request, protocol.Stop) or request.by_name
+    return Ending(
+        Cause.STOPPED, f"{who}: {request.reason}" if request.reason else who, by_name=by_name
+    )
 
 
 def not_for_a_job(name: str, request: SocketRequest) -> KeepGPUError:
@@ -61,11 +66,19 @@ def not_for_a_job(name: str, request: SocketRequest) -> KeepGPUError:
 def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
     match request:
         case protocol.Stop():
-            return in_thread(lambda: _stop(hold, stopped_by(peer, request)))
+            return in_thread(lambda: _stop(hold, messages.End(stop_ending(peer, request))))
         case protocol.Requeue(uuids, at_ns):
             return hold.requeue(uuids, at_ns)
         case _ if hold.command:
             raise not_for_a_job(hold.name, request)
+        case protocol.StopWhenDone():
+            return in_thread(lambda: _stop(hold, messages.EndWhenDone(stop_ending(peer, request))))
+        case protocol.Backlog(count):
+            return hold.ask(messages.SetBacklog(count))
+        case protocol.GetListener():
+            return Listener(
+                LongText(hold.notify_command or ""), LongText(os.readlink("/proc/self/cwd"))
+            )
         case protocol.Extend(seconds):
             return in_thread(lambda: _extend(hold, parse_duration(seconds)))
         case protocol.YieldToOwner():
@@ -84,10 +97,10 @@ def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
             return hold.ask(messages.GiveBack(peer.pid, mark))
 
 
-def _stop(hold: Hold, reason: str) -> protocol.Stopped:
-    hold.end(Ending(Cause.STOPPED, reason))
+def _stop(hold: Hold, call: messages.Call) -> protocol.Stopped:
+    hold.ask(call).result()
     # A job's own hold drains too, but its `run` hears of that and cancels the job.
-    if hold.phase is Phase.DRAINING and not hold.command:
+    if not hold.ending or (hold.phase is Phase.DRAINING and not hold.command):
         return protocol.Stopped(after_job=True)
     try:
         hold.wait_until_ended(STOP_SECONDS)
@@ -121,6 +134,7 @@ def _loan(peer: Peer, request: protocol.Lend) -> LoanRequest:
         pid=peer.pid,
         mark=request.mark,
         target=OPTIONS["target_utilization"].parse(request.target),
+        spooled=request.spooled,
         uuids=tuple(dict.fromkeys(request.uuids)),
         count=request.count and OPTIONS["count"].parse(request.count),
     )

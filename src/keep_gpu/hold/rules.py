@@ -89,6 +89,10 @@ class _Step:
                 self._lending.job_has_started(call)
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
+            case m.EndWhenDone(ending):
+                book.when_done = ending
+            case m.SetBacklog(count) if not book.life.ending:
+                book.backlog = count
             case m.AddTime(seconds, limit):
                 if refusal := book.life.refusal(book.name):
                     raise refusal
@@ -140,6 +144,8 @@ class _Step:
         if book.was_held and not book.life.ending:
             self._keep_time()
         self._lending.serve_line()
+        if book.when_done and not (book.life.ending or book.backlog or book.line or book.lent):
+            self._end(book.when_done, Trigger.END)
         if book.lent and book.life.phase is Phase.HOLDING:
             self._advance(Trigger.LEND)
         elif not book.lent and book.life.phase in (Phase.LENT, Phase.DRAINING):
@@ -198,6 +204,8 @@ class _Step:
 
     def _end(self, ending: Ending, trigger: Trigger) -> None:
         was_lent = self.book.life.phase is Phase.LENT
+        if not self.book.life.ending:
+            self.book.backlog = self.book.waiting_jobs
         self._advance(trigger, ending)
         if was_lent and self.book.life.phase is Phase.DRAINING:
             self.effects.append(events.Draining(ending))

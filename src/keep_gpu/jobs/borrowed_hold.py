@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,11 +12,12 @@ from keep_gpu import __version__
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.hold import requests
-from keep_gpu.hold.events import Ended, EventBus, Queued, Remark, Subscriber
+from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.jobs.job import HOLD_VARIABLE, Job
-from keep_gpu.machine import borrowing, holds, registration
+from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
+from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
@@ -25,28 +25,30 @@ from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
-from keep_gpu.units import format_duration, now_text, parse_time
-
-_LITTLE_TIME_SECONDS = 30 * 60
+from keep_gpu.units import now_text
 
 
 class BorrowedHold:
     """The `Lender` for `run --hold`: it asks a hold in another process for a loan."""
 
     def __init__(
-        self, job: Job, hold: str, subscribers: list[Subscriber], on_stop: Callable[[], None]
+        self,
+        job: Job,
+        hold: HoldClient,
+        subscribers: list[Subscriber],
+        on_stop: Callable[[], None],
+        spooled: bool,
     ) -> None:
-        self._job, self._on_stop = job, on_stop
-        self._hold = holds.find(hold, own=True).answering()
-        lender, settings = self._hold.status, job.settings
-        if os.environ.get(HOLD_VARIABLE, hold) != hold:  # fail now, not after the wait
-            borrowing.as_seen_here(self.backend, [gpu.uuid for gpu in lender.gpus])
+        self._job, self._hold, self._on_stop = job, hold, on_stop
+        lender, settings = hold.status, job.settings
+        borrowing.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         self._request = protocol.Lend(
             job.command,
             job.mark,
             settings.target_utilization,
             uuids=borrowing.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
+            spooled=spooled,
         )
         self._status = HoldStatus(
             name=job.name,
@@ -56,22 +58,22 @@ class BorrowedHold:
             phase=Phase.LOOKING,
             note=settings.note,
             command=printable(job.command),
-            started_at=now_text(),
+            started_at=job.queued_at,
             for_job=True,
             borrows_from=lender.name,
             simulated=lender.simulated,
             version=__version__,
+            id=job.id,
         )
         self.pid = lender.pid or 0
         self.helper_pids: set[int] = set()
-        self.stop_reason: str | None = None
+        self.stop: Ending | None = None
         self._ended = threading.Event()
         self._server = Server(requests.responder(self.status, self._obey))
         registration.register(self._server, job.name)
         self._events = EventBus()
         for subscriber in subscribers:
             self._events.subscribe(subscriber)
-        self._warn_of_expiry()
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -80,17 +82,6 @@ class BorrowedHold:
 
     def status(self) -> HoldStatus:
         return self._status
-
-    def _warn_of_expiry(self) -> None:
-        lender = self._hold.status
-        if lender.expires_at:
-            left = parse_time(lender.expires_at) - time.time()
-            if left < max(_LITTLE_TIME_SECONDS, self._job.timeout or 0):
-                remark = (
-                    f"{lender.name} ends in {format_duration(left)}, and starts no job after that; "
-                    f"add time with `keep-gpu extend {lender.name} 2h`"
-                )
-                self._events.publish(Remark(remark), self._status)
 
     def borrow(self) -> tuple[LentGPU, ...]:
         settings = self._job.settings
@@ -151,7 +142,7 @@ class BorrowedHold:
         return in_thread(lambda: self._stop(peer, request))
 
     def _stop(self, peer: Peer, request: protocol.Stop) -> protocol.Stopped:
-        self.stop_reason = requests.stopped_by(peer, request)
+        self.stop = requests.stop_ending(peer, request)
         self._on_stop()
         if not self._ended.wait(requests.STOP_SECONDS):
             raise KeepGPUError(f"{self._job.name} has had TERM, and is still ending")

@@ -1,32 +1,54 @@
-"""What `run` is asked to do."""
+"""What `run` is asked to do, and how that is written into a record and read back."""
 
+import os
 import shlex
+import socket
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from keep_gpu import config
 from keep_gpu.errors import SettingsError
+from keep_gpu.machine import spool
 from keep_gpu.machine.registration import new_name
-from keep_gpu.settings import HoldSettings
-from keep_gpu.system import marks
-from keep_gpu.system.records import LONGEST_TEXT
+from keep_gpu.parsers import checked, one_of
+from keep_gpu.reports import history
+from keep_gpu.reports.history import HistoryRecord
+from keep_gpu.settings import OPTIONS, HoldSettings
+from keep_gpu.system import processes
+from keep_gpu.system.records import LONGEST_TEXT, LongText
+from keep_gpu.system.text import shortened
+from keep_gpu.units import Size, Timestamp, now_text, parse_seconds
 
 HOLD_VARIABLE = "KEEP_GPU_HOLD"
 
 # On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
 # typed, as a variable or a config file may be there to describe the hold itself.
 _FOR_THE_LOAN = {"count", "gpus", "name", "note"}
-_WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target"}
+_WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target", "notify"}
+
+_RUN_OPTIONS = ("timeout", "kill_after", "mask", "report", "requeue", "umask", "hold_gpus")
+# A record has the first two apart, and never the command that may contain a secret.
+_NOT_RECORDED = ("name", "note", "notify")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    id: str  # of its record
     argv: tuple[str, ...]
+    folder: str | None  # None: it was deleted before the job was asked for
     settings: HoldSettings  # a target above 0 keeps the lender filling idle phases
     hold: str | None = None  # the name of one to borrow from
     timeout: float | None = None
     kill_after: float = 10
-    mask_by_uuid: bool = False
-    mark: str = field(default_factory=marks.new_mark)
+    mask: str = "numbers"
+    report: str | None = None  # the file's absolute path, or -
+    requeue: bool = False
+    umask: int = 0o022
+    hold_gpus: int | None = None  # how many its hold had, once that is known
+    queued_at: Timestamp = field(default_factory=now_text)
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def name(self) -> str:
@@ -34,7 +56,100 @@ class Job:
 
     @property
     def command(self) -> str:
-        return shlex.join(self.argv)[:LONGEST_TEXT]
+        return shortened(shlex.join(self.argv), LONGEST_TEXT)
+
+    @property
+    def mark(self) -> str:
+        return spool.mark_of(self.id)
+
+    def on_machine(self) -> "Job":
+        """The job without its hold: it queues for as many GPUs as it would have borrowed."""
+        settings = self.settings
+        count = settings.count or len(settings.gpu_ids or ()) or self.hold_gpus or 1
+        return replace(self, hold=None, settings=replace(settings, count=count, gpu_ids=None))
+
+    def to_record(self) -> HistoryRecord:
+        defaults = HoldSettings()
+        options = {
+            name: _as_typed(value)
+            for name, value in vars(self.settings).items()
+            if value != getattr(defaults, name) and name not in _NOT_RECORDED
+        }
+        options |= {name: getattr(self, name) for name in _RUN_OPTIONS}
+        return HistoryRecord(
+            name=self.name,
+            kind="job",
+            command=self.command,
+            note=self.settings.note,
+            host=socket.gethostname(),
+            queued_at=self.queued_at,
+            outcome=history.QUEUED,
+            simulated=bool(self.settings.simulate),
+            argv=tuple(map(LongText, self.argv)),
+            folder=LongText(self.folder) if self.folder else None,
+            hold=self.hold,
+            options={name: value for name, value in options.items() if value is not None},
+        )
+
+    @classmethod
+    def from_record(cls, record_id: str, record: HistoryRecord, notify: str | None = None) -> "Job":
+        """Options that only a later release knows are left out."""
+        options: Mapping[str, Any] = record.options
+        settings = {name: value for name, value in options.items() if name in OPTIONS}
+        settings |= {"name": record.name, "note": record.note, "notify": notify}
+        return cls(
+            id=record_id,
+            argv=record.argv or (),
+            folder=record.folder,
+            settings=HoldSettings.parse(settings),
+            hold=record.hold,
+            queued_at=record.queued_at,
+            **{name: options[name] for name in _RUN_OPTIONS if name in options},
+        )
+
+
+def _as_typed(value: object) -> object:
+    if isinstance(value, Size):
+        return value.as_typed()
+    return list(value) if isinstance(value, tuple) else value
+
+
+def new_job(
+    argv: tuple[str, ...],
+    settings: HoldSettings,
+    hold: str | None,
+    *,
+    timeout: object,
+    kill_after: object,
+    mask: object,
+    report: str | None,
+    requeue: bool,
+    prefix: str = "",
+) -> Job:
+    """In this process's folder and with its umask. `prefix` is `--` if the options were flags."""
+
+    def option(name: str, parse: Any, value: object) -> Any:
+        return checked(prefix + name.replace("_", "-") if prefix else name, parse, value)
+
+    if requeue and not hold:
+        raise SettingsError(f"{prefix}requeue is for a job on a hold; name one with {prefix}hold")
+    try:
+        folder: str | None = os.getcwd()
+    except FileNotFoundError:
+        folder = None
+    return Job(
+        id=history.new_id(str(settings.name)),
+        argv=argv,
+        folder=folder,
+        settings=settings,
+        hold=hold or None,
+        timeout=None if timeout is None else option("timeout", parse_seconds, timeout),
+        kill_after=option("kill_after", parse_seconds, kill_after),
+        mask=option("mask", one_of("numbers", "uuid"), mask),
+        report=report,
+        requeue=requeue,
+        umask=int(processes.status_field(os.getpid(), "Umask") or "22", 8),  # os.umask() sets it
+    )
 
 
 def job_settings(

@@ -7,6 +7,7 @@ from typing import Protocol
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold.events import Draining, Ended, Event, Subscriber
+from keep_gpu.hold.hold import ForJob
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.jobs.job import Job
@@ -24,7 +25,7 @@ class Lender(Protocol):
     def backend(self) -> Backend: ...
 
     @property
-    def stop_reason(self) -> str | None:
+    def stop(self) -> Ending | None:
         """Set once `keep-gpu stop` has cancelled the job."""
 
     @property
@@ -54,15 +55,17 @@ class OwnHold:
                 on_stop()
 
         self._job = job
-        self._hold = launch_dedicated(job.settings, [*subscribers, listen], job.command)
+        self._hold = launch_dedicated(
+            job.settings, [*subscribers, listen], ForJob(job.id, job.command, job.queued_at)
+        )
         self._standby: Standby | None = None
         self.backend = find_backend(job.settings.simulate, dedicated=True)
         self.pid = os.getpid()
 
     @property
-    def stop_reason(self) -> str | None:
+    def stop(self) -> Ending | None:
         ending = self._hold.ending
-        return ending.reason if ending and ending.cause is Cause.STOPPED else None
+        return ending if ending and ending.cause is Cause.STOPPED else None
 
     @property
     def helper_pids(self) -> set[int]:

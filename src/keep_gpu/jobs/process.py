@@ -2,15 +2,15 @@
 
 import ctypes
 import errno
+import functools
 import os
-import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
-from keep_gpu.errors import KeepGPUError
+from keep_gpu.jobs.checks import CannotRunError
 from keep_gpu.jobs.group_signals import GroupSignals
 from keep_gpu.system import marks, processes
 from keep_gpu.system.detach import is_detached
@@ -22,27 +22,6 @@ FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 0.1
-
-
-class CannotRunError(KeepGPUError):
-    """With a shell's exit codes: 127 if there is no such command, and 126 if it does not run."""
-
-    def __init__(self, program: str, number: int | None) -> None:
-        missing = number == errno.ENOENT
-        cause = "command not found" if missing else os.strerror(number or 0)
-        super().__init__(f"{program}: {cause}")
-        self.exit_code = 127 if missing else 126
-        self._arguments = (program, number)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Make the error picklable, since a detached job sends it to its parent."""
-        return type(self), self._arguments
-
-
-def check_program(program: str) -> None:
-    if not shutil.which(program):
-        exists = os.sep in program and os.path.exists(program)
-        raise CannotRunError(program, errno.EACCES if exists else errno.ENOENT)
 
 
 def inherited_descriptors() -> list[int]:
@@ -75,11 +54,18 @@ class JobProcess:
         descriptors: list[int],
     ) -> None:
         env = {**env, marks.VARIABLE: mark}
+        spawn = functools.partial(
+            subprocess.Popen, env=env, stdout=stdout, stderr=stderr, pass_fds=descriptors
+        )
         try:
             with marks.passed_on(mark):
-                self._main = subprocess.Popen(
-                    argv, env=env, stdout=stdout, stderr=stderr, pass_fds=descriptors
-                )
+                try:
+                    self._main = spawn(argv)
+                except OSError as error:
+                    if error.errno != errno.ENOEXEC:
+                        raise
+                    # A script without a #! line. A shell runs it itself, as it would at a prompt.
+                    self._main = spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])
         except OSError as error:
             raise CannotRunError(argv[0], error.errno) from None
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _STDERR = 2
 _CHUNK_BYTES = 64 * 1024
 _CLOSE_SECONDS = 2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LINGER_SECONDS = 0.2  # for a `tee` of the job's, which ends just after it
 
 # Should we be killed, or the job leave something running, its stderr must still have a reader,
@@ -49,6 +50,8 @@ class Relay:
         )
         self.helper_pid = self._spare_reader.pid
         self._ends_in_newline = True
+        self.lost: tuple[int, str] | None = None  # how many bytes found no room, and why
+        self._gap_bytes = 0  # lost since the last that were written
 
     def start(self) -> None:
         os.close(self.job_end)
@@ -89,7 +92,7 @@ class Relay:
             self._on_data(chunk)
         except Exception:  # reading along must never cost the job its output
             log.debug("could not read along", exc_info=True)
-        _write(chunk)
+        self._write(chunk)
         return len(chunk)
 
     def close(self) -> None:
@@ -109,14 +112,19 @@ class Relay:
         self._thread.join()
         return self._ends_in_newline
 
-
-def _write(data: bytes) -> None:
-    """If our stderr is full or closed, the output is lost, but the job is not."""
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(_STDERR, rest) :]
-        except BlockingIOError:
-            select.select([], [_STDERR], [])
-        except OSError:
-            return
+    def _write(self, data: bytes) -> None:
+        """If our stderr is full or closed, the output is lost, but the job is not."""
+        gap = f"\nkeep-gpu: {self._gap_bytes} bytes are missing here\n" if self._gap_bytes else ""
+        rest = memoryview(gap.encode() + data)
+        while rest:
+            try:
+                rest = rest[os.write(_STDERR, rest) :]
+            except BlockingIOError:
+                select.select([], [_STDERR], [])
+            except OSError as error:
+                if error.errno in _NO_ROOM:
+                    missing = min(len(rest), len(data))
+                    self._gap_bytes += missing
+                    self.lost = (self.lost[0] if self.lost else 0) + missing, str(error.strerror)
+                return
+        self._gap_bytes = 0

@@ -10,13 +10,16 @@ from keep_gpu.system.files import absolute, draft_of, write_atomically
 
 
 class ReportFile:
-    """The report's file, or `-` for stdout. It is checked before the job runs, not after."""
+    """The report's file, or `-` for stdout."""
 
     def __init__(self, path: str) -> None:
         self.path = absolute(path)
-        self._to_stdout = path == "-"
-        if self._to_stdout:
-            return
+        self._given, self._to_stdout = path, path == "-"
+
+    def check(self) -> str:
+        """Before the job runs, not after. Returns a path that means the same in any folder."""
+        if (path := self._given) == "-":
+            return path
         try:
             if self.path.is_dir():
                 raise SettingsError(f"cannot write the report {path}: it is a folder")
@@ -28,6 +31,7 @@ class ReportFile:
                 draft.unlink()
         except OSError as error:
             raise SettingsError(f"cannot write the report {path}: {error.strerror}") from None
+        return str(self.path)
 
     @property
     def _is_stream(self) -> bool:

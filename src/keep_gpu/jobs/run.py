@@ -1,27 +1,31 @@
 """One job's whole way: wait, hand over, run, take back, and record."""
 
+import logging
 import signal
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from keep_gpu.errors import KeepGPUError, NotObtainedError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
 from keep_gpu.hold import log
-from keep_gpu.hold.events import Subscriber
-from keep_gpu.jobs import supervision
+from keep_gpu.hold.events import Event, Queued, Subscriber
+from keep_gpu.jobs import checks, notifications, supervision
 from keep_gpu.jobs.borrowed_hold import BorrowedHold
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.lenders import Lender, OwnHold
-from keep_gpu.jobs.process import CANCELLING, check_program, inherited_descriptors
+from keep_gpu.jobs.process import CANCELLING, inherited_descriptors
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.supervision import Supervision
-from keep_gpu.reports import history
+from keep_gpu.machine import holds
+from keep_gpu.reports import history, outcomes
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
+from keep_gpu.system.notify import Listener
+from keep_gpu.system.records import LongText
 from keep_gpu.system.text import first_line
 from keep_gpu.units import now_text
 
@@ -36,65 +40,120 @@ class Run:
         self,
         job: Job,
         *,
-        record_id: str | None = None,
         log_file: Path | None = None,
         subscriber: Subscriber | None = None,
-        on_start: Callable[[HoldStatus], None] = lambda status: None,
+        spooled_on: HoldStatus | None = None,
     ) -> None:
-        """`log_file` is where this process's stderr goes. The job's stdout then goes there too."""
-        self._job, self._log_file, self._on_start = job, log_file, on_start
-        self._record_id = record_id or history.new_id(job.name)
-        self._subscribers = [log.write_briefly, *filter(None, [subscriber])]
+        """`log_file` is where this process's stderr goes. The job's stdout then goes there too.
+
+        `spooled_on` is the hold that a spooled job was submitted to.
+        """
+        self._job, self._log_file, self._spooled_on = job, log_file, spooled_on
+        self._subscribers = [self._hear, log.write_briefly, *filter(None, [subscriber])]
         self._descriptors = inherited_descriptors()  # before any driver opens its own
-        self._began = time.monotonic()
-        self._recorder: history.HistoryWriter | None = None
+        record = replace(job.to_record(), log=str(log_file) if log_file else None)
+        self._writer = history.HistoryWriter(job.id, record)
+        notify = job.settings.notify
+        self._listeners: tuple[Listener | None, ...] = (
+            (Listener(LongText(notify)),) if notify else ()
+        )
         self._supervision: Supervision | None = None
         self._reason: str | None = None
-        self._signalled_late = False
+        self._cause: str | None = None
+        self._has_waited = self._signalled_late = False
         self.error: KeepGPUError | None = None  # why the job could not be started
         self.report = JobReport(
-            name=job.name,
-            command=job.command,
-            queued_at=now_text(),
-            simulated=bool(job.settings.simulate),
+            name=job.name, command=job.command, queued_at=job.queued_at, simulated=record.simulated
         )
 
     def execute(self) -> None:
         """Fill `report` and the history, however the run ends."""
-        report = self.report
         with signals.deferred(*supervision.SIGNALS):
             try:
-                check_program(self._job.argv[0])
-                self._execute(signals.in_background(self._find_lender, CANCELLING))
+                self._execute_somewhere()
             except signals.Interrupted as interruption:
                 self._not_started("cancelled", interruption.exit_code, str(interruption))
-            except KeepGPUError as error:
-                self.error = error
-                self._not_started("failed", error.exit_code, first_line(error))
-            report.ended_at = now_text()
-            if self._recorder:
-                self._recorder.update(
-                    outcome=report.outcome,
-                    reason=self._reason,
-                    exit_code=report.exit_code,
-                    started_at=report.started_at,
-                    ended_at=report.ended_at,
-                    gpus=report.gpus,
-                    report=report,
-                )
+                self._cause = self._cause or _cause_of(interruption.number)
+            except Exception as error:
+                self.error = console.as_our_error(error)
+                self._not_started("failed", self.error.exit_code, first_line(self.error))
+            self.report.ended_at = now_text()
+            self._finish()
+
+    # A spooled job's runner does more at these points.
+
+    def _on_queued(self) -> None:
+        self._has_waited = True
+        self._writer.update()
+
+    def _before_start(self) -> None:
+        pass
+
+    def _on_start(self, status: HoldStatus) -> None:
+        pass
+
+    def _finish(self) -> None:
+        report, job = self.report, self._supervision
+        if self.error and not (report.started_at or self._has_waited or self._log_file):
+            return  # it was refused at once, and a retry loop would fill the history with those
+        self._writer.update(
+            outcome=report.outcome,
+            reason=self._reason,
+            cause=(self._cause or (job and _cause_of(job.cancelled_by)))
+            if report.outcome == "cancelled"
+            else None,
+            error=job.last_error if job and report.outcome in ("failed", "oom") else None,
+            exit_code=report.exit_code,
+            started_at=report.started_at,
+            ended_at=report.ended_at,
+            simulated=report.simulated,
+            gpus=report.gpus,
+            report=report,
+        )
+        notifications.job_ended(self._listeners, self._writer.record)
+
+    # The way
+
+    def _hear(self, event: Event, status: HoldStatus) -> None:
+        if isinstance(event, Queued):
+            self._on_queued()
 
     def _not_started(self, outcome: Outcome, exit_code: int, reason: str) -> None:
         report = self.report
         report.outcome, report.exit_code = outcome, exit_code
-        report.waited_seconds = round(time.monotonic() - self._began, 3)
-        report.notes.append("the job was not started")
         self._reason = self._reason or reason
+        if not report.started_at:
+            report.waited_seconds = round(time.monotonic() - self._job.began, 3)
+            report.notes.append("the job was not started")
+
+    def _execute_somewhere(self) -> None:
+        if self._log_file is None:  # a spooled job's program was checked at its submission
+            checks.check_program(self._job.argv[0])
+        try:
+            self._execute(signals.in_background(self._find_lender, CANCELLING))
+        except HoldEndedError as error:
+            if not (self._job.requeue and self._job.hold) or self._spooled_on:
+                raise
+            log.log.warning("%s; it now waits for the machine", error)
+            self._job = self._job.on_machine()
+            self._writer.update(hold=None, options=self._job.to_record().options)
+            self._execute(signals.in_background(self._find_lender, CANCELLING))
 
     def _find_lender(self) -> Lender:
-        job = self._job
-        if job.hold:
-            return BorrowedHold(job, job.hold, self._subscribers, on_stop=signals.wake)
-        return OwnHold(job, self._subscribers, on_stop=signals.wake)
+        if not self._job.hold:
+            return OwnHold(self._job, self._subscribers, on_stop=signals.wake)
+        if self._spooled_on:
+            hold = holds.find(self._spooled_on, spooled=False)
+            hold = replace(hold, status=hold.wait_until(lambda status: status.phase is not None))
+        else:
+            hold = holds.find(self._job.hold, own=True, spooled=False).answering()
+            self._job = checks.check_hold(self._job, hold.status)
+            self._writer.record = replace(self._job.to_record(), pid=self._writer.record.pid)
+            self._listeners += (checks.listener_of(hold),)
+            if warning := checks.expiry_warning(self._job, hold.status):
+                log.log.warning("%s", warning)
+        spooled = self._spooled_on is not None
+        return BorrowedHold(self._job, hold, self._subscribers, signals.wake, spooled)
 
     def _execute(self, lender: Lender) -> None:
         try:
@@ -102,7 +161,8 @@ class Run:
             self._supervision = job = Supervision(self._job, lender, handover, self.report)
             with closing(job):
                 signals.pause(0, CANCELLING)
-                self.report.waited_seconds = round(time.monotonic() - self._began, 3)
+                self._before_start()
+                self.report.waited_seconds = round(time.monotonic() - self._job.began, 3)
                 job.start(self._descriptors, relay_stdout=self._log_file is not None)
                 telling = best_effort_in_thread(
                     "telling of the job's start", lambda: self._tell_start(lender)
@@ -110,9 +170,10 @@ class Run:
                 job.supervise()
             telling.join(_TELLING_SECONDS)
         finally:
-            if reason := lender.stop_reason:
-                self._reason = reason
-                self.report.notes.append(reason)
+            if stop := lender.stop:
+                self._reason = stop.reason
+                self._cause = outcomes.BY_NAME if stop.by_name else outcomes.BY_STOP_ALL
+                self.report.notes.append(stop.reason)
             left_running = bool(self._supervision and self._supervision.left_running)
             # If a signal cuts the wait for this short, our exit ends the hand-over just as well.
             try:
@@ -125,45 +186,37 @@ class Run:
         self._reason = self._reason or next(iter(self.report.notes), None)
 
     def _wait_for_gpus(self, lender: Lender) -> Handover:
-        def wait() -> Handover:
-            # The job has its name only now, so one refused for a taken name leaves no record.
-            self._recorder = history.HistoryWriter(
-                self._record_id,
-                name=self._job.name,
-                kind="job",
-                command=self._job.command,
-                note=self._job.settings.note,
-                log=self._log_file and str(self._log_file),
-                simulated=lender.status().simulated,
-            )
-            self._recorder.update()
-            return Handover(self._job, lender, lender.borrow())
-
         def check_not_stopped() -> None:
-            if lender.stop_reason:
+            if lender.stop:
                 raise signals.Interrupted(signal.SIGTERM)
 
         try:
-            return signals.in_background(wait, CANCELLING, on_wake=check_not_stopped)
+            return signals.in_background(
+                lambda: Handover(self._job, lender, lender.borrow()),
+                CANCELLING,
+                on_wake=check_not_stopped,
+            )
         except NotObtainedError:
             check_not_stopped()
             raise
 
     def _tell_start(self, lender: Lender) -> None:
-        self._on_start(lender.status())
-        with suppress(KeepGPUError):  # the lender has ended or hangs, which the job need not mind
-            lender.job_started()
-        if self._recorder:
-            self._recorder.update(outcome=history.RUNNING, started_at=self.report.started_at)
+        # The lender may have ended or may hang, which the job need not mind.
+        best_effort_in_thread("telling the lender", lender.job_started, logging.DEBUG)
+        status = lender.status()
+        self._writer.update(
+            outcome=history.RUNNING, started_at=self.report.started_at, simulated=status.simulated
+        )
+        self._on_start(status)
 
-    def conclude(self, file: ReportFile | None) -> int:
+    def conclude(self) -> int:
         """Deliver the report and the last of the job's output, and return the exit code."""
 
         def deliver() -> None:
             if self.error:
                 console.complain(self.error)
-            if file:
-                file.deliver(self.report)
+            if self._job.report:
+                ReportFile(self._job.report).deliver(self.report)
             if self._supervision and not self._supervision.relay.drain():
                 console.say("")  # the job's last line has no end
             console.say(f"keep-gpu: {self.report}")
@@ -174,3 +227,8 @@ class Run:
         with suppress(TimeoutError):
             signals.in_background(deliver, timeout=timeout)
         return self.report.exit_code or 0
+
+
+def _cause_of(number: int | None) -> str:
+    """A shutdown sends TERM and HUP. Only somebody at a terminal sends the other two."""
+    return outcomes.BY_KEYBOARD if number in (signal.SIGINT, signal.SIGQUIT) else outcomes.BY_SIGNAL

@@ -36,7 +36,7 @@ class Standby:
                 __name__,
             ],
             cwd="/",
-            env=detach.environment_for_our_modules(),
+            env=detach.Launch.like_ours().starting_environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -16,7 +16,7 @@ from keep_gpu.jobs.relay import Relay
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
-from keep_gpu.units import now_text
+from keep_gpu.units import format_bytes, now_text
 
 SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that must be deferred meanwhile
 TIMEOUT_EXIT_CODE = 124
@@ -40,6 +40,8 @@ class Supervision:
         self.left_running = False
         self._forced: Outcome | None = None
         self._forced_at = math.inf
+        self.cancelled_by: int | None = None  # the last signal that could end it
+        self.last_error: str | None = None
         self._signalled = False  # to end for good
         self._interrupted_at = -math.inf
 
@@ -81,8 +83,8 @@ class Supervision:
         sample_at, timeout_at = self._began, self._began + (self._job.timeout or math.inf)
         while (exit_code := self._process.exit_code) is None:
             now, kill_at = time.monotonic(), self._forced_at + self._job.kill_after
-            if not self._forced and (now >= timeout_at or self._lender.stop_reason):
-                self._forced = "cancelled" if self._lender.stop_reason else "timeout"
+            if not self._forced and (now >= timeout_at or self._lender.stop):
+                self._forced = "cancelled" if self._lender.stop else "timeout"
                 self._forced_at = now
                 self._process.terminate()
             elif now >= kill_at:
@@ -103,6 +105,8 @@ class Supervision:
             return False
         if number in FORWARDED:
             self._process.forward(number)
+        if number in CANCELLING:
+            self.cancelled_by = number
         if number == signal.SIGINT:
             self._interrupted_at = time.monotonic()
         elif number in CANCELLING:
@@ -124,6 +128,13 @@ class Supervision:
     def account(self) -> None:
         """After `close`, put what the job used, and any lack of memory, in the report."""
         report = self._report
+        if lost := self.relay.lost:
+            size, cause = lost
+            report.notes.append(
+                f"{format_bytes(size)} of its output is missing from its log: {cause}"
+            )
+        if report.outcome == "failed":
+            self.last_error = self._watch.last_error()
         numbers = self._handover.account(report)
         if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
             if self._handover.job_never_seen and all(each.asked_bytes is None for each in refusals):

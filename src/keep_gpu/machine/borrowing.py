@@ -48,6 +48,12 @@ def uuids_of(hold: HoldStatus, selectors: Sequence[GPUSelector] | None) -> tuple
     return tuple(gpu.uuid for gpu in gpus)
 
 
+def check_visible(hold: HoldStatus, current_hold: str | None) -> None:
+    """In another hold's shell, fail now and not after the wait."""
+    if current_hold not in (None, hold.name):
+        as_seen_here(backend_of(hold), [gpu.uuid for gpu in hold.gpus])
+
+
 def as_seen_here(backend: Backend, uuids: Sequence[str]) -> list[GPU]:
     visible = {gpu.uuid: gpu for gpu in backend.gpus()}
     for uuid in uuids:

@@ -1,12 +1,15 @@
 """Find this machine's holds, and ask things of them."""
 
+import functools
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from fnmatch import fnmatchcase
 
+from keep_gpu import __version__
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
@@ -14,14 +17,14 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.machine import registration
+from keep_gpu.machine import dispatchers, registration, spool
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
-from keep_gpu.machine.ipc.protocol import Refusal, SocketRequest
+from keep_gpu.machine.ipc.protocol import SocketRequest
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
-from keep_gpu.system.records import Record, read_record
-from keep_gpu.system.text import did_you_mean, printable
+from keep_gpu.system.records import Record
+from keep_gpu.system.text import did_you_mean, is_pattern, printable
 from keep_gpu.units import parse_time
 
 ORDER_SECONDS = 30
@@ -52,6 +55,7 @@ class HoldClient:
     socket: str
     peer: sockets.Peer | None
     status: HoldStatus  # when it was found
+    line: str | None = None  # of a job in the spool, for which the socket's dispatcher speaks
 
     @property
     def is_own(self) -> bool:
@@ -70,12 +74,11 @@ class HoldClient:
         if message is None:
             raise NoAnswerError(f"{self._who} did not answer")
         try:
-            if "error" not in message:
-                return read_record(reply, message)
-            refusal = read_record(Refusal, message)
+            return protocol.read_reply(reply, message)
+        except SettingsError:
+            raise
         except ValueError as error:
             raise KeepGPUError(f"{self._who} gave a reply that makes no sense: {error}") from None
-        raise refusal.to_error()
 
     def _check_can_answer(self) -> None:
         """Spare the caller a long wait in vain. A hold that is only busy will get round to it."""
@@ -89,6 +92,7 @@ class HoldClient:
             )
 
     def _send(self, request: SocketRequest, timeout: float) -> client.Answer:
+        request = replace(request, job=self.status.id) if self.line else request
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
         if answer is None or (answer.hung_up and self._has_gone()):
             raise HoldEndedError(f"{self.status.label} has ended")
@@ -102,6 +106,8 @@ class HoldClient:
     def refresh(self, timeout: float = STATUS_SECONDS) -> "HoldClient":
         """With its present status, which has no phase if it does not answer in time."""
         answer = self._send(protocol.GetStatus(), timeout)
+        if self.line and "error" in (answer.message or {}):  # it has left the spool
+            return find(self.status, spooled=False)
         return replace(self, status=answer.as_status(self.status.name))
 
     def answering(self) -> "HoldClient":
@@ -112,7 +118,9 @@ class HoldClient:
             raise NoAnswerError(f"{self._who} does not answer")
         return hold
 
-    def wait_until(self, condition: Callable[[HoldStatus], bool], deadline: float) -> HoldStatus:
+    def wait_until(
+        self, condition: Callable[[HoldStatus], bool], deadline: float = math.inf
+    ) -> HoldStatus:
         """Raises `HoldEndedError` if it ends first, and `WaitTimeoutError` at the deadline.
 
         That is on the monotonic clock. A hold that does not answer is waited for.
@@ -145,11 +153,19 @@ class HoldClient:
             if total > limit.value + 1:  # those times are in whole seconds
                 limits.within(limit, total, "a hold")
 
-    def stop(self, reason: str | None = None) -> StopResult:
+    def stop(self, reason: str | None = None, by_name: bool = True) -> StopResult:
         """End the hold, and return once its memory is free."""
+        return self._stop(protocol.Stop(reason, by_name))
+
+    def stop_when_done(self, reason: str | None = None) -> StopResult:
+        if self.status.phase and self.status.version is None:
+            raise SettingsError(f"{self.status.label} is of an older release, which cannot do that")
+        return self._stop(protocol.StopWhenDone(reason))
+
+    def _stop(self, request: SocketRequest) -> StopResult:
         process = processes.find(self.status.pid) if self.status.pid else None
         try:
-            reply = self.ask(protocol.Stop(reason), protocol.Stopped)
+            reply = self.ask(request, protocol.Stopped)
         except HoldEndedError:
             return StopResult.STOPPED
         if reply.exiting and process:  # the torch engine's context goes only with its process
@@ -164,9 +180,13 @@ def not_yours(hold: HoldStatus) -> NotPermittedError:
     return NotPermittedError(f"{hold.label} is {owner}'s hold; only its owner or root may do that")
 
 
-def find_all(name: str | None = None) -> list[HoldClient]:
-    """Everybody's holds, or only those called `NAME` or `USER/NAME`. Oldest first."""
+def find_all(name: str | None = None, spooled: bool = True) -> list[HoldClient]:
+    """Everybody's holds and jobs, or only those called `NAME` or `USER/NAME`. Oldest first.
+
+    Without `spooled`, those that have no process of their own yet are left out.
+    """
     plain = name and name.rpartition("/")[2]
+    waiting = _in_spools(plain) if spooled else []  # first, since a job moves on to its runner
     listed = sockets.listening(registration.FOLDER)
     wanted = [socket for socket in listed if plain in (None, registration.name_in(socket))]
     answers = client.ask(wanted, protocol.GetStatus(), STATUS_SECONDS)
@@ -179,12 +199,55 @@ def find_all(name: str | None = None) -> list[HoldClient]:
         HoldClient(socket, answer.peer, answer.as_status(registration.name_in(socket)))
         for socket, answer in answers.items()
     ]
+    running = {(hold.status.uid, hold.status.name) for hold in found}
+    found += [job for job in waiting if (job.status.uid, job.status.name) not in running]
     found = [hold for hold in found if name is None or is_named(hold.status, name)]
     if any(hold.status.phase is None for hold in found):
         claimed = claims.by_pid()
         found = [_with_claims(hold, claimed.get(hold.status.pid, [])) for hold in found]
     last = "~"  # sorts after any time
-    return sorted(found, key=lambda hold: (hold.status.started_at or last, hold.socket))
+    return sorted(
+        found, key=lambda hold: (hold.status.started_at or last, hold.status.id or "", hold.socket)
+    )
+
+
+def _in_spools(name: str | None) -> list[HoldClient]:
+    found = []
+    for socket in sockets.listening(dispatchers.FOLDER):
+        peer, jobs = dispatchers.waiting_jobs(socket)
+        if (peer := peer or registration.presumed_peer(socket)) is None:
+            continue
+        if jobs is None:  # so that its jobs do not seem to have gone
+            status = client.Answer(peer).as_status("dispatcher")
+            found.append(HoldClient(socket, peer, status))
+        found += [
+            HoldClient(socket, peer, status_of_waiting(job, peer), job.line)
+            for job in jobs or ()
+            if name in (None, spool.name_in(job.id))
+        ]
+    return found
+
+
+@functools.lru_cache(maxsize=protocol.MOST_WAITING)
+def status_of_waiting(job: protocol.WaitingJob, dispatcher: sockets.Peer) -> HoldStatus:
+    return HoldStatus(
+        name=spool.name_in(job.id),
+        pid=dispatcher.pid,
+        uid=dispatcher.uid,
+        user=processes.user_name(dispatcher.uid),
+        phase=Phase.QUEUED,
+        reason=f"waiting for its turn on {job.hold}"
+        if job.hold
+        else "behind its owner's other jobs",
+        note=job.note,
+        command=job.command,
+        started_at=job.queued_at,
+        for_job=True,
+        borrows_from=job.hold,
+        simulated=job.simulated,
+        version=__version__,
+        id=job.id,
+    )
 
 
 def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
@@ -216,17 +279,17 @@ def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
     )
 
 
-def find(wanted: str | HoldStatus, *, own: bool = False) -> HoldClient:
+def find(wanted: str | HoldStatus, *, own: bool = False, spooled: bool = True) -> HoldClient:
     """By name, the caller's hold or else the only one. By an earlier status, that very hold.
 
     With `own`, another user's hold is refused, even to root.
     """
     if isinstance(wanted, HoldStatus):
-        for hold in find_all(wanted.name):
-            if hold.status.uid == wanted.uid and hold.status.pid in (None, wanted.pid):
+        for hold in find_all(wanted.name, spooled):
+            if hold.status.uid == wanted.uid and _is_the_same(hold.status, wanted):
                 return hold
         raise HoldEndedError(f"{wanted.label} has already ended")
-    if not (found := find_all(wanted)):
+    if not (found := find_all(wanted, spooled)):
         raise no_such_hold(wanted, [hold.status for hold in find_all()])
     found = [hold for hold in found if hold.is_own] or found
     if own and not found[0].is_own:
@@ -238,16 +301,43 @@ def find(wanted: str | HoldStatus, *, own: bool = False) -> HoldClient:
     return found[0]
 
 
-def stop_own(reason: str | None = None) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
-    """Stop the caller's holds, but no job that runs. One that fails does not spare the others."""
-    own = [hold for hold in find_all() if hold.is_own]
-    # Waiters go first, or they would take the GPUs that the others give up.
-    for hold in sorted(own, key=lambda hold: hold.status.phase is not Phase.QUEUED):
+def _is_the_same(now: HoldStatus, earlier: HoldStatus) -> bool:
+    """For two of one name and owner. A job keeps its id from one process to the next."""
+    if earlier.id:
+        return now.id == earlier.id or now.phase is None
+    return None in (now.pid, earlier.pid) or now.pid == earlier.pid
+
+
+def find_each(names: Sequence[str]) -> list[HoldClient]:
+    """One for each name, as from `find`, and all the caller's that a pattern matches."""
+    if len(names) == 1 and not is_pattern(names[0]):
+        return [find(names[0])]
+    everybodys = find_all()
+    own, found = {hold.status.name: hold for hold in everybodys if hold.is_own}, []
+    for name in names:
+        user, _, pattern = name.rpartition("/")
+        if not is_pattern(pattern):
+            found.append(own.get(name) or find(name))
+            continue
+        among = [hold for hold in everybodys if hold.status.user == user] if user else own.values()
+        if not (matched := [hold for hold in among if fnmatchcase(hold.status.name, pattern)]):
+            raise SettingsError(f"no hold or job matches {name!r}; keep-gpu status lists them")
+        found += matched
+    return list({(hold.socket, hold.status.id): hold for hold in found}.values())
+
+
+def stop_each(
+    found: Sequence[HoldClient], reason: str | None, by_name: bool
+) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
+    """Unless `by_name`, no job that runs is stopped. One that fails does not spare the others."""
+    # Waiters go first, from the back, or each would start in the place of the one before.
+    waiting = [hold for hold in reversed(found) if hold.status.phase is Phase.QUEUED]
+    for hold in waiting + [hold for hold in found if hold.status.phase is not Phase.QUEUED]:
         result: StopResult | KeepGPUError
         try:
             hold = hold.answering()  # it may be a job, or have started since it was listed
-            runs = hold.status.for_job and hold.status.is_lent
-            result = StopResult.LEFT_RUNNING if runs else hold.stop(reason)
+            spared = hold.status.for_job and hold.status.is_lent and not by_name
+            result = StopResult.LEFT_RUNNING if spared else hold.stop(reason, by_name)
         except HoldEndedError:
             result = StopResult.STOPPED
         except KeepGPUError as error:

@@ -1,23 +1,22 @@
 """Give each waiter its place in the queue, also one whose ticket belongs to no hold."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from keep_gpu.machine import holds
 from keep_gpu.machine.admission import queue
+from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HoldStatus, Phase
 
 _CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
 
 
-def find_holds() -> list[HoldStatus]:
-    return [hold.status for hold in holds.find_all()]
-
-
-def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
+def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
     """The holds with their places, and after them the tickets that belong to none."""
+    found = [hold.status for hold in clients]
     silent = [
         Peer(hold.pid, hold.uid)
         for hold in found
@@ -27,7 +26,8 @@ def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
     if unlisted := _unlisted(tickets, found):
         # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
         # so a ticket belongs to none only if it answers both before and after a listing without it.
-        found = find_holds()
+        clients = holds.find_all()
+        found = [hold.status for hold in clients]
         if unlisted := _unlisted(tickets, found):
             time.sleep(_CLOSING_SECONDS)
     unowned = queue.as_waiters(unlisted)
@@ -40,13 +40,25 @@ def with_queue(found: list[HoldStatus]) -> list[HoldStatus]:
         for lender in found
         for place, pid in enumerate(lender.waiting_pids, 1)
     }
+    # One in the spool has no place yet, and will come behind all that have.
+    last = {(hold.uid, hold.name): len(hold.waiting_pids) for hold in found if not hold.for_job}
+    behind: Counter[tuple[object, ...]] = Counter()
 
-    def place_of(hold: HoldStatus) -> int | None:
+    def place_of(client: HoldClient) -> int | None:
+        hold = client.status
+        if client.line:
+            behind[hold.uid, client.line] += 1
+            ahead = (
+                last.get((hold.uid, hold.borrows_from), 0)
+                if hold.borrows_from
+                else max(positions.values(), default=0)
+            )
+            return ahead + behind[hold.uid, client.line]
         if hold.borrows_from and hold.phase is Phase.QUEUED:
             return in_lines.get((hold.uid, hold.pid or 0))
         return by_hold.get((hold.pid, hold.name))
 
-    return [replace(hold, queue_position=place_of(hold)) for hold in found] + [
+    return [replace(hold.status, queue_position=place_of(hold)) for hold in clients] + [
         replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()
     ]
 

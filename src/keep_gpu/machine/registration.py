@@ -21,27 +21,24 @@ def name_in(socket: str) -> str:
 
 def presumed_peer(socket: str) -> sockets.Peer | None:
     """Whose it says it is. A hold that has long been stopped takes no connection to prove that."""
-    uid = socket.removeprefix(FOLDER).partition("/")[0]
+    uid = socket.split("/")[1]
     return sockets.Peer(None, int(uid)) if uid.isdecimal() else None
 
 
-def _socket_of(name: str) -> str:
-    return f"{FOLDER}{os.getuid()}/{name}"
-
-
-def sockets_of(name: str) -> list[str]:
+def sockets_of(name: str, folder: str = FOLDER) -> list[str]:
     """The sockets on which this user's hold of this name could be. Anybody may have bound them."""
-    socket = _socket_of(name)
-    return [
-        each
-        for each in sockets.listening(socket)
-        if each == socket or each.startswith(f"{socket}/")
-    ]
+    socket = f"{folder}{os.getuid()}/{name}"
+    return [each for each in sockets.listening(socket) if f"{each}/".startswith(f"{socket}/")]
 
 
-def register(server: Server, name: str) -> None:
+def is_registered(name: str, folder: str = FOLDER, besides: str | None = None) -> bool:
+    peers = client.peers(each for each in sockets_of(name, folder) if each != besides)
+    return any(peer and peer.uid == os.geteuid() for peer in peers.values())
+
+
+def register(server: Server, name: str, folder: str = FOLDER) -> None:
     """Raises `SettingsError` if the user has one of that name, and `OSError` without sockets."""
-    socket = _socket_of(name)
+    socket = f"{folder}{os.getuid()}/{name}"
     try:
         server.listen(socket)
     except OSError as error:
@@ -50,10 +47,13 @@ def register(server: Server, name: str) -> None:
         socket += f"/{os.urandom(3).hex()}"  # it may be another user who has bound our name
         server.listen(socket)
     # Bind first and look second, so that of two at once at least one sees the other.
-    namesakes = client.peers(each for each in sockets_of(name) if each != socket)
-    if any(peer and peer.uid == os.geteuid() for peer in namesakes.values()):
+    if is_registered(name, folder, besides=socket):
         server.drop(socket)
-        raise SettingsError(
-            f"you already have a hold or job named {name!r}; choose another name, or end it with "
-            f"`keep-gpu stop {name}`"
-        )
+        raise name_is_taken(name)
+
+
+def name_is_taken(name: str) -> SettingsError:
+    return SettingsError(
+        f"you already have a hold or job named {name!r}; choose another name, or end it with "
+        f"`keep-gpu stop {name}`"
+    )

@@ -58,9 +58,13 @@ def take(backend: Backend | None = None) -> Snapshot:
 
 
 def latest(hold: HoldStatus) -> HoldStatus:
-    """The hold as `status` lists it now or, if it has ended, as it was."""
-    same = (each for each in take().holds if (each.name, each.pid) == (hold.name, hold.pid))
-    return next(same, hold)
+    return latest_of([hold])[0]
+
+
+def latest_of(earlier: Sequence[HoldStatus]) -> list[HoldStatus]:
+    """Each hold as `status` lists it now or, if it has ended, as it was."""
+    listed = {(hold.name, hold.id or hold.pid): hold for hold in take().holds} if earlier else {}
+    return [listed.get((hold.name, hold.id or hold.pid), hold) for hold in earlier]
 
 
 class Sampler:
@@ -92,9 +96,10 @@ class Sampler:
             feed.close()
 
     def _holds(self) -> list[HoldStatus]:
-        found, now = places.find_holds(), time.monotonic()
+        clients, now = holds.find_all(), time.monotonic()
+        found = [hold.status for hold in clients]
         if now >= self._queue_due or any(hold.phase is Phase.QUEUED for hold in found):
-            found = places.with_queue(found)
+            found = places.with_queue(clients)
             anybody_waits = any(hold.phase is Phase.QUEUED for hold in found)
             self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
         return found
@@ -126,7 +131,7 @@ class Sampler:
             index = index_in(gpu.uuid) if hold.simulated else self._real_indices.get(gpu.uuid)
             return gpu if index == gpu.index else replace(gpu, index=index)
 
-        return replace(hold, gpus=tuple(map(number, hold.gpus)))
+        return replace(hold, gpus=tuple(map(number, hold.gpus))) if hold.gpus else hold
 
     @cached_property
     def _real_indices(self) -> dict[str, int]:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from keep_gpu.errors import HoldEndedError
 from keep_gpu.hold import background
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult, WaitTimeoutError
@@ -15,8 +16,9 @@ from keep_gpu.mcp import progress, timeouts
 from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
 from keep_gpu.mcp.progress import Progress
 from keep_gpu.parsers import checked
-from keep_gpu.reports.following import Followed
+from keep_gpu.reports.following import Followed, follow
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text, parse_duration
 
 
@@ -73,15 +75,30 @@ def wait(
     While the state is `pending`, call it again; a queued hold keeps its place. A `ready` hold of
     yours comes with `run`, `variables` and `exports`, as from `start_hold`, and from then on frees
     its memory for your programs. An `ended` job has its exit code and peak memory in `record`. A
-    hold that has ended without its GPUs is an error, which says why.
+    hold that has ended without its GPUs is an error, which says why. A pattern such as `lr*` waits
+    for all that match, and gives their `outcomes`.
     """
-    followed = Followed(name)
+    deadline, everybody = time.monotonic() + timeout_seconds, follow([name])
+    if is_pattern(name):
+        return progress.of_several(
+            name, {each.name: _outcome(each, deadline) for each in everybody}
+        )
     with suppress(WaitTimeoutError):
-        followed.wait(time.monotonic() + timeout_seconds)
+        (followed := everybody[0]).wait(deadline)
     hold, record = followed.status(), followed.record()
     if record and record.is_over:
         return progress.of_record(record)
     return progress.of_hold(hold) if hold else progress.unlisted(name)
+
+
+def _outcome(followed: Followed, deadline: float) -> str:
+    try:
+        result = followed.wait(deadline)
+    except WaitTimeoutError:
+        return "pending"
+    except HoldEndedError:
+        return "not_obtained"
+    return "ready" if isinstance(result, HoldStatus) else result.outcome
 
 
 def _to_change(name: str) -> holds.HoldClient:

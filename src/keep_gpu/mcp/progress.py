@@ -33,6 +33,7 @@ class Progress:
     ] = None
     hold: Annotated[HoldStatus | None, Field(description="As `status` lists it.")] = None
     record: Annotated[HistoryRecord | None, Field(description="Once it has ended.")] = None
+    outcomes: Annotated[dict[str, str] | None, Field(description="For a pattern, by name.")] = None
 
 
 def unlisted(name: str) -> Progress:
@@ -43,6 +44,14 @@ def unlisted(name: str) -> Progress:
 def of_record(record: HistoryRecord) -> Progress:
     advice = "It has ended. `record` says how, and `logs` has its output."
     return Progress(name=record.name, state="ended", advice=advice, record=record)
+
+
+def of_several(pattern: str, outcomes: dict[str, str]) -> Progress:
+    if pending := sum(outcome == "pending" for outcome in outcomes.values()):
+        advice = f"{pending} of {len(outcomes)} are still to come. Call `wait` again."
+        return Progress(name=pattern, state="pending", advice=advice, outcomes=outcomes)
+    advice = "None is left to wait for. `history` takes the same pattern, and says how each went."
+    return Progress(name=pattern, state="ended", advice=advice, outcomes=outcomes)
 
 
 def of_hold(hold: HoldStatus) -> Progress:

@@ -1,32 +1,64 @@
-"""Follow a hold or a job by its name: wait for it, or read its log."""
+"""Follow holds and jobs by their names: wait for them, or read their logs."""
 
 import math
 import os
-import socket
 import time
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
-from keep_gpu.machine import holds
-from keep_gpu.machine.holds import POLL_SECONDS, WaitTimeoutError
+from keep_gpu.machine import dispatchers, holds, spool
+from keep_gpu.machine.holds import POLL_SECONDS, HoldClient, WaitTimeoutError
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus
+from keep_gpu.system.text import is_pattern, matcher
 
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
+_REVIVE_SECONDS = 2
 _CHUNK_BYTES = 64 * 1024
+
+
+def follow(names: Sequence[str]) -> list["Followed"]:
+    """For each name, and each of one's own that a pattern matches, with one look at everything."""
+    live, past = defaultdict(list), defaultdict(list)
+    one_name = names[0] if len(names) == 1 and not is_pattern(names[0]) else None
+    for hold in holds.find_all(one_name):
+        live[hold.status.name].append(hold)
+    for record_id in history.ids():
+        past[spool.name_in(record_id)].append(record_id)
+    in_order = sorted(past, key=lambda name: past[name][0])
+    in_order += [
+        name
+        for name, found in live.items()
+        if name not in past and any(each.is_own for each in found)
+    ]
+    wanted: list[str] = []
+    for name in names:
+        matched = list(filter(matcher([name]), in_order)) if is_pattern(name) else [name]
+        if not matched:
+            raise SettingsError(f"none of your holds and jobs matches {name!r}")
+        wanted += matched
+    return [
+        Followed(
+            name,
+            [each for each in live[name.rpartition("/")[2]] if holds.is_named(each.status, name)],
+            past[name],
+        )
+        for name in dict.fromkeys(wanted)
+    ]
 
 
 class Followed:
     """The hold or job that has this name now, or else the last that had it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, named: Sequence[HoldClient], ids: Sequence[str]) -> None:
+        """`named` are everybody's that have the name, and `ids` one's own records, newest first."""
         self.name = name
-        named = holds.find_all(name)
         self._live = next((hold for hold in named if hold.is_own), None)
-        self._id = self._find_record()
+        self._id = self._find_record(ids)
         if self._id is None:  # then another user's hold of that name will do
             self._live = self._live or next(iter(named), None)
         if self._id is None and self._live is None:
@@ -34,23 +66,39 @@ class Followed:
                 f"there is no hold or job {name!r}; `keep-gpu status` and `keep-gpu history` "
                 "list them"
             )
+        self._revived_at = time.monotonic()
 
-    def _find_record(self) -> str | None:
-        found = list(history.find(self._live.status.name if self._live else self.name))
-        ours = [(key, each) for key, each in found if each.host == socket.gethostname()]
-        if self._live:
-            return next((key for key, each in ours if _is_of(each, self._live.status)), None)
-        return next((key for key, _ in ours or found), None)
+    def _find_record(self, ids: Sequence[str]) -> str | None:
+        """Raises if the latest is damaged, since an older one would answer for it wrongly."""
+        if self._live and self._live.status.id:
+            return self._live.status.id
+        for found in filter(None, map(history.read, ids)):
+            if found.is_here:
+                return (
+                    found.id if not self._live or _is_of(found.record, self._live.status) else None
+                )
+        return None if self._live else next(iter(ids), None)
 
     def record(self) -> HistoryRecord | None:
         """The history record. `None` if there is none, as for a hold of the first release."""
-        self._id = self._id or self._find_record()
-        return history.load(self._id) if self._id else None
+        if self._id is None and self._live and self._live.is_own:
+            name = self._live.status.name
+            self._id = self._find_record(
+                [each for each in history.ids() if spool.name_in(each) == name]
+            )
+        found = history.read(self._id) if self._id else None
+        return found and found.record
 
     def status(self) -> HoldStatus | None:
-        """`None` once it has ended."""
+        """`None` once it has ended. A job passes from the dispatcher to its runner."""
+        if self._live is None:
+            return None
         with suppress(HoldEndedError):
-            return self._live.refresh().status if self._live else None
+            return self._live.refresh().status
+        with suppress(HoldEndedError):
+            if self._live.status.id:
+                self._live = holds.find(self._live.status)
+                return self._live.status
         return None
 
     def wait(self, deadline: float = math.inf) -> HoldStatus | HistoryRecord:
@@ -58,34 +106,47 @@ class Followed:
 
         Raises `NotObtainedError` if time runs out, or the hold has ended without its GPUs.
         """
-        if self._live:
-            with suppress(HoldEndedError):
-                return self._live.wait_until(lambda it: it.has_gpus and not it.for_job, deadline)
-        # Its record is written a moment after its name has gone, or is another machine's.
-        while (record := self.record()) and not record.is_over:
-            if record.kind == "hold" and record.started_at:
+        while True:
+            record = self.record()
+            if record and record.kind == "job" and record.outcome != history.LOST:
+                if record.is_over:
+                    return record
+            elif self.status() and self._live:  # a lost job's processes may still run
+                with suppress(HoldEndedError):
+                    return self._live.wait_until(
+                        lambda it: it.has_gpus and not it.for_job, deadline
+                    )
+                continue
+            elif (record := self.record()) is None:
+                raise HoldEndedError(f"{self.name} has ended, and left no record of how")
+            elif record.is_over or (record.kind == "hold" and record.started_at):
+                if record.kind == "hold" and not record.started_at:
+                    raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
                 return record
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"time is up, and {self.name} is still {record.outcome}")
-            time.sleep(POLL_SECONDS)
-        if record is None:
-            raise HoldEndedError(f"{self.name} has ended, and left no record of how")
-        if record.kind == "hold" and not record.started_at:
-            raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
-        return record
+            self._pause()
 
-    def log(self, follow: bool = False) -> Iterator[bytes]:
+    def _pause(self) -> None:
+        time.sleep(POLL_SECONDS)
+        if time.monotonic() - self._revived_at > _REVIVE_SECONDS:  # or we might wait for ever
+            dispatchers.revive()
+            self._revived_at = time.monotonic()
+
+    def log(self, follow: bool = False, last_lines: int | None = None) -> Iterator[bytes]:
         """Its log in pieces. With `follow`, what is added too, until it has ended."""
         path = self.log_path()
         try:
             with path.open("rb") as file:
+                if last_lines is not None:
+                    yield b"".join(deque(file, maxlen=last_lines))
                 while True:
                     last_round = not (follow and self._may_write_more())
                     while chunk := file.read(_CHUNK_BYTES):
                         yield chunk
                     if last_round:
                         break
-                    time.sleep(POLL_SECONDS)
+                    self._pause()
         except OSError as error:
             raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
 
@@ -96,7 +157,7 @@ class Followed:
         if record:
             if record.log is None:
                 raise SettingsError(f"{self.name} ran in the foreground, so it has no log")
-            if record.is_over and not record.started_at and not os.path.exists(record.log):
+            if record.is_over and not record.started_at and not _has_content(record.log):
                 raise KeepGPUError(f"{self.name} has no log, as it did not start: {record.reason}")
             return Path(record.log)
         if self._live and not self._live.is_own:
@@ -108,12 +169,16 @@ class Followed:
         return not record.is_over if record else self.status() is not None
 
 
+def _has_content(path: str) -> bool:
+    return os.path.exists(path) and os.path.getsize(path) > 0
+
+
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:
-    """Whether the record is this hold's, and not that of an earlier one of the same name."""
-    by_its_standby = hold.for_job and hold.phase is Phase.LENT  # a standby has its own pid
-    return record.queued_at >= (hold.started_at or "") and (
-        hold.pid in (None, record.pid) or by_its_standby
-    )
+    """For one that tells no id: whether the record is its own, and not an earlier namesake's."""
+    if hold.phase is None:  # it does not answer
+        return not record.is_over
+    by_its_standby = hold.for_job and record.outcome == history.LOST  # which has another pid
+    return record.pid == hold.pid or by_its_standby
 
 
 def exit_code_of(result: HoldStatus | HistoryRecord) -> int:

@@ -10,17 +10,18 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.machine import spool
 from keep_gpu.reports.report import GPUReport, JobReport
 from keep_gpu.system import files, processes
-from keep_gpu.system.records import read_record
-from keep_gpu.system.text import first_line
+from keep_gpu.system.records import LongText, read_record
+from keep_gpu.system.text import first_line, matcher
 from keep_gpu.units import Timestamp, now_text, parse_time
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,11 @@ log = logging.getLogger(__name__)
 VERSION = 1
 KEEP_SECONDS = 90 * 86400
 KEEP_RECORDS = 10_000
+KEEP_ENVIRONMENT_SECONDS = 14 * 86400
 
 QUEUED, RUNNING, LOST = "queued", "running", "lost"
+
+_MOST_AGED_OUT = 20  # at one ending, which bounds what a clock that is far ahead can cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,56 +55,39 @@ class HistoryRecord:
     gpus: dict[str, GPUReport] = field(default_factory=dict)
     report: JobReport | None = None
     simulated: bool = False
-    pid: int | None = None
+    pid: int | None = None  # None while a job waits in the spool
+    # Of a job, since 0.2.0
+    argv: tuple[LongText, ...] | None = None
+    folder: LongText | None = None
+    hold: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # by their Python names
+    error: str | None = None  # a failed job's last telling line
+    cause: str | None = None  # how it was cancelled; `outcomes` has the values
 
     @property
     def is_over(self) -> bool:
         return self.outcome not in (QUEUED, RUNNING)
+
+    @property
+    def last_heard(self) -> float:
+        return parse_time(self.ended_at or self.started_at or self.queued_at) + 1  # it is floored
+
+
+class Stored(NamedTuple):
+    id: str
+    record: HistoryRecord
+    is_here: bool  # it is this machine's, whatever that is called now
+
+
+class DamagedRecordError(KeepGPUError):
+    pass
 
 
 def _folder() -> Path:
     return files.state_folder() / "history"
 
 
-def new_id(name: str) -> str:
-    """Ids sort by time, and tell the name without their files being opened."""
-    return f"{time.time_ns():020d}-{os.urandom(3).hex()}-{name}"
-
-
-def job_log(record_id: str) -> Path:
-    return files.state_folder() / "logs" / f"{record_id}.log"
-
-
-class HistoryWriter:
-    """Keeps one record up to date. A disk that is full or read-only costs a warning, no more."""
-
-    def __init__(self, record_id: str, **known: Any) -> None:
-        now, pid = now_text(), os.getpid()
-        self._id, self._lock, self._warned = record_id, threading.Lock(), False
-        self._record = HistoryRecord(
-            host=socket.gethostname(), queued_at=now, outcome=QUEUED, pid=pid, **known
-        )
-
-    def update(self, **changes: Any) -> None:
-        """Any thread may call it. Once the record is over, it stays as it is."""
-        with self._lock:
-            if self._record.is_over:
-                return
-            self._record = record = replace(self._record, **changes)
-            try:
-                stored = {"version": VERSION, "process": processes.fingerprint(os.getpid())}
-                _folder().mkdir(0o700, parents=True, exist_ok=True)
-                text = json.dumps(stored | asdict(record)) + "\n"
-                files.write_atomically(_folder() / f"{self._id}.json", text, 0o600)
-                if record.is_over:
-                    _prune()
-            except (OSError, KeepGPUError) as error:
-                if not self._warned:
-                    log.warning("%s is missing from the history: %s", record.name, error)
-                self._warned = True
-
-
-def _ids() -> list[str]:
+def ids() -> list[str]:
     """Newest first."""
     try:
         names = os.listdir(_folder())
@@ -111,85 +98,20 @@ def _ids() -> list[str]:
     return sorted((name[:-5] for name in names if name.endswith(".json")), reverse=True)
 
 
-def load(record_id: str) -> HistoryRecord | None:
-    """`None`, with a warning, for a file that is damaged."""
-    return _load_file(f"{_folder()}/{record_id}.json")
+def _seconds_in(record_id: str) -> float:
+    return int(record_id[:20]) / 1e9 if record_id[:20].isdecimal() else 0
 
 
-def _load_file(path: str) -> HistoryRecord | None:
-    try:
-        record, process = _read(path)
-        if not record.is_over and _has_died(record, process):
-            record, _ = _read(path)  # it may have written its end just before it went
-            if not record.is_over:
-                reason = "its process was killed, or the machine restarted"
-                return replace(record, outcome=LOST, reason=reason)
-    except FileNotFoundError:  # just pruned
-        return None
-    except (OSError, ValueError, RecursionError) as error:
-        log.warning("skipping %s: %s", path, first_line(error))
-        return None
-    return record
+def new_id(name: str) -> str:
+    """Ids sort in the order of their making, even if the clock is set back, and tell the name."""
+    latest = 0
+    with suppress(KeepGPUError):
+        latest = next((int(each[:20]) for each in ids() if each[:20].isdecimal()), 0)
+    return f"{max(time.time_ns(), latest + 1):020d}-{os.urandom(3).hex()}-{name}"
 
 
-def _read(path: str) -> tuple[HistoryRecord, object]:
-    with open(path, "rb") as file:
-        stored = json.load(file)
-    return read_record(HistoryRecord, stored), stored.get("process")
-
-
-def _has_died(record: HistoryRecord, process: object) -> bool:
-    """Only the machine that it ran on can tell."""
-    here = record.host == socket.gethostname()
-    return here and processes.fingerprint(record.pid or 0) != process
-
-
-def names() -> list[str]:
-    """Newest first."""
-    return [_name_in(record_id) for record_id in _ids()]
-
-
-def _name_in(record_id: str) -> str:
-    return record_id.split("-", 2)[-1]
-
-
-def find(name: str | None = None) -> Iterator[tuple[str, HistoryRecord]]:
-    """Ids with their records, newest first."""
-    folder = _folder()
-    for record_id in _ids():
-        wanted = name is None or name == _name_in(record_id)
-        if wanted and (record := _load_file(f"{folder}/{record_id}.json")):
-            yield record_id, record
-
-
-def records(name: str | None = None, since_seconds: float | None = None) -> list[HistoryRecord]:
-    """Newest first. `since_seconds` leaves out those that were over by that long ago."""
-    found = [record for _, record in find(name)]
-    if since_seconds is None:
-        return found
-    since = time.time() - since_seconds
-    return [each for each in found if not each.is_over or _last_heard(each) >= since]
-
-
-def _last_heard(record: HistoryRecord) -> float:
-    return parse_time(record.ended_at or record.started_at or record.queued_at) + 1  # it is floored
-
-
-def _prune() -> None:
-    oldest_time = time.time() - KEEP_SECONDS
-    oldest_id = f"{int(oldest_time * 1e9):020d}"
-    for place, record_id in enumerate(_ids()):
-        if place < KEEP_RECORDS and record_id >= oldest_id:
-            continue
-        record = load(record_id)
-        if record and record.host == socket.gethostname() and not record.is_over:
-            continue
-        if record and place < KEEP_RECORDS and _last_heard(record) > oldest_time:
-            continue  # it ran for months, and has only lately ended
-        (_folder() / f"{record_id}.json").unlink(missing_ok=True)
-        job_log(record_id).unlink(missing_ok=True)
-        if record and record.kind == "hold":
-            _prune_hold_log(_name_in(record_id), oldest_time)
+def job_log(record_id: str) -> Path:
+    return files.state_folder() / "logs" / f"{record_id}.log"
 
 
 def hold_log(name: str) -> Path:
@@ -197,7 +119,188 @@ def hold_log(name: str) -> Path:
     return files.state_folder() / f"{name}.log"
 
 
+# Writing
+
+
+def store(record_id: str, record: HistoryRecord) -> None:
+    """Raises `OSError`. With the record goes what tells later whether its process has died."""
+    stored = {
+        "version": VERSION,
+        "process": record.pid and processes.fingerprint(record.pid),
+        "scope": spool.scope(),
+        "pid_namespace": processes.pid_namespace(),
+    }
+    _folder().mkdir(0o700, parents=True, exist_ok=True)
+    text = json.dumps(stored | asdict(record)) + "\n"
+    files.write_atomically(_folder() / f"{record_id}.json", text, 0o600)
+    if record.pid is None and not record.is_over:  # after a reboot, nothing else tells of this job
+        files.flush_folder(_folder())
+
+
+def not_started(
+    record: HistoryRecord, outcome: Any, exit_code: int, reason: str, cause: str | None
+) -> HistoryRecord:
+    """The last state of a job that never had a runner."""
+    ending = {"outcome": outcome, "exit_code": exit_code, "ended_at": now_text()}
+    report = JobReport(
+        name=record.name,
+        command=record.command,
+        queued_at=record.queued_at,
+        waited_seconds=max(0.0, round(time.time() - parse_time(record.queued_at))),
+        simulated=record.simulated,
+        notes=["the job was not started"],
+        **ending,
+    )
+    return replace(record, reason=reason, cause=cause, report=report, **ending)
+
+
+class HistoryWriter:
+    """Keeps this process's record up to date. A disk that is full costs a warning, no more."""
+
+    def __init__(self, record_id: str, record: HistoryRecord) -> None:
+        self.record = replace(record, pid=os.getpid())
+        self._id, self._lock, self._warned = record_id, threading.Lock(), False
+
+    def update(self, **changes: Any) -> None:
+        """Any thread may call it. Once the record is over, it stays as it is."""
+        with self._lock:
+            if self.record.is_over:
+                return
+            self.record = record = replace(self.record, **changes)
+            try:
+                store(self._id, record)
+                if record.is_over:
+                    _prune(self._id)
+            except (OSError, KeepGPUError) as error:
+                if not self._warned:
+                    log.warning("%s is missing from the history: %s", record.name, error)
+                self._warned = True
+
+
+def delete(record_id: str) -> None:
+    for path in (
+        _folder() / f"{record_id}.json",
+        job_log(record_id),
+        spool.environment_path(record_id),
+    ):
+        path.unlink(missing_ok=True)
+
+
+# Reading
+
+
+def read(record_id: str, as_stored: bool = False, folder: Path | None = None) -> Stored | None:
+    """`None` if there is no such record. Raises `DamagedRecordError`.
+
+    Unless `as_stored`, one whose process has died without a word reads as lost.
+    """
+    path = f"{folder or _folder()}/{record_id}.json"
+    try:
+        record, stored = _read_file(path)
+        boot = str(stored.get("scope") or stored.get("process"))
+        this_boot = boot.startswith(processes.boot_id())
+        is_here = this_boot or record.host == socket.gethostname()
+        unended = is_here and not (record.is_over or as_stored)
+        if unended and not (this_boot and _may_live(record_id, record, stored)):
+            before, (record, stored) = stored, _read_file(path)  # it may have moved on meanwhile
+            if stored == before:
+                reason = "its process was killed, or the machine restarted"
+                record = replace(record, outcome=LOST, reason=reason)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedRecordError(f"cannot read {path}: {first_line(error)}") from None
+    return Stored(record_id, record, is_here)
+
+
+def _read_file(path: str) -> tuple[HistoryRecord, dict[str, Any]]:
+    with open(path, "rb") as file:
+        stored = json.load(file)
+    return read_record(HistoryRecord, stored), stored
+
+
+def _may_live(record_id: str, record: HistoryRecord, stored: dict[str, Any]) -> bool:
+    if record.pid is None:
+        return spool.has(record_id, str(stored.get("scope")))
+    if stored.get("pid_namespace") not in (None, processes.pid_namespace()):
+        return True  # its pid means nothing here
+    return processes.fingerprint(record.pid) == stored.get("process")
+
+
+def load(record_id: str, as_stored: bool = False) -> HistoryRecord | None:
+    """As `read`, but a damaged record is `None`, with a warning."""
+    found = next(_each_of([record_id], as_stored), None)
+    return found and found.record
+
+
+def _each_of(record_ids: Sequence[str], as_stored: bool = False) -> Iterator[Stored]:
+    folder = _folder()
+    for record_id in record_ids:
+        try:
+            if found := read(record_id, as_stored, folder):
+                yield found
+        except DamagedRecordError as error:
+            log.warning("skipping a record: %s", error)
+
+
+def find(names: Sequence[str] = ()) -> Iterator[Stored]:
+    """Newest first: all, or those that match one of these names and patterns."""
+    matches = matcher(names or ["*"])
+    return _each_of([each for each in ids() if matches(spool.name_in(each))])
+
+
+def records(names: Sequence[str] = (), since_seconds: float | None = None) -> list[HistoryRecord]:
+    """Newest first. `since_seconds` leaves out those that were over by that long ago."""
+    found = [each.record for each in find(names)]
+    if since_seconds is None:
+        return found
+    since = time.time() - since_seconds
+    return [each for each in found if not each.is_over or each.last_heard >= since]
+
+
+# Pruning
+
+
+def _prune(own_id: str) -> None:
+    every = ids()
+    # Our own clock may be far ahead, so age is measured from the record before ours as well.
+    previous = next((each for each in every if each < own_id), own_id)
+    now, aged_out = min(time.time(), _seconds_in(previous) + 86400), 0
+    for place, record_id in reversed(list(enumerate(every))):
+        surplus = place >= KEEP_RECORDS
+        if not surplus and (
+            aged_out >= _MOST_AGED_OUT or _seconds_in(record_id) > now - KEEP_SECONDS
+        ):
+            break
+        if _has_ended_by(
+            record_id, time.time() if surplus else now - KEEP_SECONDS, or_elsewhere=True
+        ):
+            delete(record_id)
+            _prune_hold_log(spool.name_in(record_id), now - KEEP_SECONDS)
+            aged_out += not surplus
+    _prune_spool(now - KEEP_ENVIRONMENT_SECONDS)
+
+
+def _has_ended_by(record_id: str, moment: float, or_elsewhere: bool = False) -> bool:
+    """`or_elsewhere`: another machine's counts as ended, as that machine may never say so."""
+    found = next(_each_of([record_id]), None)
+    if found is None:
+        return True
+    ended = found.record.is_over or (or_elsewhere and not found.is_here)
+    return ended and found.record.last_heard <= moment + 1
+
+
 def _prune_hold_log(name: str, oldest_time: float) -> None:
     with suppress(FileNotFoundError):
-        if hold_log(name).stat().st_mtime < oldest_time and not any(find(name)):
+        if hold_log(name).stat().st_mtime < oldest_time and not any(find([name])):
             hold_log(name).unlink()
+
+
+def _prune_spool(oldest_time: float) -> None:
+    """Environments, and the entries that a reboot has left behind."""
+    environments = spool.environment_path("*")
+    kept = [(path, path.stem) for path in environments.parent.glob(environments.name)]
+    kept += [(path, path.name.split(".", 2)[2]) for path in spool.folder().glob("[!.]*.*.*")]
+    for path, record_id in kept:
+        if _seconds_in(record_id) < oldest_time and _has_ended_by(record_id, oldest_time):
+            path.unlink(missing_ok=True)

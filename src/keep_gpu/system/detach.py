@@ -6,28 +6,20 @@ function, which can send messages back for as long as the parent listens.
 
 import os
 import pickle
+import pkgutil
+import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.system import console, marks, processes, signals
 
-T = TypeVar("T")
-
 _MODULE = "keep_gpu.system.detach"
-
-
-def environment_for_our_modules() -> dict[str, str]:
-    """The environment in which `python -m`, started in `/`, imports the same modules as we do.
-
-    Started in our working directory, it would put the files there before the standard library.
-    """
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def is_detached(pid: int) -> bool:
@@ -35,12 +27,34 @@ def is_detached(pid: int) -> bool:
     return processes.read(pid, "cmdline").split(b"\0")[1:3] == [b"-m", _MODULE.encode()]
 
 
+class Launch(NamedTuple):
+    """The Python to start, the folders that it imports from, and the environment to run in."""
+
+    python: str
+    path: Sequence[str]
+    environment: Mapping[str, str]
+
+    @classmethod
+    def like_ours(cls) -> "Launch":
+        return cls(sys.executable, [os.path.abspath(each) for each in sys.path], dict(os.environ))
+
+    @property
+    def starting_environment(self) -> dict[str, str]:
+        """For `python -m`, started in `/`. In our own folder, it would import the files there."""
+        return {**self.environment, "PYTHONPATH": os.pathsep.join(self.path)}
+
+
 class Child:
     """The parent's side."""
 
-    def __init__(self, main: Callable[[T, "Parent"], None], name: str, task: T, log: Path) -> None:
-        """Have `main(task, parent)` run, with its output appended to `log`. `ps` shows `name`."""
-        self._log = log
+    def __init__(
+        self, main: str, name: str, task: object, log: Path, launch: Launch | None = None
+    ) -> None:
+        """Run `main`, given as `module:function`, with the task and a `Parent` as its arguments.
+
+        Its output is appended to `log`, and `ps` shows `name`.
+        """
+        self._log, launch = log, launch or Launch.like_ours()
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -50,10 +64,10 @@ class Child:
                 "yours"
             ) from None
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", _MODULE, name],
+            starter = subprocess.Popen(
+                [launch.python, "-m", _MODULE, name],
                 cwd="/",
-                env=environment_for_our_modules(),
+                env=launch.starting_environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -61,11 +75,14 @@ class Child:
             )
         finally:
             os.close(output)
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        self._messages = self._process.stdout
-        with suppress(BrokenPipeError), self._process.stdin as pipe:  # `receive` tells of its death
-            pickle.dump((f"/proc/{os.getpid()}/cwd", dict(os.environ), main, task), pipe)
+        assert starter.stdin is not None
+        assert starter.stdout is not None
+        self._messages = starter.stdout
+        # Without its task it leaves again, and of its death `receive` tells.
+        with suppress(BrokenPipeError), starter.stdin as pipe:
+            starter.wait()
+            self._process = processes.find(self.receive())
+            pickle.dump((f"/proc/{os.getpid()}/cwd", dict(launch.environment), main, task), pipe)
 
     def receive(self) -> Any:
         try:
@@ -74,16 +91,18 @@ class Child:
             raise KeepGPUError(f"the background process died at once; see {self._log}") from None
 
     def end(self) -> None:
-        self._process.terminate()
+        if self._process and not self._process.has_ended():
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGTERM)
         self.wait()
 
     def wait(self) -> None:
-        self._process.wait()
-        self._messages.close()
+        while self._process and not self._process.has_ended():
+            time.sleep(0.005)
+        self.let_go()
 
     def let_go(self) -> None:
         self._messages.close()
-        threading.Thread(target=self._process.wait, daemon=True).start()  # or it stays a zombie
 
 
 class Parent:
@@ -100,14 +119,17 @@ class Parent:
 
 def _be_the_child() -> None:
     parent = Parent()
+    if pid := os.fork():  # so that it is nobody's descendant: some programs end all of theirs
+        parent.send(pid)
+        return
     folder, environment, main, task = pickle.load(sys.stdin.buffer)
-    with suppress(PermissionError):  # as under sudo, where we could read nothing there either
+    with suppress(OSError):  # as under sudo, where we could read nothing there either
         os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     marks.shed()
     signals.interrupt()
-    main(task, parent)
+    pkgutil.resolve_name(main)(task, parent)
 
 
 if __name__ == "__main__":

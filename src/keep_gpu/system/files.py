@@ -32,7 +32,11 @@ def draft_of(path: Path) -> Path:
 
 
 def write_atomically(
-    path: Path, text: str, mode: int | None = None, owner: tuple[int, int] | None = None
+    path: Path,
+    text: str,
+    mode: int | None = None,
+    owner: tuple[int, int] | None = None,
+    flush: bool = True,
 ) -> None:
     """A reader sees the old file or the new one, never a part. Raises `OSError`."""
     draft = draft_of(path)
@@ -43,8 +47,18 @@ def write_atomically(
             if owner:
                 os.fchown(file.fileno(), *owner)
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+            if flush:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def flush_folder(folder: Path) -> None:
+    """So that the files that were just named in it outlast a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

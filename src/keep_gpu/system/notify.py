@@ -3,13 +3,17 @@
 import contextlib
 import json
 import logging
+import os
 import signal
+import socket
 import subprocess
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import IO
 
+from keep_gpu.system.records import LongText
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_time
 
@@ -17,22 +21,48 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60
 
+_LONGEST_MESSAGE = 500
+
 running: set[int] = set()  # the pids of this process's commands
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A `--notify` command, for another process to run."""
+
+    command: LongText
+    folder: LongText | None = None  # None: that process's own
 
 
 class Notifier:
     """Runs a shell command for each event, with the event as one line of JSON on its stdin."""
 
-    def __init__(self, command: str | None) -> None:
-        self._command = command
+    def __init__(
+        self,
+        command: str | None,
+        folder: str | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._command, self._environment = command, environment or os.environ
+        self._folder = folder if folder and os.path.isdir(folder) else None
 
     def send(self, event: str, details: Mapping[str, object]) -> None:
-        """Start the command and return. It may outlive this process."""
+        """Start the command and return. It may outlive this process. `details` has a `message`."""
         if not self._command:
             return
         import tempfile  # most holds never notify
 
-        line = json.dumps({"event": event, "time": format_time(time.time()), **details})
+        host = socket.gethostname()
+        message = printable(f"{host.partition('.')[0]}: {details['message']}", _LONGEST_MESSAGE)
+        line = json.dumps(
+            {
+                "event": event,
+                "time": format_time(time.time()),
+                **details,
+                "host": host,
+                "message": message,
+            }
+        )
         try:
             # Files, not pipes: a command that reads nothing or prints a lot blocks nobody.
             with tempfile.TemporaryFile() as stdin, contextlib.ExitStack() as cleanup:
@@ -42,6 +72,8 @@ class Notifier:
                 process = subprocess.Popen(
                     # It may outlive us, so the time limit cannot be ours to keep.
                     ["timeout", "-s", "KILL", str(TIMEOUT_SECONDS), "sh", "-c", self._command],
+                    cwd=self._folder,
+                    env={**self._environment, "KEEP_GPU_MESSAGE": message},
                     stdin=stdin,
                     stdout=output,
                     stderr=output,

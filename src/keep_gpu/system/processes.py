@@ -165,8 +165,17 @@ def fingerprint(pid: int) -> str | None:
     process = find(pid)
     if process is None or process.zombie:
         return None
+    return f"{boot_id()}/{pid}/{process.start_ticks}"
+
+
+@functools.cache
+def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}/{pid}/{process.start_ticks}"
+        return boot.read().strip()
+
+
+def pid_namespace() -> str:
+    return os.readlink("/proc/self/ns/pid")
 
 
 def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Words for people: other people's text made harmless, lists and suggestions."""
 
+import fnmatch
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 # Controls, lone surrogates, line separators, and the marks that reorder what follows them.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
@@ -12,7 +13,11 @@ def printable(text: str, limit: int | None = None) -> str:
     """`text` on one line with its control characters spelt out, cut to `limit` characters."""
     if not text.isprintable():
         text = "".join(ascii(char)[1:-1] if _unsafe(char) else char for char in text)
-    return text if limit is None or len(text) <= limit else text[: limit - 3] + "..."
+    return text if limit is None else shortened(text, limit)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def _unsafe(char: str) -> bool:
@@ -34,3 +39,14 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def is_pattern(name: str) -> bool:
+    """No name has these characters."""
+    return not {*"*?["}.isdisjoint(name)
+
+
+def matcher(names: Collection[str]) -> Callable[[str], bool]:
+    """Whether a name is one of these, or fits a pattern among them, such as `lr*`."""
+    plain, patterns = set(names), list(filter(is_pattern, names))
+    return lambda name: name in plain or any(fnmatch.fnmatchcase(name, each) for each in patterns)

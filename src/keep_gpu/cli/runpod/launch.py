@@ -79,7 +79,8 @@ def launch(
             attempt.dry_run(show_plan)
             return
         pod = attempt.run(approve=lambda offers: yes or _confirmed(plan(offers), wanted))
-        Notifier(notify).send("launched", {"pod": pod.as_json()})
+        message = f"pod {pod.id} is running, with {shared.gpus(pod)}"
+        Notifier(notify).send("launched", {"pod": pod.as_json(), "message": message})
         if as_json:
             output.print_json({"pod": pod.as_json()})
         else:

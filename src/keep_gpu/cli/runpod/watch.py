@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -45,11 +45,12 @@ def watch(
     wanted = shared.parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     seconds = checked("--interval", parse_seconds, interval)
     stock = Stock(shared.connect(env_file), wanted)
-    notifier = Notifier(notify)
-    surveys = announced(
-        [stock.look()] if once else stock.watch(seconds),
-        announce=lambda offers: notifier.send("available", shared.offers_json(offers)),
-    )
+
+    def announce(offers: Sequence[Offer]) -> None:
+        message = f"RunPod has {', '.join(map(str, offers))}"
+        Notifier(notify).send("available", shared.offers_json(offers) | {"message": message})
+
+    surveys = announced([stock.look()] if once else stock.watch(seconds), announce)
     if once:
         _print_once(next(surveys).offers, wanted.count, as_json)
         return

@@ -82,6 +82,16 @@ def pattern(*alternatives: str) -> re.Pattern[str]:
     return re.compile("|".join(alternatives).replace(" ", ""), re.MULTILINE)
 
 
+def undecorate(line: str) -> str:
+    """One line without its colour, its launcher's label and its box."""
+    text = _ESCAPE.sub("", line)
+    return _undecorated(text[label.end() :] if (label := _LABEL.match(text)) else text).strip()
+
+
+def is_exception(line: str) -> bool:
+    return bool(_EXCEPTION.match(line))
+
+
 def transcribe(lines: list[Line]) -> list[Transcript]:
     return [_unwrap(rows) for rows in _by_label(lines).values()]
 
@@ -121,10 +131,10 @@ def _unwrap(rows: list[_Row]) -> Transcript:
             parts.append("\n")
             length += 1
         text = "".join(row.text.split())
-        is_exception = bool(_EXCEPTION.match(row.text))
+        raises = is_exception(row.text)
         if (
             row.follows_wrap(before, widest)
-            and not is_exception
+            and not raises
             and not _LIKELY_START.match(row.text)
             and len(messages[-1].text) < _LONGEST_WRAPPED
         ):
@@ -132,7 +142,7 @@ def _unwrap(rows: list[_Row]) -> Transcript:
             messages[-1].line_count += 1
             widest = max(widest, row.width)
         elif text:
-            messages.append(Message(text, length, row.at, is_exception))
+            messages.append(Message(text, length, row.at, raises))
             widest = row.width
         parts.append(text)
         length += len(text)

@@ -12,8 +12,16 @@ from typing import NamedTuple
 
 from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.tail import Tail
-from keep_gpu.jobs.oom.transcript import Message, Transcript, pattern, transcribe
+from keep_gpu.jobs.oom.transcript import (
+    Message,
+    Transcript,
+    is_exception,
+    pattern,
+    transcribe,
+    undecorate,
+)
 from keep_gpu.jobs.oom.wordings import AFTERMATH, SYMPTOM, Kind
+from keep_gpu.system.text import printable
 
 
 class _Limits(NamedTuple):
@@ -29,6 +37,7 @@ _RAISED = _Limits(120.0, 500)  # its launcher may take a while to wind down
 _TELEMETRY_LAG_SECONDS = 2.5
 _EXCEPTION_REACH = 1000  # characters of an exception's text, which may have several lines
 _MOST_SUSPECTS = 64
+_LONGEST_ERROR = 300
 
 _RAISES = pattern(r"(?:Error|Exception)[]:(]|what\(\)")
 _STACK = pattern(r"Traceback|terminate called|(?:frame)?#\d|Aborted|SIGABRT")
@@ -85,6 +94,15 @@ class OomWatch:
         Output after `until` is left out, since a job that is being ended says unrelated things.
         """
         return diagnosis.most_telling(each.refusal for each in self._suspects(until))
+
+    def last_error(self) -> str | None:
+        """The last exception that is more than a launcher's echo of one, or else the last line."""
+        lines = [
+            text for line in self._tail.lines()[-_RAISED.lines :] if (text := undecorate(line.text))
+        ]
+        raised = list(filter(is_exception, lines))
+        causes = [line for line in raised if not AFTERMATH.search("".join(line.split()))]
+        return printable((causes or raised or lines)[-1], _LONGEST_ERROR) if lines else None
 
     def _suspects(self, until: float) -> list[_Suspect]:
         lines = [line for line in self._tail.lines() if line.at <= until]

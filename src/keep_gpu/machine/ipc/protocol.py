@@ -6,28 +6,34 @@ Whatever the other side sends is untrusted.
 
 import json
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from keep_gpu.errors import (
+    AllocationError,
     HoldEndedError,
     KeepGPUError,
     NeverFitsError,
     NotObtainedError,
     NotPermittedError,
     SettingsError,
+    UnavailableError,
 )
-from keep_gpu.system.records import read_record
+from keep_gpu.status import HoldStatus
+from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import first_line, printable
+from keep_gpu.units import Timestamp
 
 Message = dict[str, Any]
 
 MAX_BYTES = 128 * 1024
+MOST_WAITING = 10_000  # jobs in one spool
 
 
 @dataclass(frozen=True)
 class SocketRequest:
     op: ClassVar[str]
+    job: str | None = field(default=None, kw_only=True)  # to a dispatcher: the id of the one meant
 
     def to_message(self) -> Message:
         return {"op": self.op, **asdict(self)}
@@ -54,6 +60,33 @@ class Wanted:
     shares: bool = False  # it would take a GPU beside others
 
 
+@dataclass(frozen=True)
+class ListWaiting(SocketRequest):
+    """To a dispatcher. The reply is `WaitingJobs`, with no jobs if `known_version` is current."""
+
+    op = "list_waiting"
+    after: str = ""  # the id of the last job of the page before
+    known_version: str = ""
+
+
+@dataclass(frozen=True)
+class WaitingJob:
+    id: str
+    line: str
+    queued_at: Timestamp
+    command: str | None = None
+    note: str | None = None
+    hold: str | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class WaitingJobs:
+    jobs: tuple[WaitingJob, ...] = ()
+    more: bool = False
+    version: str = "none yet"
+
+
 # For the owner and root
 
 
@@ -62,6 +95,15 @@ class Stop(SocketRequest):
     """The reply is `Stopped`, once the memory is free."""
 
     op = "stop"
+    reason: str | None = None
+    by_name: bool = True  # false: as one of all its owner's
+
+
+@dataclass(frozen=True)
+class StopWhenDone(SocketRequest):
+    """End once no job runs or waits. The reply is `Stopped`."""
+
+    op = "stop_when_done"
     reason: str | None = None
 
 
@@ -92,6 +134,7 @@ class Lend(SocketRequest):
     patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
     in_process: bool = False  # the caller does the work itself, and starts no job
     for_shell: bool = False  # it takes no turn, and jobs may run beside it
+    spooled: bool = False  # it is one of those that `Backlog` counts
 
 
 @dataclass(frozen=True)
@@ -152,6 +195,41 @@ class Requeue(SocketRequest):
 
 
 @dataclass(frozen=True)
+class Backlog(SocketRequest):
+    """From the dispatcher: this many jobs wait for the hold, of which it sees only the first."""
+
+    op = "backlog"
+    count: int
+
+
+class GetListener(SocketRequest):
+    """The reply is the hold's `Listener`, whose command may be empty."""
+
+    op = "get_listener"
+
+
+@dataclass(frozen=True)
+class Submit(SocketRequest):
+    """To a dispatcher: this job is new in the spool. The reply is `Accepted`."""
+
+    op = "submit"
+    id: str
+
+
+@dataclass(frozen=True)
+class Accepted:
+    status: HoldStatus
+    summary: str
+    warnings: tuple[str, ...] = ()
+
+
+class Wake(SocketRequest):
+    """To a dispatcher: a job has started or ended."""
+
+    op = "wake"
+
+
+@dataclass(frozen=True)
 class Done:
     """The reply that has nothing to tell."""
 
@@ -163,19 +241,32 @@ class Refusal:
     error: str
     kind: str = ""  # the name of the exception's class
     final: bool = False  # the hold is ending
+    exit_code: int | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
         if isinstance(error, HoldEndedError):  # under a kind that the first release knows
             return cls(str(error), NotObtainedError.__name__, final=True)
         if isinstance(error, KeepGPUError):
-            return cls(str(error), type(error).__name__)
+            return cls(error.for_commands, type(error).__name__, exit_code=error.exit_code)
         return cls(f"bad request: {first_line(error)}", type(error).__name__)
 
-    def to_error(self) -> KeepGPUError:
-        known = (NotPermittedError, SettingsError, NotObtainedError, NeverFitsError)
+    def to_error(self, trusted: bool) -> KeepGPUError:
+        """`trusted`: it is from the user's own dispatcher, and is passed on as it is."""
+        known = (
+            NotPermittedError,
+            SettingsError,
+            NotObtainedError,
+            AllocationError,
+            NeverFitsError,
+            UnavailableError,
+        )
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
-        return (HoldEndedError if self.final else kind)(printable(self.error))
+        lines = self.error.split("\n") if trusted else [self.error]
+        error = (HoldEndedError if self.final else kind)("\n".join(map(printable, lines)))
+        if trusted and self.exit_code:
+            error.exit_code = self.exit_code
+        return error
 
 
 _REQUESTS = {kind.op: kind for kind in SocketRequest.__subclasses__()}
@@ -186,6 +277,13 @@ def read_request(message: Message) -> SocketRequest:
     if kind := _REQUESTS.get(str(message.get("op"))):
         return read_record(kind, message)
     raise SettingsError(f"this hold does not know the order {message.get('op')!r}")
+
+
+def read_reply(kind: type[Record], message: Message, trusted: bool = False) -> Record:
+    """Raises the error of a refusal, and `ValueError` for nonsense."""
+    if "error" in message:
+        raise read_record(Refusal, message).to_error(trusted)
+    return read_record(kind, message)
 
 
 def send(connection: socket.socket, message: Message) -> None:

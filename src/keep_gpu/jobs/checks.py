@@ -1,0 +1,88 @@
+"""What can be known to fail before a job waits: its program, and what it asks of its hold."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NeverFitsError, SettingsError
+from keep_gpu.jobs.job import Job
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.system.notify import Listener
+from keep_gpu.system.text import plural
+from keep_gpu.units import format_duration, parse_time
+
+_LITTLE_TIME_SECONDS = 30 * 60
+
+
+class CannotRunError(KeepGPUError):
+    """With a shell's exit codes: 127 if there is no such command, and 126 if it does not run."""
+
+    def __init__(self, program: str, number: int | None) -> None:
+        missing = number == errno.ENOENT
+        cause = "command not found" if missing else os.strerror(number or 0)
+        super().__init__(f"{program}: {cause}")
+        self.exit_code = 127 if missing else 126
+        self._arguments = (program, number)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A runner sends it to the dispatcher."""
+        return type(self), self._arguments
+
+
+def check_program(
+    program: str, folder: str = "", environment: Mapping[str, str] = os.environ
+) -> None:
+    if os.sep in program:
+        path = os.path.join(folder, program)
+        if not shutil.which(path):
+            raise CannotRunError(program, errno.EACCES if os.path.exists(path) else errno.ENOENT)
+    elif not any(
+        shutil.which(os.path.join(folder or ".", each, program))
+        for each in os.get_exec_path(environment)
+    ):
+        raise CannotRunError(program, errno.ENOENT)
+
+
+def check_hold(job: Job, hold: HoldStatus) -> Job:
+    """The job, with what it must know of its hold should it ever go to the machine's queue."""
+    if hold.for_job:
+        raise SettingsError(f"{hold.name} is a job, and not a hold")
+    if is_ending(hold):
+        raise HoldEndedError(f"{hold.name} is ending, and starts no more jobs: {hold.reason}")
+    if hold.has_gpus and (job.settings.count or 0) > len(hold.gpus):
+        raise NeverFitsError(
+            f"the job needs {plural(job.settings.count or 0, 'GPU')}, and {hold.name} has "
+            f"{len(hold.gpus)} for it; ask for fewer"
+        )
+    settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
+    return replace(job, settings=settings, hold_gpus=len(hold.gpus) if hold.has_gpus else None)
+
+
+def is_ending(hold: HoldStatus) -> bool:
+    return hold.phase in (Phase.DRAINING, Phase.STOPPING, Phase.ENDED)
+
+
+def expiry_warning(job: Job, hold: HoldStatus) -> str | None:
+    if hold.expires_at is None or job.requeue:
+        return None
+    if (left := parse_time(hold.expires_at) - time.time()) >= max(
+        _LITTLE_TIME_SECONDS, job.timeout or 0
+    ):
+        return None
+    return (
+        f"{hold.name} ends in {format_duration(left)}, and starts no job after that; "
+        f"add time with `keep-gpu extend {hold.name} 2h`"
+    )
+
+
+def listener_of(hold: HoldClient) -> Listener | None:
+    """A hold's `--notify`, which hears of its jobs even once the hold has gone."""
+    if hold.status.version is None:  # older releases cannot be asked
+        return None
+    listener = hold.ask(protocol.GetListener(), Listener)
+    return listener if listener.command else None

@@ -1,0 +1,66 @@
+"""How a job or a hold went, as a kind to select by and in words."""
+
+from keep_gpu.reports.history import LOST, HistoryRecord
+from keep_gpu.units import format_bytes, format_duration
+
+OF_JOBS = ("completed", "failed", "oom", "timeout", "cancelled", LOST, "not_run")
+
+# The `cause` of a job that was cancelled
+BY_NAME, BY_STOP_ALL, BY_KEYBOARD, BY_SIGNAL = "stopped", "stop_all", "interrupted", "signal"
+
+
+def was_not_run(record: HistoryRecord) -> bool:
+    """A lost job may have started just before its runner was killed, so it is not one of these."""
+    return (
+        record.kind == "job" and record.outcome in ("failed", "cancelled") and not record.started_at
+    )
+
+
+def has_failed(record: HistoryRecord) -> bool:
+    """Whether it is a job that ran, and then failed, ran out of memory or timed out."""
+    ran = record.kind == "job" and record.started_at is not None
+    return ran and record.outcome in ("failed", "oom", "timeout")
+
+
+def is_unfinished(record: HistoryRecord) -> bool:
+    """Whether it is a job that came to no end of its own, and that nobody picked out to cancel."""
+    if record.outcome == "cancelled":
+        return record.cause in (BY_STOP_ALL, BY_SIGNAL)
+    return record.kind == "job" and (record.outcome == LOST or was_not_run(record))
+
+
+def _shortfall(record: HistoryRecord) -> str:
+    short = max((gpu.shortfall_bytes or 0 for gpu in record.gpus.values()), default=0)
+    return f", {format_bytes(short)} short" if short else ""
+
+
+def as_label(record: HistoryRecord) -> str:
+    """For a table."""
+    if was_not_run(record):
+        return f"not run: {record.reason}"
+    if record.outcome == "oom":
+        return f"out of memory{_shortfall(record)}"
+    if record.outcome == "failed" and record.kind == "job":
+        return f"failed: {record.error}" if record.error else f"failed, exit {record.exit_code}"
+    if record.outcome in ("failed", "not_obtained", "cancelled") and record.reason:
+        return f"{record.outcome.replace('_', ' ')}: {record.reason}"
+    return record.reason if record.outcome == "stopped" and record.reason else record.outcome
+
+
+def as_clause(record: HistoryRecord) -> str:
+    """For a sentence that begins with the name of a job that has ended."""
+    runtime = format_duration(record.report.runtime_seconds if record.report else 0)
+    if was_not_run(record):
+        return f"was not run: {record.reason}"
+    match record.outcome:
+        case "completed":
+            return f"completed in {runtime}"
+        case "oom":
+            return f"ran out of memory{_shortfall(record)}"
+        case "timeout":
+            return f"timed out after {runtime}"
+        case "failed":
+            return f"failed with exit {record.exit_code}" + (
+                f": {record.error}" if record.error else ""
+            )
+    return f"was {record.outcome}" + (f": {record.reason}" if record.reason else "")

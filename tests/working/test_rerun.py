@@ -1,0 +1,121 @@
+"""Past jobs are run again from their records, and a hold's end leaves none behind unsaid."""
+
+import pytest
+
+from tests.support import until
+from tests.working.test_history import store
+from tests.working.trials import (
+    OUT_OF_MEMORY,
+    finish,
+    history,
+    outcomes,
+    started,
+    submit,
+)
+
+ON_EXP = ("--hold", "exp")
+
+
+def queued(done):
+    return [(job["name"], job["hold"]) for job in done.json["jobs"]]
+
+
+def latest(box, name):
+    return box.run("history", name, "-n", "1", "--json").json["history"][0]
+
+
+def test_failed_jobs_run_again_in_order_and_once_with_all_that_they_had(box):
+    box.hold("--name", "exp", "--gpus", "0")
+    for name, script in {"z": "exit 3", "ok": "true", "m": OUT_OF_MEMORY, "a": "sleep 9"}.items():
+        finish(box, name, script)
+        timeout = ["--timeout", "0.2"] if name == "a" else []
+        submit(box, name, *ON_EXP, "--note", f"of {name}", *timeout, env={"WORD": name * 2})
+    box.run("wait", "z", "ok", "m", "a", expect=3)
+    for name in "zma":
+        (box.folder / name).unlink()
+
+    expected = [(name, "exp") for name in "zma"]
+    assert queued(box.run("rerun", "--failed", "--dry-run", "--json")) == expected
+    assert queued(box.run("rerun", "--failed", "--timeout", "1h", "--json")) == expected
+    assert "nothing to run again" in box.run("rerun", "--failed").err
+    assert "still" in box.run("rerun", "a").err
+    for name in "zma":
+        finish(box, name, 'echo "word $WORD"')
+    box.run("wait", "z", "m", "a")
+    assert started(box) == ["z", "ok", "m", "a", *"zma"]
+    assert (latest(box, "m")["note"], latest(box, "a")["options"]["timeout"]) == ("of m", 3600)
+    assert box.run("logs", "[zm]").out.count("word ") == 2
+    assert "word zz" in box.run("logs", "z").out
+    assert "word" not in box.run("logs", "-n", "1", "z").out
+
+    assert "this command's" in box.run("rerun", "ok").err  # it completed, so its own has gone
+
+
+def test_a_stopped_hold_says_what_it_leaves_and_those_jobs_go_to_the_machine(box):
+    hold = box.hold("--name", "exp")
+    for name in ("first", "a", "unwanted", "b"):
+        submit(box, name, *ON_EXP)
+    box.run("stop", "unwanted")
+    hold.until(lambda status: status["waiting_jobs"] == 2)
+    assert "leaves 2 waiting jobs" in box.run("stop", "exp").err
+    box.run("wait", "a", "b", expect=75)
+    for name in ("first", "a", "b"):
+        finish(box, name, "echo $CUDA_VISIBLE_DEVICES")
+    assert (hold.code, "rerun --unfinished" in hold.err) == (0, True)
+    assert queued(box.run("rerun", "--unfinished", "--json")) == [("a", None), ("b", None)]
+    box.run("wait", "a", "b")
+    assert "0,1" in box.run("logs", "-f", "b").out.splitlines()
+
+
+def test_an_expiry_says_what_it_leaves(box):
+    hold = box.hold("--name", "exp")
+    for name in ("first", "a", "b"):
+        submit(box, name, *ON_EXP)
+    hold.until(lambda status: status["waiting_jobs"] == 2)
+    box.run("extend", "exp", "0.1s")
+    hold.reaches("draining")
+    finish(box, "first")
+    assert (hold.code, "2 waiting jobs" in hold.err) == (0, True)
+
+
+def test_stop_all_leaves_waiting_jobs_to_be_had_again(box):
+    box.hold("--name", "exp")
+    for name in ("first", "a", "b"):
+        submit(box, name, *ON_EXP)
+    assert "2 jobs not run" in box.run("stop", "--all").err
+    box.run("wait", "a", "b", expect=143)
+    again = box.run("rerun", "--unfinished", "--dry-run", "--json")
+    assert (queued(again), outcomes(box)["first"]) == ([("a", None), ("b", None)], "running")
+
+
+@pytest.mark.parametrize("how", [["--detach"], []], ids=["detached", "in the foreground"])
+def test_requeue_moves_a_job_to_the_machine_when_its_hold_ends(box, how):
+    box.hold("--name", "exp", "--gpus", "0")
+    submit(box, "first", *ON_EXP)
+    box.start("run", *how, *ON_EXP, "--requeue", "--name", "j", "printenv", "CUDA_VISIBLE_DEVICES")
+    until(lambda: "j" in box.holds())
+    box.run("stop", "exp")
+    until(lambda: outcomes(box).get("j") == "completed")
+    assert (history(box)["j"]["hold"], outcomes(box)["first"]) == (None, "running")
+
+
+def test_a_hold_may_end_once_its_last_job_has(box):
+    hold = box.hold("--name", "exp")
+    for name in "abc":
+        submit(box, name, *ON_EXP)
+    assert "will end once" in box.run("stop", "exp", "--when-done").err
+    for name in "abc":
+        finish(box, name)
+    assert (hold.code, box.run("wait", "a", "b", "c").code, started(box)) == (0, 0, list("abc"))
+    idle = box.hold("--name", "idle")
+    box.run("stop", "idle", "--when-done")
+    assert idle.code == 0
+
+
+@pytest.mark.box(gpus=0)
+def test_what_cannot_be_run_again_says_why(box):
+    store(box, name="lr3")
+    assert "has no folder" in box.run("rerun", "lr3", expect=2).err
+    assert "no job 'lr4'" in box.run("rerun", "lr4", expect=2).err
+    assert "--failed" in box.run("rerun", expect=2).err
+    assert "matches 'x*'" in box.run("wait", "x*", expect=2).err

@@ -1,0 +1,261 @@
+"""A waiting job is a record, which outlives the processes that look after it."""
+
+import json
+import os
+import random
+import shutil
+import stat
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+import keep_gpu
+from tests.support import ALICE, BOB, KEEP_GPU, steadily, until
+from tests.working.trials import (
+    detached,
+    finish,
+    history,
+    kill,
+    outcomes,
+    processes,
+    reboot,
+    started,
+    submit,
+)
+
+pytestmark = pytest.mark.box(gpus=1)
+
+ON_EXP = ("--hold", "exp")
+SUBMIT_MANY = """
+import sys, keep_gpu
+for name in sys.argv[2:]:
+    keep_gpu.submit(["sh", "-c", sys.argv[1], name], hold="exp", name=name)
+"""
+
+
+@pytest.fixture
+def busy_hold(box):
+    """`exp`, whose GPU the job `first` has until the test finishes it."""
+    hold = box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    return hold
+
+
+def submit_many(box, script, names):
+    done = box.spawn(sys.executable, "-c", SUBMIT_MANY, script, *names)
+    assert done.code == 0, done.err
+
+
+def test_waiting_jobs_have_no_processes_and_nothing_is_left_after_them(box, busy_hold):
+    names = [f"t{number}" for number in range(50)]
+    submit_many(box, "true", names)
+    assert [name for name in names if detached(box, name)] == ["t0"]
+    listed = box.holds()
+    assert [listed[name]["queue_position"] for name in names] == list(range(1, 51))
+    busy_hold.until(lambda status: status["waiting_jobs"] == 50)
+
+    box.run("stop", "t?", "t[1-3]?", "t4[0-7]")
+    finish(box, "first")
+    box.run("wait", "t48", "t49")
+    assert Counter(outcomes(box, "t*").values()) == {"cancelled": 48, "completed": 2}
+    until(lambda: not detached(box, "dispatcher"))
+    assert not list(box.folder.glob("keep-gpu/spool/*"))
+
+
+def test_a_waiting_job_keeps_its_umask_and_a_private_environment_until_it_completes(box, busy_hold):
+    script = 'umask; printf "%s|" "$WORD" "$0"'
+    arguments = ["run", "--detach", *ON_EXP, "--name", "j", "sh", "-c", script, "\udcff" * 1500]
+    box.run(*arguments, env={"WORD": "secret\nword"}, umask=0o027)
+    files = [path for path in box.folder.glob("keep-gpu/**/*") if path.is_file()]
+    (kept,) = [path for path in files if b"secret" in path.read_bytes()]
+    assert stat.S_IMODE(kept.stat().st_mode) == 0o600
+    assert "secret" not in box.run("status", "--json").out + box.run("history", "--json").out
+    finish(box, "first")
+    box.run("wait", "j")
+    assert "0027\nsecret\nword|" + "\ufffd" * 1500 + "|" in box.run("logs", "j").out
+    assert not kept.exists()
+
+
+def test_a_job_that_cannot_be_stored_is_refused(box):
+    (box.folder / "keep-gpu").mkdir()
+    (box.folder / "keep-gpu/environments").touch()
+    assert "cannot store the job in" in submit(box, "j", expect=2).err
+    assert (box.holds(), history(box)) == ({}, {})
+
+
+def test_a_job_starts_in_the_folder_that_has_the_name_at_its_turn(box, busy_hold):
+    for name in ("replaced", "deleted"):
+        (folder := box.folder / name).mkdir()
+        argv = [*KEEP_GPU, "run", "--detach", *ON_EXP, "--name", name, "touch", "made"]
+        assert box.spawn("env", "-C", folder, *argv).code == 0
+        folder.rmdir()
+    (box.folder / "replaced").mkdir()
+    finish(box, "first")
+    box.run("wait", "replaced")
+    assert (box.folder / "replaced/made").exists()
+    assert str(box.folder / "deleted") in box.run("wait", "deleted", expect=1).err
+
+
+def test_a_script_without_an_interpreter_line_runs(box):
+    (script := box.folder / "plain.sh").write_text('echo "ran with $1"\n')
+    script.chmod(0o755)
+    box.run("run", "--detach", "--name", "plain", "./plain.sh", "a b")
+    assert "ran with a b" in box.run("logs", "-f", "plain").out
+
+
+def test_input_that_a_job_will_not_get_is_warned_of_and_left_unread(box, busy_hold):
+    def shell(script):
+        return box.spawn("bash", "-c", script, "bash", *KEEP_GPU, "run", "--detach", *ON_EXP)
+
+    loop = shell('printf "a\\nb\\n" | while read name; do "$@" --name $name true; done')
+    assert (loop.code, loop.out, "no standard input" in loop.err) == (0, "a\nb\n", True)
+    substituted = shell('"$@" cat <(echo hi)')
+    assert (substituted.code, "cannot read /dev/fd/" in substituted.err) == (0, True)
+    assert "warning" not in submit(box, "quiet", *ON_EXP, stdin=subprocess.PIPE).err
+
+
+def test_python_submits_waits_and_stops(box, busy_hold):
+    program = """
+import pathlib, keep_gpu
+job = keep_gpu.submit(["sh", "-c", "exit 3"], hold="exp", name="j", note="mine", timeout="1h")
+other = keep_gpu.submit([pathlib.Path("true")], hold="exp")
+for wrong in ({"count": 0}, {"duration": "1h"}, {"name": "j"}, {"timeout": "soon"}):
+    try:
+        keep_gpu.submit(["true"], hold="exp", **wrong)
+    except keep_gpu.SettingsError as error:
+        print(str(error).split()[0])
+other.stop()
+pathlib.Path("first").write_text("true")
+print(job.wait().exit_code, job.wait().note, other.wait().outcome)
+"""
+    done = box.spawn(sys.executable, "-c", program)
+    assert done.code == 0, done.err
+    assert done.out.splitlines()[-1] == "3 mine cancelled"
+    assert [line.rstrip(":") for line in done.out.splitlines()[:2]] == ["count", "duration"]
+    assert len(done.out.splitlines()) == 5
+
+
+@pytest.mark.parametrize("back_by", ["a job's end", "a command"])
+def test_a_killed_dispatcher_costs_no_job(box, busy_hold, back_by):
+    submit_many(box, "echo $0 >> order", "abc")
+    kill(detached(box, "dispatcher") + detached(box, "a"))
+    until(lambda: not detached(box, "dispatcher"))
+    if back_by == "a command":
+        assert list(box.holds())[-3:] == list("abc")
+    finish(box, "first")
+    until(lambda: started(box) == ["first", *"abc"])
+
+
+def test_an_upgrade_in_place_costs_no_job(box):
+    def install():
+        shutil.copytree(keep_gpu.__path__[0], site / "keep_gpu")
+
+    site = box.folder / "site"
+    install()
+    box.env["PYTHONPATH"] = f"{site}:{box.env['PYTHONPATH']}"
+    box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    submit_many(box, "echo $0 >> order", "abc")
+    (site / "keep_gpu").rename(site / "former")
+    (site / "keep_gpu").mkdir()
+    (site / "keep_gpu/__init__.py").write_text("raise ImportError('half installed')")
+    finish(box, "first")
+    until(lambda: any("half" in log.read_text() for log in box.folder.glob("keep-gpu/logs/*")))
+    shutil.rmtree(site / "keep_gpu")
+    install()
+    box.run("wait", "a", "b", "c")
+    assert started(box) == ["first", *"abc"]
+
+
+def test_after_a_reboot_nothing_starts_by_itself_and_one_command_resumes(box, busy_hold):
+    submit_many(box, "echo $0 >> order", "ab")
+    until(lambda: started(box))
+    reboot(box)
+    assert (box.holds(), outcomes(box)) == ({}, dict.fromkeys(["first", "a", "b"], "lost"))
+    steadily(lambda: not processes(box), 0.3)
+    finish(box, "first")
+    box.run("rerun", "--unfinished")
+    box.run("wait", "first", "a", "b")
+    assert started(box) == ["first", "first", "a", "b"]
+
+
+def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
+    submit(box, "patient", *ON_EXP)
+    submit(box, "hasty", *ON_EXP, "--wait-timeout", "0.5")
+    assert "gave up" in box.run("wait", "hasty", expect=75).err
+    assert "not run" in box.run("history", "hasty").out
+    assert outcomes(box)["patient"] == "queued"
+
+
+def test_past_the_most_waiting_jobs_a_submission_is_refused(box, busy_hold):
+    submit_many(box, "true", "ab")
+    until(lambda: kill(found := detached(box, "dispatcher")) or not found)
+    (path,) = box.folder.glob("keep-gpu/spool/*.waiting.*-b")
+    entry = json.loads(path.read_text())
+    for number in range(9998):
+        job_id = f"{int(entry['id'][:20]) + 1 + number:020d}-abcdef-t{number}"
+        copy = entry | {"id": job_id, "record": entry["record"] | {"name": f"t{number}"}}
+        path.with_name(path.name.replace(entry["id"], job_id)).write_text(json.dumps(copy))
+    assert "10,000 jobs waiting" in submit(box, "late", *ON_EXP, expect=75).err
+
+
+def test_another_user_sees_a_sweep_as_one_line_and_cannot_touch_it(box, two_users):
+    box.hold("--name", "exp", user=ALICE)
+    for name in ("first", "t1", "t2", "t3"):
+        submit(box, name, *ON_EXP, script="sleep 170", user=ALICE)
+    screen = box.run("status", user=BOB).out
+    assert ("3 jobs wait on exp" in screen, "t2" in screen) == (True, False)
+    assert "t2" in box.run("status", user=ALICE).out
+    assert box.holds(user=BOB)["t3"]["queue_position"] == 3
+    assert "only its owner" in box.run("stop", "t3", user=BOB, expect=77).err
+    box.run("stop", "t3")
+    assert "t3" not in box.holds()
+
+
+@pytest.mark.long
+@pytest.mark.box(gpus=2)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
+def test_whatever_is_killed_no_trial_is_lost_and_none_runs_twice_unasked(box, seed):
+    def start_hold():
+        if "exp" not in box.holds():
+            box.start("start", "--name", "exp", "--wait", "--settle", "0.1").popen.wait()
+
+    def victims(kind):
+        if kind == "everything":
+            return list(processes(box))
+        return [
+            pid for name in (names if kind == "runners" else [kind]) for pid in detached(box, name)
+        ]
+
+    rng, names = random.Random(seed), [f"t{number}" for number in range(10)]
+    start_hold()
+    for name in names:
+        script = f"echo $0 >> order; sleep {rng.uniform(0, 0.5):.2f}"
+        submit(
+            box,
+            name,
+            *ON_EXP,
+            "--count",
+            "1",
+            script=f"until [ -e go ]; do sleep 0.02; done; {script}",
+        )
+    (box.folder / "go").touch()
+
+    asked = Counter(names)
+    for kind in rng.sample(["dispatcher", "runners", "exp", "everything"] * 2, 8):
+        box.spawn("sleep", rng.uniform(0, 0.6)).popen.wait()  # a moment, and no condition
+        kill(victims(kind))
+        start_hold()
+        again = box.start("rerun", "--unfinished", "--count", "1", "--json")
+        again.popen.wait()
+        asked.update(job["name"] for job in again.json["jobs"])
+
+    def all_completed():
+        box.start("wait", "t*").popen.wait()
+        asked.update(job["name"] for job in box.run("rerun", "--unfinished", "--json").json["jobs"])
+        return outcomes(box) == dict.fromkeys(names, "completed")
+
+    until(all_completed, what=lambda: box.run("history").out)
+    assert (set(started(box)), Counter(started(box)) - asked) == (set(names), {})

@@ -1,11 +1,14 @@
 """The server as a process: its start, its streams, its timeouts and its end."""
 
+import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
+from keep_gpu.system import processes
 from tests.mcp_server.agent import command_after, connect
 from tests.support import GIB, holds_about, until
 
@@ -55,6 +58,18 @@ def test_a_hold_obeys_the_mask_and_outlives_a_server_of_the_older_protocol(box):
     assert started["variables"]["CUDA_VISIBLE_DEVICES"] in ("1", box.gpu(1)["uuid"])
     assert box.holds()["kept"]["state"] == "holding"
     assert holds_about(box.used()[1], 2 * GIB)
+
+
+def test_a_hold_outlives_a_client_that_ends_the_servers_descendants(box):
+    command = command_after("import os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))")
+    with connect(box, command=command) as agent:
+        agent.call("start_hold", name="kept")
+        ended = processes.descendants([int((box.folder / "pid").read_text())])
+        for process in ended:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+    until(lambda: all(process.has_ended() for process in ended))
+    assert {name: hold["state"] for name, hold in box.holds().items()} == {"kept": "holding"}
 
 
 def test_a_start_that_retries_and_a_stop_that_drags_on_return_early(box):

@@ -27,7 +27,7 @@ timeouts.CALL_SECONDS = 1
 
 def records(name, since):
     os.write(1, b"noise without a newline")
-    if name == "stuck":
+    if "stuck" in name:
         threading.Event().wait()
     raise OSError("a bug")
 

@@ -191,13 +191,13 @@ def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
 
 def test_past_the_most_waiting_jobs_a_submission_is_refused(box, busy_hold):
     submit_many(box, "true", "ab")
-    until(lambda: kill(found := detached(box, "dispatcher")) or not found)
     (path,) = box.folder.glob("keep-gpu/spool/*.waiting.*-b")
     entry = json.loads(path.read_text())
     for number in range(9998):
         job_id = f"{int(entry['id'][:20]) + 1 + number:020d}-abcdef-t{number}"
         copy = entry | {"id": job_id, "record": entry["record"] | {"name": f"t{number}"}}
         path.with_name(path.name.replace(entry["id"], job_id)).write_text(json.dumps(copy))
+    kill(detached(box, "dispatcher"))  # the next one reads them
     assert "10,000 jobs waiting" in submit(box, "late", *ON_EXP, expect=75).err
 
 

@@ -18,6 +18,7 @@ from keep_gpu.parsers import checked
 from keep_gpu.reports.following import follow
 from keep_gpu.reports.history import HistoryRecord, records
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.text import is_pattern
 from keep_gpu.units import parse_duration
 
 MOST_BYTES = 16 * 1024  # of a log: an agent's context is small, however large the file is
@@ -81,7 +82,7 @@ def history(
     seconds = None if since is None else checked("since", parse_duration, since)
     found = records([name] if name else (), seconds)
     if full is None:
-        full = name is not None or limit == 1
+        full = limit == 1 or not is_pattern(name or "*")
     shown = [asdict(record) if full else _brief(record) for record in found[:limit]]
     return History(shown, omitted=len(found[limit:]))
 

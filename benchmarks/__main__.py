@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import hardware, holding, lending, rig, serving, sharing, working
+from benchmarks import hardware, holding, lending, rig, serving, sharing, sweeps, working
 
 PERIODS_MS = (200, 1000)
 
@@ -98,7 +98,7 @@ def measure_rows(benchmarks):
     show(["", "Measured", "Limit"], rows)
     for label, value, most in rows:
         if most is not None and value > most:
-            yield f"{label}: {value:.3g} is above {most}"
+            yield f"{label}: {value:.3g} is above {most:.3g}"
 
 
 def measure_hardware(others):
@@ -122,6 +122,7 @@ def main():
         "frugality": measure_frugality,
         "sharing": lambda: measure_rows(sharing.ALL),
         "working": lambda: measure_rows(working.ALL),
+        "sweeps": lambda: measure_rows(sweeps.ALL),
         "lending": lambda: measure_rows(lending.ALL),
         "serving": lambda: measure_rows(serving.ALL),
         "hardware": lambda: measure_hardware(others()),

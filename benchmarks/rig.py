@@ -96,10 +96,9 @@ def resident_mib(pid):
     return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
 
-def private_mib(pid):
-    """What one more such process costs, as libraries' pages are shared."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) / 1024
+def proportional_mib(pid):
+    """Its memory, with each shared page divided among those that have it."""
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 1024
 
 
 def samples(read, seconds, period):

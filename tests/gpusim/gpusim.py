@@ -8,15 +8,18 @@ import ctypes
 import hashlib
 import json
 import os
+import select
 import shlex
 import shutil
-import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 HERE = Path(__file__).resolve().parent
 GIB = 2**30
@@ -145,6 +148,7 @@ class Machine:
             "GPUSIM_LIBRARY": str(library),
             "LD_PRELOAD": str(library),
             "LD_LIBRARY_PATH": prepended([library.parent], "LD_LIBRARY_PATH"),
+            "CUDA_MPS_PIPE_DIRECTORY": str(state.with_name("nvidia-mps")),  # never the host's
         }
         if amd:
             env |= rocm_environment(library.parent.parent, rocm, amdsmi)
@@ -181,12 +185,35 @@ def arrive(gpu: int, roles: int, comm: str | None) -> ctypes.CDLL:
     return cuda
 
 
-def mps_server(gpu: int) -> int:
-    """Be an MPS server, until a signal ends it."""
-    arrive(gpu, COMPUTE | MPS_SERVER, "nvidia-cuda-mps")
+def mps_server(gpu: int) -> NoReturn:
+    """Be an MPS daemon and its server, which serves one user at a time, until a signal ends it."""
+    path = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"], "control")
+    os.umask(0)  # for other users
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    control.bind(str(path))
+    control.listen()
+    card = arrive(gpu, COMPUTE | MPS_SERVER, "nvidia-cuda-mps").gpusim_card(gpu)
     print(json.dumps({"started": os.getpid()}), flush=True)
-    signal.pause()
-    return 0
+    users: dict[socket.socket, int] = {}  # in order of arrival
+    served: set[socket.socket] = set()
+    while True:
+        for ready in select.select([control, *users], [], [])[0]:
+            if ready is control:
+                client = control.accept()[0]
+                peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                pid, users[client], _ = struct.unpack("iII", peer)
+                print(json.dumps({"connected": pid}), flush=True)
+            else:  # a client says nothing, so it has gone
+                del users[ready]
+                served.discard(ready)
+                ready.close()
+        for client, user in users.items():
+            if client not in served and all(users[each] == user for each in served):
+                served.add(client)
+                with suppress(OSError):
+                    client.send(bytes([card]))
 
 
 def job(
@@ -261,7 +288,7 @@ def main() -> int:
         roles = GRAPHICS | (COMPUTE if args.compute else 0) if args.graphics else COMPUTE
         return job(args.gpu, args.gib, args.duty, args.seconds, roles, args.comm)
     if args.command == "mps-server":
-        return mps_server(args.gpu)
+        mps_server(args.gpu)
     machine = Machine(Path(os.environ["GPUSIM_STATE"]), {})
     if args.command == "fault":
         machine.fault(args.name, args.gpu, not args.off)

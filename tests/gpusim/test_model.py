@@ -1,13 +1,15 @@
 """The parts of gpusim's model that keep-gpu's own tests are unlikely to reach."""
 
 import itertools
+import signal
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.support import ALICE, BOB, CONTEXT, MIB, until
+from tests.support import ALICE, BOB, CONTEXT, MIB, steadily, until
 
 PRELUDE = """
 import ctypes, json, os, select, time
@@ -151,6 +153,18 @@ def test_each_kind_of_process_is_in_its_own_lists(box):
     box.machine.fault("exclusive")
     assert box.use_of(box.job().pid)["mps_client"]
     assert box.spawn(*box.job_argv(), env=elsewhere).says("busy or unavailable").code == 1
+
+
+def test_an_mps_client_needs_no_context_to_keep_another_user_waiting(box, two_users):
+    server = box.spawn(sys.executable, "gpusim.py", "mps-server").says("started")
+    code = "import ctypes; ctypes.CDLL(None).cuInit(0); print('in', flush=True); input()"
+    first = box.spawn(sys.executable, "-c", code, stdin=subprocess.PIPE, user=ALICE).says("in")
+    second = box.spawn(sys.executable, "-c", code, stdin=subprocess.PIPE, user=BOB)
+    server.says(f'"connected": {second.pid}')
+    second.send(signal.SIGINT)
+    steadily(lambda: second.alive and not second.out, 0.3)
+    first.kill()
+    second.says("KeyboardInterrupt")
 
 
 @pytest.mark.box(call_costs=True)

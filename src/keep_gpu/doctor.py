@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 from keep_gpu import __version__
 from keep_gpu.devices.amd import backend as amd
@@ -22,6 +23,7 @@ from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system import apart
 from keep_gpu.units import MIB, format_bytes
 
 SIZE_BYTES = 256 * MIB
@@ -77,7 +79,7 @@ def check(
         checkup.advice = backend.advice()
         gpu = _pick(select(backend.gpus(), selectors), checkup.gpus)
         on_hold(gpu)
-        checkup.engines = trials = _try_engines(backend, gpu)
+        checkup.engines = trials = _try_engines(backend, gpu, simulate)
         if found := [f"{each.engine}: {problem}" for each in trials for problem in each.problems]:
             raise KeepGPUError("; ".join(found))
         if all(trial.skipped for trial in trials):
@@ -110,23 +112,29 @@ def _pick(candidates: list[GPU], listed: Sequence[ListedGPU]) -> GPU:
     raise (UnavailableError if blind else NotObtainedError)(f"no free GPU to try: {reasons}")
 
 
-def _try_engines(backend: Backend, gpu: GPU) -> list[Trial]:
-    """The driver engine goes first, because torch's context stays until this process exits."""
+def _try_engines(backend: Backend, gpu: GPU, simulate: int | None) -> list[Trial]:
+    """Each in a process of its own, since each starts the driver in its own way."""
     with closing(Monitors(backend, [gpu])) as monitors:
         idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
-        trials = [
-            Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts) for name in backend.engines
-        ]
-        for trial in trials:
-            try:
-                _try(trial, backend, gpu, monitors)
-            except UnavailableError as error:
-                trial.skipped = str(error)
-            except KeepGPUError as error:
-                trial.problems.append(str(error))
-            else:
-                trial.problems = problems(trial)
-    return trials
+    first, *others = (
+        partial(_judged, Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts), gpu, simulate)
+        for name in backend.engines
+    )
+    return [first(), *map(apart.call, others)]
+
+
+def _judged(trial: Trial, gpu: GPU, simulate: int | None) -> Trial:
+    try:
+        backend = find_backend(simulate, dedicated=True, engine=trial.engine)
+        with closing(Monitors(backend, [gpu])) as monitors:
+            _try(trial, backend, gpu, monitors)
+    except UnavailableError as error:
+        trial.skipped = str(error)
+    except KeepGPUError as error:
+        trial.problems.append(str(error))
+    else:
+        trial.problems = problems(trial)
+    return trial
 
 
 def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:

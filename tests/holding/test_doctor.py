@@ -3,13 +3,21 @@ from dataclasses import replace
 import pytest
 
 from keep_gpu import doctor
-from tests.support import CONTEXT, MIB
+from tests.support import CONTEXT, MIB, until
 
 
 @pytest.mark.box(torch=True, sample_ms=1000)
 def test_doctor_tries_each_engine_on_a_free_gpu(box):
     box.job(0)
-    report = box.run("doctor", "--json", env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).json
+    running, boosts = box.start("doctor", "--json", env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}), {}
+
+    def has_ended():
+        boosts.update({each["pid"]: each["boost"] for each in box.gpu(1)["processes"]})
+        return not running.alive
+
+    until(has_ended, 120)
+    assert (running.code, list(boosts.values())) == (0, [False, True]), running.err
+    report = running.json
     assert (report["ok"], report["versions"]["cuda_driver"]) == (True, "13.0")
     assert report["masks"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     seen = [(e["engine"], e["gpu"], e["taken_bytes"], e["left_bytes"]) for e in report["engines"]]

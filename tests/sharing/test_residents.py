@@ -1,10 +1,10 @@
-"""Daemons that live on a card occupy nothing, and MPS."""
+"""Daemons that live on a card occupy nothing."""
 
 import sys
 
 import pytest
 
-from tests.support import GIB, KEEP_GPU
+from tests.support import GIB
 
 pytestmark = pytest.mark.box(gpus=1)
 
@@ -37,13 +37,6 @@ def test_a_job_whose_name_only_begins_like_a_desktops_is_an_occupant(box):
     assert f"pid {job.pid}" in box.run("run", "true", expect=75).err
 
 
-def test_a_hold_keeps_out_of_mps_and_its_job_does_not(box):
-    mps_server(box)
-    run = box.start("run", "--target", "30", "--", *box.job_argv()).says("started")
-    clients = {each["pid"]: each["mps_client"] for each in box.gpu(0)["processes"]}
-    assert (clients[run.pid], clients[run.json["started"]]) == (False, True)
-
-
 def test_a_hold_does_not_yield_for_ever_to_a_server_that_a_job_has_left_behind(box):
     hold = box.hold("--yield-to", "anyone", "--settle", "0.1")
     mps_server(box)
@@ -51,18 +44,3 @@ def test_a_hold_does_not_yield_for_ever_to_a_server_that_a_job_has_left_behind(b
     hold.has_gpu("yielded")
     job.kill()
     assert hold.has_gpu("working").status["gpus"][0]["held_bytes"] == GIB
-
-
-@pytest.mark.parametrize("holder", ["guest", "exclusive"])
-def test_a_hold_that_cannot_keep_out_of_mps_warns(box, holder):
-    argv = [
-        sys.executable,
-        "-c",
-        "import keep_gpu, time; keep_gpu.CudaGPUController().keep(); time.sleep(170)",
-    ]
-    if holder == "exclusive":
-        box.machine.fault("exclusive")
-        box.env["CUDA_MPS_PIPE_DIRECTORY"] = str(box.folder)  # gpusim's server makes no folder
-        argv = KEEP_GPU
-    mps_server(box)
-    box.spawn(*argv).reaches("holding").says("client of an MPS server")

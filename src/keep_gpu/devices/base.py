@@ -167,6 +167,13 @@ class Backend(ABC):
     @abstractmethod
     def versions(self) -> dict[str, str | None]: ...
 
+    def start_driver(self) -> None:
+        """Call this before a user's program works on the GPUs, or holds them itself.
+
+        Until then it has joined no MPS server, which may number the GPUs otherwise for it.
+        """
+        return
+
     def hidden_gpus(self) -> list[GPU]:
         """The known GPUs that this process's mask hides. They can be read, but not held."""
         return []

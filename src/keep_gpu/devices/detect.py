@@ -16,15 +16,18 @@ amd_backend = functools.cache(amd.AmdBackend)
 simulated_backend = functools.cache(SimulatedBackend)
 
 
-def find_backend(simulate: int | None = None, dedicated: bool = False) -> Backend:
+def find_backend(
+    simulate: int | None = None, dedicated: bool = False, engine: str = "auto"
+) -> Backend:
     """The backend for this machine. Raises `UnavailableError` with the cause if there is none.
 
-    `dedicated`: this process exists only to hold. That counts at the process's first call alone.
+    `dedicated`: this process exists only to hold, with `engine`. That counts at the first call
+    alone. Any other process only looks, until it calls `start_driver`.
     """
     if simulate:
         return simulated_backend(simulate)
     causes = []
-    for backend in (functools.partial(nvidia_backend, dedicated), amd_backend):
+    for backend in (functools.partial(nvidia_backend, dedicated, engine), amd_backend):
         try:
             return backend()
         except UnavailableError as error:

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.monitor import HUNG_SECONDS
@@ -15,6 +15,7 @@ from keep_gpu.devices.nvidia.driver_engine import DriverEngine
 from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system import apart
 from keep_gpu.system.best_effort import best_effort_in_thread
 from keep_gpu.system.text import first_line
 
@@ -28,26 +29,26 @@ class NvidiaBackend(Backend):
     vendor = "nvidia"
     engines = ("driver", "torch")
 
-    def __init__(self, dedicated: bool = False) -> None:
-        """`dedicated`: this process runs no CUDA work of its own."""
-        try:
-            with self._for_holding() if dedicated else nullcontext():
-                cu.call("cuInit", 0)
-        except OSError as error:
-            raise UnavailableError(f"no NVIDIA driver ({first_line(error)})") from None
-        except cu.DriverError as error:
-            raise UnavailableError(_why_not_started(error)) from None
+    def __init__(self, dedicated: bool = False, engine: str = "auto") -> None:
+        """`dedicated`: this process does no CUDA work but holding, with `engine`."""
+        self._seen_apart: list[GPU] = []
+        if _is_started() or not (dedicated or startup.mps_may_run()):
+            self.start_driver()
+        elif dedicated:
+            with startup.environment(holding_variables(engine)):
+                self.start_driver()
+        else:  # starting the driver here would settle for good whether this process uses MPS
+            self._seen_apart = apart.call(_visible_gpus, startup.WITHOUT_MPS)
 
-    def _for_holding(self) -> AbstractContextManager[None]:
-        # In exclusive-process mode an MPS server is the only way onto the card.
-        needs_mps = startup.mps_may_run() and any(gpu.exclusive for gpu in self._inventory)
-        return startup.environment(avoid_mps=not needs_mps)
+    def start_driver(self) -> None:
+        with _explained():
+            cu.call("cuInit", 0)
 
     def gpus(self) -> list[GPU]:
-        try:
+        if self._seen_apart and not _is_started():
+            return self._seen_apart.copy()
+        with _explained():
             return [_describe(index) for index in range(cu.get("cuDeviceGetCount"))]
-        except cu.DriverError as error:
-            raise UnavailableError(_why_not_started(error)) from None
 
     def reader(self, gpu: GPU) -> Reader:
         from keep_gpu.devices.nvidia.nvml import NvmlReader
@@ -62,7 +63,10 @@ class NvidiaBackend(Backend):
             except cu.DriverError as error:
                 if settings.engine == "driver" or error.status in _DEVICE_FAULTS:
                     raise
-                remark = f"using torch, because the driver engine cannot start: {error}"
+                remark = (
+                    f"using torch, because the driver engine cannot start: {error}; ask for the "
+                    "torch engine by name, to be sure of the steady clocks that it needs"
+                )
         load_torch("CUDA")
         from keep_gpu.devices.pytorch.engine import TorchEngine
 
@@ -73,7 +77,8 @@ class NvidiaBackend(Backend):
 
     def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
         uuids = [gpu.uuid for gpu in gpus]
-        numbers = {} if by_uuid else self._agreed_numbers()
+        # An MPS daemon that has a mask of its own renumbers the GPUs for its clients.
+        numbers = {} if by_uuid or startup.mps_may_run() else self._agreed_numbers()
         if not all(uuid in numbers for uuid in uuids):
             return {MASK: ",".join(uuids)}
         return {MASK: ",".join(numbers[uuid] for uuid in uuids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -91,13 +96,7 @@ class NvidiaBackend(Backend):
 
     @functools.cached_property
     def _inventory(self) -> list[GPU]:
-        from keep_gpu.devices.nvidia.nvml import inventory
-
-        found: list[GPU] = []
-        best_effort_in_thread("listing the GPUs", lambda: found.extend(inventory())).join(
-            HUNG_SECONDS
-        )
-        return found.copy()
+        return _list_machine()
 
     def hidden_gpus(self) -> list[GPU]:
         visible = {gpu.uuid for gpu in self.gpus()}
@@ -120,6 +119,45 @@ class NvidiaBackend(Backend):
 
     def seconds_since_a_process_started(self) -> float:
         return startup.start_watch().seconds_since_last()
+
+
+def holding_variables(engine: str) -> dict[str, str]:
+    """What this process's environment lacks, for starting the driver only to hold."""
+    # In exclusive-process mode an MPS server is the only way onto the card. A context of our own
+    # would either be refused, or keep the server off the card.
+    avoid_mps = startup.mps_may_run() and not any(gpu.exclusive for gpu in _list_machine())
+    return startup.frugal_variables(engine) | (startup.WITHOUT_MPS if avoid_mps else {})
+
+
+def _visible_gpus() -> list[GPU]:
+    return NvidiaBackend().gpus()
+
+
+def _list_machine() -> list[GPU]:
+    from keep_gpu.devices.nvidia.nvml import inventory
+
+    found: list[GPU] = []
+    best_effort_in_thread("listing the GPUs", lambda: found.extend(inventory())).join(HUNG_SECONDS)
+    return found.copy()
+
+
+def _is_started() -> bool:
+    with _explained():
+        try:
+            cu.get("cuDeviceGetCount")
+        except cu.DriverError:
+            return False
+    return True
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(f"no NVIDIA driver ({first_line(error)})") from None
+    except cu.DriverError as error:
+        raise UnavailableError(_why_not_started(error)) from None
 
 
 @contextmanager

@@ -5,34 +5,40 @@ import functools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-# The driver reads these once, at `cuInit`, for the whole process. Any context raises the card's
-# clocks, which costs an H100 about 50 W, and each connection costs start-up time and memory.
-# Both would slow real work. A value that the user has set stays.
-FRUGAL = {"CUDA_DISABLE_PERF_BOOST": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 FIRST_FRUGAL_DRIVER = (580, 105, 8)  # older ones boost anyway
 
-# An MPS server serves one user at a time, so a hold among its clients would stall all others. A
+# An MPS server serves one user at a time, and a process is its client from `cuInit` until it exits.
+# So it waits there, deaf to signals, for other users' programs, and later ones wait for it. A
 # process that cannot reach the daemon runs without it.
-_WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/dev/null"}
+WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/dev/null"}
 
 _UVM_DEVICE = b"/dev/nvidia-uvm"
 _IN_OPEN = 0x20
 
 
 def mps_may_run() -> bool:
-    """Whether the MPS daemon's folder exists. Checking that spares most starts a wait for NVML."""
+    """Whether the MPS daemon's folder exists. Without it, `cuInit` has nothing to connect to."""
     return os.path.isdir(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
 
 
+def frugal_variables(engine: str) -> dict[str, str]:
+    """The driver reads these once, at `cuInit`, and they would slow real work.
+
+    Any context raises the card's clocks, which costs an H100 about 50 W, and each connection costs
+    start-up time and memory. A value that the user has set stays.
+    """
+    names = ["CUDA_DEVICE_MAX_CONNECTIONS"]
+    if engine != "torch":  # it counts on steady clocks to time its batches
+        names.append("CUDA_DISABLE_PERF_BOOST")
+    return {name: "1" for name in names if name not in os.environ}
+
+
 @contextmanager
-def environment(avoid_mps: bool) -> Iterator[None]:
+def environment(ours: Mapping[str, str]) -> Iterator[None]:
     """Set variables just for `cuInit`. They bypass `os.environ`, so no child inherits them."""
-    ours = {name: value for name, value in FRUGAL.items() if name not in os.environ}
-    if avoid_mps:
-        ours |= _WITHOUT_MPS
     try:
         for name, value in ours.items():
             os.putenv(name, value)

@@ -35,6 +35,7 @@ class _Controller:
     """What the controllers for one GPU and for many have in common."""
 
     def __init__(self, settings: HoldSettings, backend: Backend) -> None:
+        backend.start_driver()
         self.settings = settings
         self._backend, self._gpus = backend, candidates(settings, backend)
         self._last: Hold | None = None

@@ -78,8 +78,9 @@ class HoldHandle:
         )
         try:
             lent = [gpu.uuid for gpu in borrowing.borrow(hold, request, _seconds(timeout))]
-            gpus = borrowing.as_seen_here(borrowing.backend_of(hold.status), lent)
-            yield [gpu.index for gpu in gpus]
+            backend = borrowing.backend_of(hold.status)
+            backend.start_driver()
+            yield [gpu.index for gpu in borrowing.as_seen_here(backend, lent)]
         finally:
             borrowing.give_back(hold, mark)
 

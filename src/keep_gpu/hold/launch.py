@@ -71,7 +71,7 @@ def launch_dedicated(
     recording: Recording | None = None,
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
-    backend = detect.find_backend(settings.simulate, dedicated=True)
+    backend = detect.find_backend(settings.simulate, dedicated=True, engine=settings.engine)
     gpus = candidates(settings, backend)
     return launch(
         settings, backend, gpus, subscribers, dedicated=True, job=job, recording=recording

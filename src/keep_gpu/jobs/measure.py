@@ -70,6 +70,7 @@ def _cuda() -> Any:
 def _begin() -> list[_Baseline]:
     try:
         backend = detect.find_backend()
+        backend.start_driver()
         gpus = backend.gpus()
     except UnavailableError:
         return []

@@ -32,6 +32,11 @@ def test_a_process_that_only_holds_has_no_boost_and_passes_nothing_on(box, comma
         assert (box.folder / "job").read_text() == "unset unset\n"
 
 
+@pytest.mark.box(torch=True)
+def test_the_torch_engine_keeps_the_boost_and_so_its_steady_clocks(box):
+    assert started_with(box.use_of(box.hold("--gpus", "0", "--engine", "torch").pid)) == (True, 1)
+
+
 def test_the_users_own_values_are_respected_and_reach_the_job(box):
     env = {"CUDA_DISABLE_PERF_BOOST": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "4"}
     assert started_with(box.use_of(box.hold("--gpus", "0", env=env).pid)) == (True, 4)

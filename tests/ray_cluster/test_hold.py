@@ -1,9 +1,12 @@
 """Getting a hold, or nothing at all."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
+from tests.sharing.test_residents import mps_server
 from tests.support import ALICE, GIB, holds_about, until
 
 pytestmark = pytest.mark.xdist_group("ray-hold")
@@ -38,6 +41,23 @@ def test_a_hold_outlives_its_command_is_listed_and_stops(cluster):
     assert not any(cluster.used())
     assert cluster.console("status('exp')") is None
     cluster.becomes_empty()
+
+
+def test_a_holder_is_started_with_the_drivers_variables_and_keeps_out_of_mps(cluster):
+    server = mps_server(cluster)
+    try:
+        cluster.ray("hold", "--name=exp")
+        processes = [each for gpu in (0, 1) for each in cluster.gpu(gpu)["processes"]]
+        (holder,) = [each for each in processes if not each["mps_server"]]
+        assert (holder["boost"], holder["connections"]) == (False, 1)
+        assert "connected" not in server.out
+        at_exec = Path(f"/proc/{holder['pid']}/environ").read_bytes()
+        assert b"CUDA_DISABLE_PERF_BOOST=1" in at_exec
+        assert b"CUDA_MPS_PIPE_DIRECTORY=/dev/null" in at_exec
+        cluster.ray("stop", "exp")
+    finally:
+        server.kill()
+        shutil.rmtree(cluster.env["CUDA_MPS_PIPE_DIRECTORY"])
 
 
 def test_of_two_rivals_for_a_name_one_wins(cluster):

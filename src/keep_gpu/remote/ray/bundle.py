@@ -13,10 +13,11 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 
+from keep_gpu.devices.nvidia.startup import frugal_variables
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.hold import RELEASE_SECONDS
 from keep_gpu.remote.ray import cluster
-from keep_gpu.remote.ray.holder import Holder
+from keep_gpu.remote.ray.holder import RESTARTABLE, Holder
 from keep_gpu.remote.ray.records import UNRESPONSIVE, RayGPUStatus
 from keep_gpu.remote.ray.request import Request
 from keep_gpu.status import GPUStatus, State
@@ -41,6 +42,7 @@ class GPUBundle:
         self._heard: GPUStatus | None = None
         self._heard_at = self._retry_at = 0.0
         self._question: Any = None
+        self._lacking: dict[str, str] = {}  # what the last holder found that its node calls for
 
     def status(self, node: str | None) -> RayGPUStatus:
         gpu = RayGPUStatus(bundle=self.number, node=node, state=State.ALLOCATING, reason=_STARTING)
@@ -64,8 +66,11 @@ class GPUBundle:
             # Ray frees a dead actor's name a little later, so each holder gets a new one.
             name = self._prefix + os.urandom(4).hex()
             pin = cluster.in_bundle(group, self.number)
+            variables = frugal_variables(self._options["engine"]) | self._lacking
+            options = pin | {"runtime_env": {"env_vars": variables | {RESTARTABLE: "1"}}}
+            self._lacking = {}  # a later holder may be on another node
             self._holder = cluster.start_actor(
-                Holder, name, self._options, num_gpus=1, lifetime="detached", **pin
+                Holder, name, self._options, num_gpus=1, lifetime="detached", **options
             )
         if self._holder and self._question is None:
             self._question = self._holder.keep.remote(seconds_left)
@@ -82,7 +87,10 @@ class GPUBundle:
             answer = KeepGPUError(f"unexpected error in its holder: {first_line(error.cause)}")
         except RayError as error:
             answer = cluster.why_dead(error, "holder")
-        if isinstance(answer, KeepGPUError):
+        if isinstance(answer, dict):
+            self._lacking, self._retry_at = answer, 0.0
+            self._kill()
+        elif isinstance(answer, KeepGPUError):
             self.failure = answer
             self._kill()
         else:

@@ -1,11 +1,13 @@
 """The actor in a GPU bundle: an ordinary hold, on the one GPU that Ray shows it."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 import ray
 
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.devices.nvidia.backend import holding_variables
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import candidates, launch
@@ -14,6 +16,9 @@ from keep_gpu.settings import HoldSettings
 from keep_gpu.status import GPUStatus, State
 from keep_gpu.system.text import first_line
 
+# Set for a holder whose keeper can restart it with other variables, as an older keeper cannot.
+RESTARTABLE = "_KEEP_GPU_RESTARTABLE"
+
 
 class Holder:
     def __init__(self, options: dict[str, Any]) -> None:
@@ -21,12 +26,18 @@ class Holder:
         self._hold: Hold | None = None
         self._expiring = False
 
-    def keep(self, seconds_left: float | None) -> GPUStatus | KeepGPUError:
+    def keep(self, seconds_left: float | None) -> GPUStatus | KeepGPUError | dict[str, str]:
         """Begin at the first call, and at each one say how it is going.
 
         With the expiry, the machine's own `keep-gpu status` shows it, and the memory is freed on
         time even if the keeper is gone.
+
+        If it lacks variables for the driver, it returns those instead. Setting one here could
+        crash the process, since Ray's own threads read the environment.
         """
+        may_restart = self._hold is None and RESTARTABLE in os.environ
+        if may_restart and (lacking := holding_variables(self._options["engine"])):
+            return lacking
         try:
             hold = self._hold = self._hold or self._launch()
         except KeepGPUError as error:
@@ -46,7 +57,7 @@ class Holder:
 
     def _launch(self) -> Hold:
         settings = HoldSettings.parse({**self._options, "gpu_ids": [0]})
-        backend = find_backend(dedicated=True)
+        backend = find_backend(dedicated=True, engine=settings.engine)
         if (visible := len(backend.gpus())) > 1:
             raise UnavailableError(
                 f"Ray shows this holder {visible} GPUs instead of its own; start Ray on that node "

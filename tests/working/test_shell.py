@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from keep_gpu.system.shell import assignments
 from tests.support import GIB, KEEP_GPU, holds_about, until
 from tests.terminal import Terminal
 
@@ -88,6 +89,17 @@ def test_env_leads_programs_to_the_hold_which_yields_from_then_on(box, shell, li
     assert job.says("started").out.startswith("exp\n")
     assert box.use_of(job.pid, 1)
     hold.has_gpu("yielded", 1)
+
+
+@pytest.mark.skipif(not shutil.which("fish"), reason="fish is not installed")
+@pytest.mark.box(gpus=0)
+def test_unsetting_in_fish_keeps_a_universal_variable_and_warns_of_it(box):
+    env = {"XDG_CONFIG_HOME": str(box.folder), "XDG_DATA_HOME": str(box.folder), "INHERITED": "1"}
+    assert box.spawn("fish", "-c", "set -Ux SAVED 1", env=env).code == 0
+    lines = assignments(dict.fromkeys(["SAVED", "INHERITED", "ABSENT"]), "fish")
+    done = box.spawn("fish", "-c", f"{lines} echo $status $SAVED $INHERITED", env=env)
+    assert (done.code, done.out, done.err.count("universal")) == (0, "0 1\n", 1)
+    assert "SAVED" in done.err
 
 
 def test_env_as_a_dotenv_file_and_not_before_the_gpus_are_held(box):

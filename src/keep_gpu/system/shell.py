@@ -22,7 +22,9 @@ def _assignment(name: str, value: str | None, form: str) -> str | None:
         case "sh", str(text):
             return f"export {name}={shlex.quote(text)};"
         case "fish", None:
-            return f"if set -q {name}; set -e {name}; end;"
+            # A universal variable is saved for all the user's shells, and one shell cannot hide it.
+            warning = f"keep-gpu: the universal {name} may lead programs to other GPUs"
+            return f"set -eg {name}; if set -qUx {name}; echo '{warning}' >&2; end;"
         case "fish", str(text):
             quoted = re.sub(r"['\\]", r"\\\g<0>", text)
             return f"set -gx {name} '{quoted}';"

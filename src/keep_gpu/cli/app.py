@@ -26,7 +26,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
     },
     "Work in a hold": {
         "shell": "exp",
-        "env": "exp --format dotenv > .env",
+        "env": "exp --format dotenv > exp.env",
         "run": "--hold exp --count 1 --detach --name lr1 -- python train.py",
         "logs": "-f lr1",
         "history": "'lr*' --failed",

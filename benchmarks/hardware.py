@@ -38,7 +38,7 @@ _SETTLE_SECONDS = 15  # an H200's clocks took 9 s to fall
 @contextmanager
 def _this_machine(telemetry):
     with machine(0) as box:
-        mask = telemetry.backend.mask(telemetry.gpus, by_uuid=True)
+        mask = telemetry.backend.mask(telemetry.gpus, "uuid")
         box.env = {name: value for name, value in (box.env | mask).items() if value is not None}
         yield box
 

@@ -32,11 +32,11 @@ print(json.dumps(addresses))
 """
 
 
-def job_environment(indices, by_uuid=False):
+def job_environment(indices, style="numbers"):
     """The masks for a job on these GPUs, and the addresses that it should see."""
     backend = find_backend()
     gpus = [backend.gpus()[index] for index in indices]
-    changed = os.environ | backend.mask(gpus, by_uuid)
+    changed = os.environ | backend.mask(gpus, style)
     masks = {name: changed[name] for name in (ROCR, HIP, CUDA, OPENCL) if changed.get(name)}
     return masks, [gpu.pci_address for gpu in gpus]
 
@@ -78,6 +78,14 @@ def test_workers_that_pin_themselves_get_one_of_the_jobs_gpus_each(box, asked, p
     assert [gpu["peak_bytes"] >= 45 * GIB for gpu in report["gpus"].values()] == [True, True]
 
 
+@pytest.mark.box(gpus=4)
+def test_a_job_can_have_hips_mask_alone_as_verl_needs(box):
+    show = f'echo "${HIP} ${{{ROCR}-unset}} ${{{CUDA}-unset}}"'
+    env = {ROCR: "3,0,2", CUDA: "1,2,0"}
+    shown = box.run("run", "--gpus", "2,1", "--mask", "hip", "sh", "-c", show, env=env)
+    assert shown.out == "3,2 unset unset\n"
+
+
 def test_an_inherited_device_ordinal_does_not_contradict_the_mask(box):
     show = f'echo "${HIP}/${{{OPENCL}-unset}}"'
     shown = box.run("run", "--gpus", "1", "--", "sh", "-c", show, env={OPENCL: "0,1"})
@@ -85,7 +93,7 @@ def test_an_inherited_device_ordinal_does_not_contradict_the_mask(box):
 
 
 @pytest.mark.box(gpus=4, faults=["reversed-order"])
-@pytest.mark.parametrize("by_uuid", [False, True])
+@pytest.mark.parametrize("style", ["numbers", "uuid", "hip"])
 @pytest.mark.parametrize(
     "env",
     [
@@ -100,10 +108,14 @@ def test_an_inherited_device_ordinal_does_not_contradict_the_mask(box):
     ids=str,
 )
 @inside
-def test_a_job_and_its_workers_see_their_gpus_under_any_masks(box, env, by_uuid):
+def test_a_job_and_its_workers_see_their_gpus_under_any_masks(box, env, style):
     os.environ.update(env)
-    masks, addresses = job_environment([2, 0], by_uuid)
+    masks, addresses = job_environment([2, 0], style)
     assert seen_under(box, masks) == addresses
+    if style == "hip":  # Ray gives each worker one entry of it
+        assert list(masks) == [HIP]
+        assert seen_under(box, {HIP: masks[HIP].split(",")[1]}) == addresses[1:]
+        return
     assert seen_under(box, masks | {HIP: "1"}) == addresses[1:]
     if HIP not in env:  # which overrides this pin without us too
         assert seen_under(box, masks | {CUDA: "1"}) == addresses[1:]
@@ -123,7 +135,7 @@ def test_rocrs_mask_comes_without_hips_only_where_workers_need_that(box):
 @inside
 def test_a_mask_by_uuid_has_a_number_for_a_card_without_one(box):
     box.machine.fault("no-uuid", gpu=0)
-    masks, addresses = job_environment([1, 0], by_uuid=True)
+    masks, addresses = job_environment([1, 0], "uuid")
     assert (masks[ROCR], seen_under(box, masks)) == (f"{UUIDS[1]},0", addresses)
 
 
@@ -132,7 +144,7 @@ def test_a_mask_by_uuid_has_a_number_for_a_card_without_one(box):
 @inside
 def test_a_uuid_that_partitions_share_stays_out_of_rocrs_mask(box, env):
     os.environ.update(env)
-    masks, addresses = job_environment([0], by_uuid=True)
+    masks, addresses = job_environment([0], "uuid")
     assert seen_under(box, masks) == addresses
 
 

@@ -7,9 +7,10 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from keep_gpu import config
+from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import HoldEndedError, SettingsError
 from keep_gpu.jobs.job import HOLD_VARIABLE, job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
@@ -59,7 +60,7 @@ def submit(
     count: int | None = None,
     timeout: str | float | None = None,
     kill_after: str | float = 10,
-    mask: Literal["numbers", "uuid"] = "numbers",
+    mask: MaskStyle = "numbers",
     report: str | os.PathLike[str] | None = None,
     requeue: bool = False,
     **options: Unpack[HoldOptions],

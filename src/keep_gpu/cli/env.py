@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Mask, complete_name, masks_by_uuid
+from keep_gpu.cli.options import Mask, complete_name, mask_style
 from keep_gpu.jobs import workspace
 from keep_gpu.machine import holds
 from keep_gpu.parsers import checked, one_of
@@ -28,5 +28,5 @@ def command(
     """
     default = "fish" if processes.name(os.getppid()) == "fish" else "sh"
     form = checked("--format", one_of(*shell.FORMATS), form or default)
-    variables = workspace.enter(holds.find(name, own=True), masks_by_uuid(mask))
+    variables = workspace.enter(holds.find(name, own=True), mask_style(mask))
     output.show(shell.assignments(variables, form))

@@ -4,12 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
+from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.settings import Option
@@ -31,7 +32,8 @@ Simulate = Annotated[
 Mask = Annotated[
     str,
     typer.Option(
-        metavar="numbers|uuid", help="How CUDA_VISIBLE_DEVICES and its kin name the GPUs."
+        metavar="numbers|uuid|hip",
+        help="How CUDA_VISIBLE_DEVICES and its kin name the GPUs. On AMD, hip sets only HIP's.",
     ),
 ]
 
@@ -49,8 +51,8 @@ _KEEPGPU_FLAGS = {
 }
 
 
-def masks_by_uuid(mask: str) -> bool:
-    return bool(checked("--mask", one_of("numbers", "uuid"), mask) == "uuid")
+def mask_style(mask: str) -> MaskStyle:
+    return cast(MaskStyle, checked("--mask", one_of(*get_args(MaskStyle)), mask))
 
 
 def simulated_count(simulate: str | None) -> int | None:

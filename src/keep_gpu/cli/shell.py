@@ -6,7 +6,7 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, masks_by_uuid
+from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, mask_style
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
 from keep_gpu.jobs import workspace
@@ -29,7 +29,7 @@ def command(
 
     Without NAME, it starts a hold that ends with the shell: of one GPU, unless told otherwise.
     """
-    by_uuid, shell = masks_by_uuid(mask), workspace.users_shell()
+    style, shell = mask_style(mask), workspace.users_shell()
     if hold_name is None:
         hold = _start_for_this_process(flags.gather())
     elif flags.typed:
@@ -44,7 +44,7 @@ def command(
                 f"{hold.status.label} is waiting for its GPUs. The shell opens once it has them."
             )
     hold.wait_until_held()
-    workspace.become_shell(shell, hold, by_uuid, output.say)
+    workspace.become_shell(shell, hold, style, output.say)
 
 
 def _start_for_this_process(values: config.Values) -> HoldClient:

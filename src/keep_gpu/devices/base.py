@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
@@ -16,6 +16,8 @@ from keep_gpu.units import MIB
 SMALLEST_CONTEXT_BYTES = 200 * MIB
 CONTEXT_BYTES = 520 * MIB
 LARGEST_CONTEXT_BYTES = 1536 * MIB
+
+MaskStyle = Literal["numbers", "uuid", "hip"]  # on NVIDIA, the last is the first
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ class Backend(ABC):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine: ...
 
     @abstractmethod
-    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
+    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
         """The variables under which a child process sees exactly these GPUs, in this order.
 
         `None` unsets one. Numbers are the default, as some launchers take nothing else.

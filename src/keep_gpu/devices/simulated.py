@@ -12,6 +12,7 @@ from keep_gpu.devices.base import (
     Detail,
     Engine,
     GPUProcess,
+    MaskStyle,
     OutOfMemoryError,
     Reader,
     Reading,
@@ -129,7 +130,7 @@ class SimulatedBackend(Backend):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
         return SimulatedEngine(self._cards[gpu.index])
 
-    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
+    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
         # The job was given pretend GPUs, so it must not wander onto real ones.
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 

@@ -44,7 +44,7 @@ class Handover:
         self._lender, self._lender_works = lender, bool(job.settings.target_utilization)
         self._backend = backend = lender.backend
         gpus = as_seen_here(backend, [each.uuid for each in lent])
-        self._mask = backend.mask(gpus, job.mask == "uuid")
+        self._mask = backend.mask(gpus, job.mask)
         self._monitors = Monitors(backend, gpus)
         self._strays, self._strays_due = strays.StrayWatch(backend, gpus, _is_job), 0.0
         self._meters: list[Meter] = []

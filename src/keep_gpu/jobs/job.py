@@ -6,9 +6,10 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from keep_gpu import config
+from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine import spool
 from keep_gpu.machine.registration import new_name
@@ -42,7 +43,7 @@ class Job:
     hold: str | None = None  # the name of one to borrow from
     timeout: float | None = None
     kill_after: float = 10
-    mask: str = "numbers"
+    mask: MaskStyle = "numbers"
     report: str | None = None  # the file's absolute path, or -
     requeue: bool = False
     umask: int = 0o022
@@ -145,7 +146,7 @@ def new_job(
         hold=hold or None,
         timeout=None if timeout is None else option("timeout", parse_seconds, timeout),
         kill_after=option("kill_after", parse_seconds, kill_after),
-        mask=option("mask", one_of("numbers", "uuid"), mask),
+        mask=option("mask", one_of(*get_args(MaskStyle)), mask),
         report=report,
         requeue=requeue,
         umask=int(processes.status_field(os.getpid(), "Umask") or "22", 8),  # os.umask() sets it

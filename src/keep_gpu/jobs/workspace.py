@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import NoReturn
 
+from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing
@@ -20,7 +21,7 @@ from keep_gpu.system import marks, processes
 Variables = dict[str, str | None]  # None: unset it
 
 
-def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
+def variables(hold: HoldClient, style: MaskStyle = "numbers") -> Variables:
     """Under these, a program sees the hold's GPUs alone, and `keep-gpu run` borrows from it."""
     status = hold.answering().status
     if not status.has_gpus:
@@ -29,13 +30,13 @@ def variables(hold: HoldClient, by_uuid: bool = False) -> Variables:
         )
     backend = borrowing.backend_of(status)
     uuids = [gpu.uuid for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
-    mask = backend.mask(borrowing.as_seen_here(backend, uuids), by_uuid)
+    mask = backend.mask(borrowing.as_seen_here(backend, uuids), style)
     return mask | {HOLD_VARIABLE: status.name}
 
 
-def enter(hold: HoldClient, by_uuid: bool = False) -> Variables:
+def enter(hold: HoldClient, style: MaskStyle = "numbers") -> Variables:
     """The variables. From now on, the hold frees a GPU whenever its owner's programs come to it."""
-    found = variables(hold, by_uuid)
+    found = variables(hold, style)
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)
     except SettingsError as error:
@@ -57,10 +58,10 @@ def users_shell() -> str:
 
 
 def become_shell(
-    shell: str, hold: HoldClient, by_uuid: bool, say: Callable[[str], None]
+    shell: str, hold: HoldClient, style: MaskStyle, say: Callable[[str], None]
 ) -> NoReturn:
     """Replace this process with the shell, so that it has the real terminal and job control."""
-    found, name, mark = variables(hold, by_uuid), hold.status.label, marks.new_mark()
+    found, name, mark = variables(hold, style), hold.status.label, marks.new_mark()
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)
     except SettingsError as error:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from keep_gpu.devices.amd import hip, identity, masks, smi_library
-from keep_gpu.devices.base import GPU, Backend, Engine, Reader
+from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
 from keep_gpu.devices.pytorch.loader import load_torch
 from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
@@ -63,8 +63,10 @@ class AmdBackend(Backend):
         hip.relax_capture_mode()
         return TorchEngine(gpu, settings.relu_iterations, hip.private_stream())
 
-    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
-        return masks.for_job(gpus, self._torch.cuda.device_count(), by_uuid, _rocr_knows)
+    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
+        if style == "hip":
+            return masks.hip_alone(gpus)
+        return masks.for_job(gpus, self._torch.cuda.device_count(), style == "uuid", _rocr_knows)
 
     def versions(self) -> dict[str, str | None]:
         return {"hip": self._torch.version.hip}

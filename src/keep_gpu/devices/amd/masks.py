@@ -20,14 +20,13 @@ def for_job(
     gpus: Sequence[GPU], visible_count: int, by_uuid: bool, rocr_knows: Callable[[GPU], bool]
 ) -> dict[str, str | None]:
     """`rocr_knows` says whether a GPU's `uuid` means that GPU alone to ROCr."""
-    hip_mask = _entries(HIP) or _entries(CUDA)
-    picks = [hip_mask[gpu.index] if hip_mask else str(gpu.index) for gpu in gpus]
+    picks = _picks(gpus)
     entries = [
         gpu.uuid if (by_uuid or not pick.isdigit()) and rocr_knows(gpu) else _for_rocr(pick)
         for gpu, pick in zip(gpus, picks, strict=True)
     ]
     changes: dict[str, str | None] = {OPENCL: None}
-    hides_nothing = not hip_mask and entries == _numbers(visible_count)
+    hides_nothing = not _hip_mask() and entries == _numbers(visible_count)
     if all(entries) and not hides_nothing:
         changes[ROCR] = ",".join(entries)
         picks = _numbers(len(gpus))
@@ -36,6 +35,22 @@ def for_job(
     # without it. So set it only if it was set already, or if the job has just one GPU.
     changes[HIP] = changes[CUDA] if os.environ.get(HIP) or len(gpus) == 1 else None
     return changes
+
+
+def hip_alone(gpus: Sequence[GPU]) -> dict[str, str | None]:
+    """For verl, which refuses ROCr's mask beside another, and CUDA's once Ray has changed HIP's."""
+    entries = [_for_rocr(pick) or pick for pick in _picks(gpus)]
+    return {ROCR: None, CUDA: None, OPENCL: None, HIP: ",".join(entries)}
+
+
+def _hip_mask() -> list[str]:
+    return _entries(HIP) or _entries(CUDA)
+
+
+def _picks(gpus: Sequence[GPU]) -> list[str]:
+    """What HIP's mask calls these GPUs, under the present one of ROCr."""
+    hip_mask = _hip_mask()
+    return [hip_mask[gpu.index] if hip_mask else str(gpu.index) for gpu in gpus]
 
 
 def _for_rocr(pick: str) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from keep_gpu.devices.base import GPU, Backend, Engine, Reader
+from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
 from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.devices.nvidia import cuda_driver as cu
 from keep_gpu.devices.nvidia import startup
@@ -75,10 +75,10 @@ class NvidiaBackend(Backend):
         engine.remark = remark
         return engine
 
-    def mask(self, gpus: Sequence[GPU], by_uuid: bool = False) -> dict[str, str | None]:
+    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
         uuids = [gpu.uuid for gpu in gpus]
         # An MPS daemon that has a mask of its own renumbers the GPUs for its clients.
-        numbers = {} if by_uuid or startup.mps_may_run() else self._agreed_numbers()
+        numbers = {} if style == "uuid" or startup.mps_may_run() else self._agreed_numbers()
         if not all(uuid in numbers for uuid in uuids):
             return {MASK: ",".join(uuids)}
         return {MASK: ",".join(numbers[uuid] for uuid in uuids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -22,7 +22,7 @@ def call(function: Callable[[], T], variables: Mapping[str, str] = {}) -> T:
         input=pickle.dumps(function),
         stdout=subprocess.PIPE,
         cwd="/",
-        env={**detach.environment_for_our_modules(), **variables},
+        env={**detach.Launch.like_ours().starting_environment, **variables},
     )
     if not done.stdout:
         raise KeepGPUError(f"a process of keep-gpu's died with exit code {done.returncode}")

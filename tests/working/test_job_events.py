@@ -29,7 +29,7 @@ def endings(events):
 
 
 def test_a_holds_command_hears_of_each_job_and_of_the_tally(box):
-    box.hold("--name", "exp", "--notify", "cat >> events")
+    box.hold("--name", "exp", "--notify", "cat >> $FILE", env={"FILE": "events"})
     own = 'printf "%s\\n" "$KEEP_GPU_MESSAGE" >> messages'
     for name in ("ok", "oom", "odd"):
         submit(box, name, *ON_EXP, *(["--notify", own] if name != "ok" else []))

@@ -11,6 +11,7 @@ from tests.working.trials import (
     outcomes,
     started,
     submit,
+    submit_many,
 )
 
 ON_EXP = ("--hold", "exp")
@@ -119,3 +120,17 @@ def test_what_cannot_be_run_again_says_why(box):
     assert "no job 'lr4'" in box.run("rerun", "lr4", expect=2).err
     assert "--failed" in box.run("rerun", expect=2).err
     assert "matches 'x*'" in box.run("wait", "x*", expect=2).err
+
+
+def test_rerun_finds_the_whole_sweep_straight_after_its_holds_end(box):
+    box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    submit_many(box, "true", [f"t{number}" for number in range(200)])
+    box.run("stop", "exp")
+    assert len(queued(box.run("rerun", "--unfinished", "--dry-run", "--json"))) == 200
+
+
+def test_a_job_that_a_shutdown_reaches_before_its_runner_is_unfinished(box):
+    submit(box, "j", script="kill -TERM $$")
+    box.run("wait", "j", expect=143)
+    assert queued(box.run("rerun", "--unfinished", "--dry-run", "--json")) == [("j", None)]

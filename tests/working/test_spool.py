@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -23,16 +24,12 @@ from tests.working.trials import (
     reboot,
     started,
     submit,
+    submit_many,
 )
 
 pytestmark = pytest.mark.box(gpus=1)
 
 ON_EXP = ("--hold", "exp")
-SUBMIT_MANY = """
-import sys, keep_gpu
-for name in sys.argv[2:]:
-    keep_gpu.submit(["sh", "-c", sys.argv[1], name], hold="exp", name=name)
-"""
 
 
 @pytest.fixture
@@ -41,11 +38,6 @@ def busy_hold(box):
     hold = box.hold("--name", "exp")
     submit(box, "first", *ON_EXP)
     return hold
-
-
-def submit_many(box, script, names):
-    done = box.spawn(sys.executable, "-c", SUBMIT_MANY, script, *names)
-    assert done.code == 0, done.err
 
 
 def test_waiting_jobs_have_no_processes_and_nothing_is_left_after_them(box, busy_hold):
@@ -187,6 +179,7 @@ def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
     assert "gave up" in box.run("wait", "hasty", expect=75).err
     assert "not run" in box.run("history", "hasty").out
     assert outcomes(box)["patient"] == "queued"
+    assert "gave up" in submit(box, "at-once", "--wait-timeout", "0.01", expect=75).err
 
 
 def test_past_the_most_waiting_jobs_a_submission_is_refused(box, busy_hold):
@@ -212,6 +205,62 @@ def test_another_user_sees_a_sweep_as_one_line_and_cannot_touch_it(box, two_user
     assert "only its owner" in box.run("stop", "t3", user=BOB, expect=77).err
     box.run("stop", "t3")
     assert "t3" not in box.holds()
+
+
+def test_root_with_a_users_state_folder_runs_none_of_their_jobs(box, two_users):
+    box.hold("--name", "exp", user=ALICE)
+    submit(box, "failed", *ON_EXP, script="false", user=ALICE)
+    box.run("wait", "failed", user=ALICE, expect=1)
+    for name in ("first", "a"):
+        submit(box, name, *ON_EXP, script="sleep 170", user=ALICE)
+    hers = {"XDG_STATE_HOME": str(box.folder / str(ALICE))}
+    assert box.run("rerun", "--failed", "--json", env=hers).json == {"jobs": []}
+    assert len(detached(box, "dispatcher")) == 1
+
+
+@pytest.mark.box(gpus=0)
+def test_a_containers_jobs_are_alive_from_outside_until_it_ends(box, two_users):
+    script = 'for name in a b c; do "$@" --name $name sleep 170; done; echo up; sleep 170'
+    container = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    argv = [*KEEP_GPU, "run", "--simulate", "1", "--detach"]
+    inside = box.spawn(*container, "sh", "-c", script, "sh", *argv).says("up\n")
+    until(lambda: outcomes(box) == {"a": "running", "b": "queued", "c": "queued"})
+    inside.kill()
+    until(lambda: outcomes(box) == dict.fromkeys("abc", "lost"))
+    assert len(box.run("rerun", "--unfinished", "--json").json["jobs"]) == 3
+
+
+def test_each_job_has_its_own_nice_value_and_limits(box, busy_hold):
+    script = "echo is $(nice) $(ulimit -Sn)"
+    argv = [*KEEP_GPU, "run", "--detach", *ON_EXP, "--name", "modest", "sh", "-c", script]
+    assert box.spawn("nice", "-n", "7", "prlimit", "--nofile=200:", *argv).code == 0
+    submit(box, "plain", *ON_EXP, script=script)
+    finish(box, "first")
+    assert f"is {os.nice(0) + 7} 200" in box.run("logs", "-f", "modest").out
+    assert f"is {os.nice(0)} " in box.run("logs", "-f", "plain").out
+
+
+def test_a_job_that_is_not_run_leaves_its_report_and_its_reason(box, busy_hold):
+    for name in "ab":
+        submit(box, name, *ON_EXP, "--report", f"{name}.json")
+    box.run("stop", "gone", "b", expect=2)
+    box.run("stop", "exp")
+    box.run("wait", "a", expect=75)
+    reports = [json.loads((box.folder / f"{name}.json").read_text()) for name in "ab"]
+    assert [each["exit_code"] for each in reports] == [75, 143]
+    assert "its hold ended before its turn" in box.run("logs", "a").out
+
+
+def test_a_hold_that_missed_the_end_of_its_queue_hears_of_it_later(box, busy_hold):
+    submit_many(box, "true", "ab")
+    busy_hold.until(lambda status: status["waiting_jobs"] == 2)
+    box.run("stop", "exp", "--when-done")
+    busy_hold.send(signal.SIGSTOP)
+    stopping = box.start("stop", "b", "a")
+    until(lambda: set(outcomes(box, "[ab]").values()) == {"cancelled"})
+    busy_hold.send(signal.SIGCONT)
+    finish(box, "first")
+    assert (stopping.code, busy_hold.code) == (0, 0)
 
 
 @pytest.mark.long

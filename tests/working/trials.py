@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +14,20 @@ OUT_OF_MEMORY = (
     "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB. GPU 0 has a "
     "total capacity of 80.00 GiB of which 2.00 GiB is free.' >&2; exit 1"
 )
+SUBMIT_MANY = """
+import sys, keep_gpu
+for name in sys.argv[2:]:
+    keep_gpu.submit(["sh", "-c", sys.argv[1], name], hold="exp", name=name)
+"""
 
 
 def submit(box, name, *options, script=TRIAL, **how):
     return box.run("run", "--detach", "--name", name, *options, "sh", "-c", script, name, **how)
+
+
+def submit_many(box, script, names):
+    done = box.spawn(sys.executable, "-c", SUBMIT_MANY, script, *names)
+    assert done.code == 0, done.err
 
 
 def finish(box, name, script="true"):

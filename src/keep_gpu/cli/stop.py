@@ -12,7 +12,7 @@ from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
-from keep_gpu.system.text import plural
+from keep_gpu.system.text import is_pattern, plural
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
@@ -50,21 +50,28 @@ def command(
         names = [job_id]
     if everything == bool(names):
         raise SettingsError("give either a hold's name or --all")
-    found = holds.find_each(names) if names else [hold for hold in holds.find_all() if hold.is_own]
+    one_name = len(names) == 1 and not is_pattern(names[0])  # then its failure is the command's
+    missing: list[SettingsError] = []
+    if one_name:
+        found = [holds.find(names[0])]
+    elif names:
+        found, missing = holds.find_each(names)
+    else:
+        found = [hold for hold in holds.find_all() if hold.is_own]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
     if when_done:
-        results = [
-            (hold.status, hold.stop_when_done(reason))
-            for hold in found
-            if names or not hold.status.for_job
-        ]
-    elif len(found) == 1 and names:  # its failure is the command's
+        wanted = [hold for hold in found if one_name or not hold.status.for_job]
+        results = [(hold.status, hold.stop_when_done(reason)) for hold in wanted]
+    elif one_name:
         results = [(found[0].status, found[0].stop(reason))]
     else:
         results = list(holds.stop_each(found, reason, by_name=bool(names)))
-    if not results:
+    if everything and not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.name.lower(): [] for each in StopResult}
+    for error in missing:
+        complain(error)
+        report["error"] = output.error_record(error)
     listed = snapshot.latest_of([status for status, _ in results]) if as_json else []
     for place, (status, result) in enumerate(results):
         if isinstance(result, KeepGPUError):
@@ -74,11 +81,8 @@ def command(
         output.say(_sentence(status, result, when_done))
         if as_json:
             report[result.name.lower()].append(asdict(_afterwards(listed[place], result)))
-    if (
-        everything
-        and not when_done
-        and (left := sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results))
-    ):
+    left = sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results)
+    if everything and left:
         output.say(f"That leaves {plural(left, 'job')} not run. {_WAY_BACK}")
     if as_json:
         output.print_json(report)

@@ -12,7 +12,9 @@ from keep_gpu.jobs.job import Job
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.system import processes
 from keep_gpu.system.notify import Listener
+from keep_gpu.system.records import LongText
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration, parse_time
 
@@ -85,4 +87,10 @@ def listener_of(hold: HoldClient) -> Listener | None:
     if hold.status.version is None:  # older releases cannot be asked
         return None
     listener = hold.ask(protocol.GetListener(), Listener)
-    return listener if listener.command else None
+    if not listener.command:
+        return None
+    lines = os.fsdecode(processes.read(hold.status.pid or 0, "environ")).split("\0")
+    pairs = (line.partition("=") for line in lines)
+    return replace(
+        listener, environment={name: LongText(value) for name, _, value in pairs if name}
+    )

@@ -13,20 +13,13 @@ from keep_gpu.system.text import plural
 _TALLY_WORDS = {"oom": "out of memory", "timeout": "timed out", "not_run": "not run"}
 
 
-def job_ended(
-    listeners: Iterable[Listener | None],
-    record: HistoryRecord,
-    environment: Mapping[str, str] | None = None,
-) -> None:
+def job_ended(listeners: Iterable[Listener | None], record: HistoryRecord) -> None:
     message = f"{record.name} {outcomes.as_clause(record)}"
-    _send(listeners, "job_ended", asdict(record) | {"message": message}, environment)
+    _send(listeners, "job_ended", asdict(record) | {"message": message})
 
 
 def queue_empty(
-    listeners: Iterable[Listener | None],
-    hold: str | None,
-    records: Sequence[HistoryRecord],
-    environment: Mapping[str, str] | None,
+    listeners: Iterable[Listener | None], hold: str | None, records: Sequence[HistoryRecord]
 ) -> None:
     counts = Counter("not_run" if outcomes.was_not_run(each) else each.outcome for each in records)
     parts = ", ".join(
@@ -38,15 +31,12 @@ def queue_empty(
         message += "; `keep-gpu rerun --unfinished` queues the unfinished ones again"
     tally = dict.fromkeys(outcomes.OF_JOBS, 0) | counts
     details = {"hold": hold, "jobs": len(records), "tally": tally, "message": message}
-    _send(listeners, "queue_empty", details, environment)
+    _send(listeners, "queue_empty", details)
 
 
-def _send(
-    listeners: Iterable[Listener | None],
-    event: str,
-    details: Mapping[str, object],
-    environment: Mapping[str, str] | None,
-) -> None:
+def _send(listeners: Iterable[Listener | None], event: str, details: Mapping[str, object]) -> None:
     """A config file may give one command to a hold and to its jobs, and it hears only once."""
     for listener in {each.command: each for each in listeners if each}.values():
-        notify.Notifier(listener.command, listener.folder, environment).send(event, details)
+        notify.Notifier(listener.command, listener.folder, listener.environment).send(
+            event, details
+        )

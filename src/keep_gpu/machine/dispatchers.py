@@ -17,14 +17,15 @@ FOLDER = "dispatcher/"
 
 _LIST_SECONDS = 2
 _RETRY_SECONDS = 0.05
+_SETTLE_SECONDS = 120  # the end of a hold may leave thousands of records to write
 
 # The last list of each, which stays valid until its dispatcher says otherwise.
 _lists: dict[str, protocol.WaitingJobs] = {}
 
 
 def own_name() -> str:
-    """One user may have several state folders, and so several spools."""
-    return f"{zlib.crc32(os.fsencode(spool.folder())):08x}"
+    """One user may have several state folders and scopes, and so several spools."""
+    return f"{zlib.crc32(os.fsencode(spool.folder() / spool.scope())):08x}"
 
 
 def ask_own(request: protocol.SocketRequest, timeout: float) -> protocol.Message | None:
@@ -32,8 +33,8 @@ def ask_own(request: protocol.SocketRequest, timeout: float) -> protocol.Message
     deadline, owner = time.monotonic() + timeout, sockets.Peer(None, os.geteuid())
     while (left := deadline - time.monotonic()) > 0:
         answers = client.ask(registration.sockets_of(own_name(), FOLDER), request, left, only=owner)
-        if message := next((each.message for each in answers.values() if each.message), None):
-            return message
+        if replies := [each.message for each in answers.values() if each.message is not None]:
+            return replies[0]
         if answers:  # it is slow, or it was ending
             time.sleep(_RETRY_SECONDS)
         else:
@@ -65,6 +66,12 @@ def wake() -> None:
     """Tell this user's dispatcher to look at the spool now."""
     with suppress(KeepGPUError):
         ask_own(protocol.Wake(), _LIST_SECONDS)
+
+
+def settle() -> None:
+    """Return once the records say of each job that will not run that it has not."""
+    if spool.ids(Stage.WAITING, Stage.TAKEN):
+        ask_own(protocol.Settle(), _SETTLE_SECONDS)
 
 
 def waiting_jobs(socket: str) -> tuple[sockets.Peer | None, tuple[protocol.WaitingJob, ...] | None]:

@@ -158,6 +158,8 @@ class HoldClient:
         return self._stop(protocol.Stop(reason, by_name))
 
     def stop_when_done(self, reason: str | None = None) -> StopResult:
+        if self.status.for_job:
+            raise SettingsError(f"{self.status.label} is a job, and --when-done is for holds")
         if self.status.phase and self.status.version is None:
             raise SettingsError(f"{self.status.label} is of an older release, which cannot do that")
         return self._stop(protocol.StopWhenDone(reason))
@@ -308,22 +310,23 @@ def _is_the_same(now: HoldStatus, earlier: HoldStatus) -> bool:
     return None in (now.pid, earlier.pid) or now.pid == earlier.pid
 
 
-def find_each(names: Sequence[str]) -> list[HoldClient]:
-    """One for each name, as from `find`, and all the caller's that a pattern matches."""
-    if len(names) == 1 and not is_pattern(names[0]):
-        return [find(names[0])]
-    everybodys = find_all()
-    own, found = {hold.status.name: hold for hold in everybodys if hold.is_own}, []
+def find_each(names: Sequence[str]) -> tuple[list[HoldClient], list[SettingsError]]:
+    """As `find` for each name, and all the caller's that a pattern matches; and what is missing."""
+    everybodys, found, missing = find_all(), [], []
+    own = {hold.status.name: hold for hold in everybodys if hold.is_own}
     for name in names:
         user, _, pattern = name.rpartition("/")
-        if not is_pattern(pattern):
-            found.append(own.get(name) or find(name))
-            continue
         among = [hold for hold in everybodys if hold.status.user == user] if user else own.values()
-        if not (matched := [hold for hold in among if fnmatchcase(hold.status.name, pattern)]):
-            raise SettingsError(f"no hold or job matches {name!r}; keep-gpu status lists them")
-        found += matched
-    return list({(hold.socket, hold.status.id): hold for hold in found}.values())
+        try:
+            if not is_pattern(pattern):
+                found.append(own.get(name) or find(name))
+            elif matched := [hold for hold in among if fnmatchcase(hold.status.name, pattern)]:
+                found += matched
+            else:
+                raise SettingsError(f"no hold or job matches {name!r}; keep-gpu status lists them")
+        except SettingsError as error:
+            missing.append(error)
+    return list({(hold.socket, hold.status.id): hold for hold in found}.values()), missing
 
 
 def stop_each(

@@ -33,14 +33,14 @@ def folder() -> Path:
 
 
 def scope() -> str:
-    """This boot, and within it the processes that see each other's sockets."""
-    return _scope(os.environ.get("KEEP_GPU_NAMESPACE", ""))
+    """This boot, and within it one user's processes that see the same sockets and files."""
+    return _scope(os.geteuid(), os.environ.get("KEEP_GPU_NAMESPACE", ""))
 
 
 @functools.cache
-def _scope(namespace: str) -> str:
-    network = f"{os.readlink('/proc/self/ns/net')}/{namespace}"
-    return f"{processes.boot_id()}-{zlib.crc32(os.fsencode(network)):08x}"
+def _scope(uid: int, namespace: str) -> str:
+    view = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")]
+    return f"{processes.boot_id()}-{uid}-{zlib.crc32(ascii([*view, namespace]).encode()):08x}"
 
 
 def path(job_id: str, stage: Stage, in_scope: str | None = None) -> Path:
@@ -76,6 +76,12 @@ def move(job_id: str, source: Stage, target: Stage) -> bool:
 
 def take(job_id: str) -> bool:
     return move(job_id, Stage.WAITING, Stage.TAKEN)
+
+
+def withdraw_elsewhere(job_id: str) -> None:
+    """A job that reads as lost, so that no dispatcher of its scope can start it after all."""
+    for entry in folder().glob(f"*.{Stage.WAITING.value}.{mark_of(job_id)}-*"):
+        entry.unlink(missing_ok=True)
 
 
 def name_in(job_id: str) -> str:

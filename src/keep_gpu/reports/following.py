@@ -1,7 +1,6 @@
 """Follow holds and jobs by their names: wait for them, or read their logs."""
 
 import math
-import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -157,8 +156,6 @@ class Followed:
         if record:
             if record.log is None:
                 raise SettingsError(f"{self.name} ran in the foreground, so it has no log")
-            if record.is_over and not record.started_at and not _has_content(record.log):
-                raise KeepGPUError(f"{self.name} has no log, as it did not start: {record.reason}")
             return Path(record.log)
         if self._live and not self._live.is_own:
             raise holds.not_yours(self._live.status)
@@ -167,10 +164,6 @@ class Followed:
     def _may_write_more(self) -> bool:
         record = self.record()
         return not record.is_over if record else self.status() is not None
-
-
-def _has_content(path: str) -> bool:
-    return os.path.exists(path) and os.path.getsize(path) > 0
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.machine import spool
+from keep_gpu.machine import presence, spool
 from keep_gpu.reports.report import GPUReport, JobReport
 from keep_gpu.system import files, processes
 from keep_gpu.system.records import LongText, read_record
@@ -77,6 +77,7 @@ class Stored(NamedTuple):
     id: str
     record: HistoryRecord
     is_here: bool  # it is this machine's, whatever that is called now
+    is_own: bool  # under sudo, the state folder may be another user's
 
 
 class DamagedRecordError(KeepGPUError):
@@ -129,7 +130,10 @@ def store(record_id: str, record: HistoryRecord) -> None:
         "process": record.pid and processes.fingerprint(record.pid),
         "scope": spool.scope(),
         "pid_namespace": processes.pid_namespace(),
+        "presence": presence.here(),
+        "uid": os.geteuid(),
     }
+    presence.announce()
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     text = json.dumps(stored | asdict(record)) + "\n"
     files.write_atomically(_folder() / f"{record_id}.json", text, 0o600)
@@ -210,7 +214,7 @@ def read(record_id: str, as_stored: bool = False, folder: Path | None = None) ->
         return None
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedRecordError(f"cannot read {path}: {first_line(error)}") from None
-    return Stored(record_id, record, is_here)
+    return Stored(record_id, record, is_here, stored.get("uid") in (None, os.geteuid()))
 
 
 def _read_file(path: str) -> tuple[HistoryRecord, dict[str, Any]]:
@@ -220,10 +224,13 @@ def _read_file(path: str) -> tuple[HistoryRecord, dict[str, Any]]:
 
 
 def _may_live(record_id: str, record: HistoryRecord, stored: dict[str, Any]) -> bool:
-    if record.pid is None:
-        return spool.has(record_id, str(stored.get("scope")))
+    scope, place = str(stored.get("scope")), str(stored.get("presence"))
+    if record.pid is None:  # in our own scope, a dispatcher that was killed comes back
+        return spool.has(record_id, scope) and (
+            scope == spool.scope() or not presence.has_gone(place)
+        )
     if stored.get("pid_namespace") not in (None, processes.pid_namespace()):
-        return True  # its pid means nothing here
+        return not presence.has_gone(place)
     return processes.fingerprint(record.pid) == stored.get("process")
 
 
@@ -262,7 +269,8 @@ def records(names: Sequence[str] = (), since_seconds: float | None = None) -> li
 
 
 def _prune(own_id: str) -> None:
-    every = ids()
+    under_way = set(spool.ids(*spool.Stage))
+    every = [each for each in ids() if each not in under_way]
     # Our own clock may be far ahead, so age is measured from the record before ours as well.
     previous = next((each for each in every if each < own_id), own_id)
     now, aged_out = min(time.time(), _seconds_in(previous) + 86400), 0
@@ -279,6 +287,7 @@ def _prune(own_id: str) -> None:
             _prune_hold_log(spool.name_in(record_id), now - KEEP_SECONDS)
             aged_out += not surplus
     _prune_spool(now - KEEP_ENVIRONMENT_SECONDS)
+    presence.prune(now - KEEP_SECONDS)
 
 
 def _has_ended_by(record_id: str, moment: float, or_elsewhere: bool = False) -> bool:

@@ -1,5 +1,7 @@
 """How a job or a hold went, as a kind to select by and in words."""
 
+import signal
+
 from keep_gpu.reports.history import LOST, HistoryRecord
 from keep_gpu.units import format_bytes, format_duration
 
@@ -7,6 +9,8 @@ OF_JOBS = ("completed", "failed", "oom", "timeout", "cancelled", LOST, "not_run"
 
 # The `cause` of a job that was cancelled
 BY_NAME, BY_STOP_ALL, BY_KEYBOARD, BY_SIGNAL = "stopped", "stop_all", "interrupted", "signal"
+
+_SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGHUP)
 
 
 def was_not_run(record: HistoryRecord) -> bool:
@@ -26,7 +30,9 @@ def is_unfinished(record: HistoryRecord) -> bool:
     """Whether it is a job that came to no end of its own, and that nobody picked out to cancel."""
     if record.outcome == "cancelled":
         return record.cause in (BY_STOP_ALL, BY_SIGNAL)
-    return record.kind == "job" and (record.outcome == LOST or was_not_run(record))
+    # A shutdown's signal may reach a job before it reaches the job's runner.
+    shut_down = record.outcome == "failed" and record.exit_code in _SHUTDOWN_CODES
+    return record.kind == "job" and (record.outcome == LOST or was_not_run(record) or shut_down)
 
 
 def _shortfall(record: HistoryRecord) -> str:

@@ -7,7 +7,6 @@ killed at any moment. It ends when the spool is empty.
 
 import functools
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, Sett
 from keep_gpu.hold.background import Started, await_start
 from keep_gpu.hold.requests import not_for_a_job, stop_ending
 from keep_gpu.jobs.checks import is_ending
-from keep_gpu.machine import dispatchers, holds, registration, spool
+from keep_gpu.machine import dispatchers, holds, presence, registration, spool
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Accepted, Message
 from keep_gpu.machine.ipc.server import Server
@@ -35,6 +34,7 @@ from keep_gpu.sweeps.tally import Tally
 from keep_gpu.system import detach
 from keep_gpu.system.best_effort import best_effort, in_thread
 from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ _MOST_RUNNERS = 8  # for one job. With the pauses between them, they outlast an 
 
 def main(task: None, parent: detach.Parent) -> None:
     os.chdir("/")  # so as to keep nobody's folder in use
+    presence.announce()
     while True:
         dispatcher = Dispatcher()
         try:
@@ -73,6 +74,7 @@ class Dispatcher:
         self._lines, self._tally = Lines(), Tally()
         self._runners: dict[str, _Runner] = {}
         self._submitters: dict[str, tuple[Future[Accepted], list[str]]] = {}  # with their warnings
+        self._settling: list[Future[None]] = []
         self._work: Mailbox[Callable[[], object]] = Mailbox()  # for our own thread alone
         self._backlogs: dict[HoldStatus, int] = {}  # as each hold was last told
         self._server = Server(self._respond)
@@ -107,7 +109,7 @@ class Dispatcher:
                 with best_effort("answering a request"):
                     work()
                 work = self._work.get(0)
-            if self._tally or self._submitters:
+            if self._tally or self._submitters or self._backlogs:
                 busy_at = time.monotonic()
         self._server.close()
         self._tally.close()
@@ -126,6 +128,8 @@ class Dispatcher:
                 return self._later(lambda reply: self._accept(job_id, reply))
             case protocol.Wake():
                 return self._later(lambda reply: reply.set_result(None))
+            case protocol.Settle():
+                return self._later(self._settling.append)
             case protocol.Stop():
                 return self._later(lambda reply: self._cancel(peer, request, reply))
         raise not_for_a_job(self._lines.status_of(request.job).name, request)
@@ -160,12 +164,15 @@ class Dispatcher:
             discard(job_id)
             raise KeepGPUError("the job was withdrawn")
         self._tally.add(entry)
-        if place := self._lines.add(entry):
-            status, where = self._lines.status_of(job_id), entry.record.hold or "the machine"
-            behind = f"{place} of yours {'is' if place == 1 else 'are'} ahead"
-            reply.set_result(Accepted(status, f"{status.name} is queued for {where}; {behind}"))
+        if self._lines.add(entry):
+            reply.set_result(self._queued(entry))
         else:  # only its runner can tell whether it is refused
             self._submitters[job_id] = reply, []
+
+    def _queued(self, entry: Entry) -> Accepted:
+        status, where = self._lines.status_of(entry.id), entry.record.hold or "the machine"
+        ahead = plural(self._lines.length_of(entry.line) - 1, "job")
+        return Accepted(status, f"{status.name} is queued for {where}, behind {ahead} of yours")
 
     def _check_room(self, entry: Entry) -> None:
         name = entry.record.name
@@ -175,7 +182,7 @@ class Dispatcher:
             )
         if self._lines.has_name(name) or registration.is_registered(name):
             raise registration.name_is_taken(name)
-        if not entry.record.options.get("wait") and self._lines.of(entry.line):
+        if not entry.record.options.get("wait") and self._lines.length_of(entry.line):
             raise NotObtainedError("other jobs of yours are ahead of it; queue for it with --wait")
 
     def _cancel(self, peer: Peer, request: protocol.Stop, reply: Future[protocol.Stopped]) -> None:
@@ -183,6 +190,7 @@ class Dispatcher:
         if entry := self._lines.get(job_id):
             cause = outcomes.BY_NAME if request.by_name else outcomes.BY_STOP_ALL
             self._drop(entry, stop_ending(peer, request).reason, "cancelled", 143, cause)
+            self._tell_holds()  # as the caller may stop the hold next, and say what that leaves
 
         def stop_its_runner() -> protocol.Stopped:
             """It may have been started since the caller looked, and may even have the job."""
@@ -218,6 +226,9 @@ class Dispatcher:
             if self._runners[job_id].verdict.done():
                 del self._runners[job_id]
         self._tally.update(self._lines, alive=spool.marks_with_runners())
+        if self._settling and not any(map(_why_it_has_ended, self._lines.count_by_hold())):
+            while self._settling:
+                self._settling.pop().set_result(None)
 
     def _heads(self) -> Iterator[Entry]:
         """The first job of each line, once those that runners have taken are out of the way."""
@@ -230,22 +241,30 @@ class Dispatcher:
                 yield entry
 
     def _answer_submitter(self, job_id: str) -> None:
-        runner = self._runners.get(job_id)
-        if runner is None and self._lines.get(job_id):
-            return
-        if runner and not runner.verdict.done():
+        runner, entry = self._runners.get(job_id), self._lines.get(job_id)
+        is_first = entry is not None and self._lines.first(entry.line) is entry
+        if (runner and not runner.verdict.done()) or (is_first and not runner):
             return
         reply, warnings = self._submitters.pop(job_id)
-        error = runner.verdict.exception() if runner else HoldEndedError("it was dropped at once")
-        if runner and not error:
+        if runner and not runner.verdict.exception():
             started = runner.verdict.result()
             reply.set_result(Accepted(started.status, started.summary, tuple(warnings)))
-            return
-        if (entry := self._lines.get(job_id)) and spool.take(job_id):  # refused: it leaves no trace
+        elif entry and not runner:  # it has been requeued behind others
+            reply.set_result(self._queued(entry))
+        else:
+            reply.set_exception(
+                self._refusal(job_id, runner.verdict.exception() if runner else None)
+            )
+
+    def _refusal(self, job_id: str, error: BaseException | None) -> BaseException:
+        """`error` is its runner's. A job that is refused at once leaves no trace."""
+        if (entry := self._lines.get(job_id)) and spool.take(job_id):
             self._lines.remove(entry)
             self._tally.remove(entry)
             discard(job_id)
-        reply.set_exception(error)
+        elif (record := history.load(job_id)) and record.is_over and record.pid is None:
+            return NotObtainedError(record.reason)  # we have dropped it ourselves meanwhile
+        return error or HoldEndedError("the job was cancelled")
 
     def _restart(self, entry: Entry) -> None:
         """See to the first job of a line, which has no runner just now."""
@@ -311,11 +330,13 @@ class Dispatcher:
 
     def _tell_holds(self) -> None:
         """A hold sees only the first of its jobs. It is told how many there are in all."""
-        counts = dict.fromkeys(self._tally.holds(), 0) | self._lines.count_by_hold()
+        under_way = self._tally.holds()
+        counts = dict.fromkeys([*self._backlogs, *under_way], 0) | self._lines.count_by_hold()
         for hold, count in counts.items():
-            if self._backlogs.get(hold, math.nan) != count and _tell(hold, count):
+            if self._backlogs.get(hold) != count and _tell(hold, count):
                 self._backlogs[hold] = count
-        self._backlogs = {hold: count for hold, count in self._backlogs.items() if hold in counts}
+            if hold not in under_way and not self._backlogs.get(hold):
+                self._backlogs.pop(hold, None)
 
 
 def _as_listed(job_id: str) -> HoldStatus:

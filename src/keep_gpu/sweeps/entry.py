@@ -16,6 +16,7 @@ from keep_gpu.machine.spool import Stage
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import files
+from keep_gpu.system.inheritance import Inheritance
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.records import LongText, read_record
 
@@ -33,7 +34,8 @@ class Entry:
     line: str  # jobs in one line start in order
     hold_pid: int | None = None  # so that no later hold of that name gets the job
     listener: Listener | None = None  # its own --notify
-    holds_listener: Listener | None = None
+    holds_listener: Listener | None = None  # both without their environments
+    inheritance: Inheritance = field(default_factory=Inheritance)
     # The install that it was submitted with, which is also to run it.
     python: LongText = field(default_factory=lambda: LongText(sys.executable))
     python_path: tuple[LongText, ...] = field(
@@ -55,8 +57,14 @@ class Entry:
         return HoldStatus(name=name, pid=self.hold_pid, uid=os.geteuid()) if name else None
 
     @property
-    def listeners(self) -> tuple[Listener | None, ...]:
-        return self.holds_listener, self.listener
+    def listeners(self) -> list[Listener]:
+        return list(filter(None, [self.holds_listener, self.listener]))
+
+    def read_listeners(self) -> list[Listener]:
+        """With their environments, which go when the job completes."""
+        kept = read_surroundings(self.id) or Surroundings({})
+        pairs = [(self.holds_listener, kept.holds_environment), (self.listener, kept.environment)]
+        return [replace(each, environment=variables) for each, variables in pairs if each]
 
     def write(self, stage: Stage) -> None:
         """Not flushed to the disk, as an entry means nothing after a reboot."""
@@ -86,6 +94,7 @@ class Surroundings:
 
     environment: dict[str, LongText]
     notify: LongText | None = None
+    holds_environment: dict[str, LongText] | None = None  # for its hold's --notify
     version: int = VERSION
 
     def write(self, job_id: str) -> None:

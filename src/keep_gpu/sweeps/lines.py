@@ -66,6 +66,9 @@ class Lines:
     def of(self, line: str) -> list[Entry]:
         return [self._entries[job_id] for job_id in self._lines.get(line, ())]
 
+    def length_of(self, line: str) -> int:
+        return len(self._lines.get(line, ()))
+
     def count_by_hold(self) -> dict[HoldStatus, int]:
         firsts = {line: self._entries[ids[0]].hold for line, ids in self._lines.items()}
         return {hold: len(self._lines[line]) for line, hold in firsts.items() if hold}

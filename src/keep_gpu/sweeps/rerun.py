@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.jobs.checks import is_ending
 from keep_gpu.jobs.job import Job
-from keep_gpu.machine import holds, spool
+from keep_gpu.machine import dispatchers, holds, spool
 from keep_gpu.machine.ipc.protocol import Accepted
 from keep_gpu.reports import history, outcomes
 from keep_gpu.reports.history import Stored
@@ -30,9 +30,10 @@ def select(
     names: Sequence[str], failed: bool, unfinished: bool, since: float | None
 ) -> list[Stored]:
     """The latest use of each name, if it is a job that has ended so. In the order of submission."""
+    dispatchers.settle()
     latest: dict[str, Stored] = {}
     for each in history.find(names):
-        if each.is_here or each.record.name in names:
+        if each.is_own and (each.is_here or each.record.name in names):
             latest.setdefault(each.record.name, each)
     for name in names:
         if not is_pattern(name) and (name not in latest or latest[name].record.kind != "job"):
@@ -104,6 +105,7 @@ def _takes_jobs(name: str) -> bool:
 
 
 def submit_again(past: Stored, job: Job, surroundings: Surroundings) -> Accepted:
+    spool.withdraw_elsewhere(past.id)
     accepted = submit(job, surroundings.environment)
     with suppress(OSError, KeepGPUError):  # the new job has its own copy
         spool.environment_path(past.id).unlink()

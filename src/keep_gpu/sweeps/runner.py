@@ -42,6 +42,7 @@ class _SpooledRun(Run):
     def __init__(self, entry: Entry, parent: detach.Parent, submitter_waits: bool) -> None:
         job, log_file = entry.job, history.job_log(entry.id)
         os.umask(job.umask)
+        entry.inheritance.apply()
         with suppress(OSError):  # for its --notify. The job's own turn decides
             os.chdir(job.folder or "/")
         # Into a pipe, Python would keep its lines back from `logs -f`, and lose them to a `stop`.
@@ -55,7 +56,7 @@ class _SpooledRun(Run):
         )
         self._entry, self._parent, self._submitter_waits = entry, parent, submitter_waits
         self._log, self.has_taken = log_file, False
-        self._listeners = entry.listeners
+        self._listeners = tuple(entry.read_listeners())
 
     def _on_queued(self) -> None:
         self._submitter_waits = False

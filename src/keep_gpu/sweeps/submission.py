@@ -33,6 +33,7 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
     if hold:
         job = _check_hold(job, hold, environment)
     hold_pid, notify = hold.status.pid if hold else None, job.settings.notify
+    holds_listener = checks.listener_of(hold) if hold else None
     entry = Entry(
         id=job.id,
         record=replace(job.to_record(), log=str(history.job_log(job.id))),
@@ -40,10 +41,10 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
         line=line_of(job, hold_pid, environment),
         hold_pid=hold_pid,
         listener=Listener(LongText(notify), LongText(job.folder or "/")) if notify else None,
-        holds_listener=checks.listener_of(hold) if hold else None,
+        holds_listener=replace(holds_listener, environment=None) if holds_listener else None,
     )
     try:
-        _store(entry, environment)
+        _store(entry, environment, holds_listener)
         accepted = _hand_in(entry)
     except BaseException:
         _withdraw(entry)
@@ -66,10 +67,11 @@ def _check_hold(job: Job, hold: HoldClient, environment: Mapping[str, str]) -> J
     return job
 
 
-def _store(entry: Entry, environment: Mapping[str, str]) -> None:
+def _store(entry: Entry, environment: Mapping[str, str], holds_listener: Listener | None) -> None:
     variables = {name: LongText(value) for name, value in environment.items()}
+    holds_variables = holds_listener.environment if holds_listener else None
     try:
-        Surroundings(variables, entry.notify).write(entry.id)
+        Surroundings(variables, entry.notify, holds_variables).write(entry.id)
         (log_file := history.job_log(entry.id)).parent.mkdir(parents=True, exist_ok=True)
         log_file.touch(0o600)
         entry.write(Stage.NEW)

@@ -3,16 +3,17 @@
 A sweep is the jobs on one hold, or those for the machine, from one empty queue to the next.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from keep_gpu.jobs import notifications
+from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.machine import spool
 from keep_gpu.machine.spool import Stage
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus
-from keep_gpu.sweeps.entry import Entry, read_surroundings
+from keep_gpu.sweeps.entry import Entry
 from keep_gpu.sweeps.lines import Lines
 from keep_gpu.system import notify
 from keep_gpu.system.best_effort import best_effort, in_thread
@@ -27,8 +28,7 @@ _NOTIFY_SECONDS = 5  # for one command, before the next starts beside it
 class _Sweep:
     ids: set[str] = field(default_factory=set)
     open: dict[str, Entry] = field(default_factory=dict)  # those that have not ended
-    listeners: set[Listener | None] = field(default_factory=set)
-    environment: Mapping[str, str] | None = None  # for them. A job's own goes when it completes
+    listeners: set[Listener] = field(default_factory=set)
 
 
 class Tally:
@@ -48,9 +48,8 @@ class Tally:
         self._sweep_of[entry.id] = sweep = self._sweeps.setdefault(entry.hold, _Sweep())
         sweep.ids.add(entry.id)
         sweep.open[entry.id] = entry
-        if not sweep.listeners.issuperset(filter(None, entry.listeners)):
-            sweep.listeners.update(entry.listeners)
-            sweep.environment = _environment_of(entry) or sweep.environment
+        if not sweep.listeners.issuperset(entry.listeners):
+            sweep.listeners.update(entry.read_listeners())
 
     def remove(self, entry: Entry) -> None:
         """A job that was refused after all."""
@@ -60,13 +59,16 @@ class Tally:
 
     def end(self, entry: Entry, record: HistoryRecord) -> None:
         """Record the end of a job that has no runner to do so."""
+        with best_effort(f"the log and the report of {record.name}"):
+            with history.job_log(entry.id).open("a") as log:
+                print(f"keep-gpu: {record.reason}", file=log)
+            if record.report and (path := record.options.get("report", "-")) != "-":
+                ReportFile(path).deliver_unless_a_stream(record.report)
         with best_effort(f"recording the end of {record.name}"):
             history.store(entry.id, record)
         del self._sweep_of.pop(entry.id).open[entry.id]
-        if any(entry.listeners):
-            self._outbox.put(
-                lambda: notifications.job_ended(entry.listeners, record, _environment_of(entry))
-            )
+        if entry.listeners:
+            self._outbox.put(lambda: notifications.job_ended(entry.read_listeners(), record))
 
     def update(self, lines: Lines, alive: Collection[str]) -> None:
         """`alive` has the marks of the jobs that have a runner."""
@@ -90,10 +92,8 @@ class Tally:
             )
 
     def _conclude(self, hold: str | None, sweep: _Sweep) -> None:
-        if any(sweep.listeners) and (records := list(filter(None, map(history.load, sweep.ids)))):
-            self._outbox.put(
-                lambda: notifications.queue_empty(sweep.listeners, hold, records, sweep.environment)
-            )
+        if sweep.listeners and (records := list(filter(None, map(history.load, sweep.ids)))):
+            self._outbox.put(lambda: notifications.queue_empty(sweep.listeners, hold, records))
         for job_id in sweep.ids:
             spool.path(job_id, Stage.TAKEN).unlink(missing_ok=True)
 
@@ -107,8 +107,3 @@ class Tally:
     def close(self) -> None:
         self._outbox.put(None)
         self._sender.result()
-
-
-def _environment_of(entry: Entry) -> Mapping[str, str] | None:
-    surroundings = read_surroundings(entry.id)
-    return surroundings.environment if surroundings else None

@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
 from keep_gpu.system.records import LongText
@@ -32,6 +32,7 @@ class Listener:
 
     command: LongText
     folder: LongText | None = None  # None: that process's own
+    environment: dict[str, LongText] | None = field(default=None, compare=False)  # likewise
 
 
 class Notifier:

@@ -229,6 +229,12 @@ class Wake(SocketRequest):
     op = "wake"
 
 
+class Settle(SocketRequest):
+    """To a dispatcher, which replies once no job waits for a hold that has ended."""
+
+    op = "settle"
+
+
 @dataclass(frozen=True)
 class Done:
     """The reply that has nothing to tell."""

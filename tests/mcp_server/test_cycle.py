@@ -172,3 +172,14 @@ def test_a_list_of_the_history_is_brief_unless_whole_records_are_asked_for(agent
     assert gpu.keys() == {"peak_bytes", "mean_utilization", "shortfall_bytes"}
     assert brief.items() <= whole.items()
     assert (brief["name"], brief["outcome"], brief["exit_code"]) == ("broken", "failed", 3)
+
+
+def test_wait_takes_a_pattern(agent, shared_box):
+    agent.call("start_hold", name="sweep")
+    for name, script in {"lr1": "exit 3", "lr2": "sleep 170"}.items():
+        shared_box.run("run", "--hold", "sweep", "--detach", "--name", name, "sh", "-c", script)
+    shared_box.run("wait", "lr1", expect=3)
+    answer = agent.call("wait", name="lr[12]", timeout_seconds=0)
+    assert (answer["state"], answer["outcomes"]) == ("pending", {"lr1": "failed", "lr2": "pending"})
+    agent.call("stop", name="lr2")
+    assert agent.call("wait", name="lr[12]")["state"] == "ended"

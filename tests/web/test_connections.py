@@ -84,3 +84,12 @@ def test_recording_goes_on_after_samples_have_failed(box):
     server.process.says("being read again")
     samples_again(server)
     server.stop()
+
+
+def test_questions_to_the_ledger_that_nobody_waits_for_keep_nobody_out(box):
+    server = Served(box, "--simulate", "1")
+    for seconds in range(1, 3001):
+        with ExitStack() as stack:
+            question = b"GET /api/usage?since=%ds HTTP/1.1\r\nHost: localhost\r\n\r\n" % seconds
+            connect(stack, server, question)
+    assert server.get("/api/snapshot").status == 200

@@ -59,12 +59,15 @@ def test_a_job_on_a_hold_is_use_and_a_desktop_is_not(box):
 
 
 @pytest.mark.box(gpus=3)
-@pytest.mark.parametrize("mask", ["2,1", ""])
-def test_it_observes_and_holds_on_the_whole_machine_whatever_its_mask(box, mask):
+def test_it_observes_the_whole_machine_and_holds_only_within_its_mask(box):
     listed = box.run("list-gpus", "--json").json["gpus"]
     box.hold("--gpus", "0", "--name", "exp")
-    server = Served(box, env={"CUDA_VISIBLE_DEVICES": mask})
+    server = Served(box, env={"CUDA_VISIBLE_DEVICES": "2"})
     assert [gpu["uuid"] for gpu in server.sees(bool)["gpus"]] == [gpu["uuid"] for gpu in listed]
+    assert "CUDA_VISIBLE_DEVICES" in server.act("", {"gpus": "1"}).json["error"]
+    first = server.act("", {"count": 1, "name": "any"}).json["hold"]
+    assert [gpu["uuid"] for gpu in first["gpus"]] == [listed[2]["uuid"]]
+    box.run("stop", "any")
     assert server.act("", {"gpus": "2", "name": "mine"}).status == 201
     shown = server.sees_gpus("idle", "free", "idle")
     assert [(row["name"], row["index"]) for row in shown["rows"]] == [("exp", 0), ("mine", 2)]
@@ -118,6 +121,8 @@ def test_hosts_origins_and_bad_requests(box):
     for origin in ("null", "http://other.example", "http://wall.example.other.example", "http://["):
         assert server.get("/api/snapshot", Origin=origin).status == 403
     assert server.get("/api/snapshot", Origin="https://wall.example:8443").status == 200
+    neighbour = {"Origin": "http://wall.example:9999", "Host": f"wall.example:{server.port}"}
+    assert server.get("/api/snapshot", **neighbour).status == 403
     headers = server.get("/").headers
     assert headers["Referrer-Policy"] == "no-referrer"
     assert "default-src 'self'" in headers["Content-Security-Policy"]

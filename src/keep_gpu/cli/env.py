@@ -29,4 +29,12 @@ def command(
     default = "fish" if processes.name(os.getppid()) == "fish" else "sh"
     form = checked("--format", one_of(*shell.FORMATS), form or default)
     variables = workspace.enter(holds.find(name, own=True), mask_style(mask))
+    if form == "dotenv":
+        for stale in (
+            each for each, value in variables.items() if not value and each in os.environ
+        ):
+            output.say(
+                f"keep-gpu: warning: a dotenv file cannot unset {stale}, which would lead programs "
+                "to other GPUs; unset it yourself"
+            )
     output.show(shell.assignments(variables, form))

@@ -1,7 +1,8 @@
 """Start a hold in a process of its own, which outlives its caller. Any thread may do so."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,14 +29,18 @@ class Started:
     log: Path
 
 
-def start(settings: HoldSettings) -> Started:
-    """Return once the memory is held or the request is queued. If this raises, nothing is held."""
+def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
+    """Return once the memory is held or the request is queued. If this raises, nothing is held.
+
+    `variables` are set for the hold alone.
+    """
     name = settings.name or new_name()
     path = hold_log(name)
-    new_log = not path.exists()
+    new_log, settings = not path.exists(), replace(settings, name=name)
+    launch = detach.Launch.like_ours()._replace(environment={**os.environ, **variables})
     try:
         return await_start(
-            detach.Child(f"{__name__}:be_the_hold", name, replace(settings, name=name), path),
+            detach.Child(f"{__name__}:be_the_hold", name, settings, path, launch),
             lambda warning: log.log.warning("%s", warning),
         )
     except (NotObtainedError, NotPermittedError, UnavailableError):

@@ -72,7 +72,7 @@ def history(
     limit: Annotated[int, Field(ge=1, le=100, description="The most to list.")] = 10,
     full: Annotated[
         bool | None,
-        Field(description="Whole records, with `report`. Default: with `name` or a `limit` of 1."),
+        Field(description="Whole records, with `report`. Default: for one name, or `limit` 1."),
     ] = None,
 ) -> History:
     """List this user's holds and jobs, past and present, newest first, with how each went.

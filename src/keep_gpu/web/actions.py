@@ -3,7 +3,8 @@
 import json
 import os
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -12,6 +13,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from keep_gpu import config
+from keep_gpu.devices.base import Backend
+from keep_gpu.devices.detect import select
 from keep_gpu.errors import NotPermittedError, SettingsError
 from keep_gpu.hold import background
 from keep_gpu.machine import holds
@@ -26,9 +29,11 @@ _LARGEST_BODY_BYTES = 16_384
 
 
 class Actions:
-    def __init__(self, token: str | None, simulate: int | None) -> None:
-        """Without a token, everything is refused."""
-        self._token, self._simulate = token, simulate
+    def __init__(
+        self, token: str | None, simulate: int | None, backend: Backend, masks: Mapping[str, str]
+    ) -> None:
+        """Without a token, everything is refused. `masks` are for holds; `backend` has none."""
+        self._token, self._simulate, self._backend, self._masks = token, simulate, backend, masks
 
     def routes(self) -> list[Route]:
         return [
@@ -46,7 +51,10 @@ class Actions:
         self._authorize(request)
         flags = await _fields(request, _START_OPTIONS)
         settings = config.settings_from(config.gather(flags | {"simulate": self._simulate}))
-        started = await run_in_threadpool(background.start, settings)
+        if self._masks and "gpus" in flags and settings.gpu_ids:  # as the page numbers them
+            named = select(await run_in_threadpool(self._backend.gpus), settings.gpu_ids)
+            settings = replace(settings, gpu_ids=tuple(gpu.uuid for gpu in named))
+        started = await run_in_threadpool(background.start, settings, self._masks)
         return reply({"hold": started.status, "summary": started.summary}, 201)
 
     async def _extend(self, request: Request) -> Response:

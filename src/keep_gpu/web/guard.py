@@ -64,7 +64,10 @@ class Guard:
 
     def _is_our_site(self, origin: str, host: str) -> bool:
         """A proxy may rewrite Host or drop its port, so an allowed name need not match it."""
-        return origin in (f"http://{host}", f"https://{host}") or _name_in(origin) in self._allowed
+        name = _name_in(origin)
+        if host.lower().startswith(f"{name}:") or name not in self._allowed:
+            return origin in (f"http://{host}", f"https://{host}")
+        return True
 
 
 def _name_in(address: str) -> str:

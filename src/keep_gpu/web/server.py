@@ -44,10 +44,8 @@ _PAGE = Path(__file__).with_name("page")
 def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
     """Runs until a signal, and then raises `signals.Interrupted`."""
     systemd = Systemd()
-    # The page and the ledger are about the whole machine. Holds that the page starts inherit this
-    # environment, and so count GPUs as the page does.
-    for name in MASKS:
-        os.environ.pop(name, None)
+    # The page and the ledger are about the whole machine. A mask still bounds what may be held.
+    masks = {name: os.environ.pop(name) for name in MASKS if name in os.environ}
     backend = find_backend(settings.simulate)
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
@@ -57,7 +55,7 @@ def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
         log.warning("anybody who can reach port %d sees the page, and it is not encrypted", port)
     with signals.deferred(), closing(LedgerRecorder(backend, settings.ledger)) as recorder:
         live = Live(recorder.latest)
-        app = _app(settings, live, token, loopback)
+        app = _app(settings, live, Actions(token, settings.simulate, backend, masks), loopback)
         http = in_thread(lambda: asyncio.run(connections.answer(listener, app)))
         announce(Address(settings.host, port, token))
         systemd.tell("READY=1", "WATCHDOG=1")
@@ -97,10 +95,10 @@ def _listen(host: str, port: int) -> socket.socket:
         raise kind(problem) from None
 
 
-def _app(settings: ServeSettings, live: Live, token: str | None, loopback: bool) -> ASGIApp:
+def _app(settings: ServeSettings, live: Live, actions: Actions, loopback: bool) -> ASGIApp:
     routes = [
         *Views(live, settings.ledger).routes(),
-        *Actions(token, settings.simulate).routes(),
+        *actions.routes(),
         Mount("/", StaticFiles(directory=_PAGE, html=True)),
     ]
     handlers = {KeepGPUError: explain, HTTPException: explain}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -21,6 +22,7 @@ from keep_gpu.web.replies import encode, reply
 _CPU_SHARE = 0.0005  # of a core, for one question however many viewers ask it
 _LONGEST_REUSE_SECONDS = 60
 _MOST_ANSWERS = 16
+_MOST_ASKING = 200  # their work outlasts their connections, and must leave room for other routes
 
 
 class Views:
@@ -87,11 +89,13 @@ class _Answers:
     """Runs ledger queries one at a time, and caches each answer: the costlier, the longer."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._turn, self._room = asyncio.Lock(), asyncio.Semaphore(_MOST_ASKING)
         self._known: dict[Hashable, tuple[float, bytes]] = {}  # each with its expiry
 
     async def get(self, question: Hashable, work: Callable[[], object]) -> bytes:
-        async with self._turn:
+        if self._room.locked():
+            raise HTTPException(503, "too many questions wait for the ledger; ask again later")
+        async with self._room, self._turn:
             now = time.monotonic()
             self._known = {key: each for key, each in self._known.items() if each[0] > now}
             if question in self._known:

@@ -31,22 +31,23 @@ class NvidiaBackend(Backend):
 
     def __init__(self, dedicated: bool = False, engine: str = "auto") -> None:
         """`dedicated`: this process does no CUDA work but holding, with `engine`."""
-        self._seen_apart: list[GPU] = []
+        self._looks_apart = False
         if _is_started() or not (dedicated or startup.mps_may_run()):
             self.start_driver()
         elif dedicated:
             with startup.environment(holding_variables(engine)):
                 self.start_driver()
         else:  # starting the driver here would settle for good whether this process uses MPS
-            self._seen_apart = apart.call(_visible_gpus, startup.WITHOUT_MPS)
+            self._looks_apart = True
+            self.gpus()  # it fails as `start_driver` would
 
     def start_driver(self) -> None:
         with _explained():
             cu.call("cuInit", 0)
 
     def gpus(self) -> list[GPU]:
-        if self._seen_apart and not _is_started():
-            return self._seen_apart.copy()
+        if self._looks_apart and not _is_started():
+            return _seen_apart(os.environ.get(MASK), os.environ.get("CUDA_DEVICE_ORDER")).copy()
         with _explained():
             return [_describe(index) for index in range(cu.get("cuDeviceGetCount"))]
 
@@ -127,6 +128,12 @@ def holding_variables(engine: str) -> dict[str, str]:
     # would either be refused, or keep the server off the card.
     avoid_mps = startup.mps_may_run() and not any(gpu.exclusive for gpu in _list_machine())
     return startup.frugal_variables(engine) | (startup.WITHOUT_MPS if avoid_mps else {})
+
+
+@functools.cache
+def _seen_apart(mask: str | None, order: str | None) -> list[GPU]:
+    """The arguments are the cache's key, as a program may set them before it starts the driver."""
+    return apart.call(_visible_gpus, startup.WITHOUT_MPS)
 
 
 def _visible_gpus() -> list[GPU]:

@@ -39,7 +39,8 @@ _TOO_SMALL = "(?i:{})".format(
             r"GPU \d{0,3} (?:does (?:not|n't) have enough|has insufficient) (?:free)? memory",
             rf"{_VRAM} (?:\(.{{1,20}}?\))? (?:is|was)?"
             r"(?:too (?:small|low)|insufficient|not (?:enough|sufficient)|exhausted)",
-            rf"(?:exceeds?|too (?:large|big) for|(?:not|n't) fit (?:in|into)) {_SOME_VRAM}",
+            rf"(?<!not)(?<!n't) exceeds? {_SOME_VRAM}",
+            rf"(?:too (?:large|big) for|(?:not|n't) fit (?:in|into)) {_SOME_VRAM}",
             rf"(?:ran|is|(?<![a-z])|(?-i:(?=O))) out of {_SOME_VRAM}",  # not "may run", "layout"
             rf"(?:needs?|requires?) more {_VRAM} .{{0,20}}? than",
             rf"{_NEEDS_VRAM} .{{0,40}}? only",
@@ -48,7 +49,7 @@ _TOO_SMALL = "(?i:{})".format(
 )
 _CARRIES_ON = r"(?i:falling back|retrying|[,;] (?:so)? (?:offloading|skipping|switching|using))"
 _SUPPOSING = r"(?:[Ii]f|[Ww]hen) (?:(?:you|the|it)[a-zA-Z]{0,30}?)?"
-_REMARK = r"(?:INFO|DEBUG|Note|Tip|Hint|\[[IW]\])[]:-]? (?:root:)?"
+_REMARK = r"(?:INFO|DEBUG|Note|Tip|Hint|SKIPPED \(|\[[IW]\])[]:-]? (?:root:)?"
 
 _TABLE = (
     # PyTorch's allocators: native, cudaMallocAsync (whole, or cut short), expandable segments
@@ -116,6 +117,7 @@ _TABLE = (
     # Any program, in plain words
     (Kind.RETRY, rf"(?:{_SUPPOSING}|{_REMARK}){_TOO_SMALL}"),
     (Kind.ERROR, rf"{_TOO_SMALL}(?!.{{0,80}}?{_CARRIES_ON})"),
+    (Kind.ERROR, rf"Error: {_TOO_SMALL}"),  # an exception does not carry on
     (Kind.ERROR, rf"(?:Error|ERROR|error): [\w-]{{0,40}}?(?i:{_NEEDS_VRAM})"),
 )
 WORDINGS = tuple(Wording(kind, pattern(text)) for kind, text in _TABLE)

@@ -33,7 +33,7 @@ from keep_gpu.system.text import plural
 
 GRANTED_BY = "_KEEP_GPU_GRANTED_BY"  # in a job's environment: the pids of the holds it was given
 
-_LOOK_SECONDS = 0.2
+_LOOK_SECONDS = 0.25
 _LONGEST_LOOK_SECONDS = 15
 _RECOUNT_SECONDS = 2  # between looks at the queue while there is nothing to compete for
 _HUNG_SECONDS = 5

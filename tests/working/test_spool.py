@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import keep_gpu
 from tests.support import ALICE, BOB, KEEP_GPU, steadily, until
 from tests.working.trials import (
+    TRIAL,
     detached,
     finish,
     history,
@@ -278,24 +280,18 @@ def test_whatever_is_killed_no_trial_is_lost_and_none_runs_twice_unasked(box, se
             pid for name in (names if kind == "runners" else [kind]) for pid in detached(box, name)
         ]
 
-    rng, names = random.Random(seed), [f"t{number}" for number in range(10)]
-    start_hold()
-    for name in names:
-        script = f"echo $0 >> order; sleep {rng.uniform(0, 0.5):.2f}"
-        submit(
-            box,
-            name,
-            *ON_EXP,
-            "--count",
-            "1",
-            script=f"until [ -e go ]; do sleep 0.02; done; {script}",
-        )
-    (box.folder / "go").touch()
-
-    asked = Counter(names)
+    rng, names, asked = random.Random(seed), [], Counter()
     for kind in rng.sample(["dispatcher", "runners", "exp", "everything"] * 2, 8):
-        box.spawn("sleep", rng.uniform(0, 0.6)).popen.wait()  # a moment, and no condition
+        start_hold()
+        fresh = [f"t{len(names) + number}" for number in range(4)]
+        for name in fresh[:-1]:
+            finish(box, name, f"sleep {rng.uniform(0, 0.4):.2f}")
+        submit_many(box, TRIAL, fresh)
+        names += fresh
+        asked.update(fresh)
+        time.sleep(rng.uniform(0, 0.4))  # a random moment, and no condition
         kill(victims(kind))
+        finish(box, fresh[-1])  # only now, so that every kill meets an unfinished trial
         start_hold()
         again = box.start("rerun", "--unfinished", "--count", "1", "--json")
         again.popen.wait()
@@ -307,4 +303,5 @@ def test_whatever_is_killed_no_trial_is_lost_and_none_runs_twice_unasked(box, se
         return outcomes(box) == dict.fromkeys(names, "completed")
 
     until(all_completed, what=lambda: box.run("history").out)
+    assert asked.total() > len(names), "no kill has hit anything"
     assert (set(started(box)), Counter(started(box)) - asked) == (set(names), {})

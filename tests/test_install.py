@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import venv
 
 import pytest
 from packaging.requirements import Requirement
@@ -62,8 +63,10 @@ def test_the_light_install_works_on_nvidia_without_torch(box, tmp_path):
         for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             (tmp_path / top).symlink_to(package.locate_file(top))
 
+    venv.create(bare := box.folder / "venv", symlinks=True)  # its child processes are bare too
+
     def light(*arguments):
-        argv = [sys.executable, "-S", "-m", "keep_gpu", *arguments]  # -S: no other package
+        argv = [bare / "bin/python", "-m", "keep_gpu", *arguments]
         return box.spawn(*argv, env={"PYTHONPATH": str(tmp_path)})
 
     for line in ["--help", "start --name a", "status", "run --hold a true", "stop a", "doctor"]:

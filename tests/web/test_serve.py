@@ -69,8 +69,9 @@ def test_it_observes_the_whole_machine_and_holds_only_within_its_mask(box):
     assert [gpu["uuid"] for gpu in first["gpus"]] == [listed[2]["uuid"]]
     box.run("stop", "any")
     assert server.act("", {"gpus": "2", "name": "mine"}).status == 201
-    shown = server.sees_gpus("idle", "free", "idle")
-    assert [(row["name"], row["index"]) for row in shown["rows"]] == [("exp", 0), ("mine", 2)]
+    wanted = [("exp", 0), ("mine", 2)]
+    server.sees(lambda now: [(row["name"], row["index"]) for row in now["rows"]] == wanted)
+    server.sees_gpus("idle", "free", "idle")
     server.stop()
     rows = usage.report(by="gpu", ledger=server.ledger).usage
     assert {row.gpu for row in rows if row.held_seconds} == {0, 2}

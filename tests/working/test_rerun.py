@@ -1,5 +1,7 @@
 """Past jobs are run again from their records, and a hold's end leaves none behind unsaid."""
 
+import signal
+
 import pytest
 
 from tests.support import until
@@ -98,6 +100,16 @@ def test_requeue_moves_a_job_to_the_machine_when_its_hold_ends(box, how):
     box.run("stop", "exp")
     until(lambda: outcomes(box).get("j") == "completed")
     assert (history(box)["j"]["hold"], outcomes(box)["first"]) == (None, "running")
+
+
+def test_requeue_holds_for_a_hold_that_ends_during_the_submission(box):
+    hold = box.hold("--name", "exp", "--gpus", "0")
+    submit(box, "first", *ON_EXP)
+    submitting = box.start("run", "--detach", *ON_EXP, "--requeue", "--name", "j", "true")
+    until(lambda: list(box.folder.glob("keep-gpu/spool/*.waiting.*-j")))
+    hold.send(signal.SIGTERM)
+    assert submitting.code == 0, submitting.err
+    box.run("wait", "j")
 
 
 def test_a_hold_may_end_once_its_last_job_has(box):

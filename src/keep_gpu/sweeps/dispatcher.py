@@ -245,6 +245,9 @@ class Dispatcher:
         is_first = entry is not None and self._lines.first(entry.line) is entry
         if (runner and not runner.verdict.done()) or (is_first and not runner):
             return
+        if runner and runner.verdict.exception() and entry and _is_to_be_requeued(entry):
+            del self._runners[job_id]  # its runner for the machine will give the verdict
+            return
         reply, warnings = self._submitters.pop(job_id)
         if runner and not runner.verdict.exception():
             started = runner.verdict.result()
@@ -366,6 +369,10 @@ def _why_it_has_ended(hold: HoldStatus) -> str | None:
     except HoldEndedError:
         return f"its hold ended before its turn: {hold.name} has ended"
     return f"its hold ended before its turn: {status.reason}" if is_ending(status) else None
+
+
+def _is_to_be_requeued(entry: Entry) -> bool:
+    return bool(entry.hold and entry.job.requeue and _why_it_has_ended(entry.hold))
 
 
 def _tell(hold: HoldStatus, count: int) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from keep_gpu.system.text import printable
-from keep_gpu.units import Timestamp
+from keep_gpu.units import Timestamp, format_bytes
 
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
 
@@ -87,6 +87,15 @@ class GPUStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherUser:
+    """Somebody else, whose processes have come to a GPU since the hold got it."""
+
+    uid: int
+    user: str | None = None
+    used_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeldGPU:
     """A `GPUStatus` as any process on the machine sees it, and so with more that may be unknown."""
 
@@ -104,6 +113,20 @@ class HeldGPU:
     context_bytes: int | None = None  # what the hold takes besides its reservation; 0 if closed
     used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
+    other_users: tuple[OtherUser, ...] = ()
+
+    @property
+    def taken_notice(self) -> str | None:
+        """What to tell the owner, if another user has come to it."""
+        if not self.other_users:
+            return None
+        users = " and ".join(
+            printable(each.user or f"uid {each.uid}")
+            + (f" ({format_bytes(each.used_bytes)})" if each.used_bytes else "")
+            for each in self.other_users
+        )
+        how = "is shared with" if self.held_bytes else "is taken by"
+        return f"GPU {self.uuid if self.index is None else self.index} {how} {users}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -135,6 +135,8 @@ class Lend(SocketRequest):
     in_process: bool = False  # the caller does the work itself, and starts no job
     for_shell: bool = False  # it takes no turn, and jobs may run beside it
     spooled: bool = False  # it is one of those that `Backlog` counts
+    need_bytes: int | None = None  # of each GPU, besides a context. None: all of it
+    open_ended: bool = False  # the hold may end, or count as idle, while this loan lasts
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,17 @@ class YieldToOwner(SocketRequest):
     """From now on, free a GPU while one of the owner's processes is on it."""
 
     op = "yield_to_owner"
+
+
+@dataclass(frozen=True)
+class MakeRoom(SocketRequest):
+    """Leave this much of each GPU to the owner's programs, in place of any room made before.
+
+    It lasts until the next `MakeRoom` or `YieldToOwner`. The reply comes once the memory is free.
+    """
+
+    op = "make_room"
+    need_bytes: int | None = None  # None: take the room back
 
 
 class EndWithCaller(SocketRequest):

@@ -31,7 +31,7 @@ class LoanKind(str, Enum):
     JOB = "job"
     BORROW = "borrow"  # a `borrow()` block in another program
     BLOCK = "block"  # a `released()` block in the hold's own program
-    SHELL = "shell"  # a `keep-gpu shell`, where the hold cannot see programs arrive
+    SHELL = "shell"  # `shell` or `env`, with a need or where arrivals cannot be seen
 
 
 class LoanPhase(str, Enum):
@@ -114,6 +114,7 @@ class HeldGPU:
     used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
     other_users: tuple[OtherUser, ...] = ()
+    taken: bool = False  # by them: neither the hold's memory nor its owner's work is there
 
     @property
     def taken_notice(self) -> str | None:
@@ -125,7 +126,7 @@ class HeldGPU:
             + (f" ({format_bytes(each.used_bytes)})" if each.used_bytes else "")
             for each in self.other_users
         )
-        how = "is shared with" if self.held_bytes else "is taken by"
+        how = "is taken by" if self.taken else "is shared with"
         return f"GPU {self.uuid if self.index is None else self.index} {how} {users}"
 
 
@@ -139,6 +140,7 @@ class LoanStatus:
     pid: int | None = None  # the borrower's
     command: str | None = None
     uuids: tuple[str, ...] = ()
+    need_bytes: int | None = None  # of each GPU. None: all of it
 
 
 # Releases that have no `phase` send and read only `state`.
@@ -198,6 +200,10 @@ class HoldStatus:
     def is_lent(self) -> bool:
         """Whether the hold's memory is lent or, for a job, whether it is running."""
         return self.phase in (Phase.LENT, Phase.DRAINING)
+
+    @property
+    def taken_notice(self) -> str | None:
+        return "; ".join(filter(None, (gpu.taken_notice for gpu in self.gpus))) or None
 
     @property
     def label(self) -> str:

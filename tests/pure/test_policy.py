@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from keep_gpu import State
@@ -5,11 +7,13 @@ from keep_gpu.control.policy import Facts, LoanTerms, Memory, Plan, Step, decide
 from keep_gpu.devices.base import GPUProcess, Reading
 from keep_gpu.settings import HoldSettings
 
-HELD = Memory(context_open=True, held_bytes=1, ever_held=True)
+HELD = Memory(context_open=True, held_bytes=1, wanted_bytes=1, ever_held=True)
 GIVEN_UP = HELD._replace(held_bytes=0)
 
 
 def plan(total=0, own=0, *, memory=HELD, last=None, now=0, settings=None, reading=None, **facts):
+    if "loan" in facts and facts["loan"].lent_bytes == math.inf:
+        memory = memory._replace(wanted_bytes=0)
     seen = Facts(memory, reading or Reading(utilization=total), (own, own), **facts)
     return decide(HoldSettings.parse(settings or {}), last or Plan(), seen, now)
 

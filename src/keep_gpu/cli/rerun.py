@@ -14,7 +14,7 @@ from keep_gpu.settings import OPTIONS
 from keep_gpu.sweeps import rerun
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import plural, printable
-from keep_gpu.units import parse_duration, parse_seconds
+from keep_gpu.units import parse_bytes, parse_duration, parse_seconds
 
 
 def command(
@@ -34,6 +34,9 @@ def command(
         typer.Option(metavar="NAME", help="Run them on this hold.", autocompletion=complete_name),
     ] = None,
     count: Annotated[str | None, typer.Option(metavar="N", help="Give each N GPUs.")] = None,
+    need: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="On a hold, borrow this much of each GPU.")
+    ] = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="End each after this long.")
     ] = None,
@@ -50,6 +53,7 @@ def command(
         hold,
         None if count is None else checked("--count", OPTIONS["count"].parse, count),
         None if timeout is None else checked("--timeout", parse_seconds, timeout),
+        None if need is None else checked("--need", parse_bytes, need),
     )
     seconds = None if since is None else checked("--since", parse_duration, since)
     notify = config.settings_from(config.gather({})).notify

@@ -31,6 +31,10 @@ def command(
             help="Borrow from this hold of yours: all its GPUs, or --count or --gpus of them.",
         ),
     ] = None,
+    need: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Borrow only this much of each GPU, such as 20GiB."),
+    ] = None,
     detach: Annotated[
         bool,
         typer.Option("--detach", help="Queue it in the background, with its output in a log."),
@@ -65,6 +69,7 @@ def command(
             tuple(argv),
             job_settings(flags.gather(), flags.typed, hold, queues=detach or requeue),
             hold,
+            need=need,
             timeout=timeout,
             kill_after=kill_after,
             mask=mask,

@@ -39,8 +39,11 @@ def command(
     seconds = math.inf if timeout is None else checked("--timeout", parse_seconds, timeout)
     deadline, results = time.monotonic() + seconds, []
     for followed in follow(names):
-        results.append(followed.wait(deadline))
-        output.say(_sentence(results[-1]))
+        result = followed.wait(deadline)
+        if isinstance(result, HoldStatus) and result.taken_notice:
+            result = snapshot.latest(result)  # with the GPUs numbered as the reader counts
+        results.append(result)
+        output.say(_sentence(result))
     if as_json:
         listed = iter(
             snapshot.latest_of([each for each in results if isinstance(each, HoldStatus)])
@@ -55,6 +58,8 @@ def command(
 
 def _sentence(result: HoldStatus | HistoryRecord) -> str:
     if isinstance(result, HoldStatus):
+        if notice := result.taken_notice:
+            return f"{result.label} got its GPUs, but {notice}."
         return f"{result.label} has its GPUs."
     if result.kind == "hold":
         return f"{result.name} got its GPUs, and has ended since."

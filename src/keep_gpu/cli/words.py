@@ -13,7 +13,7 @@ _ACTIVITY_STYLES = {"free": Style.GREEN, "idle": Style.YELLOW, "used": Style.CYA
 _WORD_STYLES = {
     **dict.fromkeys(["held", "held, idle"], Style.YELLOW),
     **dict.fromkeys(["in use", "running", "lent", "made room"], Style.CYAN),
-    **dict.fromkeys(["taking back", "failed", UNRESPONSIVE], Style.RED),
+    **dict.fromkeys(["taking back", "shared", "taken", "failed", UNRESPONSIVE], Style.RED),
 }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from keep_gpu.control import policy
-from keep_gpu.control.arrivals import name_one
+from keep_gpu.control.arrivals import by_user, name_one
 from keep_gpu.control.observer import Observer
 from keep_gpu.control.pacer import Pacer, cycle_seconds
 from keep_gpu.control.policy import Facts, LoanTerms, Plan, Step
@@ -18,9 +18,10 @@ from keep_gpu.control.reservation import Reservation
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import GPUStatus, State
+from keep_gpu.status import GPUStatus, OtherUser, State
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.text import first_line
+from keep_gpu.units import Size
 
 # Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
 _IDLE_LOOK_SECONDS = 1
@@ -30,6 +31,7 @@ _LONGEST_IDLE_GAP_SECONDS = 2
 @dataclass(frozen=True)
 class Orders:
     number: int  # each has a higher one than the last
+    size: Size
     loan: LoanTerms | None = None
     yield_to_owner: bool = False  # whatever the settings say
     stop: str | None = None  # why
@@ -53,6 +55,9 @@ class Report(NamedTuple):
     closes_context: bool = True
     why_blind: str | None = None  # to the arrival of the owner's processes
     other_users_process: str | None = None  # one that has come since the hold began
+    other_users: tuple[OtherUser, ...] = ()  # the owners of all those
+    other_user_has_stayed: bool = False  # for long enough to be worth telling
+    has_owners_process: bool = False
     yielded_to: tuple[int | None, ...] = ()  # the pids that the memory is free for; None: hidden
     unused_seconds: float = 0  # for how long it has been seen without its owner's work
 
@@ -124,10 +129,12 @@ class GPUController:
         while not (orders := self._orders).stop:
             if orders.yield_to_owner and observer.arrivals.yield_to == "none":
                 observer.arrivals.yield_to = "me"
+            reservation.want(orders.size, orders.loan.lent_bytes if orders.loan else 0)
             facts = observer.look(reservation, pacer, plan, orders.loan)
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
             plan = policy.decide(self._settings, plan, facts, looked_at)
-            counts = self._settings.idle_timeout and facts.memory.ever_held and not orders.loan
+            at_work = orders.loan and not orders.loan.open_ended
+            counts = self._settings.idle_timeout and facts.memory.ever_held and not at_work
             if not (counts and observer.is_unused):
                 unused_seconds = 0
             elif gap <= _LONGEST_IDLE_GAP_SECONDS and not observer.late:
@@ -148,7 +155,8 @@ class GPUController:
                     advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
                 case Step.STAY:
-                    self._remarks.on_plan(plan, facts, name_one(observer.arrivals.owners))
+                    own_program = name_one(observer.arrivals.owners_without_a_loan)
+                    self._remarks.on_plan(plan, facts, own_program)
                     self._pace(pacer, plan)
 
     def _pace(self, pacer: Pacer, plan: Plan) -> None:
@@ -204,7 +212,7 @@ class GPUController:
             other_utilization=plan.other,
         )
         yielded_to: tuple[int | None, ...] = tuple(each.pid for each in arrivals.yielded_to)
-        if orders.loan:
+        if orders.loan and not memory.wanted_bytes:
             yielded_to = (None,) if orders.loan.for_shell and facts.others_present else ()
         self._publish(
             Report(
@@ -216,6 +224,9 @@ class GPUController:
                 closes_context=reservation.closes_context,
                 why_blind=arrivals.why_blind,
                 other_users_process=facts.other_users_process,
+                other_users=by_user(arrivals.other_users),
+                other_user_has_stayed=arrivals.other_user_has_stayed,
+                has_owners_process=bool(arrivals.owners),
                 yielded_to=yielded_to,
                 unused_seconds=math.floor(unused_seconds),  # or each look would be news
             )

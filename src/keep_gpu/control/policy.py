@@ -1,5 +1,6 @@
 """What one GPU's thread does next. Pure: no I/O, no threads, no clock."""
 
+import math
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ _VISIBILITY_MARGIN_POINTS = 5
 
 class Step(Enum):
     STAY = auto()
-    RESERVE = auto()
+    RESERVE = auto()  # grow or shrink to what is wanted
     FREE = auto()
     CLOSE = auto()  # the context too
     OPEN = auto()  # only the context
@@ -24,14 +25,17 @@ class Step(Enum):
 
 
 class LoanTerms(NamedTuple):
-    """What to do while the memory is lent."""
+    """What to do while the memory, or a part of it, is lent."""
 
     reason: str
+    lent_bytes: float = math.inf  # the hold keeps the rest
     target: float = 0  # utilization to keep up meanwhile
     vacate: bool = False  # give the context up too, while anybody else shows on the GPU
     alone: bool = False  # give it up in any case, as the GPU takes one process only
     ids: frozenset[int] = frozenset()  # so that each new loan gets a fresh look at the GPU
     for_shell: bool = False  # whatever comes to the GPU is the owner's program, and no job
+    open_ended: bool = False  # no job or block is among the loans
+    borrowers: frozenset[int | None] = frozenset()  # pids. None: any program of the owner's
 
 
 class Memory(NamedTuple):
@@ -39,6 +43,7 @@ class Memory(NamedTuple):
 
     context_open: bool = False
     held_bytes: int = 0
+    wanted_bytes: int = 0  # the hold's size, less what is lent
     ever_held: bool = False
     attempts: int = 0  # that have failed in a row
     attempted_at: float = 0
@@ -69,13 +74,27 @@ class Plan(NamedTuple):
 
 
 def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:
-    if facts.loan:
-        return _lend(settings, last, facts, facts.loan)
-    if not facts.memory.ever_held:
-        return _first_reservation(settings, facts.memory, now)
-    if facts.yielded_to or not facts.memory.held_bytes:
+    memory, loan = facts.memory, facts.loan
+    if loan and not memory.wanted_bytes:
+        return _lend(settings, last, facts, loan)
+    if not memory.ever_held:
+        return _first_reservation(settings, memory, now)
+    if facts.yielded_to or not memory.held_bytes:
         return _yield(settings, last, facts, now)
+    if _should_resize(settings, facts, now):
+        return last._replace(step=Step.RESERVE)
+    if loan and not loan.open_ended:
+        return _beside_job(settings, last, facts, loan)
     return _keep_busy(settings, last, facts, settings.target_utilization)
+
+
+def _should_resize(settings: HoldSettings, facts: Facts, now: float) -> bool:
+    memory = facts.memory
+    if memory.held_bytes >= memory.wanted_bytes:
+        return memory.held_bytes > memory.wanted_bytes
+    if facts.other_users_process and not settings.share:  # growing could make that program fail
+        return False
+    return not memory.attempts or now >= memory.attempted_at + settings.interval
 
 
 def _first_reservation(settings: HoldSettings, memory: Memory, now: float) -> Plan:
@@ -103,6 +122,10 @@ def _lend(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> 
     looks_empty = not facts.memory.context_open and facts.others_present is False
     if looks_empty and not loan.alone and last.step is not Step.OPEN:
         return Plan(State.YIELDED, loan.reason, Step.OPEN)
+    return _beside_job(settings, last, facts, loan)
+
+
+def _beside_job(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerms) -> Plan:
     if loan.target and facts.memory.context_open:
         busy = _keep_busy(settings, last, facts, loan.target)
         return Plan(State.YIELDED, loan.reason, duty=busy.duty, other=busy.other, pause=busy.pause)

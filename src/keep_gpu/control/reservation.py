@@ -1,7 +1,8 @@
-"""One GPU's context and memory: open, reserve, free, close, and say what was missing."""
+"""One GPU's context and memory: open, reserve, resize, free, close, and say what was missing."""
 
 import time
 from contextlib import suppress
+from itertools import accumulate
 
 from keep_gpu.control.policy import Memory
 from keep_gpu.devices.base import (
@@ -15,12 +16,14 @@ from keep_gpu.devices.base import (
 )
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.units import ALL_MARGIN_BYTES, MIB, format_bytes
+from keep_gpu.units import ALL_MARGIN_BYTES, MIB, Size, format_bytes
+
+NOT_ALL_OF_THE_SYSTEM = "its memory is the system's own, so 'all' is refused; give a size"
 
 
-def check_fit(gpu: GPU, settings: HoldSettings, context_bytes: int = 0) -> None:
+def check_fit(gpu: GPU, wanted: Size, context_bytes: int = 0) -> None:
     """Refuse a size that this card could not hold even if it were empty."""
-    size = settings.vram_to_keep.on(gpu.total_bytes, free_bytes=0)
+    size = wanted.on(gpu.total_bytes, free_bytes=0)
     if (shortfall := size + context_bytes - gpu.total_bytes) > 0:
         room = format_bytes(gpu.total_bytes)
         if context_bytes:
@@ -37,6 +40,9 @@ class Reservation:
         self.engine: Engine | None = None
         self.memory = Memory()
         self.stranded = False  # freeing failed, and no context could take the memory along
+        self._size, self._lent_bytes = settings.vram_to_keep, 0.0
+        self._blocks: list[int] = []  # the engine's, oldest first
+        self._all_bytes: int | None = None  # what `all` came to, until it is next freed
         # The least that `all` settles for. It is taken back only once half of it is free again.
         self._least_bytes = MIB
         self.closes_context = True  # as the last engine does
@@ -48,38 +54,69 @@ class Reservation:
         is_open = self.memory.context_open or (self.memory.ever_held and not self.closes_context)
         return min(self.context_bytes, LARGEST_CONTEXT_BYTES) or None if is_open else 0
 
+    def want(self, size: Size, lent_bytes: float) -> None:
+        """Set the aim of the next attempts: this size, less what is lent."""
+        if size != self._size:
+            self._all_bytes, self._least_bytes = None, MIB
+        self._size, self._lent_bytes, total = size, lent_bytes, self._gpu.total_bytes
+        whole = self._all_bytes or size.on(total, free_bytes=total - self.context_bytes)
+        if (wanted := int(max(0, whole - lent_bytes))) != self.memory.wanted_bytes:
+            self.memory = self.memory._replace(wanted_bytes=wanted)
+            if self.memory.ever_held:  # earlier failures say nothing about the new amount
+                self._note_blocks()
+
     def attempt(self, reading: Reading) -> None:
         """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
-        gpu, wanted = self._gpu, self._settings.vram_to_keep
+        gpu, takes_all = self._gpu, self._size.kind == "all"
         unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
-        if wanted.kind == "all" and unified:
-            raise SettingsError("its memory is the system's own, so 'all' is refused; give a size")
         try:
+            if takes_all and unified:
+                raise SettingsError(NOT_ALL_OF_THE_SYSTEM)
             engine = self.engine or self._open(reading)
         except OutOfMemoryError:
             # Not even the context fits, so it is missing too.
-            size = wanted.on(gpu.total_bytes, free_bytes=0)
+            size = MIB if takes_all else self.memory.wanted_bytes
             self._fall_short(size, reading.free_bytes, CONTEXT_BYTES)
             return
-        except NotObtainedError as error:
+        except (NotObtainedError, SettingsError) as error:
             if not self.memory.ever_held:
                 raise
             self._fail(str(error))
             return
-        free = engine.free_bytes()
-        size = wanted.on(gpu.total_bytes, free)
-        if wanted.kind == "all" and free - ALL_MARGIN_BYTES < self._least_bytes:
-            self._fall_short(self._least_bytes + ALL_MARGIN_BYTES, free)
-            return
+        size = self.memory.wanted_bytes
+        if takes_all and self._all_bytes is None:
+            free = engine.free_bytes() + self.memory.held_bytes
+            least = int(max(MIB, self._least_bytes - self._lent_bytes))
+            if free - ALL_MARGIN_BYTES < least:
+                self._fall_short(least + ALL_MARGIN_BYTES, free)
+                return
+            size = min(size, free - ALL_MARGIN_BYTES)
         try:
-            engine.reserve(size)
+            self._resize(engine, size)
         except OutOfMemoryError:
             if not self.memory.ever_held:
-                check_fit(gpu, self._settings, min(self.context_bytes, LARGEST_CONTEXT_BYTES))
-            self._fall_short(size, engine.free_bytes())
-        else:
-            self.memory = Memory(context_open=True, held_bytes=size, ever_held=True)
-            self._least_bytes = max(self._least_bytes, size // 2)
+                check_fit(gpu, self._size, min(self.context_bytes, LARGEST_CONTEXT_BYTES))
+            self._fall_short(size, engine.free_bytes() + self.memory.held_bytes)
+            return
+        self.memory = Memory(context_open=True, held_bytes=size, wanted_bytes=size, ever_held=True)
+        if takes_all:
+            self._all_bytes = int(size + self._lent_bytes)
+            self._least_bytes = max(self._least_bytes, self._all_bytes // 2)
+
+    def _resize(self, engine: Engine, size: int) -> None:
+        """Growing frees nothing. Shrinking frees the newest blocks, and at once tops up again."""
+        kept = len([total for total in accumulate(self._blocks) if total <= size])
+        if kept < len(self._blocks):
+            engine.free(kept)
+            del self._blocks[kept:]
+            self._note_blocks()
+        if missing := size - sum(self._blocks):
+            engine.reserve(missing)
+            self._blocks.append(missing)
+
+    def _note_blocks(self) -> None:
+        memory, held = self.memory, sum(self._blocks)
+        self.memory = Memory(self.engine is not None, held, memory.wanted_bytes, memory.ever_held)
 
     def show_presence(self, reading: Reading) -> None:
         """Open only the context, unless somebody has come meanwhile and left no room for it."""
@@ -118,7 +155,8 @@ class Reservation:
     def free(self) -> None:
         if self.engine:
             self.engine.free()
-        self.memory = Memory(context_open=self.engine is not None, ever_held=self.memory.ever_held)
+        self._blocks, self._all_bytes = [], None
+        self._note_blocks()
 
     def close(self) -> None:
         engine, self.engine = self.engine, None
@@ -126,4 +164,4 @@ class Reservation:
             self.stranded = not engine.closes_context  # stays so if closing raises
             engine.close()
             self.stranded = False
-        self.memory = Memory(ever_held=self.memory.ever_held)
+        self.free()

@@ -120,11 +120,11 @@ class Engine(ABC):
 
     @abstractmethod
     def reserve(self, size_bytes: int) -> None:
-        """Take this much memory, or take none and raise `OutOfMemoryError`."""
+        """Take one more block of this size, or take none and raise `OutOfMemoryError`."""
 
     @abstractmethod
-    def free(self) -> None:
-        """Give back what `reserve` took, if anything. Batches can still run."""
+    def free(self, keep_blocks: int = 0) -> None:
+        """Give back the blocks, except for this many of the oldest. Batches can still run."""
 
     @abstractmethod
     def work(self, seconds: float) -> float:

@@ -52,12 +52,12 @@ def with_holds(gpu: GPU, reading: Reading, holds: Sequence[HoldStatus]) -> Readi
 
 class _Card:
     def __init__(self) -> None:
-        self.held: dict[Engine, int] = {}
+        self.held: dict[Engine, list[int]] = {}
         self.batches: deque[tuple[float, float]] = deque(maxlen=256)  # starts and ends
 
     @property
     def used_bytes(self) -> int:
-        return sum(self.held.copy().values())
+        return sum(map(sum, self.held.copy().values()))
 
     def read(self, detail: Detail) -> Reading:
         now = time.monotonic()
@@ -78,7 +78,7 @@ class SimulatedEngine(Engine):
     def __init__(self, card: _Card) -> None:
         self._card = card
         self._values = SEED_VALUES
-        card.held[self] = 0
+        card.held[self] = []
 
     def free_bytes(self) -> int:
         return TOTAL_BYTES - self._card.used_bytes
@@ -86,10 +86,10 @@ class SimulatedEngine(Engine):
     def reserve(self, size_bytes: int) -> None:
         if size_bytes > self.free_bytes():
             raise OutOfMemoryError("out of simulated memory")
-        self._card.held[self] = size_bytes
+        self._card.held[self].append(size_bytes)
 
-    def free(self) -> None:
-        self._card.held[self] = 0
+    def free(self, keep_blocks: int = 0) -> None:
+        del self._card.held[self][keep_blocks:]
 
     def work(self, seconds: float) -> float:
         self._values = [max(value, 0.0) for value in self._values]

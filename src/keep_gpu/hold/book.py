@@ -23,6 +23,7 @@ class Book:
     when_done: Ending | None = None  # how it is to end once no job runs or waits
     backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
     remarks: frozenset[str] = frozenset()  # those that have been made
+    told_of: dict[int, float] = field(default_factory=dict)  # other users: when each was last seen
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
     orders: dict[str, Orders] = field(default_factory=dict)
@@ -53,6 +54,11 @@ class Book:
     @property
     def failed(self) -> list[Report]:
         return [report for report in self.reports.values() if report.error]
+
+    @property
+    def work(self) -> list[Loan]:
+        """The loans that the hold outlasts."""
+        return [loan for loan in self.lent.values() if not loan.request.open_ended]
 
     @property
     def unused_seconds(self) -> float:

@@ -60,6 +60,10 @@ class Lost:
     uuids: tuple[str, ...]
 
 
+class Taken:
+    """Another user's process has come to one of the GPUs."""
+
+
 @dataclass(frozen=True)
 class LoanStarted:
     """The borrower has been told that the memory is free."""
@@ -104,6 +108,7 @@ Event = (
     | GPUChanged
     | Remark
     | Lost
+    | Taken
     | LoanStarted
     | LoanEnded
     | Expiring

@@ -154,7 +154,7 @@ class Hold:
             for_job=book.for_job,
             waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,
-            gpus=tuple(map(self._as_seen_by_all, self._reports(book))),
+            gpus=tuple(self._as_seen_by_all(book, each) for each in self._reports(book)),
             version=__version__,
             loans=tuple(loan.status for loan in book.lent.values()),
             id=self._job.id if self._job else None,
@@ -162,14 +162,17 @@ class Hold:
             ends_when_done=book.when_done is not None,
         )
 
-    def _as_seen_by_all(self, report: Report) -> HeldGPU:
-        gpu, status, size = report.gpu, report.status, self._settings.vram_to_keep
+    def _as_seen_by_all(self, book: Book, report: Report) -> HeldGPU:
+        gpu, status, size = report.gpu, report.status, book.settings.vram_to_keep
+        in_use = report.has_owners_process or any(gpu.uuid in each.uuids for each in book.work)
         held = HeldGPU(
             **vars(status),
             # Of `all`, a job is promised the whole card.
             promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self.command else None,
             context_bytes=report.context_bytes,
             used_by_program=report.used_by_program,
+            other_users=report.other_users,
+            taken=bool(report.other_users) and not (status.held_bytes or in_use),
         )
         # A guest's threads also stand still while its program keeps the GIL.
         stuck = self.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)

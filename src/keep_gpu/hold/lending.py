@@ -3,6 +3,7 @@
 Jobs get their GPUs in the order of the line, and are told of them in the same order.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,8 @@ class Lending:
         book, request = self._book, call.request
         if refusal := book.life.refusal(book.name):
             raise refusal
+        if request.open_ended:  # it takes the earlier one's place, with nothing reserved between
+            self.end_loan_of(request.pid, request.mark)
         known = self._in_line(request.pid, request.mark)
         loan = known[0] if known else Loan(book.last_loan_id + 1, request)
         book.last_loan_id = max(book.last_loan_id, loan.id)
@@ -60,6 +63,10 @@ class Lending:
         for loan in loans:
             self.move(loan, LoanTrigger.RETURNED if loan.request.may_linger else LoanTrigger.GONE)
         self._book.awaiting[call] = tuple(uuid for loan in loans for uuid in loan.uuids)
+
+    def end_loan_of(self, pid: int | None, mark: str) -> None:
+        for loan in [loan for loan in self._book.lent.values() if _is_of(loan, pid, mark)]:
+            self.move(loan, LoanTrigger.GONE)
 
     def _loans_of(self, pid: int | None, mark: str | None) -> list[Loan]:
         lent = [loan for loan in self._book.lent.values() if _is_of(loan, pid, mark)]
@@ -95,7 +102,9 @@ class Lending:
                 self.move(moved, LoanTrigger.AWAKE)
             case LoanPhase.GRANTED:
                 self._effects.append(LoanStarted(moved.status))
-                self._answer(moved, Lent(tuple(map(self._describe, moved.uuids))))
+                self._answer(
+                    moved, Lent(tuple(self._describe(moved, each) for each in moved.uuids))
+                )
                 if loan.request.kind is not LoanKind.JOB or loan.request.pid is None:
                     self.move(moved, LoanTrigger.STARTED)
             case LoanPhase.OVER:
@@ -109,9 +118,10 @@ class Lending:
         if call := self._book.asking.pop(loan.id, None):
             self._effects.append(Reply(call, answer))
 
-    def _describe(self, uuid: str) -> LentGPU:
+    def _describe(self, loan: Loan, uuid: str) -> LentGPU:
         report = self._book.reports[uuid]
-        return LentGPU(uuid, report.context_bytes or 0, report.closes_context)
+        closes = report.closes_context and loan.request.bytes_of(report.gpu) == math.inf
+        return LentGPU(uuid, report.context_bytes or 0, closes, report.status.held_bytes)
 
     # What follows from any change
 
@@ -121,6 +131,8 @@ class Lending:
         if refusal := book.life.refusal(book.name):
             for loan in [*book.line.values(), *book.lent.values()]:  # a granted one goes on
                 self.move(loan, LoanTrigger.GIVEN_UP, refusal)
+            for loan in [loan for loan in book.lent.values() if loan.request.open_ended]:
+                self.move(loan, LoanTrigger.GONE)
             return
         overdue = [loan for loan in book.line.values() if loan.deadline <= self._now]
         for loan in overdue:
@@ -152,7 +164,7 @@ class Lending:
             return NotObtainedError(f"{book.name} has no GPUs yet")
         try:
             lent = list(book.lent.values())
-            return choose_gpus(loan.request, book.reports, lent, book.name, book.settings.share)
+            return choose_gpus(loan.request, book.reports, lent, book.settings)
         except NotObtainedError as error:
             return error
 

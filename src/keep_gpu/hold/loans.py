@@ -6,6 +6,9 @@
     block    no               yes              it is returned
     shell    no               no               its last process has gone
 
+A loan with a need takes that much of each GPU, and room for a context. It keeps another job off
+only if the two needs do not fit. An open-ended loan, of any kind, is also over once the hold ends.
+
 A trigger that a phase does not list is news that has come too late, and changes nothing.
 """
 
@@ -18,9 +21,13 @@ from keep_gpu.control.controller import Report
 from keep_gpu.control.policy import LoanTerms
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import NeverFitsError, NotObtainedError
+from keep_gpu.settings import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
 from keep_gpu.system import marks
 from keep_gpu.system.text import plural, printable
+from keep_gpu.units import GIB, format_bytes
+
+_BORROWERS_CONTEXT_BYTES = GIB  # torch's has 616 MiB, and grows with the kernels that it loads
 
 
 class LoanTrigger(Enum):
@@ -61,6 +68,13 @@ class LoanRequest:
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
     spooled: bool = False  # it is counted in the hold's backlog
+    need_bytes: int | None = None
+    open_ended: bool = False  # it keeps the hold neither from ending nor from being idle
+
+    def bytes_of(self, gpu: GPU) -> float:
+        """What it takes of this GPU. One that admits a single process cannot be divided."""
+        whole = self.need_bytes is None or gpu.exclusive
+        return math.inf if whole else (self.need_bytes or 0) + _BORROWERS_CONTEXT_BYTES
 
     @property
     def waits_its_turn(self) -> bool:
@@ -87,7 +101,8 @@ class Loan:
             return "released for a block of its program"
         if self.leftovers:
             return f"kept for {self.leftovers}, left running by {printable(command, 40)}"
-        return f"handed to {printable(command, 80)}"
+        part = f"{format_bytes(self.request.need_bytes)} " if self.request.need_bytes else ""
+        return f"{part}handed to {printable(command, 80)}"
 
     @property
     def status(self) -> LoanStatus:
@@ -99,65 +114,101 @@ class Loan:
             pid=request.pid,
             command=request.command and printable(request.command, 200),
             uuids=self.uuids,
+            need_bytes=request.need_bytes,
         )
 
 
-def terms_for(gpu: GPU, loans: Sequence[Loan]) -> LoanTerms | None:
-    """What a GPU's controller is to do for the loans that cover it. A job's terms come first."""
-    covering = [loan for loan in loans if gpu.uuid in loan.uuids]
-    if not covering:
+def terms_for(gpu: GPU, loans: Sequence[Loan], ending: bool) -> LoanTerms | None:
+    """What a GPU's controller is to do for the loans that cover it. A job's terms come first.
+
+    A hold that is `ending` keeps nothing beside its last jobs.
+    """
+    if not (covering := _covering(gpu, loans)):
         return None
     loan = max(covering, key=lambda each: each.request.waits_its_turn)
-    vacate = gpu.uuid in loan.vacated
+    requests, vacate = [each.request for each in covering], gpu.uuid in loan.vacated
     return LoanTerms(
-        loan.reason,
+        loan.reason + (f", and {len(covering) - 1} more" if covering[1:] else ""),
+        lent_bytes=math.inf if ending else _lent_bytes(gpu, loans),
         target=0 if vacate else loan.request.target,
         vacate=vacate,
         alone=gpu.exclusive and loan.request.kind is not LoanKind.BLOCK,
         ids=frozenset(each.id for each in covering),
-        for_shell=all(each.request.kind is LoanKind.SHELL for each in covering),
+        for_shell=all(each.kind is LoanKind.SHELL for each in requests),
+        open_ended=all(each.open_ended for each in requests),
+        borrowers=frozenset(each.pid for each in requests if each.need_bytes),
     )
+
+
+def _covering(gpu: GPU, loans: Sequence[Loan]) -> list[Loan]:
+    return [loan for loan in loans if gpu.uuid in loan.uuids]
+
+
+def _lent_bytes(gpu: GPU, loans: Sequence[Loan]) -> float:
+    return sum(loan.request.bytes_of(gpu) for loan in _covering(gpu, loans))
 
 
 def choose_gpus(
     request: LoanRequest,
     reports: Mapping[str, Report],
     loans: Sequence[Loan],
-    name: str,
-    share: bool,
+    settings: HoldSettings,
 ) -> tuple[str, ...]:
-    """The GPUs that a request could have now, beside these loans of the hold `name`.
+    """The GPUs that a request could have now, beside these loans.
 
     Raises `NeverFitsError` if waiting cannot help, and otherwise `NotObtainedError`.
     """
+    name = settings.name
     if strange := [uuid for uuid in request.uuids if uuid not in reports]:
         raise NeverFitsError(f"{name} does not hold {strange[0]}")
-    asked = request.uuids or tuple(reports)
-    sound = [uuid for uuid in asked if not reports[uuid].status.state.ended]
-    if not request.waits_its_turn:
-        return tuple(sound)
-    if len(sound) < (need := request.count or len(asked)):
+    asked = [reports[uuid] for uuid in request.uuids or reports]
+    sound = [each for each in asked if not each.status.state.ended]
+    count = request.count or len(asked if request.waits_its_turn else sound)
+    if len(sound) < count:
         lost = f", having lost {len(asked) - len(sound)}" if len(sound) < len(asked) else ""
         raise NeverFitsError(
-            f"the job needs {plural(need, 'GPU')}, and {name} has {len(sound)} for it{lost}; "
+            f"the job needs {plural(count, 'GPU')}, and {name} has {len(sound)} for it{lost}; "
             "ask for fewer"
         )
-    in_the_way = [
-        loan
-        for loan in loans
-        if loan.request.kind is not LoanKind.SHELL and {*loan.uuids} & {*sound}
-    ]
-    free = [uuid for uuid in sound if not any(uuid in loan.uuids for loan in in_the_way)]
-    if len(free) < need:
+    need = request.need_bytes or 0
+    if len(large := [each for each in sound if each.gpu.total_bytes >= need]) < count:
+        card = format_bytes(min(each.gpu.total_bytes for each in sound))
+        raise NeverFitsError(f"a need of {format_bytes(need)} can never fit: the card has {card}")
+    if not request.waits_its_turn:
+        return tuple(each.gpu.uuid for each in large)
+    if len(free := [each for each in large if _fits(request, each, loans, settings)]) < count:
+        taken = {each.gpu.uuid for each in large if each not in free}
+        in_the_way = [loan for loan in _jobs(loans) if taken & {*loan.uuids}]
         reasons = "; ".join(loan.reason for loan in in_the_way[:2])
         raise NotObtainedError(f"{name} is already lent: {reasons}")
     obstacles = {
-        uuid: None if share else _process_in_the_way(reports[uuid], request) for uuid in free
+        each.gpu: None if settings.share else _process_in_the_way(each, request) for each in free
     }
-    if len(clear := [uuid for uuid in free if not obstacles[uuid]]) < need:
+    if len(clear := [gpu for gpu, process in obstacles.items() if not process]) < count:
         process = next(filter(None, obstacles.values()))
         raise NotObtainedError(f"{name} has yielded a GPU to {process}")
-    return tuple(clear[:need])
+    if request.count:  # jobs on one card share its compute too, so they spread out first
+        clear.sort(key=lambda gpu: _lent_bytes(gpu, _jobs(loans)))
+    return tuple(gpu.uuid for gpu in clear[:count])
+
+
+def _jobs(loans: Sequence[Loan]) -> list[Loan]:
+    """Those that keep jobs off."""
+    return [loan for loan in loans if loan.request.kind is not LoanKind.SHELL]
+
+
+def _fits(
+    request: LoanRequest, report: Report, loans: Sequence[Loan], settings: HoldSettings
+) -> bool:
+    gpu, jobs = report.gpu, _jobs(loans)
+    if not _covering(gpu, jobs):
+        return True
+    # The claim covers the whole card, however little is reserved, unless others share it.
+    room = gpu.total_bytes - (report.context_bytes or 0)
+    if settings.share:
+        room = settings.vram_to_keep.on(gpu.total_bytes, room)
+    shells = [loan for loan in loans if loan not in jobs and loan.request.need_bytes]
+    return _lent_bytes(gpu, jobs + shells) + request.bytes_of(gpu) <= room
 
 
 def _process_in_the_way(report: Report, request: LoanRequest) -> str | None:

@@ -15,6 +15,7 @@ from keep_gpu.hold.events import (
     Obtained,
     Queued,
     Remark,
+    Taken,
 )
 from keep_gpu.hold.lifecycle import Cause
 from keep_gpu.status import HoldStatus, LoanStatus, State
@@ -50,8 +51,11 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
+        case Taken():
+            return logging.WARNING, f"{hold.label}: {hold.taken_notice or 'another user has come'}"
         case LoanStarted(loan):
-            return logging.INFO, f"{_gpus_of(loan, hold)}: lent to {_borrower(loan)}"
+            part = f"{format_bytes(loan.need_bytes)} " if loan.need_bytes else ""
+            return logging.INFO, f"{_gpus_of(loan, hold)}: {part}lent to {_borrower(loan)}"
         case LoanEnded(loan):
             return logging.INFO, f"{_gpus_of(loan, hold)}: back from {_borrower(loan)}"
         case Idle(left):

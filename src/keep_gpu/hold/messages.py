@@ -75,8 +75,11 @@ class CapTime(Call):
     seconds: float
 
 
+@dataclass(frozen=True, eq=False)
 class StartYielding(Call):
     """To the owner's programs. Answered once every controller watches for them."""
+
+    replaces: str = ""  # the mark of a loan of the hold's own, which ends with this
 
 
 # Inputs that only tell

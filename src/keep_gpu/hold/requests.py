@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError, ReleaseTimeoutError, SettingsError
@@ -21,9 +22,14 @@ from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.records import LongText
-from keep_gpu.units import parse_duration
+from keep_gpu.units import parse_bytes, parse_duration
 
 STOP_SECONDS = 25
+
+# The variables from `env` go wherever their user takes them, so there is no process to follow.
+_STANDING_ROOM = LoanRequest(
+    kind=LoanKind.SHELL, command="its owner's programs", mark="env", open_ended=True
+)
 
 
 def responder(
@@ -81,8 +87,13 @@ def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
             )
         case protocol.Extend(seconds):
             return in_thread(lambda: _extend(hold, parse_duration(seconds)))
+        case protocol.MakeRoom(None):
+            return hold.ask(messages.GiveBack(None, _STANDING_ROOM.mark))
+        case protocol.MakeRoom(need_bytes):
+            room = replace(_STANDING_ROOM, need_bytes=parse_bytes(need_bytes))
+            return hold.ask(messages.AskForLoan(room))
         case protocol.YieldToOwner():
-            return hold.ask(messages.StartYielding())
+            return hold.ask(messages.StartYielding(replaces=_STANDING_ROOM.mark))
         case _ if peer.pid is None:
             raise _out_of_sight(hold)
         case protocol.EndWithCaller():
@@ -135,6 +146,8 @@ def _loan(peer: Peer, request: protocol.Lend) -> LoanRequest:
         mark=request.mark,
         target=OPTIONS["target_utilization"].parse(request.target),
         spooled=request.spooled,
+        need_bytes=request.need_bytes and parse_bytes(request.need_bytes),
+        open_ended=request.open_ended,
         uuids=tuple(dict.fromkeys(request.uuids)),
         count=request.count and OPTIONS["count"].parse(request.count),
     )

@@ -2,9 +2,10 @@
 
 A step first enters its input in the book. Then it derives all that follows from the book alone:
 who is served, the hold's phase, each GPU's orders, and the replies that are due. So the invariant
-holds after any input: a GPU is ordered to keep its memory exactly if no loan covers it.
+holds after any input: a GPU is ordered to keep exactly the memory that no loan covers.
 """
 
+import math
 from dataclasses import replace
 
 from keep_gpu.control.controller import Orders, Report
@@ -24,6 +25,8 @@ from keep_gpu.hold.loans import terms_for
 from keep_gpu.machine.admission import limits
 from keep_gpu.status import LoanPhase, Phase, State
 from keep_gpu.units import format_duration
+
+_AWAY_SECONDS = 600  # another user who has been away for this long is news again
 
 
 def step(book: Book, message: m.Input, now: float) -> tuple[Book, list[m.Effect]]:
@@ -103,7 +106,7 @@ class _Step:
             case m.CapTime(seconds):
                 book.expiry = book.expiry.capped(seconds, self._now)
 
-    def _start_yielding(self, call: m.Call) -> None:
+    def _start_yielding(self, call: m.StartYielding) -> None:
         book = self.book
         if refusal := book.life.refusal(book.name):
             raise refusal
@@ -117,10 +120,12 @@ class _Step:
             if report.why_blind and book.settings.yield_to == "none":
                 raise SettingsError(f"processes cannot be seen to arrive: {report.why_blind}")
         book.yields_to_owner = True
+        self._lending.end_loan_of(None, call.replaces)
         book.awaiting[call] = tuple(book.reports)
 
     def _take_report(self, report: Report) -> None:
         book, uuid, status = self.book, report.gpu.uuid, report.status
+        self._notice_other_users(book.reports[uuid], report)
         before, book.reports[uuid] = book.reports[uuid].status, report
         if status.state is not before.state or status.attempts > before.attempts:
             self.effects.append(events.GPUChanged(report.gpu, before, status, report.error))
@@ -131,6 +136,16 @@ class _Step:
             self._lending.requeue_from(uuid)
             if report.error and book.was_held and not book.life.is_stopping:
                 self.effects.append(events.Lost((uuid,)))
+
+    def _notice_other_users(self, before: Report, report: Report) -> None:
+        """Tell of each once, however many programs they start, on however many GPUs."""
+        told_of, now = self.book.told_of, self._now
+        if before.other_user_has_stayed:
+            told_of |= {each.uid: now for each in before.other_users if each.uid in told_of}
+        uids = [each.uid for each in report.other_users if report.other_user_has_stayed]
+        if any(now - told_of.get(uid, -math.inf) > _AWAY_SECONDS for uid in uids):
+            told_of |= dict.fromkeys(uids, now)
+            self.effects.append(events.Taken())
 
     # Deriving the rest
 
@@ -144,11 +159,11 @@ class _Step:
         if book.was_held and not book.life.ending:
             self._keep_time()
         self._lending.serve_line()
-        if book.when_done and not (book.life.ending or book.backlog or book.line or book.lent):
+        if book.when_done and not (book.life.ending or book.backlog or book.line or book.work):
             self._end(book.when_done, Trigger.END)
-        if book.lent and book.life.phase is Phase.HOLDING:
+        if book.work and book.life.phase is Phase.HOLDING:
             self._advance(Trigger.LEND)
-        elif not book.lent and book.life.phase in (Phase.LENT, Phase.DRAINING):
+        elif not book.work and book.life.phase in (Phase.LENT, Phase.DRAINING):
             self._advance(Trigger.ALL_RETURNED)
         self._give_orders()
         self._lending.hand_over()
@@ -198,7 +213,7 @@ class _Step:
             self.effects.append(events.Idle(max(0, timeout - unused)))
         if self._now >= book.expiry.deadline:
             self._end(Ending(Cause.EXPIRED, "its time is up"), Trigger.END)
-        elif timeout and unused >= timeout and not book.lent:
+        elif timeout and unused >= timeout and not book.work:
             reason = f"it was not used for {format_duration(timeout)}"
             self._end(Ending(Cause.IDLE, reason), Trigger.END)
 
@@ -219,13 +234,14 @@ class _Step:
     def _give_orders(self) -> None:
         book, lent = self.book, list(self.book.lent.values())
         for report in book.active:
-            last, terms = book.orders.get(report.gpu.uuid), terms_for(report.gpu, lent)
-            stop = None
+            last, stop = book.orders.get(report.gpu.uuid), None
+            terms = terms_for(report.gpu, lent, ending=book.life.ending is not None)
             if book.life.ending and (book.life.is_stopping or not terms):
                 stop = book.life.ending.reason
             elif book.failed and not book.was_held:
                 stop = "another GPU of the hold was not to be had"
-            orders = Orders(last.number if last else 0, terms, book.yields_to_owner, stop)
+            size = book.settings.vram_to_keep
+            orders = Orders(last.number if last else 0, size, terms, book.yields_to_owner, stop)
             if orders != last and not (last and last.stop):
                 book.orders[report.gpu.uuid] = orders = replace(orders, number=orders.number + 1)
                 self.effects.append(m.Order(report.gpu, orders))

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NeverFitsError, SettingsError
 from keep_gpu.jobs.job import Job
+from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, Phase
@@ -61,6 +62,8 @@ def check_hold(job: Job, hold: HoldStatus) -> Job:
             f"the job needs {plural(job.settings.count or 0, 'GPU')}, and {hold.name} has "
             f"{len(hold.gpus)} for it; ask for fewer"
         )
+    if job.need:
+        borrowing.check_can_lend_part(hold)
     settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
     return replace(job, settings=settings, hold_gpus=len(hold.gpus) if hold.has_gpus else None)
 

@@ -44,6 +44,8 @@ class Handover:
         self._lender, self._lender_works = lender, bool(job.settings.target_utilization)
         self._backend = backend = lender.backend
         gpus = as_seen_here(backend, [each.uuid for each in lent])
+        self.kept_bytes = max(each.kept_bytes for each in lent)
+        self.card_bytes = min(gpu.total_bytes for gpu in gpus)
         self._mask = backend.mask(gpus, job.mask)
         self._monitors = Monitors(backend, gpus)
         self._strays, self._strays_due = strays.StrayWatch(backend, gpus, _is_job), 0.0
@@ -53,7 +55,10 @@ class Handover:
         for gpu, loan, start in zip(gpus, lent, self._monitors.read(Detail.BASIC), strict=True):
             self._check_exclusive(gpu, loan)
             context_bytes = 0 if gpu.exclusive else loan.context_bytes  # the lender closed it
-            self._meters.append(meter := Meter(gpu, start, lender.pid, context_bytes, _is_job))
+            lender_bytes, has_a_part = context_bytes + loan.kept_bytes, bool(job.hold and job.need)
+            self._meters.append(
+                meter := Meter(gpu, start, lender.pid, lender_bytes, _is_job, has_a_part)
+            )
             if loan.closes_context and not (gpu.exclusive or self._lender_works):
                 self._to_vacate.append(meter)
         backend.seconds_since_a_process_started()  # the first call starts the watch

@@ -20,7 +20,7 @@ from keep_gpu.settings import OPTIONS, HoldSettings
 from keep_gpu.system import processes
 from keep_gpu.system.records import LONGEST_TEXT, LongText
 from keep_gpu.system.text import shortened
-from keep_gpu.units import Size, Timestamp, now_text, parse_seconds
+from keep_gpu.units import Size, Timestamp, now_text, parse_bytes, parse_seconds
 
 HOLD_VARIABLE = "KEEP_GPU_HOLD"
 
@@ -29,7 +29,7 @@ HOLD_VARIABLE = "KEEP_GPU_HOLD"
 _FOR_THE_LOAN = {"count", "gpus", "name", "note"}
 _WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target", "notify"}
 
-_RUN_OPTIONS = ("timeout", "kill_after", "mask", "report", "requeue", "umask", "hold_gpus")
+_RUN_OPTIONS = ("timeout", "kill_after", "mask", "report", "requeue", "umask", "hold_gpus", "need")
 # A record has the first two apart, and never the command that may contain a secret.
 _NOT_RECORDED = ("name", "note", "notify")
 
@@ -41,6 +41,7 @@ class Job:
     folder: str | None  # None: it was deleted before the job was asked for
     settings: HoldSettings  # a target above 0 keeps the lender filling idle phases
     hold: str | None = None  # the name of one to borrow from
+    need: int | None = None  # the bytes to borrow of each of the hold's GPUs. None: all
     timeout: float | None = None
     kill_after: float = 10
     mask: MaskStyle = "numbers"
@@ -120,6 +121,7 @@ def new_job(
     settings: HoldSettings,
     hold: str | None,
     *,
+    need: object,
     timeout: object,
     kill_after: object,
     mask: object,
@@ -132,8 +134,9 @@ def new_job(
     def option(name: str, parse: Any, value: object) -> Any:
         return checked(prefix + name.replace("_", "-") if prefix else name, parse, value)
 
-    if requeue and not hold:
-        raise SettingsError(f"{prefix}requeue is for a job on a hold; name one with {prefix}hold")
+    if not hold and (requeue or need is not None):
+        name = "requeue" if requeue else "need"
+        raise SettingsError(f"{prefix}{name} is for a job on a hold; name one with {prefix}hold")
     try:
         folder: str | None = os.getcwd()
     except FileNotFoundError:
@@ -144,6 +147,7 @@ def new_job(
         folder=folder,
         settings=settings,
         hold=hold or None,
+        need=None if need is None else option("need", parse_bytes, need),
         timeout=None if timeout is None else option("timeout", parse_seconds, timeout),
         kill_after=option("kill_after", parse_seconds, kill_after),
         mask=option("mask", one_of(*get_args(MaskStyle)), mask),

@@ -18,8 +18,12 @@ class Meter:
         lender_pid: int,
         lender_bytes: int,
         is_job: Callable[[int], bool],
+        has_a_part: bool = False,
     ) -> None:
-        """`lender_bytes` is an estimate, for where the lender is not listed."""
+        """`lender_bytes` is an estimate, for where the lender is not listed.
+
+        If the job `has_a_part` of the GPU, the total also moves with the hold and its other jobs.
+        """
         self.gpu = gpu
         self.job_seen = False
         self.pids: set[int] = set()  # the job's, at the last reading
@@ -27,7 +31,7 @@ class Meter:
         self._lender_bytes = start.bytes_of(lender_pid) or lender_bytes
         self._lender_pid, self._is_job = lender_pid, is_job
         self._per_process = start.bytes_of(lender_pid) is not None
-        self._start = start
+        self._start, self._has_a_part = start, has_a_part
         self._free_without_job = start.free_bytes
         self._own_bytes = self._own_peak = self._total_peak = 0
         self._samples = self._missed = 0
@@ -94,7 +98,7 @@ class Meter:
             holds = ClaimReader().read().get(self.gpu.uuid, []) if self._neighbours.pids else []
             view = occupancy.look(self.gpu, self._neighbours, holds)
             report.neighbours = [view.describe(each) for each in view.processes]
-        elif self._free_without_job is not None:
+        elif self._free_without_job is not None and not self._has_a_part:
             report.method = "device-total"
             report.set_peak(self._total_peak, self._free_without_job)
         if self._samples and self._per_process and (self._shares_match or not self.job_seen):

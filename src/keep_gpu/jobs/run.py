@@ -219,7 +219,8 @@ class Run:
                 ReportFile(self._job.report).deliver(self.report)
             if self._supervision and not self._supervision.relay.drain():
                 console.say("")  # the job's last line has no end
-            console.say(f"keep-gpu: {self.report}")
+            hint = self._supervision and self._supervision.hint
+            console.say(f"keep-gpu: {self.report}" + (f"\n  {hint}" if hint else ""))
 
         # Whoever has cancelled the job wants it gone, even if nobody reads what it has to say.
         cancelled = self.report.outcome == "cancelled" or self._signalled_late

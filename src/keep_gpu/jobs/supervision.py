@@ -5,7 +5,7 @@ import math
 import signal
 import time
 
-from keep_gpu.jobs import strays
+from keep_gpu.jobs import advice, strays
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.lenders import Lender
@@ -42,6 +42,7 @@ class Supervision:
         self._forced_at = math.inf
         self.cancelled_by: int | None = None  # the last signal that could end it
         self.last_error: str | None = None
+        self.hint: str | None = None  # for whoever reads its output, and no part of the report
         self._signalled = False  # to end for good
         self._interrupted_at = -math.inf
 
@@ -127,7 +128,7 @@ class Supervision:
 
     def account(self) -> None:
         """After `close`, put what the job used, and any lack of memory, in the report."""
-        report = self._report
+        job, report, handover = self._job, self._report, self._handover
         if lost := self.relay.lost:
             size, cause = lost
             report.notes.append(
@@ -135,12 +136,20 @@ class Supervision:
             )
         if report.outcome == "failed":
             self.last_error = self._watch.last_error()
-        numbers = self._handover.account(report)
+        numbers, gpus = handover.account(report), report.gpus.values()
         if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
-            if self._handover.job_never_seen and all(each.asked_bytes is None for each in refusals):
+            if handover.job_never_seen and all(each.asked_bytes is None for each in refusals):
                 # A job that strays to a full card is refused a context, and so shows nowhere.
                 numbers = []
                 report.notes.append(strays.DOUBT)
             diagnosis.record(report, refusals, numbers)
+            if job.hold and job.need and numbers:
+                report.notes.append(
+                    advice.after_running_out(
+                        job.hold, job.need, handover.kept_bytes, gpus, refusals, handover.card_bytes
+                    )
+                )
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
+        elif report.outcome == "completed" and job.hold and not job.need:
+            self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)

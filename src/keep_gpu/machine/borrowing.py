@@ -54,6 +54,14 @@ def check_visible(hold: HoldStatus, current_hold: str | None) -> None:
         as_seen_here(backend_of(hold), [gpu.uuid for gpu in hold.gpus])
 
 
+def check_can_lend_part(hold: HoldStatus) -> None:
+    """An older release would ignore a need, and free the whole card."""
+    if hold.phase and hold.version is None:
+        raise SettingsError(
+            f"{hold.label} is of an older release, which lends only whole GPUs; leave the need out"
+        )
+
+
 def as_seen_here(backend: Backend, uuids: Sequence[str]) -> list[GPU]:
     visible = {gpu.uuid: gpu for gpu in backend.gpus()}
     for uuid in uuids:
@@ -69,6 +77,8 @@ def borrow(
     on_queued: Callable[[str], None] = lambda reason: None,
 ) -> tuple[LentGPU, ...]:
     """Return once the memory is free. `on_queued` hears why, the first time that it has to wait."""
+    if request.need_bytes:
+        check_can_lend_part(hold.status)
     deadline, queued = time.monotonic() + (wait_seconds or math.inf), False
     pause = _ASK_AGAIN_SECONDS if hold.status.version else _OLD_ASK_AGAIN_SECONDS
     while True:

@@ -88,13 +88,16 @@ def word_for(hold: HoldStatus, held: HeldGPU, idle: bool | None = None) -> str:
     """A GPU's state as a person would put it. `idle` is its claim's, if the GPU was read."""
     if held.state not in (State.WORKING, State.RESTING, State.YIELDED):
         return str(held.state)
+    if held.other_users:
+        return "taken" if held.taken else "shared"
     if idle is False and not hold.for_job:
         return "in use"
     if held.state != State.YIELDED:
         return "held, idle" if idle and not hold.for_job else "held"
-    if held.attempts:
+    if held.attempts and not held.held_bytes:
         return "taking back"
-    return "running" if hold.for_job else "lent" if hold.is_lent else "made room"
+    lent = hold.is_lent or any(held.uuid in loan.uuids for loan in hold.loans)
+    return "running" if hold.for_job else "lent" if lent else "made room"
 
 
 def rows_of(gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus]) -> tuple[Row, ...]:
@@ -111,7 +114,9 @@ def rows_of(gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus]) -> tuple[Row
     for job in rows:
         key = (job.uuid, job.uid, job.borrows_from)
         if lender := by_name.get(key):
-            by_name[key] = replace(lender, jobs=(*lender.jobs, job))
+            # Only the hold watches for other users.
+            shown = replace(job, word=lender.word) if lender.word == "shared" else job
+            by_name[key] = replace(lender, jobs=(*lender.jobs, shown))
             by_name.pop((job.uuid, job.uid, job.name), None)
     owners = {(row.uuid, row.uid) for row in rows}
     return (

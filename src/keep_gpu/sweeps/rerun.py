@@ -68,6 +68,7 @@ class Changes:
     hold: str | None = None
     count: int | None = None
     timeout: float | None = None
+    need: int | None = None
 
 
 def plan(past: Stored, changes: Changes, notify: str | None) -> tuple[Job, Surroundings]:
@@ -94,6 +95,7 @@ def plan(past: Stored, changes: Changes, notify: str | None) -> tuple[Job, Surro
         hold=hold,
         settings=settings,
         timeout=changes.timeout or job.timeout,
+        need=changes.need or job.need,
         queued_at=now_text(),
     )
     return job, surroundings.outside_its_hold()

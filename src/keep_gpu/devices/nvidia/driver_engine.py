@@ -33,7 +33,7 @@ class DriverEngine(Engine):
     times_its_batches = True
 
     def __init__(self, gpu: GPU) -> None:
-        self._reserved: int | None = None
+        self._blocks: list[int] = []
         self._undo = ExitStack()
         cu.relax_capture_mode()
         try:
@@ -87,13 +87,13 @@ class DriverEngine(Engine):
 
     def reserve(self, size_bytes: int) -> None:
         with _refusals():
-            self._reserved = cu.get("cuMemAlloc_v2", size_bytes)
+            self._blocks.append(cu.get("cuMemAlloc_v2", size_bytes))
 
-    def free(self) -> None:
-        if self._reserved is not None:
+    def free(self, keep_blocks: int = 0) -> None:
+        while self._blocks[keep_blocks:]:
             cu.call("cuEventSynchronize", self._done)  # sleeps, where the free itself might spin
-            cu.call("cuMemFree_v2", self._reserved)
-            self._reserved = None
+            cu.call("cuMemFree_v2", self._blocks[-1])
+            self._blocks.pop()
 
     def work(self, seconds: float) -> float:
         cu.call("cuEventSynchronize", self._done)

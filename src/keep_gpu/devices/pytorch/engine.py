@@ -93,7 +93,7 @@ class TorchEngine(Engine):
         """
         self._gpu = gpu
         self._most_launches = min(most_launches or _MOST_LAUNCHES, _MOST_LAUNCHES)
-        self._reserved: _Memory | None = None
+        self._blocks: list[_Memory] = []
         self._rows_in_flight = 0
         self._row_seconds: deque[float] = deque(maxlen=32)
         with _translated(), ExitStack() as undo:
@@ -118,12 +118,12 @@ class TorchEngine(Engine):
         small = size_bytes < _SMALLEST_EXACT_BYTES
         sizes = [MIB] * math.ceil(size_bytes / MIB) if small else [size_bytes]
         with _translated():
-            self._reserved = _Memory(self._gpu, sizes)
+            self._blocks.append(_Memory(self._gpu, sizes))
 
-    def free(self) -> None:
-        if self._reserved:
-            self._give_back(self._reserved)
-            self._reserved = None
+    def free(self, keep_blocks: int = 0) -> None:
+        while self._blocks[keep_blocks:]:
+            self._give_back(self._blocks[-1])
+            self._blocks.pop()
 
     def _give_back(self, memory: _Memory) -> None:
         try:

@@ -123,7 +123,7 @@ class Admission:
         for gpu in gpus:
             try:
                 if not gpu.error:
-                    check_fit(gpu, settings)
+                    check_fit(gpu, settings.vram_to_keep)
                 fitting.append(gpu)
             except NeverFitsError as error:
                 refusals.append(NeverFitsError(f"{gpu}: {error}", error.shortfall_bytes))

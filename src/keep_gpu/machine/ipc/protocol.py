@@ -143,7 +143,8 @@ class Lend(SocketRequest):
 class LentGPU:
     uuid: str
     context_bytes: int  # an estimate of what the lender still occupies
-    closes_context: bool
+    closes_context: bool  # once the job shows on the GPU
+    kept_bytes: int = 0  # the part of the reservation that is not lent
 
 
 @dataclass(frozen=True)

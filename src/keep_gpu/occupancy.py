@@ -75,9 +75,8 @@ class View(NamedTuple):
 
     @property
     def vacant(self) -> bool:
-        return not (
-            self.processes or self.claims or self.own_bytes or self.hidden_use or self.broken
-        )
+        used = any(each.is_work or each.hold for each in self.processes)
+        return not (used or self.claims or self.own_bytes or self.hidden_use or self.broken)
 
     def describe(self, who: ListedProcess | ListedClaim) -> str:
         hold, used = who.hold, self.used_bytes(who)
@@ -108,14 +107,16 @@ def view(
     *,
     settled: bool = True,
     former_holds: Collection[int] = (),
+    idle_contexts: Collection[int] = (),
     own_torch_bytes: int | None = None,
 ) -> View:
     """`holds` are those that have claimed the GPU.
 
     Unless `settled`, a process has just come or gone, and utilization may still be its doing.
     `former_holds` are the pids that only kept a hold a moment ago: with the torch engine, an
-    exiting process is on the GPU for longer than its claim. `own_torch_bytes` is set if the viewer
-    has a context there, which must not read as somebody else's.
+    exiting process is on the GPU for longer than its claim. `idle_contexts` are the pids of holds
+    that have given this GPU back, and cannot close their context. `own_torch_bytes` is set if the
+    viewer has a context there, which must not read as somebody else's.
     """
     holds = [_narrowed(hold, gpu) for hold in holds]
     listed, own_bytes = list(reading.processes or ()), 0
@@ -131,10 +132,11 @@ def view(
             share = _beyond_filler((reading.shares or {}).get(each.pid), inside)
             whole = load if settled else None
             process = _with_holds(process, inside, share if len(listed) > 1 else whole)
-        elif each.pid in former_holds:
+        elif each.pid in former_holds or (each.pid in idle_contexts and _is_only_a_context(each)):
             process = replace(process, is_work=False)
         found.append(process)
-    hidden_use = None if listed else _hidden_use(gpu, reading, holds, load, own_bytes)
+    left_bytes = LARGEST_CONTEXT_BYTES * len({*idle_contexts} - {hold.pid for hold in holds})
+    hidden_use = None if listed else _hidden_use(gpu, reading, holds, load, own_bytes + left_bytes)
     workers, error = [each for each in found if each.is_work], gpu.error or reading.error
     activity: Activity = "used" if workers or hidden_use else "idle" if holds else "free"
     if error:
@@ -145,6 +147,10 @@ def view(
     claims = tuple(_claim(hold, workers, doubtful) for hold in holds)
     shared_out = _share_out(load, found, reading)
     return View(gpu, reading, now, shared_out, claims, hidden_use, activity, load, own_bytes)
+
+
+def _is_only_a_context(process: GPUProcess) -> bool:
+    return (process.used_bytes or 0) <= LARGEST_CONTEXT_BYTES
 
 
 def _narrowed(hold: HoldStatus, gpu: GPU) -> HoldStatus:
@@ -239,14 +245,14 @@ def _is_work(load: float | None, holds: Sequence[HoldStatus]) -> bool:
 
 
 def _hidden_use(
-    gpu: GPU, reading: Reading, holds: Sequence[HoldStatus], load: float | None, own_bytes: int
+    gpu: GPU, reading: Reading, holds: Sequence[HoldStatus], load: float | None, known_bytes: int
 ) -> str | None:
     """For a GPU that lists no process: more than its holds account for. Graphics do not count."""
     if any(each.used_bytes is None for each in reading.graphics):
         return None
     parts, memory_is_empty = [hold.gpus[0] for hold in holds], False
     if reading.free_bytes is not None and not gpu.integrated:
-        explained = own_bytes + sum(each.used_bytes or 0 for each in reading.graphics)
+        explained = known_bytes + sum(each.used_bytes or 0 for each in reading.graphics)
         for held in parts:
             context = LARGEST_CONTEXT_BYTES if held.context_bytes is None else held.context_bytes
             explained += (held.held_bytes or 0) + context
@@ -256,7 +262,7 @@ def _hidden_use(
         guests = [each for each in parts if each.held_bytes and each.used_by_program is not False]
         memory_is_empty = not guests
     # Utilization lags by a second or two, so an empty list and empty memory outweigh it.
-    has_list = reading.processes is not None or reading.machine_pids == () or own_bytes > 0
+    has_list = reading.processes is not None or reading.machine_pids == () or known_bytes > 0
     if not reading.graphics and not (has_list and memory_is_empty) and _is_work(load, holds):
         return f"it is {load:.0f}% busy with processes that cannot be seen"
     return None

@@ -114,6 +114,7 @@ class HeldGPU:
     used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
     other_users: tuple[OtherUser, ...] = ()
+    leaving: bool = False  # a resize gives it back once its jobs have ended
     taken: bool = False  # by them: neither the hold's memory nor its owner's work is there
 
     @property
@@ -179,6 +180,7 @@ class HoldStatus:
     id: str | None = None  # of a job, which keeps it from its submission to its end
     waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
     ends_when_done: bool = False
+    growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))
@@ -200,6 +202,16 @@ class HoldStatus:
     def is_lent(self) -> bool:
         """Whether the hold's memory is lent or, for a job, whether it is running."""
         return self.phase in (Phase.LENT, Phase.DRAINING)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.phase is Phase.QUEUED or self.growing_since is not None
+
+    @property
+    def usable_gpus(self) -> tuple[HeldGPU, ...]:
+        """Those that new work may go to."""
+        out = (State.ALLOCATING, State.FAILED, State.RELEASED)
+        return tuple(gpu for gpu in self.gpus if gpu.state not in out and not gpu.leaving)
 
     @property
     def taken_notice(self) -> str | None:

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+import keep_gpu
 from keep_gpu import AllocationError, GlobalGPUController, NeverFitsError, State
 from keep_gpu.devices.base import SEED_VALUES
 from keep_gpu.devices.detect import find_backend
@@ -58,6 +59,24 @@ def test_holds_the_size_to_within_8_mib_and_gives_it_back(box, options):
                 assert abs(card(options).free_bytes - free_while_held - size) <= 8 * MIB
             assert abs(card(options).free_bytes - free_while_held) <= 8 * MIB
         assert card(options).free_bytes >= free_while_held + size - 2 * MIB
+
+
+@everywhere
+@inside
+def test_a_partial_loan_frees_its_need_and_the_hold_keeps_the_rest(box, options):
+    with controller(options, "8GiB", name="exp", target_utilization=0) as held:
+        free_while_held, hold = card(options).free_bytes, keep_gpu.attach("exp")
+
+        def has_lent(size):
+            freed = card(options).free_bytes - free_while_held
+            return abs(freed - size) <= 8 * MIB and held.status()[0].held_bytes == 8 * GIB - size
+
+        with hold.borrow(need="2GiB"):
+            assert has_lent(3 * GIB)  # with room for a context
+            with hold.borrow(need="1GiB"):
+                assert has_lent(5 * GIB)
+            assert has_lent(3 * GIB)
+        assert has_lent(0)
 
 
 @everywhere

@@ -12,19 +12,21 @@ from keep_gpu.hold.loans import LoanRequest, LoanTrigger
 from keep_gpu.hold.rules import step
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase
+from keep_gpu.units import GIB
 
 
 class Rig:
-    def __init__(self, gpus=2, held=True, most_asking=1000, **options):
+    def __init__(self, gpus=2, held=True, spare=0, most_asking=1000, **options):
         settings = HoldSettings.parse({"name": "exp", **options})
         self.book = Book(settings, Expiry(settings.duration), most_asking=most_asking)
-        self.gpus = [GPU(index, f"GPU-{index}", "card", 80) for index in range(gpus)]
+        self.gpus = [GPU(index, f"GPU-{index}", "card", 80 * GIB) for index in range(gpus + spare)]
+        self._first = tuple(self.gpus[:gpus])
         self.now, self.effects, self.replies, self.orders = 0.0, [], {}, {}
         if held:
             self.obtain()
 
     def obtain(self):
-        self.send(m.Claimed(tuple(self.gpus)))
+        self.send(m.Claimed(self._first))
         self.settle()
 
     def send(self, message):

@@ -1,6 +1,7 @@
 """Whatever comes in whichever order, a hold's book keeps its promises."""
 
 import itertools
+import math
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -12,10 +13,11 @@ from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.machine.ipc.protocol import Lent
 from keep_gpu.status import LoanKind, Phase
+from keep_gpu.units import GIB
 from tests.pure.rig import Rig
 
 STOPPED = Ending(Cause.STOPPED, "stopped")
-GPUS = st.integers(0, 2)
+GPUS = st.integers(0, 3)
 PICK = st.integers(0, 99)
 RARELY = st.integers(0, 9).map(lambda number: number == 9)
 
@@ -23,10 +25,10 @@ RARELY = st.integers(0, 9).map(lambda number: number == 9)
 class AnyOrder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.hold = Rig(3, held=False, most_asking=4, duration=200)
+        self.hold = Rig(3, held=False, spare=1, most_asking=4, duration=200)
         self.calls, self.pids = [], itertools.count(1)
         self.working_on = {}  # the orders that each controller has begun, perhaps not its latest
-        self.checked = 0  # how many effects
+        self.checked = self.claims = 0  # how many effects; how many GPUs
 
     def pick(self, items, pick):
         items = list(items)
@@ -36,16 +38,37 @@ class AnyOrder(RuleBasedStateMachine):
     @rule()
     def obtain(self):
         self.hold.obtain()
+        self.claims += 3
 
     @rule(
         kind=st.sampled_from(["job", "job", "job", "borrow", "block", "shell"]),
         wishes=st.sampled_from([{"count": 1}, {"count": 2}, {}, {"uuids": ("GPU-1",)}]),
         timeout=st.sampled_from([3600, 20, 0]),
+        need=st.sampled_from([None, None, 20 * GIB, 50 * GIB]),
+        open_ended=st.booleans(),
     )
-    def ask(self, kind, wishes, timeout):
+    def ask(self, kind, wishes, timeout, need, open_ended):
         pid = next(self.pids)
         wishes = wishes if kind in ("job", "borrow") else {}
-        self.calls.append(self.hold.ask(pid, kind, timeout, **wishes))
+        terms = {"need_bytes": need, "open_ended": open_ended and kind in ("borrow", "shell")}
+        self.calls.append(self.hold.ask(pid, kind, timeout, **wishes, **terms))
+
+    @rule(count=st.integers(1, 4), among=st.sampled_from([(), ("GPU-1", "GPU-3")]))
+    def resize(self, count, among):
+        self.calls.append(self.hold.send(m.Resize(min(count, len(among) or 4), among, wait=True)))
+
+    @precondition(lambda self: self.hold.count(m.Acquire))
+    @rule(full=st.booleans())
+    def hear_from_the_machine(self, full):
+        """Of the last errand, which the hold may have called off since."""
+        *_, errand = (each for each in self.hold.effects if isinstance(each, m.Acquire))
+        taken = {*errand.besides, *self.hold.book.reports}
+        free = [gpu for gpu in self.hold.gpus if gpu.uuid not in taken][: errand.count]
+        granted = () if full or len(free) < errand.count else tuple(free)
+        self.hold.send(m.Acquiring(errand, granted, reason="full"))
+        self.claims += len(granted)
+        for gpu in granted:
+            self.working_on.pop(gpu.index, None)
 
     @rule(pick=PICK)
     def ask_again(self, pick):
@@ -91,20 +114,27 @@ class AnyOrder(RuleBasedStateMachine):
             self.calls.append(self.hold.send(m.End(STOPPED, drain)))
 
     @invariant()
-    def a_gpu_keeps_its_memory_exactly_if_no_loan_covers_it(self):
+    def a_gpu_keeps_exactly_the_memory_that_no_loan_covers(self):
         book = self.hold.book
-        covered = {uuid for loan in book.lent.values() for uuid in loan.uuids}
         for report in book.active:
-            orders = self.hold.orders[report.gpu.index]
-            assert orders.stop or bool(orders.loan) == (report.gpu.uuid in covered)
-            idle = report.gpu.uuid not in covered
-            assert bool(orders.stop) == bool(book.life.ending and (idle or book.life.is_stopping))
+            orders, uuid = self.hold.orders[report.gpu.index], report.gpu.uuid
+            loans = [loan.request for loan in book.lent.values() if uuid in loan.uuids]
+            if book.life.ending:
+                assert not any(each.open_ended for each in loans)
+                assert bool(orders.stop) == (book.life.is_stopping or not loans) or book.leaving
+            elif orders.stop:
+                assert uuid in book.leaving
+                assert all(each.kind is LoanKind.SHELL for each in loans)
+            else:
+                lent = sum((each.need_bytes or math.inf) + GIB for each in loans)
+                assert (orders.loan.lent_bytes if orders.loan else 0) == lent
 
     @invariant()
-    def no_two_jobs_have_one_gpu(self):
+    def jobs_have_one_gpu_only_if_their_needs_fit(self):
         jobs = [loan for loan in self.hold.book.lent.values() if loan.request.waits_its_turn]
-        uuids = [uuid for loan in jobs for uuid in loan.uuids]
-        assert len(uuids) == len(set(uuids))
+        for gpu in self.hold.gpus:
+            needs = [loan.request.need_bytes or math.inf for loan in jobs if gpu.uuid in loan.uuids]
+            assert len(needs) < 2 or sum(needs) + len(needs) * GIB <= gpu.total_bytes
 
     @invariant()
     def no_job_has_its_turn_before_an_earlier_one(self):
@@ -115,7 +145,7 @@ class AnyOrder(RuleBasedStateMachine):
             for loans in (book.lent, book.line)
         )
         assert waiting == sorted(waiting)
-        assert book.failed or not (served and waiting) or max(served) < min(waiting)
+        assert self.hold.count(m.Unclaim) or not (served and waiting) or max(served) < min(waiting)
 
     @invariant()
     def what_is_lent_is_free_and_sound(self):
@@ -126,7 +156,8 @@ class AnyOrder(RuleBasedStateMachine):
                     assert self.hold.book.reports[gpu.uuid].status.state == "yielded"
                 if effect.call.request.kind is LoanKind.JOB:
                     request = effect.call.request
-                    assert len(effect.answer.gpus) == (request.count or len(request.uuids) or 3)
+                    asked = request.count or len(request.uuids)
+                    assert len(effect.answer.gpus) == asked or (effect.answer.gpus and not asked)
 
     def teardown(self):
         """Draining ends once the jobs have, and by then every call has had its reply."""
@@ -136,7 +167,7 @@ class AnyOrder(RuleBasedStateMachine):
             hold.send(m.Seen(loan.id, LoanTrigger.GONE))
         hold.settle()
         assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
-        assert hold.count(m.Unclaim) == len(hold.book.reports)
+        assert hold.count(m.Unclaim) == self.claims
         hold.send(m.Unclaimed())
         assert isinstance(hold.effects[-1], events.Ended)
         assert [call for call in self.calls if call not in hold.replies] == []
@@ -144,5 +175,5 @@ class AnyOrder(RuleBasedStateMachine):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=150, stateful_step_count=50
+    derandomize=True, database=None, deadline=None, max_examples=200, stateful_step_count=50
 )

@@ -22,6 +22,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
         "start": "--count 2 --vram 70GiB --wait --for 12h --name exp",
         "wait": "exp",
         "extend": "exp 2h",
+        "resize": "exp --count 1",
         "stop": "exp",
     },
     "Work in a hold": {

@@ -45,6 +45,7 @@ class Reservation:
         self._all_bytes: int | None = None  # what `all` came to, until it is next freed
         # The least that `all` settles for. It is taken back only once half of it is free again.
         self._least_bytes = MIB
+        self._is_unified = False  # with the system's memory
         self.closes_context = True  # as the last engine does
         self.context_bytes = 0  # estimated from what was free before and after it opened
 
@@ -68,9 +69,10 @@ class Reservation:
     def attempt(self, reading: Reading) -> None:
         """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
         gpu, takes_all = self._gpu, self._size.kind == "all"
-        unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
+        if not self.memory.ever_held:  # later readings may leave the memory out
+            self._is_unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
         try:
-            if takes_all and unified:
+            if takes_all and self._is_unified and self.memory.wanted_bytes > self.memory.held_bytes:
                 raise SettingsError(NOT_ALL_OF_THE_SYSTEM)
             engine = self.engine or self._open(reading)
         except OutOfMemoryError:

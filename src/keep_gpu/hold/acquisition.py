@@ -1,26 +1,17 @@
 """A hold's dealings with the machine, on a thread of their own: queue, claim and unclaim."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
+from keep_gpu.hold import messages as m
 from keep_gpu.hold.events import Queued, Remark
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.hold.messages import (
-    Claimed,
-    End,
-    EndTurn,
-    Errand,
-    Input,
-    Leave,
-    QueueAgain,
-    Unclaim,
-    Unclaimed,
-)
-from keep_gpu.machine.admission import queue
+from keep_gpu.machine.admission import claims, limits, queue
 from keep_gpu.machine.admission.admission import Admission
 from keep_gpu.machine.admission.choice import Choice
 from keep_gpu.machine.admission.obstacles import Obstacle
@@ -29,6 +20,7 @@ from keep_gpu.settings import HoldSettings
 from keep_gpu.system.best_effort import best_effort
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration
 
 
@@ -39,98 +31,131 @@ class Acquisition:
         backend: Backend,
         candidates: Sequence[GPU],
         for_job: bool,
-        tell: Callable[[Input], None],
+        tell: Callable[[m.Input], None],
     ) -> None:
-        self.admission: Admission | None = None
+        self.admission: Admission | None = None  # of the latest request
         self.waiting_for = Choice([], {})
         self._settings, self._backend, self._candidates = settings, backend, candidates
         self._for_job, self._tell = for_job, tell
-        self._errands: Mailbox[Errand] = Mailbox()
+        self._errands: Mailbox[m.Errand] = Mailbox()
         self._leaving = threading.Event()
-        self._began = time.monotonic()
+        self._growth: m.Acquire | None = None  # None: the request is for the hold's first GPUs
+        self._claimed_by: dict[GPU, Admission] = {}
+        self._look_at = math.inf  # finite while a request waits
+        self._give_up_at = time.monotonic() + (settings.wait_timeout or math.inf)
 
     def start(self, server: Server | None) -> None:
-        threading.Thread(
-            target=self._run, args=[server], name="keep-gpu-claims", daemon=True
-        ).start()
+        self._server = server
+        threading.Thread(target=self._run, name="keep-gpu-claims", daemon=True).start()
 
-    def do(self, errand: Errand) -> None:
+    def do(self, errand: m.Errand) -> None:
         """Returns at once. Errands are done in order."""
         self._errands.put(errand)
-        if isinstance(errand, Leave):
+        if isinstance(errand, m.Leave):
             self._leaving.set()
 
-    def _run(self, server: Server | None) -> None:
+    def _run(self) -> None:
         """No failure ends this thread, since only it gives the claims up."""
-        with self._failing_the_hold():
-            self.admission = self._admission(server)
-            self._claim(self.admission)
-        while not isinstance(errand := self._errands.get(), Leave):
-            assert self.admission
-            match errand:
-                case EndTurn(uuids):
-                    self.admission.stop_looking()
-                    with best_effort("taking turns with other users"):
-                        queue.requeue_own(uuids)
-                case Unclaim(gpu):
-                    self.admission.unclaim(gpu)
-                case QueueAgain(failed):
-                    short = {report.gpu: Obstacle(report.status.reason) for report in failed}
-                    with self._failing_the_hold():
-                        self._claim(
-                            self.admission, Choice([], short, "its memory was not to be had")
-                        )
-        if self.admission:
-            self.admission.stop_looking()
-        if server:
-            server.drop_all()  # before `stop` hears back, so that the name is free again
-        self._tell(Unclaimed())
+        errand: m.Errand | None = None
+        while not isinstance(errand, m.Leave):
+            try:
+                self._carry_out(errand)
+            except Exception as error:
+                self._withdraw()
+                failure = as_our_error(error)
+                if self._growth:
+                    self._tell(m.Acquiring(self._growth, error=failure))
+                else:
+                    self._tell(m.End(Ending.of(failure), drain=False))
+            errand = self._errands.get(self._look_at - time.monotonic())
+        self._withdraw()
+        if self._server:
+            self._server.drop_all()  # before `stop` hears back, so that the name is free again
+        self._tell(m.Unclaimed())
 
-    @contextmanager
-    def _failing_the_hold(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._tell(End(Ending.of(as_our_error(error)), drain=False))
+    def _carry_out(self, errand: m.Errand | None) -> None:
+        match errand:
+            case None:
+                self._look(self.admission or self._ask(self._settings, self._candidates))
+            case m.Acquire():
+                self._growth, self.waiting_for = errand, Choice([], {})
+                self._look(self._ask_for_more(errand))
+            case m.StopAcquiring():
+                self._withdraw()
+            case m.EndTurn(uuids):
+                if self._look_at == math.inf:
+                    self._withdraw()
+                with best_effort("taking turns with other users"):
+                    queue.requeue_own(uuids)
+            case m.Unclaim(gpu, context_stays) if gpu in self._claimed_by:
+                if context_stays and self._server:
+                    claims.mark_idle_context(self._server, gpu.uuid)
+                self._claimed_by.pop(gpu).unclaim(gpu)
+            case m.QueueAgain(failed) if self.admission:
+                short = {report.gpu: Obstacle(report.status.reason) for report in failed}
+                self.admission.join_queue()
+                self.waiting_for = Choice([], {})
+                setback = Choice([], short, "its memory was not to be had")
+                self._wait(setback, self._settings.interval)
 
-    def _admission(self, server: Server | None) -> Admission:
-        for gpu in self._candidates:
-            if gpu.exclusive and self._settings.yield_to != "none":
+    def _ask(self, settings: HoldSettings, candidates: Sequence[GPU]) -> Admission:
+        self._withdraw()
+        for gpu in candidates:
+            if gpu.exclusive and settings.yield_to != "none":
                 raise SettingsError(
                     f"{gpu}: yielding needs to see processes arrive, but in exclusive-process "
                     "mode none can start during a hold; hand it over with `keep-gpu run`"
                 )
-        return Admission(
-            self._settings,
+        self.admission = Admission(
+            settings,
             self._backend,
-            self._candidates,
-            server,
+            candidates,
+            self._server,
             for_job=self._for_job,
             warn=lambda text: self._tell(Remark(text)),
         )
+        self.admission.join_queue()
+        return self.admission
 
-    def _claim(self, admission: Admission, setback: Choice | None = None) -> None:
-        """Return once the GPUs are claimed, or the hold is leaving."""
-        admission.join_queue()
-        if setback:
-            self._wait(setback, self._settings.interval, first=True)
-        first = not setback
-        while not self._leaving.is_set():
-            choice = admission.attempt(self._leaving.is_set)
-            if choice.gpus:
-                self._tell(Claimed(tuple(choice.gpus)))
-                return
-            self._wait(choice, admission.look_seconds, first)
-            first = False
+    def _ask_for_more(self, errand: m.Acquire) -> Admission:
+        goal, visible = errand.goal, {gpu.uuid: gpu for gpu in self._backend.gpus()}
+        limits.check_count(limits.current().gpus, goal.count or 0)
+        if hidden := [uuid for uuid in goal.among if uuid not in visible]:
+            raise SettingsError(f"{hidden[0]} is hidden by the mask under which the hold began")
+        others = [visible[uuid] for uuid in goal.among or visible if uuid not in errand.besides]
+        if len(others) < errand.count:
+            raise NeverFitsError(
+                f"{plural(errand.count, 'more GPU')} can never be had, as the hold sees "
+                f"{plural(len(others), 'other')}; ask for fewer"
+            )
+        self._give_up_at = math.inf
+        settings = replace(self._settings, gpu_ids=None, vram_to_keep=errand.size, wait=goal.wait)
+        return self._ask(replace(settings, count=errand.count), others)
 
-    def _wait(self, choice: Choice, seconds: float, first: bool) -> None:
-        if (timeout := self._settings.wait_timeout) is not None:
-            if (left := self._began + timeout - time.monotonic()) <= 0:
-                waited = format_duration(timeout)
-                raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
-            seconds = min(seconds, left)
+    def _look(self, admission: Admission) -> None:
+        self._look_at, choice = math.inf, admission.attempt(self._leaving.is_set)
+        if gpus := tuple(choice.gpus):
+            self._claimed_by |= dict.fromkeys(gpus, admission)
+            self._tell(m.Acquiring(self._growth, gpus) if self._growth else m.Claimed(gpus))
+        else:
+            self._wait(choice, admission.look_seconds)
+
+    def _wait(self, choice: Choice, seconds: float) -> None:
+        if (now := time.monotonic()) >= self._give_up_at:
+            waited = format_duration(self._settings.wait_timeout or 0)
+            raise NotObtainedError(f"gave up after waiting {waited}: {choice.reason}")
+        self._look_at = min(now + seconds, self._give_up_at)
         before, self.waiting_for = self.waiting_for, choice
         # Who is on which GPU changes all day, so later news is only how many are free or ahead.
-        if first or choice.summary != before.summary:
-            self._tell(Queued(choice.reason if first else choice.summary))
-        self._leaving.wait(seconds)
+        if choice.summary == before.summary:
+            return
+        if self._growth:
+            self._tell(m.Acquiring(self._growth, reason=choice.summary))
+        else:
+            self._tell(Queued(choice.summary if before.summary else choice.reason))
+
+    def _withdraw(self) -> None:
+        """Stop asking. What has been claimed stays so."""
+        self._look_at = math.inf
+        if self.admission:
+            self.admission.withdraw()

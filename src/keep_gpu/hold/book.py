@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.hold.lifecycle import Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
-from keep_gpu.hold.messages import AskForLoan, Call
+from keep_gpu.hold.messages import Acquire, AskForLoan, Call, Resize
 from keep_gpu.settings import HoldSettings
+from keep_gpu.status import LoanKind
+from keep_gpu.units import Size
 
 
 @dataclass
@@ -27,6 +29,14 @@ class Book:
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
     orders: dict[str, Orders] = field(default_factory=dict)
+    joining: frozenset[str] = frozenset()
+    leaving: frozenset[str] = frozenset()
+    # A resize that is under way
+    goal: Resize | None = None
+    goal_is_answered: bool = False
+    acquiring: Acquire | None = None
+    waiting_for_more: str | None = None  # why, while it has a place in the queue
+    announced: tuple[frozenset[str], Size] | None = None  # the GPUs and size that were last told
     # By the loan's id, oldest first
     last_loan_id: int = 0
     line: dict[int, Loan] = field(default_factory=dict)  # those that are waiting
@@ -54,6 +64,19 @@ class Book:
     @property
     def failed(self) -> list[Report]:
         return [report for report in self.reports.values() if report.error]
+
+    @property
+    def lendable(self) -> dict[str, Report]:
+        changing = self.joining | self.leaving
+        return {uuid: each for uuid, each in self.reports.items() if uuid not in changing}
+
+    def delaying(self, uuid: str) -> list[Loan]:
+        """The loans that must be over before this GPU is given back. A shell's is on every GPU."""
+        return [
+            loan
+            for loan in self.lent.values()
+            if uuid in loan.uuids and loan.request.kind is not LoanKind.SHELL
+        ]
 
     @property
     def work(self) -> list[Loan]:

@@ -60,6 +60,13 @@ class Lost:
     uuids: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Resized:
+    """The hold has other GPUs now, or keeps another size."""
+
+    size: Size
+
+
 class Taken:
     """Another user's process has come to one of the GPUs."""
 
@@ -108,6 +115,7 @@ Event = (
     | GPUChanged
     | Remark
     | Lost
+    | Resized
     | Taken
     | LoanStarted
     | LoanEnded

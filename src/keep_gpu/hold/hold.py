@@ -76,6 +76,7 @@ class Hold:
         self._follower = Follower(self._inputs.put)
         self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
         self._held_since: Timestamp | None = None
+        self._growing_since: Timestamp | None = None
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
@@ -137,6 +138,7 @@ class Hold:
         commands = (loan.request.command for loan in book.lent.values())
         command = next(filter(None, commands), self.command)
         reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
+        reason = reason or book.waiting_for_more
         if life.ending:
             reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
         return HoldStatus(
@@ -160,6 +162,7 @@ class Hold:
             id=self._job.id if self._job else None,
             waiting_jobs=book.waiting_jobs,
             ends_when_done=book.when_done is not None,
+            growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
         )
 
     def _as_seen_by_all(self, book: Book, report: Report) -> HeldGPU:
@@ -171,6 +174,7 @@ class Hold:
             promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self.command else None,
             context_bytes=report.context_bytes,
             used_by_program=report.used_by_program,
+            leaving=gpu.uuid in book.leaving,
             other_users=report.other_users,
             taken=bool(report.other_users) and not (status.held_bytes or in_use),
         )
@@ -189,6 +193,12 @@ class Hold:
         """What later waiters should leave to it."""
         admission = self._acquisition.admission
         return admission.wants() if admission else Wanted()
+
+    @property
+    def has_had_shells(self) -> bool:
+        book = self._book
+        shells = [loan for loan in book.lent.values() if loan.request.kind is LoanKind.SHELL]
+        return book.yields_to_owner or bool(shells)
 
     @property
     def notify_command(self) -> str | None:
@@ -339,6 +349,8 @@ class Hold:
             effects += [m.Reply(message, failure)] if isinstance(message, m.Call) else []
         if book.was_held and not before.was_held:
             self._held_since = now_text()
+        if book.goal is not before.goal:
+            self._growing_since = now_text()
         self._book = book
         self._carry_out(effects)
         if book.life != before.life:

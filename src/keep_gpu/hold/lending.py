@@ -164,7 +164,7 @@ class Lending:
             return NotObtainedError(f"{book.name} has no GPUs yet")
         try:
             lent = list(book.lent.values())
-            return choose_gpus(loan.request, book.reports, lent, book.settings)
+            return choose_gpus(loan.request, book.lendable, lent, book.settings)
         except NotObtainedError as error:
             return error
 

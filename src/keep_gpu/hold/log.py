@@ -15,6 +15,7 @@ from keep_gpu.hold.events import (
     Obtained,
     Queued,
     Remark,
+    Resized,
     Taken,
 )
 from keep_gpu.hold.lifecycle import Cause
@@ -51,13 +52,15 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
+        case Resized(size):
+            return logging.INFO, f"{hold.label} now holds {_gpus(hold)}: {size}"
         case Taken():
             return logging.WARNING, f"{hold.label}: {hold.taken_notice or 'another user has come'}"
         case LoanStarted(loan):
             part = f"{format_bytes(loan.need_bytes)} " if loan.need_bytes else ""
-            return logging.INFO, f"{_gpus_of(loan, hold)}: {part}lent to {_borrower(loan)}"
+            return logging.INFO, f"{_gpus(hold, loan)}: {part}lent to {_borrower(loan)}"
         case LoanEnded(loan):
-            return logging.INFO, f"{_gpus_of(loan, hold)}: back from {_borrower(loan)}"
+            return logging.INFO, f"{_gpus(hold, loan)}: back from {_borrower(loan)}"
         case Idle(left):
             return (
                 logging.WARNING,
@@ -101,8 +104,8 @@ def summary(event: Obtained, hold: HoldStatus) -> str:
     return f"{hold.name} holds {what} {until}"
 
 
-def _gpus_of(loan: LoanStatus, hold: HoldStatus) -> str:
-    numbers = ",".join(str(gpu.index) for gpu in hold.gpus if gpu.uuid in loan.uuids)
+def _gpus(hold: HoldStatus, loan: LoanStatus | None = None) -> str:
+    numbers = ",".join(str(gpu.index) for gpu in hold.gpus if not loan or gpu.uuid in loan.uuids)
     return f"simulated GPU {numbers}" if hold.simulated else f"GPU {numbers}"
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.devices.base import GPU
+from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.events import Event, Queued, Remark
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanRequest, LoanTrigger
 from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.units import Size
 
 # Inputs that get exactly one `Reply`
 
@@ -82,12 +84,32 @@ class StartYielding(Call):
     replaces: str = ""  # the mark of a loan of the hold's own, which ends with this
 
 
+@dataclass(frozen=True, eq=False)
+class Resize(Call):
+    """Answered once the hold has its new GPUs and size, or its place in the queue for them."""
+
+    count: int | None = None  # None: only the size changes
+    among: tuple[str, ...] = ()  # the UUIDs of the GPUs to choose from; none: any
+    size: Size | None = None
+    wait: bool = False
+
+
 # Inputs that only tell
 
 
 @dataclass(frozen=True)
 class Claimed:
     gpus: tuple[GPU, ...]
+
+
+@dataclass(frozen=True)
+class Acquiring:
+    """How an `Acquire` is going: it has its GPUs, has failed, or waits for this reason."""
+
+    errand: "Acquire"
+    claimed: tuple[GPU, ...] = ()
+    error: KeepGPUError | None = None
+    reason: str = ""
 
 
 class Unclaimed:
@@ -109,7 +131,7 @@ class Seen:
 
 
 # `None` is the passing of time.
-Input = Call | Queued | Claimed | Unclaimed | Report | Remark | HungUp | Seen | None
+Input = Call | Queued | Claimed | Acquiring | Unclaimed | Report | Remark | HungUp | Seen | None
 
 # Effects
 
@@ -149,6 +171,7 @@ class EndTurn(Errand):
 @dataclass(frozen=True)
 class Unclaim(Errand):
     gpu: GPU
+    context_stays: bool = False  # although the hold goes on without this GPU
 
 
 @dataclass(frozen=True)
@@ -156,6 +179,20 @@ class QueueAgain(Errand):
     """A job was quicker to the memory of these GPUs."""
 
     failed: tuple[Report, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Acquire(Errand):
+    """Claim this many more GPUs."""
+
+    count: int
+    goal: Resize
+    size: Size
+    besides: tuple[str, ...]  # the UUIDs of those that the hold has, or has lost
+
+
+class StopAcquiring(Errand):
+    pass
 
 
 class Leave(Errand):

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from keep_gpu.hold import log
-from keep_gpu.hold.events import Ended, Event, Expiring, Idle, Lost, Obtained, Taken
+from keep_gpu.hold.events import Ended, Event, Expiring, Idle, Lost, Obtained, Resized, Taken
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.system.notify import Notifier
 
@@ -17,6 +17,8 @@ def send(command: str, event: Event, hold: HoldStatus) -> None:
         case Lost(uuids):
             name, gpus = "lost", tuple(gpu for gpu in gpus if gpu.uuid in uuids)
             message = f"{hold.label} has lost GPU {gpus[0].index}: {gpus[0].reason}"
+        case Resized():
+            name = "resized"
         case Taken():
             name, gpus = "taken", tuple(gpu for gpu in gpus if gpu.other_users)
         case Expiring():

@@ -3,7 +3,7 @@
 import socket
 from pathlib import Path
 
-from keep_gpu.hold.events import Ended, Event, Launched, Obtained, Queued
+from keep_gpu.hold.events import Ended, Event, Launched, Obtained, Queued, Resized
 from keep_gpu.reports import history
 from keep_gpu.reports.report import GPUReport
 from keep_gpu.status import HoldStatus
@@ -33,7 +33,7 @@ class Recording:
             case Queued() if not self._has_waited:
                 self._has_waited = True
                 self._recorder.update()
-            case Obtained():
+            case Obtained() | Resized():
                 gpus = {
                     str(gpu.index): GPUReport(uuid=gpu.uuid, keeper_bytes=gpu.held_bytes or 0)
                     for gpu in hold.gpus

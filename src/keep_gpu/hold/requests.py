@@ -22,7 +22,8 @@ from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.records import LongText
-from keep_gpu.units import parse_bytes, parse_duration
+from keep_gpu.system.text import first_line
+from keep_gpu.units import parse_bytes, parse_duration, parse_size
 
 STOP_SECONDS = 25
 
@@ -66,6 +67,8 @@ def stop_ending(peer: Peer, request: protocol.Stop | protocol.StopWhenDone) -> E
 def not_for_a_job(name: str, request: SocketRequest) -> KeepGPUError:
     if isinstance(request, protocol.Extend):
         return SettingsError(f"{name} lasts as long as its job, and has no expiry to move")
+    if isinstance(request, protocol.Resize):
+        return SettingsError(f"{name} is a job, and only a hold can be resized")
     return NotObtainedError(f"{name} belongs to another job")
 
 
@@ -87,6 +90,8 @@ def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
             )
         case protocol.Extend(seconds):
             return in_thread(lambda: _extend(hold, parse_duration(seconds)))
+        case protocol.Resize():
+            return in_thread(lambda: _resize(hold, request))
         case protocol.MakeRoom(None):
             return hold.ask(messages.GiveBack(None, _STANDING_ROOM.mark))
         case protocol.MakeRoom(need_bytes):
@@ -125,6 +130,19 @@ def _stop(hold: Hold, call: messages.Call) -> protocol.Stopped:
 def _extend(hold: Hold, seconds: float) -> HoldStatus:
     hold.extend(seconds)
     return hold.snapshot()
+
+
+def _resize(hold: Hold, request: protocol.Resize) -> protocol.Resized:
+    if not hold.dedicated:
+        raise SettingsError(f"{hold.name} lives in a program, which has chosen its GPUs and size")
+    count = request.count and OPTIONS["count"].parse(request.count)
+    size = parse_size(request.vram) if request.vram else None
+    call = messages.Resize(count or None, tuple(dict.fromkeys(request.uuids)), size, request.wait)
+    try:
+        hold.ask(call).result()
+    except KeepGPUError as error:  # admission's advice is for a new hold
+        raise type(error)(first_line(error)) from None
+    return protocol.Resized(hold.has_had_shells)
 
 
 def _end_with(hold: Hold, pid: int) -> None:

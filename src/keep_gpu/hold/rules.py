@@ -22,6 +22,7 @@ from keep_gpu.hold.book import Book
 from keep_gpu.hold.lending import Lending
 from keep_gpu.hold.lifecycle import Cause, Ending, Trigger, notice_after
 from keep_gpu.hold.loans import terms_for
+from keep_gpu.hold.resizing import Resizing
 from keep_gpu.machine.admission import limits
 from keep_gpu.status import LoanPhase, Phase, State
 from keep_gpu.units import format_duration
@@ -46,6 +47,7 @@ class _Step:
         self.book, self._before, self._now = before.copy(), before, now
         self.effects: list[m.Effect] = []
         self._lending = Lending(self.book, self.effects, now)
+        self._resizing = Resizing(self.book, self.effects)
 
     # Entering the input
 
@@ -59,6 +61,10 @@ class _Step:
             case m.Claimed(gpus) if not book.life.is_stopping:
                 self._advance(Trigger.CLAIMED)
                 book.reports = {gpu.uuid: Report.first(gpu) for gpu in gpus}
+            case m.Acquiring():
+                self._resizing.hear(message)
+            case m.Resize():
+                self._resizing.ask(message)
             case Report():
                 self._take_report(message)
             case events.Remark(text) if text not in book.remarks:  # each GPU may say the same
@@ -125,16 +131,19 @@ class _Step:
 
     def _take_report(self, report: Report) -> None:
         book, uuid, status = self.book, report.gpu.uuid, report.status
-        self._notice_other_users(book.reports[uuid], report)
-        before, book.reports[uuid] = book.reports[uuid].status, report
+        earlier, book.reports[uuid] = book.reports[uuid], report
+        before = earlier.status
+        self._notice_other_users(earlier, report)
         if status.state is not before.state or status.attempts > before.attempts:
             self.effects.append(events.GPUChanged(report.gpu, before, status, report.error))
         if status.state.ended:
             # A start that may queue again keeps its claims until it is back at its place.
             if book.was_held or book.life.is_stopping or not book.settings.wait:
-                self.effects.append(m.Unclaim(report.gpu))
+                context_stays = uuid in book.leaving and not earlier.closes_context
+                self.effects.append(m.Unclaim(report.gpu, context_stays))
             self._lending.requeue_from(uuid)
-            if report.error and book.was_held and not book.life.is_stopping:
+            unwanted = self._resizing.forget_if_unwanted(report)
+            if report.error and book.was_held and not (unwanted or book.life.is_stopping):
                 self.effects.append(events.Lost((uuid,)))
 
     def _notice_other_users(self, before: Report, report: Report) -> None:
@@ -158,6 +167,7 @@ class _Step:
             self._end(Ending.of(DeviceError(errors)), Trigger.ABORT)
         if book.was_held and not book.life.ending:
             self._keep_time()
+        self._resizing.pursue()
         self._lending.serve_line()
         if book.when_done and not (book.life.ending or book.backlog or book.line or book.work):
             self._end(book.when_done, Trigger.END)
@@ -167,6 +177,7 @@ class _Step:
             self._advance(Trigger.ALL_RETURNED)
         self._give_orders()
         self._lending.hand_over()
+        self._resizing.announce()
         self._answer_awaiting()
         if book.followed != before.followed:
             self.effects.append(m.Follow(book.followed))
@@ -238,6 +249,8 @@ class _Step:
             terms = terms_for(report.gpu, lent, ending=book.life.ending is not None)
             if book.life.ending and (book.life.is_stopping or not terms):
                 stop = book.life.ending.reason
+            elif report.gpu.uuid in book.leaving and not book.delaying(report.gpu.uuid):
+                stop = "given back by a resize"
             elif book.failed and not book.was_held:
                 stop = "another GPU of the hold was not to be had"
             size = book.settings.vram_to_keep

@@ -57,15 +57,16 @@ def check_hold(job: Job, hold: HoldStatus) -> Job:
         raise SettingsError(f"{hold.name} is a job, and not a hold")
     if is_ending(hold):
         raise HoldEndedError(f"{hold.name} is ending, and starts no more jobs: {hold.reason}")
-    if hold.has_gpus and (job.settings.count or 0) > len(hold.gpus):
+    gpus = len([gpu for gpu in hold.gpus if not gpu.leaving])
+    if hold.has_gpus and (job.settings.count or 0) > gpus:
         raise NeverFitsError(
             f"the job needs {plural(job.settings.count or 0, 'GPU')}, and {hold.name} has "
-            f"{len(hold.gpus)} for it; ask for fewer"
+            f"{gpus} for it; ask for fewer"
         )
     if job.need:
         borrowing.check_can_lend_part(hold)
     settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
-    return replace(job, settings=settings, hold_gpus=len(hold.gpus) if hold.has_gpus else None)
+    return replace(job, settings=settings, hold_gpus=gpus if hold.has_gpus else None)
 
 
 def is_ending(hold: HoldStatus) -> bool:

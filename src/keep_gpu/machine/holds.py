@@ -131,7 +131,8 @@ class HoldClient:
             if condition(status):
                 return status
             if time.monotonic() >= deadline:
-                how = f"is still {status.state}" if status.phase else "does not answer"
+                state = "waiting" if status.is_waiting else status.state
+                how = f"is still {state}" if status.phase else "does not answer"
                 raise WaitTimeoutError(f"time is up, and {status.label} {how}")
             time.sleep(POLL_SECONDS)
 

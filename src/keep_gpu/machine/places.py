@@ -73,8 +73,10 @@ def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
     """By ticket. Only waiters that want one of the same GPUs count as ahead of each other."""
     positions = {}
     ahead: list[set[str]] = []
-    for ticket in sorted(waiters):
-        wanted = {gpu.uuid for gpu in waiters[ticket].gpus}
+    everything = {gpu.uuid for waiter in waiters.values() for gpu in waiter.gpus}
+    for ticket, waiter in sorted(waiters.items()):
+        # A hold that grows lists the GPUs that it has, and would take any other.
+        wanted = everything if waiter.growing_since else {gpu.uuid for gpu in waiter.gpus}
         positions[ticket] = 1 + len([each for each in ahead if each & wanted])
         ahead.append(wanted)
     return positions

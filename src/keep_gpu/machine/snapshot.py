@@ -18,7 +18,7 @@ from keep_gpu.machine import holds, places, telemetry
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.admission.obstacles import Rules
 from keep_gpu.machine.listing import ListedGPU, Row, listed, rows_of
-from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.status import HeldGPU, HoldStatus
 
 _REMEMBERED_SAMPLES = 2  # for this many, a hold that has just ended is not counted as work
 _CLAIM_SECONDS = 0.1  # the same processes have just been waited for, as holds
@@ -42,7 +42,7 @@ class Snapshot:
             line = (hold.borrows_from, hold.uid or 0) if hold.borrows_from else ()
             return line, hold.queue_position or math.inf
 
-        return sorted((hold for hold in self.holds if hold.phase is Phase.QUEUED), key=place)
+        return sorted((hold for hold in self.holds if hold.is_waiting), key=place)
 
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
@@ -98,9 +98,9 @@ class Sampler:
     def _holds(self) -> list[HoldStatus]:
         clients, now = holds.find_all(), time.monotonic()
         found = [hold.status for hold in clients]
-        if now >= self._queue_due or any(hold.phase is Phase.QUEUED for hold in found):
+        if now >= self._queue_due or any(hold.is_waiting for hold in found):
             found = places.with_queue(clients)
-            anybody_waits = any(hold.phase is Phase.QUEUED for hold in found)
+            anybody_waits = any(hold.is_waiting for hold in found)
             self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
         return found
 
@@ -120,7 +120,12 @@ class Sampler:
             if process.hold is not None and not process.is_work
         ]
         view = occupancy.look(
-            gpu, reading, claimants, settled=feed.settled, former_holds=former_holds
+            gpu,
+            reading,
+            claimants,
+            settled=feed.settled,
+            former_holds=former_holds,
+            idle_contexts=self._claims.idle_contexts.get(gpu.uuid, ()),
         )
         return listed(view, Rules(uid=os.getuid(), pid=os.getpid()))
 

@@ -26,6 +26,7 @@ from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.admission.obstacles import Obstacle, Rules, assess
 from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
+from keep_gpu.occupancy import View
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
@@ -61,20 +62,13 @@ def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Deman
         size=settings.vram_to_keep if needs_free_gpus or (for_job and settings.share) else None,
     )
     need = len(settings.gpu_ids or ()) if named else settings.count
-    if limit and (need or 1) > limit.value:
-        raise NotPermittedError(f"a hold of {plural(need or 1, 'GPU')} is more than {limit}")
+    limits.check_count(limit, need or 1)
     return Demand(
         rules,
         need,
         most_gpus=limit.value if limit else math.inf,
         emptiest_first=settings.count is not None,
         settle_seconds=settings.settle if settings.wait else 0,
-    )
-
-
-def _view(gpu: GPU, reading: Reading, holds: dict[str, list[HoldStatus]]) -> occupancy.View:
-    return occupancy.look(
-        gpu, reading, holds.get(gpu.uuid, []), own_torch_bytes=torch_footprint(gpu)
     )
 
 
@@ -189,7 +183,7 @@ class Admission:
         readings = self._monitors.read(Detail.FULL, abandoned)
         self._looked_at = now = time.monotonic()
         for gpu, reading in zip(self._gpus, readings, strict=True):
-            view = _view(gpu, reading, holds)
+            view = self._view(gpu, reading, holds)
             self._sightings[gpu] = choice.sight(self._demand, view, self._sightings.get(gpu), now)
         sightings = list(self._sightings.values())
         self._owned_before = owned = self._owned(holds)
@@ -200,6 +194,15 @@ class Admission:
             self._ahead = self._queue.ahead_of(self._ticket, afresh=bool(could_take))
             self._counted_at = now
         return choice.choose(self._demand, sightings, self._ahead, now, owned)
+
+    def _view(self, gpu: GPU, reading: Reading, holds: dict[str, list[HoldStatus]]) -> View:
+        return occupancy.look(
+            gpu,
+            reading,
+            holds.get(gpu.uuid, []),
+            idle_contexts=self._claims.idle_contexts.get(gpu.uuid, ()),
+            own_torch_bytes=torch_footprint(gpu),
+        )
 
     def _owned(self, holds: dict[str, list[HoldStatus]]) -> set[str]:
         """The GPUs that count against this user's limit. Pretend ones are counted apart."""
@@ -232,14 +235,17 @@ class Admission:
         if gpu.uuid not in self._owned_before and len(self._owned(holds)) > self._demand.most_gpus:
             return True
         reading = self._sightings[gpu].view.reading
-        view = _view(gpu, reading, holds)
+        view = self._view(gpu, reading, holds)
         return self._demand.rules.share and assess(view, self._demand.rules).obstacle is not None
 
-    def _admit(self, chosen: Choice) -> None:
+    def _leave_queue(self) -> None:
         with self._ticket_lock:
             if self._server and self._ticket:
                 self._server.drop(self._ticket)
             self._in_queue = False
+
+    def _admit(self, chosen: Choice) -> None:
+        self._leave_queue()
         if self._demand.need is None:
             for gpu, obstacle in chosen.passed_over.items():
                 self._warn(f"skipping {gpu}: {obstacle.text}")
@@ -281,5 +287,7 @@ class Admission:
             flags="Queue with --wait, or pass --share to use it anyway.",
         )
 
-    def stop_looking(self) -> None:
+    def withdraw(self) -> None:
+        """Ask no more, but keep the claims."""
+        self._leave_queue()
         self._monitors.close()

@@ -57,6 +57,11 @@ def within(limit: Limit | None, seconds: float | None, what: str) -> float | Non
     return seconds or (limit.value if limit else None)
 
 
+def check_count(limit: Limit | None, gpus: int) -> None:
+    if limit and gpus > limit.value:
+        raise NotPermittedError(f"a hold of {plural(gpus, 'GPU')} is more than {limit}")
+
+
 def current() -> Limits:
     """This user's limits. A broken file raises `SettingsError`, rather than lift a limit."""
     further = os.environ.get(FURTHER_FILE_VARIABLE)

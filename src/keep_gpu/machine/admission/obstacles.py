@@ -29,7 +29,8 @@ class Rules(NamedTuple):
 
     def process_blocks(self, process: ListedProcess) -> bool:
         """Whether a process is in the way. A hold's own is judged by `claim_blocks` instead."""
-        if self.share or process.hold or process.uid is None or process.pid == self.pid:
+        only_a_hold = process.hold or not process.is_work
+        if self.share or only_a_hold or process.uid is None or process.pid == self.pid:
             return False
         return process.uid != self.uid or (self.own_jobs and process.pid not in self.granted_by)
 

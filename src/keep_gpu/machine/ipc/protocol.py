@@ -122,6 +122,22 @@ class Extend(SocketRequest):
 
 
 @dataclass(frozen=True)
+class Resize(SocketRequest):
+    """The reply is `Resized`, once that is done or the hold has its place in the queue."""
+
+    op = "resize"
+    count: int | None = None  # None: only the size changes
+    uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: any
+    vram: str | None = None
+    wait: bool = False
+
+
+@dataclass(frozen=True)
+class Resized:
+    has_had_shells: bool = False
+
+
+@dataclass(frozen=True)
 class Lend(SocketRequest):
     """The reply is `Lent`, once the memory is free."""
 

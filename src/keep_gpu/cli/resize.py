@@ -1,0 +1,44 @@
+"""`keep-gpu resize`"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from keep_gpu import config
+from keep_gpu.cli import output
+from keep_gpu.cli.options import Json, complete_name
+from keep_gpu.errors import SettingsError
+from keep_gpu.jobs.resize import resize
+from keep_gpu.machine import holds
+
+
+def command(
+    name: Annotated[
+        str, typer.Argument(help="NAME, or for root USER/NAME.", autocompletion=complete_name)
+    ],
+    count: Annotated[str | None, typer.Option(metavar="N", help="Hold this many GPUs.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Hold these, or --count of these.")
+    ] = None,
+    vram: Annotated[str | None, typer.Option(metavar="SIZE", help="Memory per GPU.")] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Queue for more GPUs instead of failing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Give a hold more GPUs or fewer, or change its memory.
+
+    Idle GPUs are given back first, and a lent one when its job has ended.
+    """
+    typed = config.check_flags({"count": count, "gpus": gpus, "vram": vram})
+    wanted = config.settings_from(typed)
+    if not (wanted.count or wanted.gpu_ids or vram):
+        raise SettingsError("say what to change: give --count, --vram, or a list for --gpus")
+    size = wanted.vram_to_keep if vram else None
+    result = resize(holds.find(name), wanted.count, wanted.gpu_ids, size, wait)
+    output.say(result.summary)
+    for warning in result.warnings:
+        output.say(f"keep-gpu: warning: {warning}")
+    if as_json:
+        output.print_json(asdict(result.hold))

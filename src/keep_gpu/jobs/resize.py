@@ -1,0 +1,110 @@
+"""Resize a hold, and say what that means for the work that is in it or waits for it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from keep_gpu.devices.detect import select
+from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.machine import borrowing, snapshot
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.parsers import GPUSelector
+from keep_gpu.reports import history
+from keep_gpu.reports.history import HistoryRecord
+from keep_gpu.status import HeldGPU, HoldStatus
+from keep_gpu.system.text import plural
+from keep_gpu.units import Size, format_bytes
+
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class ResizeResult:
+    hold: HoldStatus
+    warnings: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        hold = self.hold
+        text = f"{hold.label} holds {_numbers(hold.usable_gpus)}"
+        if sizes := {gpu.held_bytes for gpu in hold.usable_gpus if not hold.loans}:
+            text += f", {' or '.join(sorted(format_bytes(size or 0) for size in sizes))} of each"
+        if leaving := [gpu for gpu in hold.gpus if gpu.leaving]:
+            text += f". It gives {_numbers(leaving)} back when the work there has ended"
+        if hold.growing_since:
+            text += f". It has queued for more; `keep-gpu wait {hold.name}` waits for that"
+        return f"{text}."
+
+
+def resize(
+    hold: HoldClient,
+    count: int | None,
+    selectors: Sequence[GPUSelector] | None,
+    size: Size | None,
+    wait: bool,
+) -> ResizeResult:
+    """Return once it is done, or queued. The selectors count as this process does."""
+    before = hold.answering().status
+    if before.version is None:
+        raise SettingsError(f"{before.label} is of an older release, which cannot be resized")
+    named = select(borrowing.backend_of(before).gpus(), selectors) if selectors else []
+    if count and named and count > len(named):
+        raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")
+    request = protocol.Resize(
+        count or len(named) or None,
+        tuple(gpu.uuid for gpu in named),
+        size.as_text() if size else None,
+        wait,
+    )
+    waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once
+    try:
+        reply = hold.ask(request, protocol.Resized, timeout=math.inf)
+    except NotObtainedError as error:
+        if type(error) is NotObtainedError and before.has_gpus and not wait:
+            error.advising(python="Queue with wait=True.", flags="Queue with --wait.")
+        raise
+    after = snapshot.latest(before)
+    return ResizeResult(after, tuple(_warnings(before, after, waiting, reply.has_had_shells)))
+
+
+def _waiting_jobs(hold: HoldStatus) -> list[HistoryRecord]:
+    names = [job.name for job in snapshot.take().waiters if job.borrows_from == hold.name]
+    found = history.find(names) if names else ()
+    return [each.record for each in found if each.record.outcome == history.QUEUED and each.is_here]
+
+
+def _warnings(
+    before: HoldStatus, after: HoldStatus, waiting: Sequence[HistoryRecord], has_had_shells: bool
+) -> Iterator[str]:
+    has = after.usable_gpus
+    if misfits := [job.name for job in reversed(waiting) if not _fits(job, has)]:
+        more = f" and {len(misfits) - _MOST_NAMES} more" if misfits[_MOST_NAMES:] else ""
+        yield (
+            f"{', '.join(misfits[:_MOST_NAMES])}{more} will not run on so few GPUs; "
+            f"`keep-gpu rerun --unfinished --count {len(has)}` queues a job again"
+        )
+    if has_had_shells and {gpu.uuid for gpu in before.usable_gpus} - {gpu.uuid for gpu in has}:
+        yield (
+            f"an open shell of {after.label} still has the old GPUs in its mask. One from "
+            "`keep-gpu shell` follows at its next prompt; after `keep-gpu env`, run that again"
+        )
+    for gpu in has:
+        if gpu.attempts and gpu.shortfall_bytes:
+            short = format_bytes(gpu.shortfall_bytes)
+            yield f"{_numbers([gpu])} is {short} short of the new size, and keeps trying"
+
+
+def _fits(job: HistoryRecord, gpus: Sequence[HeldGPU]) -> bool:
+    def is_there(selector: GPUSelector) -> bool:
+        if isinstance(selector, str):
+            return any(selector.lower() in gpu.uuid.lower() for gpu in gpus)
+        return any(gpu.index == selector for gpu in gpus)
+
+    count, named = job.options.get("count") or 0, job.options.get("gpu_ids") or ()
+    return count <= len(gpus) and all(map(is_there, named))
+
+
+def _numbers(gpus: Sequence[HeldGPU]) -> str:
+    numbers = sorted(gpu.uuid[:12] if gpu.index is None else str(gpu.index) for gpu in gpus)
+    return f"GPU {','.join(numbers)}" if numbers else "no GPU"

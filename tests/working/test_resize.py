@@ -1,0 +1,144 @@
+"""`keep-gpu resize`"""
+
+import pytest
+
+from tests.support import ALICE, BOB, GIB, holds_about, until
+from tests.working.trials import finish, history, outcomes, started, submit
+
+pytestmark = pytest.mark.box(gpus=3)
+
+EXP = ("--name", "exp", "--vram", "20GiB")
+ON_ONE = ("--hold", "exp", "--count", "1")
+
+
+def numbers(hold):
+    return sorted(gpu["index"] for gpu in hold.status["gpus"])
+
+
+def test_a_hold_grows_and_shrinks_under_a_sweep_and_no_trial_is_lost(box):
+    hold = box.hold(*EXP, "--gpus", "0")
+    for name in "abcde":
+        submit(box, name, *ON_ONE)
+    until(lambda: started(box) == ["a"])
+    assert "exp holds GPU 0,1,2" in box.run("resize", "exp", "--count", "3").err
+    until(lambda: started(box) == ["a", "b", "c"])
+    until(lambda: len(history(box, "exp")["exp"]["gpus"]) == 3)
+
+    assert "gives GPU 1,2 back when" in box.run("resize", "exp", "--count", "1").err
+    finish(box, "b")
+    until(lambda: numbers(hold) == [0, 2])
+    until(lambda: box.used()[1] == 0)
+    box.hold("--gpus", "1")
+    assert started(box) == ["a", "b", "c"]
+    for name in "acde":
+        finish(box, name)
+    box.run("wait", *"abcde")
+    assert outcomes(box) == dict.fromkeys("abcde", "completed")
+    until(lambda: list(history(box, "exp")["exp"]["gpus"]) == ["0"])
+
+
+def test_idle_gpus_go_first_and_a_job_that_no_longer_fits_is_named(box):
+    hold = box.hold(*EXP)
+    submit(box, "a", "--hold", "exp", "--gpus", "2")
+    submit(box, "wide", "--hold", "exp", "--count", "3")
+    done = box.run("resize", "exp", "--count", "1", "--json")
+    assert [gpu["index"] for gpu in done.json["gpus"]] == numbers(hold) == [2]
+    assert "wide will not run" in done.err
+    assert box.used()[:2] == [0, 0]
+    box.run("wait", "wide", expect=75)
+    box.run("rerun", "--unfinished", "--count", "1")
+    finish(box, "a")
+    until(lambda: started(box) == ["a", "wide"])
+
+
+def test_growing_takes_its_turn_in_the_queue_and_keeps_what_it_has(box, two_users):
+    hold = box.hold(*EXP, "--gpus", "0", "--settle", "0.01", user=ALICE)
+    bobs = box.hold("--gpus", "1,2", user=BOB)
+    refused = box.run("resize", "exp", "--count", "2", "--vram", "30GiB", expect=75, user=ALICE)
+    assert refused.err.endswith("Queue with --wait.\n")
+    box.run("resize", "exp", "--count", "2", expect=77, user=BOB)
+
+    assert "has queued" in box.run("resize", "exp", "--count", "3", "--wait", user=ALICE).err
+    later = box.start("--count", "1", "--wait", "--name", "later", user=BOB).reaches("queued")
+    assert [box.holds()[name]["queue_position"] for name in ("exp", "later")] == [1, 2]
+    assert "2 more GPUs wanted" in box.run("status").out
+    assert "still waiting" in box.run("wait", "exp", "--timeout", "0.1", expect=75, user=ALICE).err
+    box.run("run", "--hold", "exp", "true", user=ALICE)
+    assert holds_about(box.use_of(hold.pid)["bytes"], 20 * GIB)
+    bobs.kill()
+    box.run("wait", "exp", user=ALICE)
+    assert (numbers(hold), later.status["phase"]) == ([0, 1, 2], "queued")
+
+
+def test_a_later_resize_gives_the_place_in_the_queue_up(box):
+    hold, other = box.hold(*EXP, "--gpus", "0"), box.hold("--gpus", "1,2")
+    box.run("resize", "exp", "--count", "2", "--wait")
+    box.run("resize", "exp", "--count", "1")
+    assert box.holds()["exp"]["queue_position"] is None
+    other.kill()
+    box.hold("--count", "2", "--wait", "--settle", "0.01")
+    assert numbers(hold) == [0]
+
+
+def test_gpus_names_those_to_have_and_an_open_shell_is_warned(box):
+    hold = box.hold(*EXP, "--gpus", "0,1")
+    box.run("env", "exp")
+    assert "mask" not in box.run("resize", "exp", "--count", "3").err
+    box.run("resize", "exp", "--gpus", "0,1")
+    assert "mask" in box.run("resize", "exp", "--gpus", "1,2").err
+    assert (numbers(hold), box.used()[0]) == ([1, 2], 0)
+
+
+def test_a_lost_gpu_is_replaced(box):
+    hold = box.hold(*EXP, "--gpus", "0,1")
+    box.machine.fault("lost", 1)
+    hold.has_gpu("failed", 1)
+    box.run("resize", "exp", "--count", "2")
+    assert numbers(hold) == [0, 2]
+    box.run("run", "--hold", "exp", "true")
+
+
+def test_the_size_changes_and_stays_so_after_a_job(box):
+    hold = box.hold(*EXP, "--gpus", "0")
+    for gib in (60, 5):
+        assert f"{gib} GiB of each" in box.run("resize", "exp", "--vram", f"{gib}GiB").err
+        assert holds_about(box.used()[0], gib * GIB)
+    box.run("run", "--hold", "exp", "true")
+    assert hold.status["gpus"][0]["held_bytes"] == 5 * GIB
+    box.job(gib=30)
+    assert "short of the new size" in box.run("resize", "exp", "--vram", "60GiB").err
+    assert hold.status["gpus"][0]["held_bytes"] == 5 * GIB
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param("torch", marks=pytest.mark.box(torch=True)),
+        pytest.param("auto", id="amd", marks=pytest.mark.box(amd=True)),
+    ],
+)
+def test_a_context_that_torch_cannot_close_keeps_nobody_from_the_gpu(box, two_users, engine):
+    hold = box.hold(*EXP, "--gpus", "0,1", "--engine", engine, user=ALICE)
+    box.run("resize", "exp", "--count", "1", user=ALICE)
+    assert holds_about(box.used()[1], 0)
+    bobs = box.hold("--count", "2", user=BOB)
+    bobs.kill()
+    box.run("resize", "exp", "--count", "3", user=ALICE)
+    assert numbers(hold) == [0, 1, 2]
+
+
+def test_a_refusal_leaves_the_hold_as_it_was(box):
+    (box.folder / "limits.toml").write_text("max-gpus-per-user = 2")
+    hold = box.hold(*EXP, "--gpus", "0", env={"KEEP_GPU_LIMITS": "limits.toml"})
+    submit(box, "job", "--gpus", "1")
+    for arguments, code, cause in [
+        (["exp"], 2, "say what to change"),
+        (["exp", "--count", "0"], 2, "--count"),
+        (["exp", "--count", "2", "--gpus", "0"], 2, "2 GPUs cannot be chosen from 1"),
+        (["exp", "--vram", "80GiB"], 75, "can never fit"),
+        (["exp", "--count", "3", "--wait"], 77, "more than the limit of 2 GPUs"),
+        (["exp", "--count", "2"], 77, "with your other holds"),
+        (["job", "--count", "2"], 2, "only a hold can be resized"),
+    ]:
+        assert cause in box.run("resize", *arguments, expect=code).err
+    assert [(gpu["index"], gpu["held_bytes"]) for gpu in hold.status["gpus"]] == [(0, 20 * GIB)]

@@ -31,6 +31,8 @@ def test_a_hold_is_one_gpu_for_an_hour_and_can_be_extended_and_stopped(agent, sh
     assert agent.call("status", name=name)["holds"][0].keys() == shared_box.holds()[name].keys()
 
     assert seconds_of(agent.call("extend", name=name, duration="30m")) == 5400
+    resized = agent.call("resize", name=name, count=2, vram="3GiB")["hold"]
+    assert [gpu["held_bytes"] for gpu in resized["gpus"]] == [3 * 2**30] * 2
     assert any(f"{name} holds" in line for line in agent.call("logs", name=name)["lines"])
 
     assert agent.call("stop", name=name, reason="done") == {"name": name, "outcome": "stopped"}

@@ -19,7 +19,7 @@ def test_the_tools_are_typed_annotated_and_documented(agent):
     manual = (ROOT / "docs/agents.md").read_text().partition("## Tools")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", manual, re.MULTILINE) == list(tools)
     changing = {name for name, tool in tools.items() if not tool.annotations.read_only_hint}
-    assert changing == {"start_hold", "wait", "extend", "stop"}
+    assert changing == {"start_hold", "wait", "extend", "resize", "stop"}
     assert tools["stop"].annotations.destructive_hint
     for tool in tools.values():
         assert tool.output_schema["properties"]
@@ -87,6 +87,7 @@ def test_a_call_is_taken_as_it_is_meant(agent, call):
         ("start_hold", {"name": "two words"}, "is not a name"),
         ("wait", {"name": "nobody", "timeout_seconds": 600}, "less than or equal to 30"),
         ("wait", {"name": "nobody"}, "there is no hold or job 'nobody'"),
+        ("resize", {"name": "nobody", "vram": "20"}, "vram: '20' is ambiguous"),
         ("extend", {"name": "nobody", "duration": "soon"}, "duration: 'soon' is not a duration"),
         ("stop", {}, "name"),
         ("stop", {"name": "nobody"}, "there is no hold or job 'nobody'"),

@@ -132,7 +132,7 @@ def test_a_refusal_leaves_the_hold_as_it_was(box):
     hold = box.hold(*EXP, "--gpus", "0", env={"KEEP_GPU_LIMITS": "limits.toml"})
     submit(box, "job", "--gpus", "1")
     for arguments, code, cause in [
-        (["exp"], 2, "say what to change"),
+        (["exp"], 2, "Give --count, --vram, or"),
         (["exp", "--count", "0"], 2, "--count"),
         (["exp", "--count", "2", "--gpus", "0"], 2, "2 GPUs cannot be chosen from 1"),
         (["exp", "--vram", "80GiB"], 75, "can never fit"),

@@ -8,8 +8,7 @@ import typer
 from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_name
-from keep_gpu.errors import SettingsError
-from keep_gpu.jobs.resize import resize
+from keep_gpu.jobs.resizing import resize
 from keep_gpu.machine import holds
 
 
@@ -31,12 +30,8 @@ def command(
 
     Idle GPUs are given back first, and a lent one when its job has ended.
     """
-    typed = config.check_flags({"count": count, "gpus": gpus, "vram": vram})
-    wanted = config.settings_from(typed)
-    if not (wanted.count or wanted.gpu_ids or vram):
-        raise SettingsError("say what to change: give --count, --vram, or a list for --gpus")
-    size = wanted.vram_to_keep if vram else None
-    result = resize(holds.find(name), wanted.count, wanted.gpu_ids, size, wait)
+    config.check_flags({"count": count, "gpus": gpus, "vram": vram})  # so that an error names it
+    result = resize(holds.find(name), gpus, count, vram, wait)
     output.say(result.summary)
     for warning in result.warnings:
         output.say(f"keep-gpu: warning: {warning}")

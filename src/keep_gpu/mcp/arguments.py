@@ -31,11 +31,17 @@ GPUs = Annotated[
 ]
 
 
-def hold_settings(arguments: Mapping[str, object]) -> HoldSettings:
-    """A tool's hold settings. Arguments beat KEEP_GPU_* variables, which beat the config file."""
+def check(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Those that are given. An error names the argument."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name, value in given.items():
-        checked(name, _OPTION_OF[name].parse, value)  # so that an error names the argument
+        checked(name, _OPTION_OF[name].parse, value)
+    return given
+
+
+def hold_settings(arguments: Mapping[str, object]) -> HoldSettings:
+    """A tool's hold settings. Arguments beat KEEP_GPU_* variables, which beat the config file."""
+    given = check(arguments)
     values = config.gather({_OPTION_OF[name].key: value for name, value in given.items()})
     if "gpus" not in values:
         values.setdefault("count", 1)

@@ -9,11 +9,13 @@ from pydantic import Field
 
 from keep_gpu.errors import HoldEndedError
 from keep_gpu.hold import background
+from keep_gpu.jobs import resizing
+from keep_gpu.jobs.resizing import ResizeResult
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult, WaitTimeoutError
 from keep_gpu.machine.registration import new_name
 from keep_gpu.mcp import progress, timeouts
-from keep_gpu.mcp.arguments import GPUs, Name, hold_settings, option
+from keep_gpu.mcp.arguments import GPUs, Name, check, hold_settings, option
 from keep_gpu.mcp.progress import Progress
 from keep_gpu.parsers import checked
 from keep_gpu.reports.following import Followed, follow
@@ -116,6 +118,22 @@ def extend(
     """
     seconds = checked("duration", parse_duration, duration)
     return snapshot.latest(_to_change(name).extend(seconds))
+
+
+def resize(
+    name: Name,
+    count: Annotated[int | None, Field(description="Hold this many GPUs.")] = None,
+    gpus: Annotated[GPUs, Field(description="Hold these, such as 0,1.")] = None,
+    vram: Annotated[str | None, option("vram")] = None,
+    wait: Annotated[bool | None, option("wait")] = None,
+) -> ResizeResult:
+    """Give a hold of yours more GPUs or fewer, or change its memory. It harms no running job.
+
+    If the hold then has `growing_since`, it has queued for more: call `wait`. Call that also to
+    get fresh `exports`.
+    """
+    check({"count": count, "gpus": gpus, "vram": vram})
+    return resizing.resize(_to_change(name), gpus, count, vram, bool(wait))
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,10 @@ def of_several(pattern: str, outcomes: dict[str, str]) -> Progress:
 def of_hold(hold: HoldStatus) -> Progress:
     """A hold's progress. If it is the caller's and ready, it now yields to their programs."""
     hold = snapshot.latest(hold)
-    if hold.for_job or not (hold.has_gpus or hold.held_since):
+    if hold.for_job or hold.is_waiting or not (hold.has_gpus or hold.held_since):
         place = f", at place {hold.queue_position} in the queue" if hold.queue_position else ""
-        advice = f"It is still {hold.state}{place}. Call `wait`, or `stop` to give up."
+        state = "waiting for more GPUs" if hold.growing_since else hold.state
+        advice = f"It is still {state}{place}. Call `wait`, or `stop` to give up."
         return Progress(name=hold.name, state="pending", advice=advice, hold=hold)
     if hold.phase in (Phase.DRAINING, Phase.STOPPING):
         advice = "It is ending, and takes no new work. Start another hold."

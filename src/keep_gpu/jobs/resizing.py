@@ -12,9 +12,10 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
+from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HeldGPU, HoldStatus
 from keep_gpu.system.text import plural
-from keep_gpu.units import Size, format_bytes
+from keep_gpu.units import format_bytes
 
 _MOST_NAMES = 3
 
@@ -38,13 +39,16 @@ class ResizeResult:
 
 
 def resize(
-    hold: HoldClient,
-    count: int | None,
-    selectors: Sequence[GPUSelector] | None,
-    size: Size | None,
-    wait: bool,
+    hold: HoldClient, gpu_ids: object, count: object, vram: object, wait: bool
 ) -> ResizeResult:
-    """Return once it is done, or queued. The selectors count as this process does."""
+    """Return once it is done, or queued. The options are as a hold takes them, or `None`."""
+    wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count, "vram_to_keep": vram})
+    count, selectors, size = wanted.count, wanted.gpu_ids, wanted.vram_to_keep
+    if not (count or selectors or vram):
+        raise SettingsError("nothing is to change").advising(
+            python="Give a count, a size, or a list of GPUs.",
+            flags="Give --count, --vram, or a list for --gpus.",
+        )
     before = hold.answering().status
     if before.version is None:
         raise SettingsError(f"{before.label} is of an older release, which cannot be resized")
@@ -54,7 +58,7 @@ def resize(
     request = protocol.Resize(
         count or len(named) or None,
         tuple(gpu.uuid for gpu in named),
-        size.as_text() if size else None,
+        size.as_text() if vram else None,
         wait,
     )
     waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once

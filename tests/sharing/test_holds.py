@@ -50,6 +50,9 @@ def test_start_status_extend_and_stop(box):
         "promised_bytes": None,
         "context_bytes": SHRUNK_CONTEXT + 2 * MIB,
         "used_by_program": False,
+        "other_users": [],
+        "taken": False,
+        "leaving": False,
         "simulated": False,
     }
     detail = box.run("status", "exp").out

@@ -40,7 +40,9 @@ RELEASE_SECONDS = 10.0
 
 _OBEY_SECONDS = 20
 _STUCK_SECONDS = 30
-_LONGEST_GPU_REASON = 250  # so that a snapshot of 64 GPUs fits in one message
+# So that a snapshot of 64 GPUs, or of hundreds of small jobs, fits in one message.
+_LONGEST_GPU_REASON = 250
+_MOST_LISTED_LOANS = 100
 
 
 class ForJob(NamedTuple):
@@ -158,7 +160,7 @@ class Hold:
             simulated=self._candidates[0].simulated,
             gpus=tuple(self._as_seen_by_all(book, each) for each in self._reports(book)),
             version=__version__,
-            loans=tuple(loan.status for loan in book.lent.values()),
+            loans=tuple(loan.status for loan in book.lent.values())[:_MOST_LISTED_LOANS],
             id=self._job.id if self._job else None,
             waiting_jobs=book.waiting_jobs,
             ends_when_done=book.when_done is not None,

@@ -68,3 +68,16 @@ def test_a_notebooks_own_context_does_not_keep_it_from_borrowing_again(box):
     until(lambda: f"pid {os.getpid()}" in hold.status().gpus[0].reason)
     with hold.borrow(count=1, timeout=20) as gpus:
         assert gpus == [0]
+
+
+@pytest.mark.parametrize("amd", [False, True], ids=["nvidia", "amd"])
+def test_looking_leaves_the_program_free_to_set_its_mask(make_box, amd):
+    program = """
+import ctypes, os, keep_gpu
+held = keep_gpu.start(gpu_ids=[1]).wait().gpus
+print(held[0].index, len(keep_gpu.list_gpus()), keep_gpu.holds()[0].gpus[0].index)
+os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+print(ctypes.CDLL(None).gpusim_card(0))
+"""
+    done = make_box(amd=amd).spawn(sys.executable, "-c", program)
+    assert (done.code, done.out) == (0, "1 2 1\n1\n"), done.err

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.hold import background
 from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
@@ -45,6 +46,7 @@ class HoldHandle:
 
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""
+        in_users_program.set()
         return snapshot.latest(self._hold.refresh().status)
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
@@ -123,12 +125,14 @@ def attach(name: str) -> HoldHandle:
 
 def holds() -> list[HoldStatus]:
     """Everybody's holds and jobs on this machine, oldest first."""
+    in_users_program.set()
     dispatchers.revive()
     return list(snapshot.take().holds)
 
 
 def list_gpus(simulate: int | None = None) -> list[ListedGPU]:
     """This program's GPUs, and who is on them. It opens no context."""
+    in_users_program.set()
     count = HoldSettings.parse({"simulate": simulate}).simulate
     return list(snapshot.take(find_backend(count)).gpus)
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from keep_gpu.devices.amd import hip, identity, masks, smi_library
 from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
-from keep_gpu.devices.pytorch.loader import load_torch
+from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
+from keep_gpu.system import apart
 from keep_gpu.system.text import first_line
 
 MASKS = (masks.ROCR, masks.HIP, masks.CUDA)
@@ -27,12 +28,20 @@ class AmdBackend(Backend):
         if not is_installed():
             raise UnavailableError("no AMD driver (there is no /dev/kfd)")
         self._torch = load_torch("ROCm")
+        if in_users_program.is_set():
+            self.gpus()  # it fails as `start_driver` would
+        else:
+            self.start_driver()
+
+    def start_driver(self) -> None:
         try:
             self._torch.cuda.init()  # opens no context
         except Exception as error:
             raise UnavailableError(_why_none(first_line(error))) from None
 
     def gpus(self) -> list[GPU]:
+        if not self._torch.cuda.is_initialized():
+            return _seen_apart(*map(os.environ.get, MASKS)).copy()
         if count := self._torch.cuda.device_count():
             return [self._describe(index) for index in range(count)]
         raise UnavailableError(_why_none("PyTorch counts none"))
@@ -66,10 +75,20 @@ class AmdBackend(Backend):
     def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
         if style == "hip":
             return masks.hip_alone(gpus)
-        return masks.for_job(gpus, self._torch.cuda.device_count(), style == "uuid", _rocr_knows)
+        return masks.for_job(gpus, len(self.gpus()), style == "uuid", _rocr_knows)
 
     def versions(self) -> dict[str, str | None]:
         return {"hip": self._torch.version.hip}
+
+
+@functools.cache
+def _seen_apart(*masks: str | None) -> list[GPU]:
+    """The arguments are the cache's key, as a program may set them before it starts the driver."""
+    return apart.call(_visible_gpus)
+
+
+def _visible_gpus() -> list[GPU]:
+    return AmdBackend().gpus()
 
 
 def _why_none(cause: str) -> str:

@@ -12,7 +12,7 @@ from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.devices.nvidia import cuda_driver as cu
 from keep_gpu.devices.nvidia import startup
 from keep_gpu.devices.nvidia.driver_engine import DriverEngine
-from keep_gpu.devices.pytorch.loader import load_torch
+from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system import apart
@@ -32,12 +32,12 @@ class NvidiaBackend(Backend):
     def __init__(self, dedicated: bool = False, engine: str = "auto") -> None:
         """`dedicated`: this process does no CUDA work but holding, with `engine`."""
         self._looks_apart = False
-        if _is_started() or not (dedicated or startup.mps_may_run()):
+        if _is_started() or not (dedicated or in_users_program.is_set() or startup.mps_may_run()):
             self.start_driver()
         elif dedicated:
             with startup.environment(holding_variables(engine)):
                 self.start_driver()
-        else:  # starting the driver here would settle for good whether this process uses MPS
+        else:  # starting the driver here would settle for good the mask, and whether MPS is used
             self._looks_apart = True
             self.gpus()  # it fails as `start_driver` would
 

@@ -2,12 +2,17 @@
 
 import re
 import sys
+import threading
 from contextlib import suppress
 from typing import Any, Literal
 
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import UnavailableError
 from keep_gpu.system.text import first_line
+
+# Set in a user's program. A driver reads the masks once, when it starts, and the program may have
+# yet to set them. So until `start_driver`, backends list the GPUs in another process.
+in_users_program = threading.Event()
 
 
 def load_torch(platform: Literal["CUDA", "ROCm"]) -> Any:

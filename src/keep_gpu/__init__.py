@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
     from keep_gpu.api.jobs import JobHandle, submit
+    from keep_gpu.api.notebook import UsedHold, use
     from keep_gpu.jobs.measure import measure
     from keep_gpu.machine.listing import ListedGPU
     from keep_gpu.reports.history import HistoryRecord
@@ -59,6 +60,7 @@ __all__ = [
     "SettingsError",
     "State",
     "UnavailableError",
+    "UsedHold",
     "attach",
     "history",
     "holds",
@@ -66,6 +68,7 @@ __all__ = [
     "measure",
     "start",
     "submit",
+    "use",
 ]
 
 # Loaded at first use, so that the command catches signals before it imports anything slow.
@@ -87,6 +90,8 @@ _HOMES = {
     "holds": "api.handles",
     "list_gpus": "api.handles",
     "start": "api.handles",
+    "UsedHold": "api.notebook",
+    "use": "api.notebook",
     "HistoryRecord": "reports.history",
     "ListedGPU": "machine.listing",
     "HeldGPU": "status",

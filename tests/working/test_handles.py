@@ -81,3 +81,24 @@ print(ctypes.CDLL(None).gpusim_card(0))
 """
     done = make_box(amd=amd).spawn(sys.executable, "-c", program)
     assert (done.code, done.out) == (0, "1 2 1\n1\n"), done.err
+
+
+@inside
+def test_a_block_borrows_only_what_it_needs(box):
+    hold = keep_gpu.start(count=1, vram_to_keep="70GiB")
+    with hold.borrow(need="20GiB"), hold.borrow(need="20GiB", timeout=20):
+        assert 25 < box.used()[0] / GIB < 40
+    with pytest.raises(SettingsError, match="need"), hold.borrow(need="lots"):
+        pass
+
+
+@inside
+def test_a_handle_shows_itself_whatever_has_become_of_its_hold(box):
+    hold = keep_gpu.start(vram_to_keep="2GiB", name="nb")
+    assert repr(hold) == "<hold nb: 2 GPUs, 4 GiB held>"
+    assert repr(keep_gpu.start(count=1, wait=True, name="late")) == "<hold late: queued>"
+    pid = hold.status().pid
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: repr(hold) == "<hold nb: no answer>")
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: repr(hold) == "<hold nb: ended>")

@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from keep_gpu.devices.base import GPU
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.pytorch.loader import in_users_program
+from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
+from keep_gpu.hold.log import log
 from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
 from keep_gpu.machine.holds import HoldClient, StopResult
@@ -21,14 +25,24 @@ from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports import history as records
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import HoldOptions, HoldSettings
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system import marks
-from keep_gpu.units import parse_duration, parse_seconds
+from keep_gpu.system.text import plural
+from keep_gpu.units import (
+    format_bytes,
+    format_duration,
+    parse_bytes,
+    parse_duration,
+    parse_seconds,
+    parse_time,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 GPUs = Iterable[GPUSelector] | str | None
+
+before_mask: dict[str, str | None] = {}  # what `use` has replaced in the environment; None: unset
 
 
 class HoldHandle:
@@ -39,10 +53,40 @@ class HoldHandle:
 
     def __init__(self, hold: HoldClient) -> None:
         self._hold = hold
+        self._gpus: Sequence[GPU] = ()  # those whose numbers in this program are known
         self.name = hold.status.name
 
     def __repr__(self) -> str:
-        return f"<hold {self.name}>"
+        """It asks only the hold, briefly. Numbering the GPUs could take seconds."""
+        try:
+            status = self._hold.refresh().status
+        except HoldEndedError:
+            parts = ["ended"]
+        except KeepGPUError:
+            parts = ["no answer"]
+        else:
+            parts = self._describe(status) if status.phase else ["no answer"]
+        return f"<hold {self._hold.status.label}: {'; '.join(parts)}>"
+
+    def _describe(self, status: HoldStatus) -> list[str]:
+        if not status.has_gpus:
+            return [str(status.phase)]
+        count = sum(gpu.state not in (State.FAILED, State.RELEASED) for gpu in status.gpus)
+        held = sum(gpu.held_bytes or 0 for gpu in status.gpus)
+        facts = [plural(count, "GPU")]
+        if held:
+            facts.append(f"{format_bytes(held)} held")
+        if status.phase is not Phase.HOLDING or not held:
+            facts.append(str(status.phase if status.is_lent else State.YIELDED))
+        if status.expires_at:
+            facts.append(f"{format_duration(parse_time(status.expires_at) - time.time())} left")
+        return [", ".join(facts), *self._notices(status).values()]
+
+    def _notices(self, status: HoldStatus) -> dict[HeldGPU, str]:
+        """Who has come to which GPU. The hold's own numbers need not be this program's."""
+        numbers = {gpu.uuid: gpu.index for gpu in self._gpus}
+        gpus = [replace(gpu, index=numbers.get(gpu.uuid)) for gpu in status.gpus]
+        return {gpu: gpu.taken_notice for gpu in gpus if gpu.taken_notice}
 
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""
@@ -64,11 +108,17 @@ class HoldHandle:
 
     @contextmanager
     def borrow(
-        self, gpu_ids: GPUs = None, *, count: int | None = None, timeout: str | float | None = None
+        self,
+        gpu_ids: GPUs = None,
+        *,
+        count: int | None = None,
+        need: str | int | None = None,
+        timeout: str | float | None = None,
     ) -> Iterator[list[int]]:
         """Free GPUs for a block, waiting in line for them, and give their numbers in this program.
 
-        Without `gpu_ids` or `count`, it borrows all that the hold has.
+        Without `gpu_ids` or `count`, it borrows all that the hold has. With `need`, it borrows
+        that much of each GPU, and the hold keeps the rest.
         """
         if not self._hold.is_own:
             raise finding.not_yours(self._hold.status)
@@ -76,10 +126,18 @@ class HoldHandle:
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
         uuids = borrowing.uuids_of(hold.status, wanted.gpu_ids)
         request = protocol.Lend(
-            f"a block of pid {os.getpid()}", mark, 0, uuids, wanted.count, in_process=True
+            f"a block of pid {os.getpid()}",
+            mark,
+            0,
+            uuids,
+            wanted.count,
+            in_process=True,
+            need_bytes=parse_need(need),
         )
         try:
-            lent = [gpu.uuid for gpu in borrowing.borrow(hold, request, _seconds(timeout))]
+            lent = [
+                gpu.uuid for gpu in borrowing.borrow(hold, request, _seconds(timeout), say_wait)
+            ]
             backend = borrowing.backend_of(hold.status)
             backend.start_driver()
             yield [gpu.index for gpu in borrowing.as_seen_here(backend, lent)]
@@ -107,6 +165,34 @@ def _seconds(timeout: str | float | None) -> float:
     return math.inf if timeout is None else float(checked("timeout", parse_seconds, timeout))
 
 
+def parse_need(need: str | int | None) -> int | None:
+    return None if need is None else checked("need", parse_bytes, need)
+
+
+def say_wait(reason: str) -> None:
+    log.warning("waiting: %s", reason)  # a lower level would not show in a notebook
+
+
+def set_variables(changes: Mapping[str, str | None]) -> dict[str, str | None]:
+    """`None` unsets one. Returns the changes that undo these."""
+    before = {name: os.environ.get(name) for name in changes}
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return before
+
+
+def start_unmasked(settings: HoldSettings, variables: Mapping[str, str] = {}) -> HoldClient:
+    """The new hold sees the GPUs that this program saw before `use` confined it."""
+    mask = set_variables(before_mask)
+    try:
+        return finding.find(background.start(settings, variables).status)
+    finally:
+        set_variables(mask)
+
+
 def start(
     gpu_ids: GPUs = None, *, count: int | None = None, **options: Unpack[HoldOptions]
 ) -> StartedHold:
@@ -114,8 +200,8 @@ def start(
 
     It takes the arguments of `GlobalGPUController`, and outlives this program.
     """
-    started = background.start(HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count}))
-    return StartedHold(finding.find(started.status))
+    settings = HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count})
+    return StartedHold(start_unmasked(settings))
 
 
 def attach(name: str) -> HoldHandle:

@@ -33,12 +33,26 @@ def release_of(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
+def torch_has_started() -> bool:
+    """Whether torch has set up its CUDA state. `is_available` starts the driver without that."""
+    with suppress(KeyError, AttributeError):  # not imported, or still being
+        return bool(sys.modules["torch"].cuda.is_initialized())
+    return False
+
+
+def forget_device_count() -> None:
+    """After a change of mask. Some releases of torch keep a count that they took from the mask."""
+    with suppress(KeyError, AttributeError):
+        cuda = sys.modules["torch"].cuda
+        cuda._cached_device_count = None
+        cuda.device_count.cache_clear()
+
+
 def torch_has_context(gpu: GPU) -> bool:
     """Whether this process's torch has a context on the GPU."""
-    torch: Any = sys.modules.get("torch")
-    with suppress(AttributeError):  # not imported, or still being
-        if not gpu.simulated and torch.cuda.is_initialized():
-            return bool(torch._C._cuda_hasPrimaryContext(gpu.index))
+    with suppress(AttributeError):
+        if not gpu.simulated and torch_has_started():
+            return bool(sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu.index))
     return False
 
 

@@ -1,0 +1,252 @@
+"""Work in a hold from this process, for as long as it lives."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from keep_gpu.api import handles
+from keep_gpu.api.handles import GPUs, HoldHandle
+from keep_gpu.devices.base import GPU, LARGEST_CONTEXT_BYTES, Backend
+from keep_gpu.devices.pytorch import loader
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.hold.log import log
+from keep_gpu.jobs.job import HOLD_VARIABLE
+from keep_gpu.machine import borrowing, holds
+from keep_gpu.machine.admission.admission import granted_by
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.parsers import checked, parse_name
+from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.system import marks
+from keep_gpu.system.text import plural, printable
+from keep_gpu.units import MIB, Size, format_bytes
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_RESTART = "restart the kernel or program to work on other GPUs"
+
+
+class UsedHold(HoldHandle):
+    """A hold from `use`, which is lent to this process."""
+
+    def __init__(self, hold: HoldClient, settings: HoldSettings, gpus: Sequence[GPU]) -> None:
+        super().__init__(hold)
+        self._settings, self._gpus = settings, gpus
+        self._loan: protocol.Lend | None = None
+        self._said: set[object] = set()
+
+    def give_back(self) -> None:
+        """End the loan. The hold goes on, and takes its memory back as soon as that fits."""
+        if self._loan:
+            borrowing.give_back(self._hold, self._loan.mark)
+        self._loan = None
+
+    def _borrow(self, settings: HoldSettings, need_bytes: int | None) -> None:
+        status, uuids = self._hold.status, tuple(gpu.uuid for gpu in self._gpus)
+        if not {*uuids} <= {gpu.uuid for gpu in status.gpus}:
+            raise SettingsError(f"{status.label} no longer has this process's GPUs; {_RESTART}")
+        with ExitStack() as undo:
+            if not self._loan or self._loan.need_bytes != need_bytes:
+                self.give_back()  # or it would wait for itself
+                undo.callback(self.give_back)
+                self._loan = request = protocol.Lend(
+                    f"keep_gpu.use() in pid {os.getpid()}",
+                    marks.new_mark(),
+                    target=0,
+                    uuids=uuids or borrowing.uuids_of(status, settings.gpu_ids),
+                    count=settings.count,
+                    in_process=True,
+                    need_bytes=need_bytes,
+                    open_ended=True,
+                )
+                lent = borrowing.borrow(self._hold, request, _timeout(settings), handles.say_wait)
+                uuids = tuple(gpu.uuid for gpu in lent)
+            self._gpus = _make_default(borrowing.backend_of(status), uuids, self.name)
+            undo.pop_all()
+
+    def _describe(self, status: HoldStatus) -> list[str]:
+        parts = super()._describe(status)
+        if self._loan:
+            share = format_bytes(self._loan.need_bytes) if self._loan.need_bytes else "all"
+            devices = ", ".join(f"cuda:{gpu.index}" for gpu in self._gpus)
+            total = format_bytes(sum(gpu.total_bytes for gpu in self._gpus))
+            parts.insert(1, f"this process has {share} of {devices} ({total})")
+        return parts
+
+    def _say_news(self) -> None:
+        """Say, once each, what has made "cuda" less than this process's own."""
+        news: dict[object, str] = {}
+        try:
+            status = self._hold.refresh().status
+            for gpu, notice in self._notices(status).items():
+                users = frozenset(each.uid for each in gpu.other_users)
+                news[gpu.uuid, users] = f"{self.name}: {notice}"
+        except HoldEndedError as ended:
+            news["ended"] = f'{ended}, so anybody may take this "cuda" until you call use() again'
+        except KeepGPUError:
+            return
+        for key in news.keys() - self._said:
+            log.warning("%s", news[key])
+        self._said.update(news)
+
+
+# A process starts CUDA once, and its tensors stay where they are. So it keeps its first GPUs.
+_current: UsedHold | None = None
+
+
+def use(
+    name: str,
+    /,
+    *,
+    gpu_ids: GPUs = None,
+    count: int | None = None,
+    need: str | int | None = None,
+    **options: Unpack[HoldOptions],
+) -> UsedHold:
+    """Find your hold of this name or start it, wait for it, and make plain "cuda" its GPU.
+
+    This process borrows `need` of each GPU, or all, until it ends or calls `give_back`. `options`
+    are those of `start`, for a hold that does not exist yet. It is safe to call again.
+    """
+    global _current
+    name, need_bytes = checked("name", parse_name, name), handles.parse_need(need)
+    asked = {"wait": True, **options, "name": name, "gpu_ids": gpu_ids, "count": count}
+    settings, earlier = HoldSettings.parse(asked), _current
+    loader.in_users_program.set()
+    if earlier:
+        settings = _on_the_same_gpus(settings, earlier)
+    gpus = earlier._gpus if earlier else []
+    found = _find(name, settings)
+    if found and options and not (earlier and settings == earlier._settings):
+        log.warning("%s exists already, and keeps its own size and expiry", found.status.label)
+    handle = UsedHold(found or _start(settings, gpus), settings, gpus)
+    if earlier and handle._hold.status.pid == earlier._hold.status.pid:
+        earlier._hold, earlier._settings, handle = handle._hold, settings, earlier
+    handle._borrow(settings, need_bytes)
+    _current = handle
+    ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if ipython and not earlier:
+        ipython.events.register("pre_run_cell", _before_cell)
+    return handle
+
+
+def _before_cell(*cell: object) -> None:
+    if _current:
+        _current._say_news()
+
+
+def _on_the_same_gpus(settings: HoldSettings, earlier: UsedHold) -> HoldSettings:
+    first, count = earlier._settings, len(earlier._gpus)
+    if (
+        (settings.name, settings.simulate) != (first.name, first.simulate)
+        or settings.gpu_ids not in (None, first.gpu_ids)
+        or settings.count not in (None, count)
+    ):
+        raise SettingsError(
+            f"this process works on {plural(count, 'GPU')} of {first.name} already; {_RESTART}"
+        )
+    return replace(settings, gpu_ids=first.gpu_ids, count=first.count)
+
+
+def _timeout(settings: HoldSettings) -> float:
+    return (settings.wait_timeout or math.inf) if settings.wait else 0
+
+
+def _find(name: str, settings: HoldSettings) -> HoldClient | None:
+    """The caller's hold of this name, once it has its GPUs. One that is ending is waited out."""
+    for hold in holds.find_all(name):
+        if not hold.is_own:
+            continue
+        if hold.status.for_job:
+            raise SettingsError(f"{name} is a job of yours, and not a hold; choose another name")
+        with suppress(HoldEndedError):
+            return _once_held(hold, settings)
+    return None
+
+
+def _once_held(hold: HoldClient, settings: HoldSettings) -> HoldClient:
+    hold = hold.answering()
+    if hold.status.phase in (Phase.QUEUED, Phase.DRAINING):
+        status = hold.status
+        handles.say_wait(f"{status.label} is {status.phase}: {printable(status.reason or '')}")
+    status = hold.wait_until(
+        lambda status: status.phase in (Phase.HOLDING, Phase.LENT),
+        time.monotonic() + _timeout(settings),
+    )
+    return replace(hold, status=status)
+
+
+def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> HoldClient:
+    """On the GPUs that this process has had, if any."""
+    if gpus:
+        size = _size_that_fits(settings.vram_to_keep, gpus)
+        uuids = tuple(gpu.uuid for gpu in gpus)
+        settings = replace(settings, gpu_ids=uuids, count=None, vram_to_keep=size)
+    elif settings.gpu_ids is None:
+        settings = replace(settings, count=settings.count or 1)
+    hold = handles.start_unmasked(settings, granted_by(os.getpid()))  # we are not in our own way
+    try:
+        return _once_held(hold, settings)
+    except BaseException:
+        hold.stop("keep_gpu.use() gave up waiting")  # or it would take GPUs that nobody expects
+        raise
+
+
+def _size_that_fits(size: Size, gpus: Sequence[GPU]) -> Size:
+    """Beside this process's tensors. A larger hold would wait for them for ever."""
+    for gpu in gpus:
+        own = loader.torch_footprint(gpu)
+        room = max(MIB, gpu.total_bytes - (own or 0) - 2 * LARGEST_CONTEXT_BYTES)
+        if own is not None and size.on(gpu.total_bytes, free_bytes=0) > room:
+            size = Size("bytes", room)
+            log.warning(
+                "holding only %s, as this process has %s of %s", size, format_bytes(own), gpu
+            )
+    return size
+
+
+def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU]:
+    """Lead plain "cuda" to these GPUs, and return them as this process then numbers them."""
+    gpus = borrowing.as_seen_here(backend, uuids)
+    if gpus[0].simulated:
+        log.warning('the GPUs of %s are simulated, so "cuda" is left as it was', name)
+        return gpus
+    if not (handles.before_mask or loader.torch_has_started()):
+        # HIP does not tell whether it has started, so set the mask and see if it takes. Starting
+        # the driver also keeps a later cell's CUDA_VISIBLE_DEVICES=0 from leading elsewhere.
+        before = handles.set_variables(backend.mask(gpus) | {HOLD_VARIABLE: name})
+        try:
+            loader.forget_device_count()
+            backend.start_driver()
+            if _sees_only(backend, uuids):
+                handles.before_mask.update(before)
+        finally:
+            if not handles.before_mask:
+                handles.set_variables(before)
+                loader.forget_device_count()
+        gpus = borrowing.as_seen_here(backend, uuids)
+    if not _sees_only(backend, uuids):
+        log.warning(
+            'CUDA had started before keep_gpu.use(), so %s is cuda:%d. Plain "cuda" now means that '
+            "in this thread, but other numbers, threads and child processes can reach other "
+            "people's GPUs. Restart the kernel or program, and call use() first.",
+            name,
+            gpus[0].index,
+        )
+        loader.load_torch("ROCm" if backend.vendor == "amd" else "CUDA").cuda.set_device(
+            gpus[0].index
+        )
+    return gpus
+
+
+def _sees_only(backend: Backend, uuids: Sequence[str]) -> bool:
+    return {gpu.uuid for gpu in backend.gpus()} == {*uuids}

@@ -111,7 +111,7 @@ def test_cuda_is_the_held_card_through_reruns_the_holds_end_and_a_restart(
 
     box.run("stop", "nb")
     assert re.fullmatch("nb has ended, so anybody .*\n<hold nb: ended>", kernel.run("hold"))
-    assert re.match(f"holding only 46.* has 30 GiB of GPU 0\n{lent}", kernel.run(USE))
+    assert re.match(f"(?s)holding only 46.* has 30 GiB of GPU 0\n.*{lent}", kernel.run(USE))
 
     kernel.process.kill()
     until(lambda: box.used()[1] > 46 * GIB)
@@ -134,6 +134,7 @@ def test_once_cuda_has_started_it_sets_the_device_and_warns(make_box, new_kernel
 @pytest.mark.box(gpus=1)
 def test_it_says_why_it_waits_and_an_interrupt_leaves_nothing_behind(box, new_kernel):
     first, second, job = new_kernel(box), new_kernel(box), box.job()
+    assert "gave up after waiting 1 s" in first.run(FIRST_CELL.format(", wait_timeout=1"))
     first.start(USE).says("waiting: nb is queued").process.send(signal.SIGINT)
     assert ("KeyboardInterrupt" in first.finish(), box.holds()) == (True, {})
     first.start(USE).says("waiting")
@@ -147,6 +148,7 @@ def test_it_says_why_it_waits_and_an_interrupt_leaves_nothing_behind(box, new_ke
     assert "1 GPU, 70 GiB held, " in first.run("hold.give_back(); hold")
     first.run(USE)
     second.start(USE).says(in_the_way)
+    assert "this process has all" in first.run(USE)  # it does not lose its turn
     first.run("hold.give_back()")
     assert "this process has all" in second.finish()
 
@@ -166,3 +168,5 @@ def test_the_next_cell_says_once_that_the_card_is_taken(box, new_kernel, two_use
     box.job(gib=30, user=BOB)
     assert "nb: GPU 0 is taken by" in until(lambda: kernel.run("pass"))
     assert re.fullmatch("<hold nb: .*; GPU 0 is taken by .*>", kernel.run("hold"))
+    kernel.run("hold.stop()")
+    assert re.search("NotObtainedError: .*\nTry again later, or restart", kernel.run(USE))

@@ -76,8 +76,10 @@ class HoldHandle:
         facts = [plural(count, "GPU")]
         if held:
             facts.append(f"{format_bytes(held)} held")
-        if status.phase is not Phase.HOLDING or not held:
-            facts.append(str(status.phase if status.is_lent else State.YIELDED))
+        if status.phase is not Phase.HOLDING:
+            facts.append(str(status.phase))
+        elif status.loans or not held:
+            facts.append(str(Phase.LENT if status.loans else State.YIELDED))
         if status.expires_at:
             facts.append(f"{format_duration(parse_time(status.expires_at) - time.time())} left")
         return [", ".join(facts), *self._notices(status).values()]

@@ -15,7 +15,7 @@ from keep_gpu.api import handles
 from keep_gpu.api.handles import GPUs, HoldHandle
 from keep_gpu.devices.base import GPU, LARGEST_CONTEXT_BYTES, Backend
 from keep_gpu.devices.pytorch import loader
-from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.hold.log import log
 from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing, holds
@@ -23,10 +23,11 @@ from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, parse_name
+from keep_gpu.reports.following import follow
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import marks
-from keep_gpu.system.text import plural, printable
+from keep_gpu.system.text import first_line, plural, printable
 from keep_gpu.units import MIB, Size, format_bytes
 
 if TYPE_CHECKING:
@@ -41,13 +42,14 @@ class UsedHold(HoldHandle):
     def __init__(self, hold: HoldClient, settings: HoldSettings, gpus: Sequence[GPU]) -> None:
         super().__init__(hold)
         self._settings, self._gpus = settings, gpus
+        self._mark = marks.new_mark()  # a loan replaces an earlier one with the same mark
         self._loan: protocol.Lend | None = None
         self._said: set[object] = set()
 
     def give_back(self) -> None:
         """End the loan. The hold goes on, and takes its memory back as soon as that fits."""
         if self._loan:
-            borrowing.give_back(self._hold, self._loan.mark)
+            borrowing.give_back(self._hold, self._mark)
         self._loan = None
 
     def _borrow(self, settings: HoldSettings, need_bytes: int | None) -> None:
@@ -56,11 +58,10 @@ class UsedHold(HoldHandle):
             raise SettingsError(f"{status.label} no longer has this process's GPUs; {_RESTART}")
         with ExitStack() as undo:
             if not self._loan or self._loan.need_bytes != need_bytes:
-                self.give_back()  # or it would wait for itself
                 undo.callback(self.give_back)
                 self._loan = request = protocol.Lend(
                     f"keep_gpu.use() in pid {os.getpid()}",
-                    marks.new_mark(),
+                    self._mark,
                     target=0,
                     uuids=uuids or borrowing.uuids_of(status, settings.gpu_ids),
                     count=settings.count,
@@ -175,6 +176,8 @@ def _find(name: str, settings: HoldSettings) -> HoldClient | None:
 
 def _once_held(hold: HoldClient, settings: HoldSettings) -> HoldClient:
     hold = hold.answering()
+    if _current and hold.status.phase is Phase.DRAINING:
+        _current.give_back()  # a hold of an older release waits for that
     if hold.status.phase in (Phase.QUEUED, Phase.DRAINING):
         status = hold.status
         handles.say_wait(f"{status.label} is {status.phase}: {printable(status.reason or '')}")
@@ -190,19 +193,28 @@ def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> HoldClient:
     if gpus:
         size = _size_that_fits(settings.vram_to_keep, gpus)
         uuids = tuple(gpu.uuid for gpu in gpus)
-        settings = replace(settings, gpu_ids=uuids, count=None, vram_to_keep=size)
+        # It must not queue: where processes are hidden, it would wait for this one's memory.
+        settings = replace(settings, gpu_ids=uuids, count=None, vram_to_keep=size, wait=False)
     elif settings.gpu_ids is None:
         settings = replace(settings, count=settings.count or 1)
-    hold = handles.start_unmasked(settings, granted_by(os.getpid()))  # we are not in our own way
+    try:
+        hold = handles.start_unmasked(settings, granted_by(os.getpid()))  # it is not in the way
+    except NotObtainedError as error:
+        if gpus:
+            error.args = (f"{first_line(error)}\nTry again later, or {_RESTART}.",)
+        raise
     try:
         return _once_held(hold, settings)
+    except HoldEndedError:
+        follow([hold.status.name])[0].wait()  # it raises the reason, from the history
+        raise
     except BaseException:
         hold.stop("keep_gpu.use() gave up waiting")  # or it would take GPUs that nobody expects
         raise
 
 
 def _size_that_fits(size: Size, gpus: Sequence[GPU]) -> Size:
-    """Beside this process's tensors. A larger hold would wait for them for ever."""
+    """Beside this process's tensors. A larger hold would fail for as long as they live."""
     for gpu in gpus:
         own = loader.torch_footprint(gpu)
         room = max(MIB, gpu.total_bytes - (own or 0) - 2 * LARGEST_CONTEXT_BYTES)

@@ -104,9 +104,8 @@ class UsedHold(HoldHandle):
 _current: UsedHold | None = None
 
 
-def use(
+def use(  # type: ignore[misc]  # `name` is among the options too
     name: str,
-    /,
     *,
     gpu_ids: GPUs = None,
     count: int | None = None,

@@ -204,6 +204,10 @@ class HoldStatus:
         return self.phase in (Phase.LENT, Phase.DRAINING)
 
     @property
+    def has_all_its_gpus(self) -> bool:
+        return self.has_gpus and self.growing_since is None
+
+    @property
     def is_waiting(self) -> bool:
         return self.phase is Phase.QUEUED or self.growing_since is not None
 

@@ -16,6 +16,7 @@ from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.units import GIB
 from tests.pure.rig import Rig
 
 STOPPED = Ending(Cause.STOPPED, "stopped")
@@ -262,3 +263,15 @@ def test_the_jobs_that_a_hold_leaves_are_counted_once_and_stay_counted():
     hold.send(m.End(STOPPED))
     hold.send(m.SetBacklog(0))
     assert hold.book.waiting_jobs == 31
+
+
+def test_an_open_ended_loan_keeps_its_turn_when_its_need_changes():
+    hold = Rig(1)
+    hold.start(1, kind="borrow", open_ended=True, need_bytes=20 * GIB)
+    job = hold.start(2)
+    too_large = hold.start(1, kind="borrow", open_ended=True, need_bytes=90 * GIB)
+    assert isinstance(hold.replies[too_large], NeverFitsError)
+    assert hold.orders[0].loan.lent_bytes == 21 * GIB
+    larger = hold.ask(1, "borrow", open_ended=True, need_bytes=30 * GIB)
+    hold.settle()
+    assert (hold.got(larger), hold.got(job), hold.orders[0].loan.lent_bytes) == ([0], [], 31 * GIB)

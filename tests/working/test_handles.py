@@ -102,3 +102,11 @@ def test_a_handle_shows_itself_whatever_has_become_of_its_hold(box):
     until(lambda: repr(hold) == "<hold nb: no answer>")
     os.kill(pid, signal.SIGKILL)
     until(lambda: repr(hold) == "<hold nb: ended>")
+
+
+@inside
+def test_a_handle_resizes_its_hold(box):
+    with keep_gpu.start([0], name="exp") as hold:
+        grown = hold.resize(count=2, vram_to_keep="2GiB")
+        assert [(gpu.index, gpu.held_bytes) for gpu in grown.gpus] == [(0, 2 * GIB), (1, 2 * GIB)]
+        assert [gpu.index for gpu in hold.resize([1]).gpus] == [1]

@@ -16,6 +16,7 @@ from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
 from keep_gpu.hold.log import log
+from keep_gpu.jobs import resizing
 from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
 from keep_gpu.machine.holds import HoldClient, StopResult
@@ -71,9 +72,8 @@ class HoldHandle:
     def _describe(self, status: HoldStatus) -> list[str]:
         if not status.has_gpus:
             return [str(status.phase)]
-        count = sum(gpu.state not in (State.FAILED, State.RELEASED) for gpu in status.gpus)
         held = sum(gpu.held_bytes or 0 for gpu in status.gpus)
-        facts = [plural(count, "GPU")]
+        facts = [plural(len(status.usable_gpus), "GPU")]
         if held:
             facts.append(f"{format_bytes(held)} held")
         if status.phase is not Phase.HOLDING:
@@ -97,12 +97,28 @@ class HoldHandle:
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
         """Return once the memory is held. Raises `NotObtainedError` if time runs out first."""
-        self._hold.wait_until_held(time.monotonic() + _seconds(timeout))
+        deadline = time.monotonic() + _seconds(timeout)
+        self._hold.wait_until(lambda status: status.has_all_its_gpus, deadline)
         return self.status()
 
     def extend(self, duration: str | float) -> None:
         """Add to the time left. A hold without an expiry gets one, this far from now."""
         self._hold.extend(checked("duration", parse_duration, duration))
+
+    def resize(
+        self,
+        gpu_ids: GPUs = None,
+        *,
+        count: int | None = None,
+        vram_to_keep: str | int | None = None,
+        wait: bool = False,
+    ) -> HoldStatus:
+        """Hold these GPUs, this many, or this size. With `wait`, return once it is queued."""
+        in_users_program.set()
+        result = resizing.resize(self._hold, gpu_ids, count, vram_to_keep, wait)
+        for warning in result.warnings:
+            log.warning("%s", warning)
+        return result.hold
 
     def stop(self, reason: str | None = None) -> bool:
         """End the hold. True once it is free; False if it is lent, and ends with that work."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from keep_gpu import config
 from keep_gpu.devices.base import MaskStyle
+from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import HoldEndedError, SettingsError
 from keep_gpu.jobs.job import HOLD_VARIABLE, job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
@@ -73,6 +74,7 @@ def submit(
         or not all(isinstance(each, str | os.PathLike) for each in argv)
     ):
         raise SettingsError('argv: give the program and its arguments as text: ["python", "x.py"]')
+    in_users_program.set()
     words = tuple(os.fspath(each) for each in argv)
     if any("\0" in word for word in words):
         raise SettingsError("argv: no argument can contain a NUL")

@@ -32,10 +32,14 @@ class Lending:
         book, request = self._book, call.request
         if refusal := book.life.refusal(book.name):
             raise refusal
-        if request.open_ended:  # it takes the earlier one's place, with nothing reserved between
-            self.end_loan_of(request.pid, request.mark)
-        known = self._in_line(request.pid, request.mark)
-        loan = known[0] if known else Loan(book.last_loan_id + 1, request)
+        find = self._loans_of if request.open_ended else self._in_line
+        earlier = find(request.pid, request.mark)
+        loan = Loan(earlier[0].id if earlier else book.last_loan_id + 1, request)
+        if loan.id in book.lent:  # it has a new need, and keeps its turn
+            if isinstance(chosen := self._choose(loan), NeverFitsError):
+                raise chosen
+            self.move(earlier[0], LoanTrigger.GONE)
+            book.line = dict(sorted({**book.line, loan.id: loan}.items()))
         book.last_loan_id = max(book.last_loan_id, loan.id)
         self._answer(loan, NotObtainedError("it has asked again"))
         book.line[loan.id], book.asking[loan.id] = loan, call

@@ -44,7 +44,7 @@ def resize(
     """Return once it is done, or queued. The options are as a hold takes them, or `None`."""
     wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count, "vram_to_keep": vram})
     count, selectors, size = wanted.count, wanted.gpu_ids, wanted.vram_to_keep
-    if not (count or selectors or vram):
+    if not (count or selectors or vram is not None):
         raise SettingsError("nothing is to change").advising(
             python="Give a count, a size, or a list of GPUs.",
             flags="Give --count, --vram, or a list for --gpus.",

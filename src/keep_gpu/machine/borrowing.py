@@ -98,7 +98,9 @@ def borrow(
             if not wait_seconds and isinstance(refusal, NoAnswerError):
                 raise
             if not wait_seconds:
-                raise NotObtainedError(f"{refusal}; queue for it with --wait") from None
+                raise NotObtainedError(str(refusal)).advising(
+                    python="Queue for it with wait=True.", flags="Queue for it with --wait."
+                ) from None
             if queued:
                 time.sleep(max(0.0, min(asked_at + pause, deadline) - time.monotonic()))
             else:

@@ -113,7 +113,7 @@ class Followed:
             elif self.status() and self._live:  # a lost job's processes may still run
                 with suppress(HoldEndedError):
                     return self._live.wait_until(
-                        lambda it: it.has_gpus and not (it.for_job or it.is_waiting), deadline
+                        lambda it: it.has_all_its_gpus and not it.for_job, deadline
                     )
                 continue
             elif (record := self.record()) is None:

@@ -1,25 +1,44 @@
 """`keep-gpu env`"""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Mask, complete_name, mask_style
+from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import workspace
+from keep_gpu.jobs.workspace import Undo, Variables
 from keep_gpu.machine import holds
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.system import processes, shell
+from keep_gpu.system.best_effort import best_effort
+from keep_gpu.units import parse_bytes
+
+Need = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Free this much of each GPU now. The hold keeps the rest."),
+]
+
+
+def need_bytes(need: str | None) -> int | None:
+    return None if need is None else checked("--need", parse_bytes, need)
 
 
 def command(
-    name: Annotated[str, typer.Argument(help="One of your holds.", autocompletion=complete_name)],
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="One of your holds.", autocompletion=complete_name),
+    ] = None,
     form: Annotated[
         str | None,
         typer.Option("--format", metavar="sh|fish|dotenv", help="Default: fish in fish, else sh."),
     ] = None,
+    need: Need = None,
     mask: Mask = "numbers",
+    unset: Annotated[bool, typer.Option("--unset", help="Print what undoes it.")] = False,
 ) -> None:
     """Print the variables with which to work in a hold.
 
@@ -28,7 +47,15 @@ def command(
     """
     default = "fish" if processes.name(os.getppid()) == "fish" else "sh"
     form = checked("--format", one_of(*shell.FORMATS), form or default)
-    variables = workspace.enter(holds.find(name, own=True), mask_style(mask))
+    if unset:
+        if need or form == "dotenv":
+            raise SettingsError(f"--unset does not go with {'--need' if need else 'a dotenv file'}")
+        output.show(shell.assignments(_leave(name), form))
+        return
+    if name is None:
+        raise SettingsError("name one of your holds, or give --unset")
+    style, size, hold = mask_style(mask), need_bytes(need), holds.find(name, own=True)
+    variables = workspace.enter(hold, style, size)
     if form == "dotenv":
         for stale in (
             each for each, value in variables.items() if not value and each in os.environ
@@ -37,4 +64,27 @@ def command(
                 f"keep-gpu: warning: a dotenv file cannot unset {stale}, which would lead programs "
                 "to other GPUs; unset it yourself"
             )
+    else:
+        earlier, status = Undo.find(), hold.status
+        if earlier and (earlier.hold, earlier.pid) != (status.name, status.pid):
+            _give_room_back(earlier)
+        before = earlier.before if earlier else workspace.present()
+        variables |= Undo(before, status.name, status.pid, bool(size)).to_variable()
+        if sys.stderr.isatty() and (advice := shell.multiplexer_advice(f"keep-gpu shell {name}")):
+            output.say(advice)
     output.show(shell.assignments(variables, form))
+
+
+def _leave(name: str | None) -> Variables:
+    if not (undo := Undo.find()):
+        output.say("There is no `keep-gpu env` to undo here. Leave a `keep-gpu shell` with `exit`.")
+        return {}
+    if name not in (None, undo.hold):
+        raise SettingsError(f"this shell is in {undo.hold}, and not in {name!r}")
+    _give_room_back(undo)
+    return undo.restored()
+
+
+def _give_room_back(undo: Undo) -> None:
+    with best_effort(f"giving the room back to {undo.hold}"):  # the variables must go regardless
+        undo.give_room_back()

@@ -1,12 +1,13 @@
 """The screen that answers "who has what, and when is it my turn?"."""
 
 import os
+from collections.abc import Sequence
 
 from keep_gpu.cli import output, table, words
 from keep_gpu.cli.table import Cell, Column, Style
 from keep_gpu.machine.listing import ListedGPU, Row
 from keep_gpu.machine.snapshot import Snapshot
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HeldGPU, HoldStatus
 
 _GPU_COLUMNS = [
     Column("GPU"),
@@ -30,12 +31,15 @@ _MOST_PROCESSES = 3
 _MOST_OWN_JOBS = 10  # of one sweep
 
 
-def screen(machine: Snapshot) -> str:
+def screen(machine: Snapshot, visible: Sequence[str] | None = None) -> str:
+    """`visible` has the UUIDs that the viewer counts, if the snapshot was taken past their mask."""
     rows, listed = machine.rows, {gpu.uuid for gpu in machine.gpus}
     lines = [
         line
         for gpu in machine.gpus
-        for line in _lines_of(gpu, [row for row in rows if row.uuid == gpu.uuid])
+        for line in _lines_of(
+            gpu, _number(gpu, visible), [row for row in rows if row.uuid == gpu.uuid]
+        )
     ]
     # On pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known.
     elsewhere = [row for row in rows if row.uuid not in listed]
@@ -47,7 +51,14 @@ def screen(machine: Snapshot) -> str:
     return "\n\n".join(parts)
 
 
-def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Cells]:
+def _number(gpu: ListedGPU, visible: Sequence[str] | None) -> str:
+    index: int | None = gpu.index
+    if visible is not None:
+        index = visible.index(gpu.uuid) if gpu.uuid in visible else None
+    return words.gpu_number(HeldGPU(index=index, uuid=gpu.uuid), gpu.simulated)
+
+
+def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]:
     unshown = [row for row in rows if row.kind == "process"][_MOST_PROCESSES:]
     who = [cells for row in rows if row not in unshown for cells in _who(row)]
     if unshown:
@@ -57,7 +68,7 @@ def _lines_of(gpu: ListedGPU, rows: list[Row]) -> list[table.Cells]:
         note = "" if gpu.free else gpu.error or gpu.reason
         who.insert(0, ["", "", Cell(state, words.activity_style(gpu)), "", note])
     figures: table.Cells = [
-        f"{gpu.index} (simulated)" if gpu.simulated else str(gpu.index),
+        number,
         words.memory_bar(gpu),
         words.memory_figure(gpu),
         output.percent(gpu.real_utilization),

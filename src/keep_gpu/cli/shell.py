@@ -6,10 +6,11 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
+from keep_gpu.cli.env import Need, need_bytes
 from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, mask_style
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
-from keep_gpu.jobs import workspace
+from keep_gpu.jobs.shell import opening
 from keep_gpu.machine import holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
@@ -23,13 +24,17 @@ def command(
         str | None,
         typer.Argument(metavar="[NAME]", help="One of your holds.", autocompletion=complete_name),
     ] = None,
+    need: Need = None,
     mask: Mask = "numbers",
+    prompt: Annotated[
+        bool, typer.Option(envvar="KEEP_GPU_PROMPT", help="Show the hold's name in the prompt.")
+    ] = True,
 ) -> None:
     """Open your shell on a hold's GPUs. Programs that you run there just get them.
 
     Without NAME, it starts a hold that ends with the shell: of one GPU, unless told otherwise.
     """
-    style, shell = mask_style(mask), workspace.users_shell()
+    style, size, shell = mask_style(mask), need_bytes(need), opening.users_shell()
     if hold_name is None:
         hold = _start_for_this_process(flags.gather())
     elif flags.typed:
@@ -44,12 +49,17 @@ def command(
                 f"{hold.status.label} is waiting for its GPUs. The shell opens once it has them."
             )
     hold.wait_until_held()
-    workspace.become_shell(shell, hold, style, output.say)
+    opening.become_shell(shell, hold, style, size, prompt, output.say)
 
 
 def _start_for_this_process(values: config.Values) -> HoldClient:
     if "gpus" not in values:
         values.setdefault("count", 1)
+    own = [each.status for each in holds.find_all(spooled=False) if each.is_own]
+    if names := [status.name for status in own if not status.for_job]:
+        output.say(
+            f"You already have {', '.join(names)}. To work there, type: keep-gpu shell {names[-1]}"
+        )
     started = background.start(config.settings_from(values))
     hold = holds.find(started.status)
     hold.ask(protocol.EndWithCaller(), protocol.Done)

@@ -1,6 +1,7 @@
 """`keep-gpu status`"""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,11 +19,13 @@ from keep_gpu.cli.options import (
     simulated_count,
 )
 from keep_gpu.cli.table import Column
+from keep_gpu.devices import detect
 from keep_gpu.devices.base import Backend
-from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.status import UNRESPONSIVE, HoldStatus
+from keep_gpu.system import apart
+from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import plural
 
 _WATCH_SECONDS = 1
@@ -60,12 +63,13 @@ def command(
         listed = (machine.named(name) if name else machine).holds
         output.show(json.dumps({"holds": listed}, indent=2, default=vars))
         return
-    with closing(snapshot.Sampler(None if name else _backend(pretend_gpus))) as sampler:
+    backend, visible = (None, None) if name else _whole_machine(pretend_gpus)
+    with closing(snapshot.Sampler(backend)) as sampler:
 
         def screen() -> str:
             if name:
                 return "\n\n".join(map(_detail, sampler.take().named(name).holds))
-            return overview.screen(sampler.take())
+            return overview.screen(sampler.take(), visible)
 
         if watch:
             _watch(screen)
@@ -87,9 +91,18 @@ def _record_if_ended(name: str) -> str | None:
     return detail(latest.record) if latest and latest.record.kind == "job" else None
 
 
+def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, list[str] | None]:
+    """In a hold's shell, this looks past the mask, and also tells which GPUs programs see there."""
+    if pretend_gpus or not {detect.HOLD_VARIABLE, detect.ENDED_VARIABLE} & os.environ.keys():
+        return _backend(pretend_gpus), None
+    masks = detect.drop_masks()
+    visible = in_thread(lambda: apart.call(detect.visible_uuids, masks))  # on ROCm, both are slow
+    return _backend(None), visible.result()
+
+
 def _backend(pretend_gpus: int | None) -> Backend | None:
     with suppress(UnavailableError):  # there may still be pretend holds, or some behind the mask
-        return find_backend(pretend_gpus)
+        return detect.find_backend(pretend_gpus)
     return None
 
 

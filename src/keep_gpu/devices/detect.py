@@ -5,11 +5,17 @@ import os
 from collections.abc import Sequence
 
 from keep_gpu.devices.amd import backend as amd
+from keep_gpu.devices.amd import masks
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.devices.nvidia.backend import NvidiaBackend
 from keep_gpu.devices.simulated import SimulatedBackend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.parsers import GPUSelector
+
+HOLD_VARIABLE = "KEEP_GPU_HOLD"
+ENDED_VARIABLE = "_KEEP_GPU_ENDED"  # takes its place in a shell whose hold has ended
+MASK_VARIABLES = (*amd.MASKS, masks.OPENCL, "CUDA_DEVICE_ORDER")
+NO_GPU = dict.fromkeys(amd.MASKS, "-1")  # HIP takes an empty mask for none at all
 
 nvidia_backend = functools.cache(NvidiaBackend)
 amd_backend = functools.cache(amd.AmdBackend)
@@ -32,12 +38,29 @@ def find_backend(
             return backend()
         except UnavailableError as error:
             causes.append(str(error))
+    if ended := os.environ.get(ENDED_VARIABLE):
+        raise UnavailableError(
+            f"this shell sees no GPU, as its hold {ended} has ended; leave it with `exit`"
+        )
     if amd.is_installed() and not os.path.exists("/dev/nvidiactl"):
         del causes[0]
     raise UnavailableError(f"no usable GPU: {'; '.join(causes)}").advising(
         python="To try keep-gpu without one, pass simulate=2.",
         flags="To try keep-gpu without one, add --simulate 2.",
     )
+
+
+def drop_masks() -> dict[str, str]:
+    """Let this process see the whole machine, if it has no backend yet. Returns what it unset."""
+    os.environ.pop(ENDED_VARIABLE, None)
+    return {name: os.environ.pop(name) for name in MASK_VARIABLES if name in os.environ}
+
+
+def visible_uuids() -> list[str]:
+    try:
+        return [gpu.uuid for gpu in find_backend().gpus()]
+    except UnavailableError:
+        return []
 
 
 def select(gpus: Sequence[GPU], selectors: Sequence[GPUSelector] | None) -> list[GPU]:
@@ -56,8 +79,8 @@ def _find(gpus: Sequence[GPU], selector: GPUSelector) -> GPU:
         raise SettingsError(f"{selector!r} fits {' and '.join(map(str, found))}; give more of it")
     if not found:
         visible = "only GPU 0 is" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1} are"
-        masks = "".join(f" under {v}={os.environ[v]!r}" for v in amd.MASKS if v in os.environ)
-        how = " (simulated)" if gpus[0].simulated else masks
+        under = "".join(f" under {v}={os.environ[v]!r}" for v in amd.MASKS if v in os.environ)
+        how = " (simulated)" if gpus[0].simulated else under
         raise SettingsError(f"there is no GPU {selector}: {visible} visible{how}")
     return found[0]
 

@@ -11,13 +11,13 @@ from contextlib import suppress
 
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.errors import ReleaseTimeoutError, SettingsError
+from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
 from keep_gpu.hold.events import EventBus, Subscriber
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.recording import Recording
-from keep_gpu.machine import registration, spool
+from keep_gpu.machine import holds, registration, spool
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
@@ -51,6 +51,7 @@ def launch(
         settings = limits.current().applied_to(settings)
         if settings.name:
             spool.check_name_is_free(settings.name)
+        _check_not_in_own_shell(settings, backend)
     hold = Hold(settings, backend, gpus, dedicated=dedicated, job=job)
     server, bus = _register(hold), EventBus()
     for subscriber in subscribers:
@@ -78,6 +79,21 @@ def launch_dedicated(
     )
 
 
+def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
+    """A request for free GPUs, under a hold's mask, could only wait for that very hold."""
+    name = os.environ.get(detect.HOLD_VARIABLE)
+    if not name or settings.share or not (settings.count or settings.wait):
+        return
+    own = [hold.status for hold in holds.find_all(name) if hold.is_own and hold.status.has_gpus]
+    held = {gpu.uuid for status in own for gpu in status.gpus}
+    if all(gpu.uuid in held for gpu in backend.gpus()):
+        count = len(held) + (settings.count or len(settings.gpu_ids or ()) or 1)
+        raise NotObtainedError(
+            f"this shell sees only {name}'s GPUs, so a new hold could only wait for those\n"
+            f"For more, use your hold: keep-gpu resize {name} --count {count}"
+        )
+
+
 def _register(hold: Hold) -> Server | None:
     """`None` where there are no abstract sockets."""
     server = Server(requests.responder_for(hold))
@@ -97,12 +113,12 @@ def _register(hold: Hold) -> Server | None:
 @atexit.register
 def _release_all() -> None:
     """Get our threads out of the driver before the interpreter goes, but never wait long."""
-    holds, deadline = list(_started), time.monotonic() + _EXIT_SECONDS
+    started, deadline = list(_started), time.monotonic() + _EXIT_SECONDS
     ending = Ending(Cause.RELEASED, "the program is exiting")
-    for hold in holds:
+    for hold in started:
         hold.end(ending, drain=False)
-    for hold in holds:
+    for hold in started:
         with suppress(ReleaseTimeoutError):
             hold.release(ending, deadline - time.monotonic())
-    for hold in holds:  # only a stalled disk takes this long
+    for hold in started:  # only a stalled disk takes this long
         hold.wait_for_subscribers(deadline + RELEASE_SECONDS - time.monotonic())

@@ -1,78 +1,106 @@
-"""Work in a hold by hand: the variables that lead programs to its GPUs, and a shell with them."""
+"""Work in a hold by hand: the variables that lead programs to its GPUs, and the way back."""
 
-import math
+import functools
+import json
 import os
-import pwd
-import shutil
-import signal
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import NoReturn
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 
 from keep_gpu.devices.base import MaskStyle
-from keep_gpu.errors import NotObtainedError, SettingsError
-from keep_gpu.jobs.job import HOLD_VARIABLE
-from keep_gpu.machine import borrowing
+from keep_gpu.devices.detect import ENDED_VARIABLE, HOLD_VARIABLE, MASK_VARIABLES, drop_masks
+from keep_gpu.errors import HoldEndedError, NotObtainedError, SettingsError, UnavailableError
+from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import State
-from keep_gpu.system import marks, processes
+from keep_gpu.status import HeldGPU, HoldStatus, State
+from keep_gpu.system import apart
+from keep_gpu.system.records import read_record
 
 Variables = dict[str, str | None]  # None: unset it
 
+UNDO_VARIABLE = "_KEEP_GPU_UNDO"
 
-def variables(hold: HoldClient, style: MaskStyle = "numbers") -> Variables:
+_OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
+
+
+def present() -> Variables:
+    """All the variables that entering a hold may change, as they are now."""
+    return {name: os.environ.get(name) for name in _OURS}
+
+
+def usable_gpus(status: HoldStatus) -> list[HeldGPU]:
+    """In the order in which a program under the hold's mask counts them."""
+    return [gpu for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
+
+
+def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:
     """Under these, a program sees the hold's GPUs alone, and `keep-gpu run` borrows from it."""
-    status = hold.answering().status
     if not status.has_gpus:
         raise NotObtainedError(
             f"{status.label} has no GPUs yet; `keep-gpu wait {status.name}` waits"
         )
-    backend = borrowing.backend_of(status)
-    uuids = [gpu.uuid for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
-    mask = backend.mask(borrowing.as_seen_here(backend, uuids), style)
-    return mask | {HOLD_VARIABLE: status.name}
+    try:
+        mask = _mask(status, style)
+    except (SettingsError, UnavailableError):  # the present mask hides some, as another hold's does
+        found = apart.call(functools.partial(_mask_from_scratch, status, style))
+        mask = {name: None for name in MASK_VARIABLES if name in os.environ} | found
+    ended = {ENDED_VARIABLE: None} if ENDED_VARIABLE in os.environ else {}
+    return mask | {HOLD_VARIABLE: status.name} | ended
 
 
-def enter(hold: HoldClient, style: MaskStyle = "numbers") -> Variables:
-    """The variables. From now on, the hold frees a GPU whenever its owner's programs come to it."""
-    found = variables(hold, style)
+def _mask(status: HoldStatus, style: MaskStyle) -> Variables:
+    backend, uuids = borrowing.backend_of(status), [gpu.uuid for gpu in usable_gpus(status)]
+    return backend.mask(borrowing.as_seen_here(backend, uuids), style)
+
+
+def _mask_from_scratch(status: HoldStatus, style: MaskStyle) -> Variables:
+    drop_masks()
+    return _mask(status, style)
+
+
+def enter(
+    hold: HoldClient, style: MaskStyle = "numbers", need_bytes: int | None = None
+) -> Variables:
+    """The variables. The hold frees `need_bytes` now, or else a GPU whenever its owner comes."""
+    status = hold.answering().status
+    found = variables(status, style)
+    if need_bytes:
+        borrowing.check_can_lend_part(status)
+        hold.ask(protocol.MakeRoom(need_bytes), protocol.Done)
+        return found
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)
     except SettingsError as error:
-        name = hold.status.name
         raise SettingsError(
-            f"{name} cannot make room by itself: {error}\n"
-            f"Use `keep-gpu shell {name}` or `keep-gpu run --hold {name} -- COMMAND`."
+            f"{status.name} cannot make room by itself: {error}\n"
+            f"Add --need SIZE, or use `keep-gpu shell {status.name}` or `keep-gpu run`."
         ) from None
     return found
 
 
-def users_shell() -> str:
-    shell = os.environ.get("SHELL")
-    with suppress(KeyError):  # no entry, as in some containers
-        shell = shell or pwd.getpwuid(os.getuid()).pw_shell
-    if found := shutil.which(shell or "/bin/sh"):
-        return found
-    raise SettingsError(f"your shell, {shell}, cannot be run; set SHELL to one that can")
+@dataclass(frozen=True)
+class Undo:
+    """What `env` leaves in a shell for `env --unset`."""
 
+    before: Variables  # the first `env`
+    hold: str
+    pid: int | None  # the hold's
+    made_room: bool
 
-def become_shell(
-    shell: str, hold: HoldClient, style: MaskStyle, say: Callable[[str], None]
-) -> NoReturn:
-    """Replace this process with the shell, so that it has the real terminal and job control."""
-    found, name, mark = variables(hold, style), hold.status.label, marks.new_mark()
-    try:
-        hold.ask(protocol.YieldToOwner(), protocol.Done)
-    except SettingsError as error:
-        say(f"{name} cannot make room for each program: {error}.")
-        request = protocol.Lend(shell, mark, target=0, for_shell=True)
-        borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
-        say("So its GPUs are lent to this shell for its whole life.")
-        found[marks.VARIABLE] = mark
-    else:
-        say(f"You are in {name}. Each GPU makes room when a program of yours comes to it.")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the shell would too
-        signal.signal(number, signal.SIG_DFL)
-    with marks.passed_on(mark) if marks.VARIABLE in found else nullcontext():
-        os.execve(shell, [shell], processes.environment_with(found))
+    @staticmethod
+    def find() -> "Undo | None":
+        with suppress(KeyError, ValueError):
+            return read_record(Undo, json.loads(os.environ[UNDO_VARIABLE]))
+        return None
+
+    def to_variable(self) -> Variables:
+        return {UNDO_VARIABLE: json.dumps(asdict(self))}
+
+    def restored(self) -> Variables:
+        return {name: self.before.get(name) for name in _OURS} | {UNDO_VARIABLE: None}
+
+    def give_room_back(self) -> None:
+        if self.made_room:
+            with suppress(HoldEndedError):
+                hold = holds.find(HoldStatus(name=self.hold, pid=self.pid, uid=os.getuid()))
+                hold.ask(protocol.MakeRoom(None), protocol.Done)

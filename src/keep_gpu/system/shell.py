@@ -1,8 +1,9 @@
-"""Variables as text for a shell's `eval`, or for a dotenv file."""
+"""Variables as text for a shell's `eval` or a dotenv file, and where they do not reach."""
 
 import json
 import re
 import shlex
+import shutil
 from collections.abc import Mapping
 
 FORMATS = ("sh", "fish", "dotenv")
@@ -12,6 +13,12 @@ def assignments(variables: Mapping[str, str | None], form: str) -> str:
     """`None` unsets a variable, which a dotenv file cannot do."""
     lines = (_assignment(name, value, form) for name, value in variables.items())
     return "\n".join(filter(None, lines))
+
+
+def multiplexer_advice(command: str) -> str | None:
+    """Their windows get a server's variables. Changing those would mislead every other window."""
+    installed = " or ".join(filter(shutil.which, ("tmux", "screen")))
+    return f"In a new {installed} window, first type: {command}" if installed else None
 
 
 def _assignment(name: str, value: str | None, form: str) -> str | None:

@@ -1,0 +1,1 @@
+"""`keep-gpu shell`: `opening` starts it, `watcher` follows its hold, and hooks join the two."""

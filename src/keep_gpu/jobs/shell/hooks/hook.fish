@@ -1,0 +1,72 @@
+# Fish reads this after the user's config. It does what common.sh does for bash and zsh.
+
+set -g _keep_gpu_news $_KEEP_GPU_NEWS
+set -g _keep_gpu_secret $_KEEP_GPU_SECRET
+set -g _keep_gpu_seen 0
+set -g _keep_gpu_hook (status filename)
+set -e _KEEP_GPU_NEWS _KEEP_GPU_SECRET _KEEP_GPU_HOOKS
+
+function _keep_gpu_check -a which
+    set -q _keep_gpu_news; or return
+    if not begin; test -f $_keep_gpu_news; and _keep_gpu_read $which <$_keep_gpu_news; end
+        set -e _keep_gpu_news
+        echo "keep-gpu: this shell's watcher has gone, so its mask may be wrong; open a new one" >&2
+    end
+end
+
+function _keep_gpu_read -a which
+    read -l -d ' ' secret latest; and test "$secret" = $_keep_gpu_secret; or return 1
+    test $which = all -o $latest != $_keep_gpu_seen; or return 0
+    while read -l -d ' ' number verb name text
+        if test $number -le $_keep_gpu_seen
+            contains $verb set unset; and _keep_gpu_differs $verb $name "$text"; or continue
+            echo "keep-gpu: $name is put back, as this shell is for the hold's GPUs" >&2
+        end
+        switch $verb
+            case set
+                set -gx $name "$text"
+            case unset
+                set -eg $name
+                # A universal variable is saved for all the user's shells, and one cannot hide it.
+                set -qUx $name
+                and echo "keep-gpu: the universal $name may lead programs to other GPUs" >&2
+            case label
+                set -g _keep_gpu_label "$text "
+            case say
+                printf 'keep-gpu: %s\n' $text >&2
+        end
+    end
+    set -g _keep_gpu_seen $latest
+    return 0
+end
+
+# A mask that the user has narrowed to some of the hold's GPUs, or to none, may stay.
+function _keep_gpu_differs -a verb name wanted
+    if test $verb = unset
+        set -qg $name
+    else if set -qx $name
+        test -n "$$name"; and not string replace -q -- ",$$name," '' ",$wanted,"
+    else
+        true
+    end
+end
+
+# The hold may end while the shell waits at its prompt, so commands need a check too.
+function _keep_gpu_before_command --on-event fish_preexec
+    _keep_gpu_check new
+end
+
+function _keep_gpu_before_prompt --on-event fish_prompt
+    _keep_gpu_check all
+    set -q _keep_gpu_label; and test (functions --details fish_prompt) != $_keep_gpu_hook; or return
+    # Each copy has a name of its own, as it may call an earlier one, like a virtualenv's does.
+    set -l inner _keep_gpu_prompt_(random)(random)
+    functions --copy fish_prompt $inner
+    function fish_prompt --inherit-variable inner
+        set -l prompt ($inner | string collect --no-trim-newlines)
+        string replace -q -- $_keep_gpu_label '' "$prompt"; or printf %s $_keep_gpu_label
+        printf %s $prompt
+    end
+end
+
+_keep_gpu_check all

@@ -1,0 +1,211 @@
+"""The process that follows a shell's hold, so that the shell has only a small file to read.
+
+The file has no name. The shell reads it as /proc/PID/fd/N, which no other user can open, and which
+goes with the watcher. Its first line has a secret, lest a later process with that pid be believed,
+and the number of the latest change. The other lines are data for the hooks, and never code:
+
+    NUMBER set NAME VALUE
+    NUMBER unset NAME
+    NUMBER label - TEXT
+    NUMBER say - TEXT
+"""
+
+import functools
+import math
+import os
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from keep_gpu.devices.base import MaskStyle
+from keep_gpu.devices.detect import ENDED_VARIABLE, HOLD_VARIABLE, NO_GPU
+from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu.hold.lifecycle import notice_after
+from keep_gpu.hold.log import expiry_notice
+from keep_gpu.jobs import workspace
+from keep_gpu.jobs.workspace import Variables
+from keep_gpu.machine.holds import HoldClient
+from keep_gpu.parsers import parse_name
+from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.system import apart, console, detach, marks, processes
+from keep_gpu.system.processes import Process
+from keep_gpu.system.text import plural, printable
+from keep_gpu.units import parse_time
+
+_LOOK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Task:
+    shell: Process
+    hold: HoldClient
+    style: MaskStyle
+    variables: Variables
+    prompt: bool
+
+
+def start(hold: HoldClient, style: MaskStyle, variables: Variables, prompt: bool) -> Variables:
+    """Watch until this process ends. Returns the variables that lead a hook to the file."""
+    shell = processes.find(os.getpid())
+    assert shell
+    name = parse_name(hold.status.name)  # so no character of it means anything in a prompt
+    # It is no program in the hold, and must not be taken for one.
+    outside = processes.environment_with({HOLD_VARIABLE: None, marks.VARIABLE: None})
+    child = detach.Child(
+        f"{__name__}:watch",
+        f"watching {name} for shell {shell.pid}",
+        Task(shell, hold, style, variables, prompt),
+        Path(os.devnull),
+        detach.Launch.like_ours()._replace(environment=outside),
+    )
+    started: Variables | KeepGPUError = child.receive()
+    child.let_go()
+    if isinstance(started, KeepGPUError):
+        raise KeepGPUError(f"this shell cannot follow {name}: {started}")
+    return started
+
+
+def watch(task: Task, parent: detach.Parent) -> None:
+    os.chdir("/")
+    try:
+        watcher = _Watcher(task)
+    except OSError as error:
+        parent.send(console.as_our_error(error))
+        return
+    parent.send(watcher.news.address)
+    threading.Thread(target=_exit_with, args=(task.shell,), daemon=True).start()
+    while True:
+        with suppress(OSError, KeepGPUError):  # unknown, so nothing changes
+            watcher.look()
+        time.sleep(_LOOK_SECONDS)
+
+
+def _exit_with(shell: Process) -> None:
+    """On a thread of its own, as a look lasts for as long as the hold is silent."""
+    while not shell.has_ended():
+        time.sleep(_LOOK_SECONDS)
+    os._exit(0)
+
+
+class _News:
+    """The file, which has one line for each topic."""
+
+    def __init__(self) -> None:
+        self._secret, self._latest, self._written = os.urandom(16).hex(), 0, ""
+        self._lines: dict[str, tuple[int, str]] = {}
+        self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        self.address: Variables = {
+            "_KEEP_GPU_NEWS": f"/proc/{os.getpid()}/fd/{self._descriptor}",
+            "_KEEP_GPU_SECRET": self._secret,
+        }
+
+    def put(self, topic: str, line: str, new: bool = True) -> None:
+        """Unless it is `new`, this only rewords the line for a shell that has yet to read it."""
+        self._latest += new
+        self._lines[topic] = (self._latest if new else self._lines[topic][0], printable(line))
+
+    def drop(self, topic: str) -> None:
+        self._lines.pop(topic, None)
+
+    def set(self, variables: Variables) -> None:
+        for name, value in variables.items():
+            self.put(name, f"unset {name}" if value is None else f"set {name} {value}")
+
+    def publish(self) -> None:
+        lines = [(self._secret, self._latest), *sorted(self._lines.values())]
+        text = "".join(f"{first} {rest}\n" for first, rest in lines)
+        if text != self._written:
+            with tempfile.TemporaryFile(buffering=0) as file:
+                file.write(os.fsencode(text))
+                os.dup2(file.fileno(), self._descriptor, inheritable=False)  # in one step
+            self._written = text
+
+
+class _Watcher:
+    def __init__(self, task: Task) -> None:
+        self._task, self._name, self._ended = task, task.hold.status.name, False
+        self._uuids = [gpu.uuid for gpu in workspace.usable_gpus(task.hold.status)]
+        self._told: dict[str, tuple[object, str]] = {}  # by topic: the fact, and its sentence
+        self.news = _News()
+        self.news.set(task.variables)
+        self._label(self._name)
+        self.news.publish()
+
+    def look(self) -> None:
+        if not self._ended:
+            try:
+                # One connection for a whole silence, since a stopped hold's backlog has an end.
+                status = self._task.hold.refresh(math.inf).status
+            except HoldEndedError:
+                self._end(None)
+            else:
+                if status.has_gpus:
+                    self._follow_gpus(status)
+                    self._follow_other_users(status)
+                    self._follow_time(status)
+                elif status.phase in (Phase.STOPPING, Phase.ENDED):
+                    self._end(status.reason)
+        self.news.publish()
+
+    def _label(self, text: str) -> None:
+        if self._task.prompt:
+            self.news.put("label", f"label - [{text}]")
+
+    def _tell(self, topic: str, fact: object, sentence: str) -> None:
+        """Each fact is said once, in its latest wording."""
+        self.news.put(topic, f"say - {sentence}", new=self._told.get(topic, (None,))[0] != fact)
+        self._told[topic] = fact, sentence
+
+    def _forget(self, topic: str) -> None:
+        self.news.drop(topic)
+        self._told.pop(topic, None)
+
+    def _follow_gpus(self, status: HoldStatus) -> None:
+        uuids = [gpu.uuid for gpu in workspace.usable_gpus(status)]
+        if uuids == self._uuids or not uuids:  # without any, it is about to end
+            return
+        sentence = f"{self._name} has {plural(len(uuids), 'GPU')} now, which new programs will see"
+        try:  # apart, as on ROCm a backend would cost this process half a gigabyte for good
+            found = apart.call(functools.partial(workspace.variables, status, self._task.style))
+        except KeepGPUError as error:
+            found = dict(NO_GPU)
+            sentence = f"{self._name}'s GPUs have changed, and new programs see none: {error}"
+        self._uuids = uuids
+        self.news.set(workspace.present() | found | {HOLD_VARIABLE: self._name})
+        self._tell("gpus", uuids, sentence)
+
+    def _follow_other_users(self, status: HoldStatus) -> None:
+        for index, gpu in enumerate(workspace.usable_gpus(status)):
+            if notice := replace(gpu, index=index).taken_notice:
+                self._tell(
+                    gpu.uuid, {each.uid for each in gpu.other_users}, f"{self._name}'s {notice}"
+                )
+            elif told := self._told.pop(gpu.uuid, None):
+                self.news.put(gpu.uuid, f"say - earlier, but no longer: {told[1]}", new=False)
+
+    def _follow_time(self, status: HoldStatus) -> None:
+        if status.phase is Phase.DRAINING:
+            sentence = f"{self._name} ends once its GPUs are no longer lent: {status.reason}"
+            self._tell("end", "draining", sentence)
+        elif _expires_soon(status):
+            self._tell("end", "expiring", expiry_notice(status))
+        else:
+            self._forget("end")
+
+    def _end(self, reason: str | None) -> None:
+        self._ended = True
+        self.news.set(NO_GPU | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
+        self._label(f"{self._name} ended")
+        self._forget("gpus")
+        self._tell("end", "ended", f"{self._name} has ended{f': {reason}' if reason else ''}")
+        self._tell("advice", "ended", "new programs here see no GPU; leave this shell with `exit`")
+
+
+def _expires_soon(status: HoldStatus) -> bool:
+    if not (status.held_since and status.expires_at):
+        return False
+    began = parse_time(status.held_since)
+    return time.time() >= began + notice_after(parse_time(status.expires_at) - began)

@@ -10,7 +10,7 @@ from tests.support import until
 
 
 class Terminal:
-    def __init__(self, box, *argv, env=None, columns=160):
+    def __init__(self, box, *argv, env=None, columns=160, **options):
         self._master, slave = os.openpty()
         os.set_blocking(self._master, False)
         self.resize(columns)
@@ -20,6 +20,7 @@ class Terminal:
             env={"TERM": "xterm"} | (env or {}),
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
             **dict.fromkeys(["stdin", "stdout", "stderr"], slave),
+            **options,
         )
         os.close(slave)
 
@@ -33,6 +34,13 @@ class Terminal:
     def shows(self, text):
         until(lambda: text in self.screen, what=lambda: self.screen)
         return self
+
+    def answer_to(self, line, prompt):
+        """Type a line, and return what is shown up to the next prompt, which has this text."""
+        start = len(self.screen)
+        self.type(line + "\n")
+        until(lambda: prompt in self.screen[start:], what=lambda: self.screen)
+        return self.screen[start:]
 
     def type(self, text):
         os.write(self._master, text.encode())

@@ -1,14 +1,17 @@
 """`shell` and `env`: unmodified programs in a hold."""
 
 import os
+import re
 import shlex
 import shutil
+import signal
 import sys
+from subprocess import PIPE
 
 import pytest
 
 from keep_gpu.system.shell import assignments
-from tests.support import GIB, KEEP_GPU, holds_about, until
+from tests.support import GIB, KEEP_GPU, holds_about, steadily, until
 from tests.terminal import Terminal
 
 TRAIN = """
@@ -110,6 +113,76 @@ def test_env_as_a_dotenv_file_and_not_before_the_gpus_are_held(box):
     assert box.run("env", "late", expect=75).out == ""
 
 
+def variables_of(box, *arguments, **options):
+    """What is exported after `eval "$(keep-gpu env ...)"`."""
+    script = f"{box.run('env', *arguments, **options).out}\nexec env -0"
+    done = box.spawn("sh", "-c", script, **options)
+    assert done.code == 0
+    found = dict(each.split("=", 1) for each in done.out.split("\0")[:-1])
+    return {name: value for name, value in found.items() if re.search("KEEP_GPU|_DEVICE", name)}
+
+
+@pytest.mark.parametrize(
+    ("shell", "wrap"), [("bash", 'eval "$({})"'), ("zsh", "eval $({})"), ("fish", "{} | source")]
+)
+def test_unset_undoes_env_and_gives_the_room_back(box, shell, wrap):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    for index, name in enumerate("ab"):
+        box.hold("--gpus", index, "--name", name, "--vram", "70GiB")
+    steps = ["a --need 20GiB", "b --need 20GiB", "--unset"]
+    show = "env | grep -E 'KEEP_GPU|_DEVICE' | sort"
+    lines = [
+        wrap.format(f"{shlex.join(KEEP_GPU)} env {step}") + '; echo "step$KEEP_GPU_HOLD."; head -1'
+        for step in steps
+    ]
+    script = "; ".join([f"{show} >before", *lines, f"{show} >after"])
+    env = {"CUDA_VISIBLE_DEVICES": "0", "HOME": str(box.folder)}  # which hides b's
+    running = box.spawn(shell, "-c", script, env=env, stdin=PIPE, bufsize=0)
+    with running.popen.stdin as keyboard:
+        for name, whole in [("a", [False, True]), ("b", [True, False]), ("", [True, True])]:
+            running.says(f"step{name}.")
+            until(lambda w=whole: [holds_about(used, 70 * GIB) for used in box.used()] == w)
+            assert min(box.used()) > 45 * GIB
+            keyboard.write(b"\n")
+    assert (running.code, running.err) == (0, "")
+    assert (box.folder / "after").read_text() == (box.folder / "before").read_text()
+
+
+@pytest.mark.box(faults=["no-processes"])
+def test_unset_leaves_the_room_in_a_later_hold_of_that_name(box):
+    first = box.hold("--gpus", "1", "--name", "exp", "--vram", "70GiB")
+    stale = variables_of(box, "exp", "--need", "20GiB")
+    assert first.send(signal.SIGTERM).code == 0
+    box.hold("--gpus", "1", "--name", "exp", "--vram", "70GiB")
+    box.run("env", "exp", "--need", "20GiB")
+    assert "KEEP_GPU_HOLD" not in variables_of(box, "--unset", env=stale)
+    steadily(lambda: box.used()[1] < 60 * GIB)
+
+
+@pytest.mark.parametrize(
+    "line", ["env", "env --unset --need 1GiB", "env exp --need much", "shell --need 0"]
+)
+def test_bad_options_are_refused_before_anything_is_held(box, line):
+    assert (box.run(*line.split(), expect=2).out, box.holds()) == ("", {})
+
+
+def test_a_shell_without_a_name_mentions_the_hold_that_is_there(box):
+    assert "already" not in box.run("shell", "--gpus", "0", env={"SHELL": "true"}).err
+    until(lambda: not box.holds())
+    box.hold("--gpus", "1", "--name", "exp")
+    assert "You already have exp" in box.run("shell", env={"SHELL": "true"}).err
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", pytest.param("amd", marks=pytest.mark.box(amd=True))])
+@pytest.mark.box(gpus=3)
+def test_inside_a_hold_status_shows_free_cards_and_numbers_only_the_shells(box, vendor):
+    box.hold("--gpus", "2,1", "--name", "exp")
+    rows = box.run("status", env=variables_of(box, "exp", "--need", "1MiB")).out.splitlines()[1:]
+    assert [row.split()[0] for row in rows] == [box.gpu(0)["uuid"][:12], "1", "0"]
+    assert ["free" in row for row in rows] == [True, False, False]
+
+
 def test_inside_a_hold_status_numbers_gpus_one_way(box):
     box.hold("--gpus", "1", "--name", "exp")
     box.start("--gpus", "1", "--wait", "--name", "late").reaches("queued")
@@ -122,5 +195,7 @@ def test_inside_a_hold_other_requests_do_not_take_its_cards(box):
     box.hold("--gpus", "1", "--name", "exp")
     box.hold("--gpus", "0", "--name", "other")
     env = dict(line.split("=") for line in box.run("env", "exp", "--format", "dotenv").out.split())
-    assert "use your hold" in box.run("start", "--count", "1", env=env, expect=75).err
+    for request in ["start --count 1", "start --wait", "--count 1 --wait", "shell"]:
+        assert "resize exp --count 2" in box.run(*request.split(), env=env, expect=75).err
+    box.run("start", "--share", "--wait", env=env)
     assert "hidden" in box.run("run", "--hold", "other", "true", env=env, expect=2).err

@@ -14,7 +14,7 @@ _keep_gpu_before_prompt() {
 # The hold may end while the shell waits at its prompt, so commands need a check too.
 _keep_gpu_before_command() {
     emulate -L zsh
-    _keep_gpu_check new
+    _keep_gpu_check all
     _keep_gpu_go_last
 }
 

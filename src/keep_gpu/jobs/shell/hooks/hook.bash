@@ -11,12 +11,14 @@ _keep_gpu_before_prompt() {
 
 # The hold may end while the shell waits at its prompt, so commands need a check too.
 _keep_gpu_before_command() {
-    _keep_gpu_check new 2>&3
     # This expands to nothing in another bash, which may inherit PROMPT_COMMAND.
     local hook='${_keep_gpu_seen+_keep_gpu_before_prompt}'
     if [[ ${PROMPT_COMMAND[*]-} == *"$hook"* ]]; then
+        _keep_gpu_check new 2>&3
         return 0
-    elif [[ -n ${PROMPT_COMMAND[1]+several} ]] && ((BASH_VERSINFO * 100 + BASH_VERSINFO[1] > 500)); then
+    fi
+    _keep_gpu_check all 2>&3 # at the start, or after ~/.bashrc has been read again
+    if [[ -n ${PROMPT_COMMAND[1]+several} ]] && ((BASH_VERSINFO * 100 + BASH_VERSINFO[1] > 500)); then
         PROMPT_COMMAND+=("$hook")
     else  # unlike an assignment, this does not abort the user's command if it is read-only
         printf -v PROMPT_COMMAND '%s\n%s' "${PROMPT_COMMAND-}" "$hook" || :

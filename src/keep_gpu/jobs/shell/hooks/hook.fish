@@ -6,17 +6,17 @@ set -g _keep_gpu_seen 0
 set -g _keep_gpu_hook (status filename)
 set -e _KEEP_GPU_NEWS _KEEP_GPU_SECRET _KEEP_GPU_HOOKS
 
-function _keep_gpu_check -a which
+# Before commands too, as the hold may end while the shell waits at its prompt.
+function _keep_gpu_check --on-event fish_preexec
     set -q _keep_gpu_news; or return
-    if not begin; test -f $_keep_gpu_news; and _keep_gpu_read $which <$_keep_gpu_news; end
+    if not begin; test -f $_keep_gpu_news; and _keep_gpu_read <$_keep_gpu_news; end
         set -e _keep_gpu_news
         echo "keep-gpu: this shell's watcher has gone, so its mask may be wrong; open a new one" >&2
     end
 end
 
-function _keep_gpu_read -a which
+function _keep_gpu_read
     read -l -d ' ' secret latest; and test "$secret" = $_keep_gpu_secret; or return 1
-    test $which = all -o $latest != $_keep_gpu_seen; or return 0
     while read -l -d ' ' number verb name text
         if test $number -le $_keep_gpu_seen
             contains $verb set unset; and _keep_gpu_differs $verb $name "$text"; or continue
@@ -51,13 +51,8 @@ function _keep_gpu_differs -a verb name wanted
     end
 end
 
-# The hold may end while the shell waits at its prompt, so commands need a check too.
-function _keep_gpu_before_command --on-event fish_preexec
-    _keep_gpu_check new
-end
-
 function _keep_gpu_before_prompt --on-event fish_prompt
-    _keep_gpu_check all
+    _keep_gpu_check
     set -q _keep_gpu_label; and test (functions --details fish_prompt) != $_keep_gpu_hook; or return
     # Each copy has a name of its own, as it may call an earlier one, like a virtualenv's does.
     set -l inner _keep_gpu_prompt_(random)(random)
@@ -69,4 +64,4 @@ function _keep_gpu_before_prompt --on-event fish_prompt
     end
 end
 
-_keep_gpu_check all
+_keep_gpu_check

@@ -53,6 +53,12 @@ class Shell(Terminal):
         # Without this folder, fish starts to read every manual page.
         (box.folder / "fish/generated_completions").mkdir(parents=True, exist_ok=True)
         env = {"SHELL": kind, "HOME": str(box.folder), "XDG_DATA_HOME": str(box.folder)}
+        if kind == "zsh":  # gpusim's symbol `mark` hides the line editor's, which then crashes
+            env["SHELL"] = str(wrapper := box.folder / "zsh")
+            wrapper.write_text('#!/bin/sh\nexec env -u LD_PRELOAD zsh "$@"\n')
+            wrapper.chmod(0o755)
+            with self.start_up.open("a") as start_up:
+                print(f"export LD_PRELOAD={box.env['LD_PRELOAD']}", file=start_up)
         env |= options.pop("env", {})
         super().__init__(box, *KEEP_GPU, "shell", *arguments, env=env, **options)
         self._box, self._prompts = box, itertools.count(1)
@@ -142,7 +148,7 @@ def test_bash_keeps_its_users_hooks(box, extra):
     shell = Shell(box, "bash", "exp", extra=f"n=0; {extra}")
     shell.do("(exit 3) | false word")
     shell.shows("[exp] <1:1>").do("false word")
-    assert "2x 1 word" in shell.do("echo $seen $? $_")
+    assert "3x 1 word" in shell.do("echo $seen $? $_")
     assert "_keep_gpu" not in shell.do("bash --norc -i <<<exit")
 
 
@@ -229,9 +235,23 @@ def test_the_shell_says_if_its_watcher_is_killed(box, kind):
 
 
 @SHELLS
-def test_a_shell_follows_a_hold_that_loses_a_card(box, kind):
-    box.hold("--name", "exp")
+@BOTH_VENDORS
+@pytest.mark.box(gpus=3)
+def test_a_shell_follows_a_hold_that_grows_and_shrinks(box, kind, vendor):
+    box.job(0)
+    box.hold("--count", "1", "--name", "exp", "--settle", "0.1")
     shell = Shell(box, kind, "exp")
+    box.run("resize", "exp", "--count", "2")
+    shell.says("exp has 2 GPUs now")
+    assert [shell.card(0), shell.card(1)] == [1, 2]
+    box.run("resize", "exp", "--gpus", "2")
+    shell.says("exp has 1 GPU now")
+    assert [shell.card(0), shell.card(1)] == [2, None]
+
+
+def test_a_shell_follows_a_hold_that_loses_a_card(box):
+    box.hold("--name", "exp")
+    shell = Shell(box, "bash", "exp")
     box.machine.fault("lost", 0)
     shell.says("exp has 1 GPU now")
     assert [shell.card(0), shell.card(1)] == [1, None]

@@ -111,7 +111,7 @@ def test_programs_get_the_holds_cards_while_it_lasts_and_none_after(box, kind, v
     assert [shell.card(gpu) for gpu in range(3)] == [2, 1, None]
     assert "put back" not in shell.screen
     assert "put back" in shell.do(f"source {shell.start_up}")
-    assert shell.card(1) == 1
+    assert shell.card() == 2
 
     assert hold.send(signal.SIGTERM).code == 0
     box.hold("--gpus", "1,2", "--name", "exp")  # which is another hold
@@ -140,7 +140,7 @@ def test_the_users_prompt_status_and_narrower_mask_survive(box, kind):
     [
         "PROMPT_COMMAND=(own 'seen=${n}x')",
         "export PROMPT_COMMAND='own; seen=${n}x; # a comment'",
-        "trap 'seen=${n-}x' DEBUG; set -u; shopt -u promptvars",
+        "mine() { seen=${n}x; }; trap 'mine $_' DEBUG; set -u; shopt -u promptvars",
     ],
 )
 def test_bash_keeps_its_users_hooks(box, extra):

@@ -12,7 +12,7 @@ from keep_gpu.errors import HoldEndedError, NotObtainedError, SettingsError, Una
 from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import HeldGPU, HoldStatus, State
+from keep_gpu.status import HoldStatus
 from keep_gpu.system import apart
 from keep_gpu.system.records import read_record
 
@@ -26,11 +26,6 @@ _OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
 def present() -> Variables:
     """All the variables that entering a hold may change, as they are now."""
     return {name: os.environ.get(name) for name in _OURS}
-
-
-def usable_gpus(status: HoldStatus) -> list[HeldGPU]:
-    """In the order in which a program under the hold's mask counts them."""
-    return [gpu for gpu in status.gpus if gpu.state not in (State.FAILED, State.RELEASED)]
 
 
 def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:
@@ -49,7 +44,7 @@ def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:
 
 
 def _mask(status: HoldStatus, style: MaskStyle) -> Variables:
-    backend, uuids = borrowing.backend_of(status), [gpu.uuid for gpu in usable_gpus(status)]
+    backend, uuids = borrowing.backend_of(status), [gpu.uuid for gpu in status.usable_gpus]
     return backend.mask(borrowing.as_seen_here(backend, uuids), style)
 
 
@@ -82,7 +77,7 @@ def enter(
 class Undo:
     """What `env` leaves in a shell for `env --unset`."""
 
-    before: Variables  # the first `env`
+    before: Variables  # as they were before the first `env`
     hold: str
     pid: int | None  # the hold's
     made_room: bool

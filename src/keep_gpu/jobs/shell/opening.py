@@ -71,7 +71,6 @@ def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -
     """If that takes a loan, returns the mark that the shell must carry."""
     name = hold.status.label
     if need_bytes:
-        borrowing.check_can_lend_part(hold.status)
         done = f"You are in {name}, with {format_bytes(need_bytes)} of each GPU. It keeps the rest."
     else:
         try:

@@ -127,7 +127,7 @@ class _News:
 class _Watcher:
     def __init__(self, task: Task) -> None:
         self._task, self._name, self._ended = task, task.hold.status.name, False
-        self._uuids = [gpu.uuid for gpu in workspace.usable_gpus(task.hold.status)]
+        self._uuids = [gpu.uuid for gpu in task.hold.status.usable_gpus]
         self._told: dict[str, tuple[object, str]] = {}  # by topic: the fact, and its sentence
         self.news = _News()
         self.news.set(task.variables)
@@ -164,7 +164,7 @@ class _Watcher:
         self._told.pop(topic, None)
 
     def _follow_gpus(self, status: HoldStatus) -> None:
-        uuids = [gpu.uuid for gpu in workspace.usable_gpus(status)]
+        uuids = [gpu.uuid for gpu in status.usable_gpus]
         if uuids == self._uuids or not uuids:  # without any, it is about to end
             return
         sentence = f"{self._name} has {plural(len(uuids), 'GPU')} now, which new programs will see"
@@ -178,7 +178,7 @@ class _Watcher:
         self._tell("gpus", uuids, sentence)
 
     def _follow_other_users(self, status: HoldStatus) -> None:
-        for index, gpu in enumerate(workspace.usable_gpus(status)):
+        for index, gpu in enumerate(status.usable_gpus):
             if notice := replace(gpu, index=index).taken_notice:
                 self._tell(
                     gpu.uuid, {each.uid for each in gpu.other_users}, f"{self._name}'s {notice}"

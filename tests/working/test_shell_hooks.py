@@ -16,9 +16,8 @@ from tests.support import ALICE, BOB, GIB, KEEP_GPU, holds_about, steadily, unti
 from tests.terminal import Terminal
 
 SHELLS = pytest.mark.parametrize("kind", ["bash", "zsh", "fish"])
-BOTH_VENDORS = pytest.mark.parametrize(
-    "vendor", ["nvidia", pytest.param("amd", marks=[pytest.mark.box(amd=True), pytest.mark.long])]
-)
+AMD = pytest.param("amd", marks=pytest.mark.box(amd=True, amdsmi="vram"))
+BOTH_VENDORS = pytest.mark.parametrize("vendor", ["nvidia", AMD])
 MASKS = "CUDA_VISIBLE_DEVICES=0 HIP_VISIBLE_DEVICES=0 ROCR_VISIBLE_DEVICES=0"
 # Each sets a mask, and makes its prompt anew each time, from the number of commands and the status.
 START_UP = {
@@ -32,7 +31,7 @@ START_UP = {
         ".zshrc",
         f"""export {MASKS}
         own() {{ PS1="<$((n++)):%?> "; }}
-        precmd_functions=(own) preexec_functions=()""",
+        precmd_functions=(own)""",
     ),
     "fish": (
         ".config/fish/config.fish",
@@ -110,8 +109,8 @@ def test_programs_get_the_holds_cards_while_it_lasts_and_none_after(box, kind, v
     shell = Shell(box, kind, "exp").shows("[exp] <0:0>")
     assert [shell.card(gpu) for gpu in range(3)] == [2, 1, None]
     assert "put back" not in shell.screen
-    assert "put back" in shell.do(f"source {shell.start_up}")
-    assert shell.card() == 2
+    shell.do(f"source {shell.start_up}")
+    assert (shell.card(), "put back" in shell.screen) == (2, True)
 
     assert hold.send(signal.SIGTERM).code == 0
     box.hold("--gpus", "1,2", "--name", "exp")  # which is another hold

@@ -116,9 +116,9 @@ def test_programs_get_the_holds_cards_while_it_lasts_and_none_after(box, kind, v
     box.hold("--gpus", "1,2", "--name", "exp")  # which is another hold
     shell.will_hear("has ended")
     assert shell.card() is None  # typed at a prompt from before the end
-    assert "exp has ended; leave it" in shell.do(shlex.join([*KEEP_GPU, "start"]))
+    assert "exp has ended, so this shell" in shell.do(shlex.join([*KEEP_GPU, "start"]))
     shell.shows("[exp ended] <")
-    assert shell.screen.count("keep-gpu: exp has ended") == 1
+    assert shell.screen.count("new programs here see no GPU") == 1
 
 
 @SHELLS
@@ -166,7 +166,9 @@ def test_fish_keeps_one_label_under_a_virtualenvs_prompt(box):
     shell = Shell(box, "fish", "exp")
     shell.do("functions -c fish_prompt old; function fish_prompt; printf '(v) '; old; end")
     shell.shows("(v) [exp] <1:")
-    assert "[exp] (v)" not in shell.screen
+    for _ in range(150):  # more than fish can nest functions
+        last = shell.do("true")
+    assert ("(v) [exp] <" in last, "[exp] (v)" in shell.screen) == (True, False)
 
 
 @SHELLS

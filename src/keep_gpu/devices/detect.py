@@ -40,7 +40,7 @@ def find_backend(
             causes.append(str(error))
     if ended := os.environ.get(ENDED_VARIABLE):
         raise UnavailableError(
-            f"this shell sees no GPU, as its hold {ended} has ended; leave it with `exit`"
+            f"{ended} has ended, so this shell sees no GPU; leave it with `exit`"
         )
     if amd.is_installed() and not os.path.exists("/dev/nvidiactl"):
         del causes[0]

@@ -89,7 +89,7 @@ def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
     if all(gpu.uuid in held for gpu in backend.gpus()):
         count = len(held) + (settings.count or len(settings.gpu_ids or ()) or 1)
         raise NotObtainedError(
-            f"this shell sees only {name}'s GPUs, so a new hold could only wait for those\n"
+            f"this shell sees only {name}'s GPUs, so a new hold would wait for those\n"
             f"For more, use your hold: keep-gpu resize {name} --count {count}"
         )
 

@@ -13,6 +13,7 @@ and the number of the latest change. The other lines are data for the hooks, and
 import functools
 import math
 import os
+import select
 import tempfile
 import threading
 import time
@@ -28,6 +29,7 @@ from keep_gpu.hold.log import expiry_notice
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.ipc import sockets
 from keep_gpu.parsers import parse_name
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import apart, console, detach, marks, processes
@@ -36,6 +38,7 @@ from keep_gpu.system.text import plural, printable
 from keep_gpu.units import parse_time
 
 _LOOK_SECONDS = 0.25
+_LEAST_PAUSE_SECONDS = 0.01  # should the hold hang up at once
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,17 @@ def watch(task: Task, parent: detach.Parent) -> None:
     threading.Thread(target=_exit_with, args=(task.shell,), daemon=True).start()
     while True:
         with suppress(OSError, KeepGPUError):  # unknown, so nothing changes
-            watcher.look()
-        time.sleep(_LOOK_SECONDS)
+            if not watcher.ended:
+                _pause(task.hold)
+                watcher.look()
+            watcher.news.publish()
+        time.sleep(_LOOK_SECONDS if watcher.ended else _LEAST_PAUSE_SECONDS)
+
+
+def _pause(hold: HoldClient) -> None:
+    """The hold's end cuts it short, so that the prompt after a `stop` knows of that already."""
+    with suppress(OSError), sockets.connect(hold.socket) as silent:
+        select.select([silent], [], [], _LOOK_SECONDS)
 
 
 def _exit_with(shell: Process) -> None:
@@ -126,7 +138,7 @@ class _News:
 
 class _Watcher:
     def __init__(self, task: Task) -> None:
-        self._task, self._name, self._ended = task, task.hold.status.name, False
+        self._task, self._name, self.ended = task, task.hold.status.name, False
         self._uuids = [gpu.uuid for gpu in task.hold.status.usable_gpus]
         self._told: dict[str, tuple[object, str]] = {}  # by topic: the fact, and its sentence
         self.news = _News()
@@ -135,20 +147,18 @@ class _Watcher:
         self.news.publish()
 
     def look(self) -> None:
-        if not self._ended:
-            try:
-                # One connection for a whole silence, since a stopped hold's backlog has an end.
-                status = self._task.hold.refresh(math.inf).status
-            except HoldEndedError:
-                self._end(None)
-            else:
-                if status.has_gpus:
-                    self._follow_gpus(status)
-                    self._follow_other_users(status)
-                    self._follow_time(status)
-                elif status.phase in (Phase.STOPPING, Phase.ENDED):
-                    self._end(status.reason)
-        self.news.publish()
+        try:
+            # One connection for a whole silence, since a stopped hold's backlog has an end.
+            status = self._task.hold.refresh(math.inf).status
+        except HoldEndedError:
+            self._end(None)
+            return
+        if status.has_gpus:
+            self._follow_gpus(status)
+            self._follow_other_users(status)
+            self._follow_time(status)
+        elif status.phase in (Phase.STOPPING, Phase.ENDED):
+            self._end(status.reason)
 
     def _label(self, text: str) -> None:
         if self._task.prompt:
@@ -196,7 +206,7 @@ class _Watcher:
             self._forget("end")
 
     def _end(self, reason: str | None) -> None:
-        self._ended = True
+        self.ended = True
         self.news.set(NO_GPU | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
         self._label(f"{self._name} ended")
         self._forget("gpus")

@@ -3,7 +3,6 @@
 set -g _keep_gpu_news $_KEEP_GPU_NEWS
 set -g _keep_gpu_secret $_KEEP_GPU_SECRET
 set -g _keep_gpu_seen 0
-set -g _keep_gpu_hook (status filename)
 set -e _KEEP_GPU_NEWS _KEEP_GPU_SECRET _KEEP_GPU_HOOKS
 
 # Before commands too, as the hold may end while the shell waits at its prompt.
@@ -53,7 +52,8 @@ end
 
 function _keep_gpu_before_prompt --on-event fish_prompt
     _keep_gpu_check
-    set -q _keep_gpu_label; and test (functions --details fish_prompt) != $_keep_gpu_hook; or return
+    set -q _keep_gpu_label; or return
+    string match -q -- '*_keep_gpu_label*' (functions fish_prompt); and return
     # Each copy has a name of its own, as it may call an earlier one, like a virtualenv's does.
     set -l inner _keep_gpu_prompt_(random)(random)
     functions --copy fish_prompt $inner

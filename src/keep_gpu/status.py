@@ -114,8 +114,8 @@ class HeldGPU:
     used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
     other_users: tuple[OtherUser, ...] = ()
-    leaving: bool = False  # a resize gives it back once its jobs have ended
     taken: bool = False  # by them: neither the hold's memory nor its owner's work is there
+    leaving: bool = False  # a resize gives it back once its jobs have ended
 
     @property
     def taken_notice(self) -> str | None:
@@ -181,6 +181,7 @@ class HoldStatus:
     waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
+    growth_error: str | None = None  # why that has failed, until the next resize
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))
@@ -202,10 +203,6 @@ class HoldStatus:
     def is_lent(self) -> bool:
         """Whether the hold's memory is lent or, for a job, whether it is running."""
         return self.phase in (Phase.LENT, Phase.DRAINING)
-
-    @property
-    def has_all_its_gpus(self) -> bool:
-        return self.has_gpus and self.growing_since is None
 
     @property
     def is_waiting(self) -> bool:

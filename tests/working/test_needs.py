@@ -87,6 +87,26 @@ def test_a_hold_that_yields_to_its_owner_does_not_yield_to_a_borrower(box):
     keeps(box, hold, 0)
 
 
+@pytest.mark.parametrize("size", ["70GiB", "all"])
+def test_other_memory_on_the_card_comes_out_of_the_holds_part(box, size):
+    hold = box.hold("--vram", size, "--name", "dbg", "--interval", "0.1")
+    whole = box.start("run", "--hold", "dbg", *gated("true")).says("waiting for go")
+    program = box.job(gib=20)
+    argv = ["sh", "-c", 'until [ -e now ]; do sleep 0.02; done; exec "$@"', "sh"]
+    job = box.start(
+        "run", "--hold", "dbg", "--need", "20GiB", "--wait", *argv, *box.job_argv(gib=20)
+    )
+    job.reaches("queued")
+    go(box)
+    assert whole.code == 0
+    hold.until(lambda status: status["gpus"][0]["held_bytes"] > 30 * GIB)
+    box.run("resize", "dbg", "--vram", "75GiB")
+    (box.folder / "now").touch()
+    job.says("started")
+    program.kill()
+    keeps(box, hold, 54)
+
+
 def test_a_hold_that_is_stopped_keeps_nothing_beside_its_last_job(box):
     hold = box.hold(*HOLD)
     job = box.start("run", "--hold", "dbg", "--need", "4GiB", *gated("true")).says("waiting for go")
@@ -118,13 +138,17 @@ def test_the_owner_hears_once_that_another_user_has_come(box, two_users):
     assert len(re.findall(told, hold.err)) == 1
 
 
-def test_a_program_beside_the_reservation_reads_as_shared_until_it_leaves(box, two_users):
+def test_a_program_beside_the_reservation_reads_as_shared_and_hides_no_later_one(box, two_users):
     hold = box.hold(*HOLD, user=ALICE)
     intruder = box.job(gib=5, user=BOB)
     hold.says("dbg: GPU 0 is shared with")
     assert re.search(r"dbg +shared", box.run("status").out)
     intruder.kill()
     hold.until(lambda status: not status["gpus"][0]["other_users"])
+
+    run(box, "debug", 4, user=ALICE).says("started")
+    box.job(gib=70, user=BOB)
+    hold.says("(70.49 GiB)")
 
 
 def test_jobs_are_told_which_need_to_try(box):

@@ -158,6 +158,9 @@ def test_another_need_changes_the_loan_and_a_later_start_sees_the_machine(box, n
     for need in (20, 40):
         assert f"has {need} GiB of cuda:0" in kernel.run(FIRST_CELL.format(f", need='{need}GiB'"))
         assert 68 - need < box.used()[0] / GIB < 80 - need
+    typo = "try: keep_gpu.use('nb', need='400GiB')\nexcept keep_gpu.NeverFitsError: print(hold)"
+    assert "has 40 GiB of cuda:0" in kernel.run(typo)
+    assert box.used()[0] < 40 * GIB
     assert "1 GPU, 5 GiB held>" in kernel.run("keep_gpu.start(count=1, vram_to_keep='5GiB')")
     assert box.used()[1] > 5 * GIB
 

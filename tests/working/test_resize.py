@@ -34,7 +34,9 @@ def test_a_hold_grows_and_shrinks_under_a_sweep_and_no_trial_is_lost(box):
         finish(box, name)
     box.run("wait", *"abcde")
     assert outcomes(box) == dict.fromkeys("abcde", "completed")
-    until(lambda: list(history(box, "exp")["exp"]["gpus"]) == ["0"])
+    until(lambda: numbers(hold) == [0])
+    claims = [gpu["claims"] for gpu in box.run("list-gpus", "--json").json["gpus"]]
+    assert ["exp" in [claim["hold"] for claim in each] for each in claims] == [True, False, False]
 
 
 def test_idle_gpus_go_first_and_a_job_that_no_longer_fits_is_named(box):
@@ -106,7 +108,7 @@ def test_the_size_changes_and_stays_so_after_a_job(box):
     box.run("run", "--hold", "exp", "true")
     assert hold.status["gpus"][0]["held_bytes"] == 5 * GIB
     box.job(gib=30)
-    assert "short of the new size" in box.run("resize", "exp", "--vram", "60GiB").err
+    assert "has only 5 GiB: cannot hold more yet" in box.run("resize", "exp", "--vram", "60GiB").err
     assert hold.status["gpus"][0]["held_bytes"] == 5 * GIB
 
 
@@ -142,3 +144,60 @@ def test_a_refusal_leaves_the_hold_as_it_was(box):
     ]:
         assert cause in box.run("resize", *arguments, expect=code).err
     assert [(gpu["index"], gpu["held_bytes"]) for gpu in hold.status["gpus"]] == [(0, 20 * GIB)]
+
+
+def test_a_job_from_the_holds_shell_can_have_a_gpu_that_came_later(box):
+    box.hold(*EXP, "--gpus", "0")
+    in_shell = {"KEEP_GPU_HOLD": "exp", "CUDA_VISIBLE_DEVICES": "0"}
+    submit(box, "a", "--count", "1", env=in_shell)
+    submit(box, "b", "--count", "1", script="echo on $CUDA_VISIBLE_DEVICES.", env=in_shell)
+    box.run("resize", "exp", "--gpus", "0,2")
+    box.run("wait", "b")
+    assert "on 2." in box.run("logs", "b").out
+
+
+def test_a_size_counts_from_when_it_is_accepted_and_only_then(box):
+    hold, other = box.hold(*EXP, "--gpus", "0", "--settle", "0.01"), box.hold("--gpus", "1,2")
+    box.run("resize", "exp", "--count", "2", "--vram", "60GiB", "--wait")
+    box.run("resize", "exp", "--vram", "5GiB")
+    other.kill()
+    box.run("wait", "exp")
+    assert [gpu["held_bytes"] for gpu in hold.status["gpus"]] == [5 * GIB] * 2
+
+
+@pytest.mark.box(gpus=2, faults=["no-memory-info"])
+def test_new_gpus_whose_memory_is_not_to_be_had_refuse_or_queue(box):
+    hold = box.hold(*EXP, "--gpus", "0", "--share", "--max-retries", "0", "--interval", "0.1")
+    job = box.job(gpu=1, gib=70)
+    box.run("resize", "exp", "--count", "2", "--vram", "50GiB", expect=75)
+    assert [gpu["held_bytes"] for gpu in hold.status["gpus"]] == [20 * GIB]
+    assert "has queued" in box.run("resize", "exp", "--count", "2", "--wait").err
+    job.kill()
+    box.run("wait", "exp")
+    assert numbers(hold) == [0, 1]
+
+
+def test_wait_says_so_when_a_hold_cannot_grow_after_all(box):
+    hold = box.hold(*EXP, "--gpus", "0")
+    box.hold("--gpus", "1")
+    box.run("resize", "exp", "--gpus", "0,1", "--wait")
+    box.machine.fault("lost", 1)
+    hold.says("exp cannot grow")
+    assert "but it cannot grow" in box.run("wait", "exp").err
+
+
+def test_a_gpu_that_was_to_be_given_back_stays_for_one_that_is_lost(box):
+    hold = box.hold(*EXP, "--gpus", "0,1")
+    submit(box, "a", "--hold", "exp", "--gpus", "0")
+    box.run("resize", "exp", "--gpus", "1")
+    box.machine.fault("lost", 1)
+    hold.has_gpu("failed", 1)
+    finish(box, "a")
+    hold.has_gpu("working", 0)
+
+
+def test_its_owners_own_program_is_no_obstacle_and_is_not_left_in_silence(box):
+    box.hold(*EXP, "--gpus", "0")
+    program = box.job(gpu=1)
+    box.run("resize", "exp", "--gpus", "0,1")
+    assert f"pid {program.pid} goes on working" in box.run("resize", "exp", "--gpus", "0").err

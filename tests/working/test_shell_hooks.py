@@ -52,12 +52,6 @@ class Shell(Terminal):
         # Without this folder, fish starts to read every manual page.
         (box.folder / "fish/generated_completions").mkdir(parents=True, exist_ok=True)
         env = {"SHELL": kind, "HOME": str(box.folder), "XDG_DATA_HOME": str(box.folder)}
-        if kind == "zsh":  # gpusim's symbol `mark` hides the line editor's, which then crashes
-            env["SHELL"] = str(wrapper := box.folder / "zsh")
-            wrapper.write_text('#!/bin/sh\nexec env -u LD_PRELOAD zsh "$@"\n')
-            wrapper.chmod(0o755)
-            with self.start_up.open("a") as start_up:
-                print(f"export LD_PRELOAD={box.env['LD_PRELOAD']}", file=start_up)
         env |= options.pop("env", {})
         super().__init__(box, *KEEP_GPU, "shell", *arguments, env=env, **options)
         self._box, self._prompts = box, itertools.count(1)

@@ -97,8 +97,8 @@ class HoldHandle:
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
         """Return once the memory is held. Raises `NotObtainedError` if time runs out first."""
-        deadline = time.monotonic() + _seconds(timeout)
-        self._hold.wait_until(lambda status: status.has_all_its_gpus, deadline)
+        hold, deadline = self._hold, time.monotonic() + _seconds(timeout)
+        (hold.wait_until_held if hold.status.for_job else hold.wait_for_all_gpus)(deadline)
         return self.status()
 
     def extend(self, duration: str | float) -> None:

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu import config
-from keep_gpu.devices.base import MaskStyle
+from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
 from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import HoldEndedError, SettingsError
-from keep_gpu.jobs.job import HOLD_VARIABLE, job_settings, new_job
+from keep_gpu.jobs.job import job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.machine import holds
 from keep_gpu.parsers import GPUSelector, checked

@@ -13,11 +13,16 @@ from typing import TYPE_CHECKING
 
 from keep_gpu.api import handles
 from keep_gpu.api.handles import GPUs, HoldHandle
-from keep_gpu.devices.base import GPU, LARGEST_CONTEXT_BYTES, Backend
+from keep_gpu.devices.base import GPU, HOLD_VARIABLE, LARGEST_CONTEXT_BYTES, Backend
 from keep_gpu.devices.pytorch import loader
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NeverFitsError,
+    NotObtainedError,
+    SettingsError,
+)
 from keep_gpu.hold.log import log
-from keep_gpu.jobs.job import HOLD_VARIABLE
 from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.holds import HoldClient
@@ -59,6 +64,7 @@ class UsedHold(HoldHandle):
         with ExitStack() as undo:
             if not self._loan or self._loan.need_bytes != need_bytes:
                 undo.callback(self.give_back)
+                earlier = self._loan
                 self._loan = request = protocol.Lend(
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
@@ -69,7 +75,14 @@ class UsedHold(HoldHandle):
                     need_bytes=need_bytes,
                     open_ended=True,
                 )
-                lent = borrowing.borrow(self._hold, request, _timeout(settings), handles.say_wait)
+                try:
+                    lent = borrowing.borrow(
+                        self._hold, request, _timeout(settings), handles.say_wait
+                    )
+                except NeverFitsError:  # the hold has left the earlier loan as it was
+                    self._loan = earlier
+                    undo.pop_all()
+                    raise
                 uuids = tuple(gpu.uuid for gpu in lent)
             self._gpus = _make_default(borrowing.backend_of(status), uuids, self.name)
             undo.pop_all()

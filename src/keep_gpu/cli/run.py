@@ -7,8 +7,9 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job, job_settings, new_job
+from keep_gpu.jobs.job import Job, job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.machine import spool
 from keep_gpu.reports.report import JobReport

@@ -20,7 +20,7 @@ from keep_gpu.cli.options import (
 )
 from keep_gpu.cli.table import Column
 from keep_gpu.devices import detect
-from keep_gpu.devices.base import Backend
+from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.status import UNRESPONSIVE, HoldStatus
@@ -93,7 +93,7 @@ def _record_if_ended(name: str) -> str | None:
 
 def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, list[str] | None]:
     """In a hold's shell, this looks past the mask, and also tells which GPUs programs see there."""
-    if pretend_gpus or not {detect.HOLD_VARIABLE, detect.ENDED_VARIABLE} & os.environ.keys():
+    if pretend_gpus or not {HOLD_VARIABLE, detect.ENDED_VARIABLE} & os.environ.keys():
         return _backend(pretend_gpus), None
     masks = detect.drop_masks()
     visible = in_thread(lambda: apart.call(detect.visible_uuids, masks))  # on ROCm, both are slow

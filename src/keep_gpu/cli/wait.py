@@ -58,7 +58,8 @@ def command(
 
 def _sentence(result: HoldStatus | HistoryRecord) -> str:
     if isinstance(result, HoldStatus):
-        if notice := result.taken_notice:
+        failed = result.growth_error and f"it cannot grow: {result.growth_error}"
+        if notice := result.taken_notice or failed:
             return f"{result.label} got its GPUs, but {notice}."
         return f"{result.label} has its GPUs."
     if result.kind == "hold":

@@ -64,6 +64,10 @@ class Arrivals:
         return [each for each in self.owners if each.pid not in self._borrowing]
 
     @property
+    def borrowed_bytes(self) -> int:
+        return sum(each.used_bytes or 0 for each in self._arrived if each.pid in self._borrowing)
+
+    @property
     def other_users(self) -> list[ListedProcess]:
         return [each for each in self._arrived if each.uid not in (os.getuid(), None)]
 

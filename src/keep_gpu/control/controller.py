@@ -143,7 +143,8 @@ class GPUController:
                 self._report_plan(orders, plan, facts, pacer.measured_duty, unused_seconds)
             match plan.step:
                 case Step.RESERVE:
-                    reservation.attempt(facts.reading)
+                    in_the_way = None if self._settings.share else facts.other_users_process
+                    reservation.attempt(facts.reading, observer.arrivals.borrowed_bytes, in_the_way)
                     self._remarks.on_engine(reservation.engine)
                 case Step.FREE:
                     reservation.free()

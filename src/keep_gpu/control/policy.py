@@ -45,6 +45,7 @@ class Memory(NamedTuple):
     held_bytes: int = 0
     wanted_bytes: int = 0  # the hold's size, less what is lent
     ever_held: bool = False
+    has_tried: bool = False  # since the wanted amount last changed
     attempts: int = 0  # that have failed in a row
     attempted_at: float = 0
     shortfall_bytes: int | None = None
@@ -81,20 +82,15 @@ def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan
         return _first_reservation(settings, memory, now)
     if facts.yielded_to or not memory.held_bytes:
         return _yield(settings, last, facts, now)
-    if _should_resize(settings, facts, now):
+    retry_is_due = memory.attempts and now >= memory.attempted_at + settings.interval
+    if retry_is_due or not memory.has_tried:
         return last._replace(step=Step.RESERVE)
     if loan and not loan.open_ended:
-        return _beside_job(settings, last, facts, loan)
-    return _keep_busy(settings, last, facts, settings.target_utilization)
-
-
-def _should_resize(settings: HoldSettings, facts: Facts, now: float) -> bool:
-    memory = facts.memory
-    if memory.held_bytes >= memory.wanted_bytes:
-        return memory.held_bytes > memory.wanted_bytes
-    if facts.other_users_process and not settings.share:  # growing could make that program fail
-        return False
-    return not memory.attempts or now >= memory.attempted_at + settings.interval
+        plan = _beside_job(settings, last, facts, loan)
+    else:
+        plan = _keep_busy(settings, last, facts, settings.target_utilization)
+    short = f"cannot hold more yet: {memory.problem}; {plan.reason}"
+    return plan._replace(reason=short) if memory.attempts else plan
 
 
 def _first_reservation(settings: HoldSettings, memory: Memory, now: float) -> Plan:

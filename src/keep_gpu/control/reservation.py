@@ -20,6 +20,8 @@ from keep_gpu.units import ALL_MARGIN_BYTES, MIB, Size, format_bytes
 
 NOT_ALL_OF_THE_SYSTEM = "its memory is the system's own, so 'all' is refused; give a size"
 
+_LEAST_STEP_BYTES = 256 * MIB  # beside a job, what is free changes a little all the time
+
 
 def check_fit(gpu: GPU, wanted: Size, context_bytes: int = 0) -> None:
     """Refuse a size that this card could not hold even if it were empty."""
@@ -63,47 +65,63 @@ class Reservation:
         whole = self._all_bytes or size.on(total, free_bytes=total - self.context_bytes)
         if (wanted := int(max(0, whole - lent_bytes))) != self.memory.wanted_bytes:
             self.memory = self.memory._replace(wanted_bytes=wanted)
-            if self.memory.ever_held:  # earlier failures say nothing about the new amount
+            if self.memory.ever_held:  # earlier attempts say nothing about the new amount
                 self._note_blocks()
 
-    def attempt(self, reading: Reading) -> None:
-        """Try once. Only a lack of memory is recorded as worth another try; the rest raises."""
-        gpu, takes_all = self._gpu, self._size.kind == "all"
-        if not self.memory.ever_held:  # later readings may leave the memory out
-            self._is_unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
-        try:
-            if takes_all and self._is_unified and self.memory.wanted_bytes > self.memory.held_bytes:
-                raise SettingsError(NOT_ALL_OF_THE_SYSTEM)
-            engine = self.engine or self._open(reading)
-        except OutOfMemoryError:
-            # Not even the context fits, so it is missing too.
-            size = MIB if takes_all else self.memory.wanted_bytes
-            self._fall_short(size, reading.free_bytes, CONTEXT_BYTES)
+    def attempt(self, reading: Reading, borrowers_bytes: int, no_growth: str | None) -> None:
+        """Try once. Only a lack of memory is recorded as worth another try; the rest raises.
+
+        `borrowers_bytes` is what they use of their part. `no_growth` is why to take no more.
+        """
+        if not (engine := self._engine_for_attempt(reading)):
             return
-        except (NotObtainedError, SettingsError) as error:
-            if not self.memory.ever_held:
-                raise
-            self._fail(str(error))
-            return
-        size = self.memory.wanted_bytes
-        if takes_all and self._all_bytes is None:
-            free = engine.free_bytes() + self.memory.held_bytes
+        wanted, held = self.memory.wanted_bytes, self.memory.held_bytes
+        # Whatever else is on the card must come out of our part, and not out of the borrowers'.
+        room = int(held + engine.free_bytes() - max(0, self._lent_bytes - borrowers_bytes))
+        measures_all = self._size.kind == "all" and self._all_bytes is None
+        if measures_all:
             least = int(max(MIB, self._least_bytes - self._lent_bytes))
-            if free - ALL_MARGIN_BYTES < least:
-                self._fall_short(least + ALL_MARGIN_BYTES, free)
-                return
-            size = min(size, free - ALL_MARGIN_BYTES)
+            wanted = max(least, min(wanted, room - ALL_MARGIN_BYTES))
+            room -= ALL_MARGIN_BYTES
+        size = min(wanted, held) if no_growth else wanted
+        if self._lent_bytes and room < size:
+            size = held if abs(room - held) < _LEAST_STEP_BYTES else max(0, room)
+        elif measures_all and room < size:
+            size = held
         try:
             self._resize(engine, size)
         except OutOfMemoryError:
             if not self.memory.ever_held:
-                check_fit(gpu, self._size, min(self.context_bytes, LARGEST_CONTEXT_BYTES))
-            self._fall_short(size, engine.free_bytes() + self.memory.held_bytes)
-            return
-        self.memory = Memory(context_open=True, held_bytes=size, wanted_bytes=size, ever_held=True)
-        if takes_all:
-            self._all_bytes = int(size + self._lent_bytes)
-            self._least_bytes = max(self._least_bytes, self._all_bytes // 2)
+                check_fit(self._gpu, self._size, min(self.context_bytes, LARGEST_CONTEXT_BYTES))
+            room = engine.free_bytes() + self.memory.held_bytes
+        if self.memory.held_bytes == wanted:
+            self.memory = Memory(True, wanted, wanted, ever_held=True, has_tried=True)
+            if measures_all:
+                self._all_bytes = int(wanted + self._lent_bytes)
+                self._least_bytes = max(self._least_bytes, self._all_bytes // 2)
+        elif no_growth:
+            self._fail(f"it could make {no_growth} fail")
+        else:
+            self._fall_short(wanted, max(0, room))
+
+    def _engine_for_attempt(self, reading: Reading) -> Engine | None:
+        """`None` if the attempt has failed already."""
+        gpu, memory, takes_all = self._gpu, self.memory, self._size.kind == "all"
+        if not memory.ever_held:  # later readings may leave the memory out
+            self._is_unified = gpu.integrated or (reading.free_bytes is None and not reading.error)
+        try:
+            if takes_all and self._is_unified and memory.wanted_bytes > memory.held_bytes:
+                raise SettingsError(NOT_ALL_OF_THE_SYSTEM)
+            return self.engine or self._open(reading)
+        except OutOfMemoryError:
+            # Not even the context fits, so it is missing too.
+            size = MIB if takes_all else memory.wanted_bytes
+            self._fall_short(size, reading.free_bytes, CONTEXT_BYTES)
+        except (NotObtainedError, SettingsError) as error:
+            if not memory.ever_held:
+                raise
+            self._fail(str(error))
+        return None
 
     def _resize(self, engine: Engine, size: int) -> None:
         """Growing frees nothing. Shrinking frees the newest blocks, and at once tops up again."""
@@ -111,10 +129,11 @@ class Reservation:
         if kept < len(self._blocks):
             engine.free(kept)
             del self._blocks[kept:]
-            self._note_blocks()
+            self.memory = self.memory._replace(held_bytes=sum(self._blocks))
         if missing := size - sum(self._blocks):
             engine.reserve(missing)
             self._blocks.append(missing)
+            self.memory = self.memory._replace(held_bytes=size)
 
     def _note_blocks(self) -> None:
         memory, held = self.memory, sum(self._blocks)
@@ -152,6 +171,7 @@ class Reservation:
             attempted_at=time.monotonic(),
             shortfall_bytes=shortfall,
             problem=problem,
+            has_tried=True,
         )
 
     def free(self) -> None:

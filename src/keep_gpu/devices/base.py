@@ -17,6 +17,8 @@ SMALLEST_CONTEXT_BYTES = 200 * MIB
 CONTEXT_BYTES = 520 * MIB
 LARGEST_CONTEXT_BYTES = 1536 * MIB
 
+HOLD_VARIABLE = "KEEP_GPU_HOLD"  # goes with a mask, and names the hold that it leads to
+
 MaskStyle = Literal["numbers", "uuid", "hip"]  # on NVIDIA, the last is the first
 
 

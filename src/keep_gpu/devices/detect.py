@@ -12,7 +12,6 @@ from keep_gpu.devices.simulated import SimulatedBackend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.parsers import GPUSelector
 
-HOLD_VARIABLE = "KEEP_GPU_HOLD"
 ENDED_VARIABLE = "_KEEP_GPU_ENDED"  # takes its place in a shell whose hold has ended
 MASK_VARIABLES = (*amd.MASKS, masks.OPENCL, "CUDA_DEVICE_ORDER")
 NO_GPU = dict.fromkeys(amd.MASKS, "-1")  # HIP takes an empty mask for none at all

@@ -79,7 +79,8 @@ class Acquisition:
                 self._look(self.admission or self._ask(self._settings, self._candidates))
             case m.Acquire():
                 self._growth, self.waiting_for = errand, Choice([], {})
-                self._look(self._ask_for_more(errand))
+                self._ask_for_more(errand)
+                self._look_at = time.monotonic() + errand.is_retry * self._settings.interval
             case m.StopAcquiring():
                 self._withdraw()
             case m.EndTurn(uuids):
@@ -117,7 +118,7 @@ class Acquisition:
         self.admission.join_queue()
         return self.admission
 
-    def _ask_for_more(self, errand: m.Acquire) -> Admission:
+    def _ask_for_more(self, errand: m.Acquire) -> None:
         goal, visible = errand.goal, {gpu.uuid: gpu for gpu in self._backend.gpus()}
         limits.check_count(limits.current().gpus, goal.count or 0)
         if hidden := [uuid for uuid in goal.among if uuid not in visible]:
@@ -129,8 +130,13 @@ class Acquisition:
                 f"{plural(len(others), 'other')}; ask for fewer"
             )
         self._give_up_at = math.inf
-        settings = replace(self._settings, gpu_ids=None, vram_to_keep=errand.size, wait=goal.wait)
-        return self._ask(replace(settings, count=errand.count), others)
+        settings = replace(self._settings, vram_to_keep=errand.size, wait=goal.wait)
+        if goal.count == len(goal.among):  # as for a new hold, named GPUs need not be empty
+            self._ask(
+                replace(settings, count=None, gpu_ids=tuple(gpu.uuid for gpu in others)), others
+            )
+        else:
+            self._ask(replace(settings, count=errand.count, gpu_ids=None), others)
 
     def _look(self, admission: Admission) -> None:
         self._look_at, choice = math.inf, admission.attempt(self._leaving.is_set)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.hold.lifecycle import Ending, Expiry, Lifecycle
@@ -10,6 +11,14 @@ from keep_gpu.hold.messages import Acquire, AskForLoan, Call, Resize
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import LoanKind
 from keep_gpu.units import Size
+
+
+class Visit(NamedTuple):
+    """Another user on a GPU. Once its memory is freed they can take it all, which is news again."""
+
+    uid: int
+    uuid: str  # empty: any GPU
+    is_freed: bool
 
 
 @dataclass
@@ -25,17 +34,19 @@ class Book:
     when_done: Ending | None = None  # how it is to end once no job runs or waits
     backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
     remarks: frozenset[str] = frozenset()  # those that have been made
-    told_of: dict[int, float] = field(default_factory=dict)  # other users: when each was last seen
+    told_of: dict[Visit, float] = field(default_factory=dict)  # when each was last seen
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
     orders: dict[str, Orders] = field(default_factory=dict)
     joining: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()
+    added: frozenset[str] = frozenset()  # all that have ever joined
     # A resize that is under way
     goal: Resize | None = None
     goal_is_answered: bool = False
     acquiring: Acquire | None = None
     waiting_for_more: str | None = None  # why, while it has a place in the queue
+    growth_error: str | None = None
     announced: tuple[frozenset[str], Size] | None = None  # the GPUs and size that were last told
     # By the loan's id, oldest first
     last_loan_id: int = 0
@@ -69,6 +80,12 @@ class Book:
     def lendable(self) -> dict[str, Report]:
         changing = self.joining | self.leaving
         return {uuid: each for uuid, each in self.reports.items() if uuid not in changing}
+
+    @property
+    def size_to_join(self) -> Size:
+        """For new GPUs. The others get a resize's size only once it is sure not to be refused."""
+        pending = self.goal.size if self.goal and not self.goal_is_answered else None
+        return pending or self.settings.vram_to_keep
 
     def delaying(self, uuid: str) -> list[Loan]:
         """The loans that must be over before this GPU is given back. A shell's is on every GPU."""

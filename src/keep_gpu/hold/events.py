@@ -60,11 +60,8 @@ class Lost:
     uuids: tuple[str, ...]
 
 
-@dataclass(frozen=True)
 class Resized:
-    """The hold has other GPUs now, or keeps another size."""
-
-    size: Size
+    """The hold has other GPUs now, or another size."""
 
 
 class Taken:

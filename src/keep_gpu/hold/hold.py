@@ -164,6 +164,7 @@ class Hold:
             id=self._job.id if self._job else None,
             waiting_jobs=book.waiting_jobs,
             ends_when_done=book.when_done is not None,
+            growth_error=book.growth_error and printable(book.growth_error, LONGEST_TEXT),
             growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
         )
 
@@ -197,7 +198,7 @@ class Hold:
         return admission.wants() if admission else Wanted()
 
     @property
-    def has_had_shells(self) -> bool:
+    def has_given_masks(self) -> bool:
         book = self._book
         shells = [loan for loan in book.lent.values() if loan.request.kind is LoanKind.SHELL]
         return book.yields_to_owner or bool(shells)

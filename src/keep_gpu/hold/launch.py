@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from keep_gpu.devices import detect
-from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Backend
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
 from keep_gpu.hold.events import EventBus, Subscriber
@@ -81,7 +81,7 @@ def launch_dedicated(
 
 def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
     """A request for free GPUs, under a hold's mask, could only wait for that very hold."""
-    name = os.environ.get(detect.HOLD_VARIABLE)
+    name = os.environ.get(HOLD_VARIABLE)
     if not name or settings.share or not (settings.count or settings.wait):
         return
     own = [hold.status for hold in holds.find_all(name) if hold.is_own and hold.status.has_gpus]

@@ -125,7 +125,8 @@ class Lending:
     def _describe(self, loan: Loan, uuid: str) -> LentGPU:
         report = self._book.reports[uuid]
         closes = report.closes_context and loan.request.bytes_of(report.gpu) == math.inf
-        return LentGPU(uuid, report.context_bytes or 0, closes, report.status.held_bytes)
+        is_new = uuid in self._book.added
+        return LentGPU(uuid, report.context_bytes or 0, closes, report.status.held_bytes, is_new)
 
     # What follows from any change
 

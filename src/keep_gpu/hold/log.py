@@ -52,8 +52,9 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return _describe_change(event)
         case Remark(text):
             return logging.WARNING, text
-        case Resized(size):
-            return logging.INFO, f"{hold.label} now holds {_gpus(hold)}: {size}"
+        case Resized():
+            held = format_bytes(sum(gpu.held_bytes or 0 for gpu in hold.gpus))
+            return logging.INFO, f"{hold.label} is resized: it has {_gpus(hold)}, with {held} held"
         case Taken():
             return logging.WARNING, f"{hold.label}: {hold.taken_notice or 'another user has come'}"
         case LoanStarted(loan):

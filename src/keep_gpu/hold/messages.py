@@ -189,6 +189,7 @@ class Acquire(Errand):
     goal: Resize
     size: Size
     besides: tuple[str, ...]  # the UUIDs of those that the hold has, or has lost
+    is_retry: bool = False  # a job was quicker to the memory of the last ones
 
 
 class StopAcquiring(Errand):

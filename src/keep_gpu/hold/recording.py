@@ -34,10 +34,11 @@ class Recording:
                 self._has_waited = True
                 self._recorder.update()
             case Obtained() | Resized():
-                gpus = {
-                    str(gpu.index): GPUReport(uuid=gpu.uuid, keeper_bytes=gpu.held_bytes or 0)
-                    for gpu in hold.gpus
-                }
+                gpus = dict(self._recorder.record.gpus)  # also those that it has given back
+                for gpu in hold.gpus:
+                    earlier = gpus.get(str(gpu.index), GPUReport())
+                    most = max(earlier.keeper_bytes, gpu.held_bytes or 0)
+                    gpus[str(gpu.index)] = GPUReport(uuid=gpu.uuid, keeper_bytes=most)
                 self._recorder.update(
                     outcome=history.RUNNING, started_at=hold.held_since, gpus=gpus
                 )

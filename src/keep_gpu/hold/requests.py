@@ -142,7 +142,7 @@ def _resize(hold: Hold, request: protocol.Resize) -> protocol.Resized:
         hold.ask(call).result()
     except KeepGPUError as error:  # admission's advice is for a new hold
         raise type(error)(first_line(error)) from None
-    return protocol.Resized(hold.has_had_shells)
+    return protocol.Resized(hold.has_given_masks)
 
 
 def _end_with(hold: Hold, pid: int) -> None:

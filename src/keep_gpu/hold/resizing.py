@@ -13,7 +13,7 @@ from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
 from keep_gpu.status import State
-from keep_gpu.system.text import plural
+from keep_gpu.system.text import first_line, plural
 from keep_gpu.units import Size
 
 
@@ -31,18 +31,28 @@ class Resizing:
             raise NotObtainedError(f"{book.name} has no GPUs yet; stop it, and start it anew")
         if call.size:
             self._check_size(call.size, call.among)
+        if call.count and min(call.count, len(self._staying(call.among))) < len(book.active):
+            self._check_can_give_back()
         if call.count is None:
             self._set_size(call)
             book.awaiting[call] = tuple(book.reports)
         else:
             self._give_up(NotObtainedError("a later resize has taken this one's place"))
-            book.goal, book.goal_is_answered = call, False
+            book.goal, book.goal_is_answered, book.growth_error = call, False, None
 
     def _check_size(self, size: Size, among: tuple[str, ...]) -> None:
         for report in self._staying(among):
             if size.kind == "all" and report.gpu.integrated:
                 raise SettingsError(NOT_ALL_OF_THE_SYSTEM)
             check_fit(report.gpu, size, report.context_bytes or 0)
+
+    def _check_can_give_back(self) -> None:
+        for report in self._book.active:
+            if report.gpu.exclusive and not report.closes_context:
+                raise SettingsError(
+                    "its GPUs take one process each, and the torch engine cannot leave one; stop "
+                    "the hold, and start a smaller one"
+                )
 
     def hear(self, news: m.Acquiring) -> None:
         book, goal = self._book, self._book.goal
@@ -52,7 +62,6 @@ class Resizing:
             self._fail(news.error)
         elif news.claimed:
             book.acquiring, book.waiting_for_more = None, None
-            self._set_size(goal)
             book.reports |= {gpu.uuid: Report.first(gpu) for gpu in news.claimed}
             book.joining = frozenset(gpu.uuid for gpu in news.claimed)
         else:
@@ -67,8 +76,13 @@ class Resizing:
         if uuid in book.joining:  # then none of them joins
             book.leaving, book.joining = book.leaving | book.joining, frozenset()
             may_pass = isinstance(error, NotObtainedError) and not isinstance(error, NeverFitsError)
-            if error and not (may_pass and book.goal and book.goal.wait):
+            if may_pass and book.goal and book.goal.wait:
+                book.waiting_for_more = "more GPUs wanted: their memory was not to be had"
+                self._accept(book.goal)
+            elif error:
                 self._fail(error)
+        elif error and uuid not in book.leaving:  # one that was to be given back takes its place
+            book.leaving -= {*sorted(book.leaving - {*self._being_freed()})[:1]}
         if unwanted := uuid in book.leaving:
             self._forget(uuid)
         return unwanted
@@ -100,8 +114,10 @@ class Resizing:
             self._accept(goal)
             self._give_up(None)
         elif book.acquiring is None and not self._being_freed():
-            size, lacking = goal.size or book.settings.vram_to_keep, goal.count - len(staying)
-            book.acquiring = m.Acquire(lacking, goal, size, besides=tuple(book.reports))
+            lacking, is_retry = goal.count - len(staying), book.waiting_for_more is not None
+            book.acquiring = m.Acquire(
+                lacking, goal, book.size_to_join, tuple(book.reports), is_retry
+            )
             self._effects.append(book.acquiring)
 
     def _staying(self, among: tuple[str, ...]) -> list[Report]:
@@ -126,7 +142,7 @@ class Resizing:
         for loan in book.lent.values():
             if not loan.request.waits_its_turn:  # a shell's room is on all of its hold's GPUs
                 book.lent[loan.id] = replace(loan, uuids=loan.uuids + new)
-        book.joining = frozenset()
+        book.added, book.joining = book.added | book.joining, frozenset()
         self._effects.append(m.EndTurn(new))
 
     def _keep(self, kept: list[Report]) -> None:
@@ -147,7 +163,10 @@ class Resizing:
 
     def _fail(self, error: KeepGPUError) -> None:
         if self._book.goal and self._book.goal_is_answered:  # it was queued, so nobody is asking
-            self._effects.append(events.Remark(f"{self._book.name} cannot grow: {error}"))
+            self._book.growth_error = first_line(error)
+            self._effects.append(
+                events.Remark(f"{self._book.name} cannot grow: {first_line(error)}")
+            )
         self._give_up(error)
 
     def _give_up(self, error: KeepGPUError | None) -> None:
@@ -166,5 +185,5 @@ class Resizing:
         settled = not (book.joining or book.life.ending) and book.has_obeyed(tuple(book.reports))
         if book.was_held and shape != book.announced and settled:
             if book.announced:
-                self._effects.append(events.Resized(book.settings.vram_to_keep))
+                self._effects.append(events.Resized())
             book.announced = shape

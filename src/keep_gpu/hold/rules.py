@@ -18,7 +18,7 @@ from keep_gpu.errors import (
 )
 from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
-from keep_gpu.hold.book import Book
+from keep_gpu.hold.book import Book, Visit
 from keep_gpu.hold.lending import Lending
 from keep_gpu.hold.lifecycle import Cause, Ending, Trigger, notice_after
 from keep_gpu.hold.loans import terms_for
@@ -28,6 +28,7 @@ from keep_gpu.status import LoanPhase, Phase, State
 from keep_gpu.units import format_duration
 
 _AWAY_SECONDS = 600  # another user who has been away for this long is news again
+_SAME_PROGRAM_SECONDS = 5
 
 
 def step(book: Book, message: m.Input, now: float) -> tuple[Book, list[m.Effect]]:
@@ -147,13 +148,19 @@ class _Step:
                 self.effects.append(events.Lost((uuid,)))
 
     def _notice_other_users(self, before: Report, report: Report) -> None:
-        """Tell of each once, however many programs they start, on however many GPUs."""
+        """Tell of each visit once, however many programs it has."""
         told_of, now = self.book.told_of, self._now
-        if before.other_user_has_stayed:
-            told_of |= {each.uid: now for each in before.other_users if each.uid in told_of}
-        uids = [each.uid for each in report.other_users if report.other_user_has_stayed]
-        if any(now - told_of.get(uid, -math.inf) > _AWAY_SECONDS for uid in uids):
-            told_of |= dict.fromkeys(uids, now)
+        told_of |= {visit: now for visit in _visits(before) if visit in told_of}
+        new = [
+            each for each in _visits(report) if now - told_of.get(each, -math.inf) > _AWAY_SECONDS
+        ]
+        told_of |= dict.fromkeys(new, now)
+        # A program on several GPUs comes to them all at once.
+        if any(
+            now - told_of.get(each._replace(uuid=""), -math.inf) > _SAME_PROGRAM_SECONDS
+            for each in new
+        ):
+            told_of |= {each._replace(uuid=""): now for each in new}
             self.effects.append(events.Taken())
 
     # Deriving the rest
@@ -253,7 +260,8 @@ class _Step:
                 stop = "given back by a resize"
             elif book.failed and not book.was_held:
                 stop = "another GPU of the hold was not to be had"
-            size = book.settings.vram_to_keep
+            is_joining = report.gpu.uuid in book.joining
+            size = book.size_to_join if is_joining else book.settings.vram_to_keep
             orders = Orders(last.number if last else 0, size, terms, book.yields_to_owner, stop)
             if orders != last and not (last and last.stop):
                 book.orders[report.gpu.uuid] = orders = replace(orders, number=orders.number + 1)
@@ -271,6 +279,11 @@ class _Step:
             if book.has_obeyed(uuids) and unsettled.isdisjoint(uuids):
                 del book.awaiting[call]
                 self.effects.append(m.Reply(call))
+
+
+def _visits(report: Report) -> list[Visit]:
+    users = report.other_users if report.other_user_has_stayed else ()
+    return [Visit(each.uid, report.gpu.uuid, not report.status.held_bytes) for each in users]
 
 
 def _is_emptied(book: Book) -> bool:

@@ -9,12 +9,13 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from keep_gpu import __version__
-from keep_gpu.devices.base import Backend
+from keep_gpu.devices.base import HOLD_VARIABLE, Backend
+from keep_gpu.devices.detect import drop_masks, visible_uuids
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
 from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job
+from keep_gpu.jobs.job import Job
 from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
 from keep_gpu.machine.holds import HoldClient
@@ -23,6 +24,7 @@ from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
 from keep_gpu.units import now_text
@@ -91,6 +93,8 @@ class BorrowedHold:
             lent = borrowing.borrow(self._hold, self._request, wait_seconds, self._on_queued)
         except HoldEndedError as error:
             raise HoldEndedError(f"its hold ended before its turn: {error}") from None
+        if os.environ.get(HOLD_VARIABLE) == self._hold.status.name:
+            _see_past_the_shells_mask([gpu.uuid for gpu in lent if gpu.is_new])
         reason = f"borrowed from {self._status.borrows_from}"
         self._status = replace(
             self._status,
@@ -148,3 +152,9 @@ class BorrowedHold:
         if not self._ended.wait(requests.STOP_SECONDS):
             raise KeepGPUError(f"{self._job.name} has had TERM, and is still ending")
         return protocol.Stopped(exiting=True)
+
+
+def _see_past_the_shells_mask(added_uuids: list[str]) -> None:
+    """The hold may have grown since the job was submitted. A driver reads the mask only once."""
+    if added_uuids and not {*added_uuids} <= {*apart.call(visible_uuids)}:
+        drop_masks()

@@ -7,11 +7,11 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from keep_gpu.devices.base import GPU, Detail
+from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Detail
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.jobs import strays
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job
+from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.machine.admission.admission import granted_by

@@ -22,8 +22,6 @@ from keep_gpu.system.records import LONGEST_TEXT, LongText
 from keep_gpu.system.text import shortened
 from keep_gpu.units import Size, Timestamp, now_text, parse_bytes, parse_seconds
 
-HOLD_VARIABLE = "KEEP_GPU_HOLD"
-
 # On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
 # typed, as a variable or a config file may be there to describe the hold itself.
 _FOR_THE_LOAN = {"count", "gpus", "name", "note"}

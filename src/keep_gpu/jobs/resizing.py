@@ -29,8 +29,9 @@ class ResizeResult:
     def summary(self) -> str:
         hold = self.hold
         text = f"{hold.label} holds {_numbers(hold.usable_gpus)}"
-        if sizes := {gpu.held_bytes for gpu in hold.usable_gpus if not hold.loans}:
-            text += f", {' or '.join(sorted(format_bytes(size or 0) for size in sizes))} of each"
+        sizes = {gpu.held_bytes for gpu in hold.usable_gpus}
+        if len(sizes) == 1 and (size := sizes.pop()) and not hold.loans:
+            text += f", {format_bytes(size)} of each"
         if leaving := [gpu for gpu in hold.gpus if gpu.leaving]:
             text += f". It gives {_numbers(leaving)} back when the work there has ended"
         if hold.growing_since:
@@ -69,7 +70,7 @@ def resize(
             error.advising(python="Queue with wait=True.", flags="Queue with --wait.")
         raise
     after = snapshot.latest(before)
-    return ResizeResult(after, tuple(_warnings(before, after, waiting, reply.has_had_shells)))
+    return ResizeResult(after, tuple(_warnings(before, after, waiting, reply.has_given_masks)))
 
 
 def _waiting_jobs(hold: HoldStatus) -> list[HistoryRecord]:
@@ -79,7 +80,7 @@ def _waiting_jobs(hold: HoldStatus) -> list[HistoryRecord]:
 
 
 def _warnings(
-    before: HoldStatus, after: HoldStatus, waiting: Sequence[HistoryRecord], has_had_shells: bool
+    before: HoldStatus, after: HoldStatus, waiting: Sequence[HistoryRecord], has_given_masks: bool
 ) -> Iterator[str]:
     has = after.usable_gpus
     if misfits := [job.name for job in reversed(waiting) if not _fits(job, has)]:
@@ -88,15 +89,19 @@ def _warnings(
             f"{', '.join(misfits[:_MOST_NAMES])}{more} will not run on so few GPUs; "
             f"`keep-gpu rerun --unfinished --count {len(has)}` queues a job again"
         )
-    if has_had_shells and {gpu.uuid for gpu in before.usable_gpus} - {gpu.uuid for gpu in has}:
+    gone = {gpu.uuid for gpu in before.usable_gpus} - {gpu.uuid for gpu in has}
+    if gone and has_given_masks:
         yield (
-            f"an open shell of {after.label} still has the old GPUs in its mask. One from "
+            f"a shell that is open on {after.label} has the old GPUs in its mask. One from "
             "`keep-gpu shell` follows at its next prompt; after `keep-gpu env`, run that again"
         )
+    for listed in snapshot.take(borrowing.backend_of(after)).gpus if gone else ():
+        programs = [each for each in listed.workers if each.uid == after.uid and not each.job]
+        if programs and listed.uuid in gone:
+            yield f"pid {programs[0].pid} goes on working on GPU {listed.index}, without the hold"
     for gpu in has:
-        if gpu.attempts and gpu.shortfall_bytes:
-            short = format_bytes(gpu.shortfall_bytes)
-            yield f"{_numbers([gpu])} is {short} short of the new size, and keeps trying"
+        if gpu.attempts:
+            yield f"{_numbers([gpu])} has only {format_bytes(gpu.held_bytes or 0)}: {gpu.reason}"
 
 
 def _fits(job: HistoryRecord, gpus: Sequence[HeldGPU]) -> bool:

@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from keep_gpu.devices.base import MaskStyle
-from keep_gpu.devices.detect import ENDED_VARIABLE, HOLD_VARIABLE, MASK_VARIABLES, drop_masks
+from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
+from keep_gpu.devices.detect import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
 from keep_gpu.errors import HoldEndedError, NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient

@@ -139,6 +139,15 @@ class HoldClient:
     def wait_until_held(self, deadline: float = math.inf) -> HoldStatus:
         return self.wait_until(lambda status: status.has_gpus, deadline)
 
+    def wait_for_all_gpus(self, deadline: float = math.inf) -> HoldStatus:
+        """As `wait_until_held`, and for those that a resize has queued for."""
+        status = self.wait_until(lambda status: status.has_gpus and not status.for_job, deadline)
+        if status.growing_since:
+            status = self.wait_until(lambda it: it.has_gpus and not it.growing_since, deadline)
+            if status.growth_error:
+                raise NotObtainedError(f"{status.label} cannot grow: {status.growth_error}")
+        return status
+
     def extend(self, seconds: float) -> HoldStatus:
         if self.is_own:
             self._check_limit(seconds)

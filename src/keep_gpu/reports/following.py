@@ -112,9 +112,7 @@ class Followed:
                     return record
             elif self.status() and self._live:  # a lost job's processes may still run
                 with suppress(HoldEndedError):
-                    return self._live.wait_until(
-                        lambda it: it.has_all_its_gpus and not it.for_job, deadline
-                    )
+                    return self._live.wait_for_all_gpus(deadline)
                 continue
             elif (record := self.record()) is None:
                 raise HoldEndedError(f"{self.name} has ended, and left no record of how")

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job
+from keep_gpu.devices.base import HOLD_VARIABLE
+from keep_gpu.jobs.job import Job
 from keep_gpu.machine import spool
 from keep_gpu.machine.spool import Stage
 from keep_gpu.reports.history import HistoryRecord

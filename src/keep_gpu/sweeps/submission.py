@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.jobs import checks
-from keep_gpu.jobs.job import HOLD_VARIABLE, Job
+from keep_gpu.jobs.job import Job
 from keep_gpu.machine import dispatchers, holds, spool
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol

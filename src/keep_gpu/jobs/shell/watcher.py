@@ -21,8 +21,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from keep_gpu.devices.base import MaskStyle
-from keep_gpu.devices.detect import ENDED_VARIABLE, HOLD_VARIABLE, NO_GPU
+from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
+from keep_gpu.devices.detect import ENDED_VARIABLE, NO_GPU
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold.lifecycle import notice_after
 from keep_gpu.hold.log import expiry_notice

@@ -134,7 +134,7 @@ class Resize(SocketRequest):
 
 @dataclass(frozen=True)
 class Resized:
-    has_had_shells: bool = False
+    has_given_masks: bool = False  # to a shell or to `env`
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,7 @@ class LentGPU:
     context_bytes: int  # an estimate of what the lender still occupies
     closes_context: bool  # once the job shows on the GPU
     kept_bytes: int = 0  # the part of the reservation that is not lent
+    is_new: bool = False  # a resize has added it, so the mask of a shell may lack it
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from keep_gpu.system.text import printable
-from keep_gpu.units import Timestamp, format_bytes
+from keep_gpu.system.text import plural, printable
+from keep_gpu.units import Timestamp, format_bytes, format_duration
 
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
 
@@ -144,6 +144,20 @@ class LoanStatus:
     need_bytes: int | None = None  # of each GPU. None: all of it
 
 
+@dataclass(frozen=True)
+class Asked:
+    """What a waiter has asked for."""
+
+    count: int | None = None  # of GPUs. None: all that it can have
+    size: str | None = None  # of each, as it was typed
+    seconds: float | None = None  # the hold's duration, or the job's timeout
+
+    def __str__(self) -> str:
+        gpus = plural(self.count, "GPU") if self.count else "all GPUs"
+        time = self.seconds and format_duration(self.seconds)
+        return ", ".join(filter(None, [gpus, self.size, time]))
+
+
 # Releases that have no `phase` send and read only `state`.
 _PHASE_OF_STATE = {
     "waiting": Phase.QUEUED,
@@ -182,6 +196,9 @@ class HoldStatus:
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
     growth_error: str | None = None  # why that has failed, until the next resize
+    asked: Asked | None = None  # while it waits
+    timeout_at: Timestamp | None = None  # of a job that runs
+    idle_at: Timestamp | None = None  # when its idle timeout ends it, while it is unused
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))
@@ -193,6 +210,11 @@ class HoldStatus:
         if self.has_gpus or self.held_since:
             return "running" if self.command and self.phase is not Phase.HOLDING else "holding"
         return "allocating" if self.phase in (Phase.LOOKING, Phase.ALLOCATING) else "waiting"
+
+    @property
+    def key(self) -> str:
+        """Tells this use of the name from any other."""
+        return self.id or f"{self.pid}@{self.started_at}"
 
     @property
     def has_gpus(self) -> bool:

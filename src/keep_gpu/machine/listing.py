@@ -1,13 +1,20 @@
 """The records that faces draw: a GPU, and a row for each hold, job or process on it. Pure."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from keep_gpu.machine.admission.obstacles import Rules, assess
+from keep_gpu.machine.admission.obstacles import Obstacle, Rules, assess
 from keep_gpu.occupancy import Activity, ListedClaim, ListedProcess, View
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase, State
-from keep_gpu.units import Timestamp
+from keep_gpu.units import Timestamp, parse_time
+
+# Each GPU has exactly one. `kept` is for somebody in the queue.
+GPUWord = Literal["free", "kept", "held, idle", "in use", "failed"]
+Asleep = Mapping[tuple[str, str], Timestamp]  # since when, by UUID and user
+# What ends a hold or a job at its `ends_at`; or, without one, after its jobs or never.
+EndsBy = Literal["expiry", "idle", "timeout", "jobs", "no end"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +35,7 @@ class ListedGPU:
     watts: float | None = None
     joules: float | None = None  # a counter, since the driver was loaded
     claims: tuple[ListedClaim, ...] = ()
+    word: GPUWord = "failed"
 
     @property
     def workers(self) -> list[ListedProcess]:
@@ -40,8 +48,22 @@ class ListedGPU:
         return max(0, self.total_bytes - self.free_bytes)
 
 
-def listed(view: View, viewer: Rules) -> ListedGPU:
+_GPU_WORDS: dict[Activity, GPUWord] = {
+    "free": "free",
+    "idle": "held, idle",
+    "used": "in use",
+    "unknown": "failed",
+}
+
+
+def listed(view: View, viewer: Rules, kept_for: str | None = None) -> ListedGPU:
+    """`kept_for` is the first waiter who wants this GPU, if any."""
     gpu, reading, obstacle = view.gpu, view.reading, assess(view, viewer).obstacle
+    word = _GPU_WORDS[view.activity]
+    if kept_for and not obstacle:
+        word, obstacle = "kept", Obstacle(f"kept for {kept_for}, which waits in the queue")
+    elif obstacle and word == "free":
+        word = "in use"
     return ListedGPU(
         index=gpu.index,
         uuid=gpu.uuid,
@@ -59,6 +81,7 @@ def listed(view: View, viewer: Rules) -> ListedGPU:
         watts=reading.watts,
         joules=reading.joules,
         claims=view.claims,
+        word=word,
     )
 
 
@@ -82,6 +105,27 @@ class Row:
     borrows_from: str | None = None
     simulated: bool = False
     jobs: tuple["Row", ...] = ()  # those that have borrowed this GPU from it
+    key: str | None = None  # of a hold or job: this use of its name
+    ends_at: Timestamp | None = None
+    ends_by: EndsBy | None = None  # None: it cannot be told
+    asleep_since: Timestamp | None = None  # its user's processes have run nothing here since
+    reason: str | None = None  # for a word that tells of trouble
+    waiting_jobs: int = 0
+
+
+def end_of(hold: HoldStatus) -> tuple[Timestamp | None, EndsBy | None]:
+    """The first end that is known."""
+    if hold.phase is None or (hold.for_job and hold.version is None):
+        return None, None
+    if hold.for_job:
+        return hold.timeout_at, "timeout" if hold.timeout_at else "no end"
+    if hold.phase is Phase.DRAINING:
+        return None, "jobs"
+    if hold.idle_at and hold.idle_at < (hold.expires_at or "~"):  # which sorts after any time
+        return hold.idle_at, "idle"
+    if hold.expires_at:
+        return hold.expires_at, "expiry"
+    return None, "jobs" if hold.ends_when_done else "no end"
 
 
 def word_for(hold: HoldStatus, held: HeldGPU, idle: bool | None = None) -> str:
@@ -100,11 +144,13 @@ def word_for(hold: HoldStatus, held: HeldGPU, idle: bool | None = None) -> str:
     return "running" if hold.for_job else "lent" if lent else "made room"
 
 
-def rows_of(gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus]) -> tuple[Row, ...]:
+def rows_of(
+    gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus], asleep: Asleep
+) -> tuple[Row, ...]:
     """Holds and jobs come oldest first, and after them each GPU's processes, largest first."""
     idle = {(gpu.uuid, claim.pid): claim.idle for gpu in gpus for claim in gpu.claims}
     rows = [
-        _hold_row(hold, held, idle.get((held.uuid, hold.pid)))
+        _if_asleep(_hold_row(hold, held, idle.get((held.uuid, hold.pid))), asleep)
         for hold in holds
         if hold.phase not in (Phase.LOOKING, Phase.QUEUED)
         for held in hold.gpus or [HeldGPU(state=hold.phase or UNRESPONSIVE)]
@@ -115,14 +161,15 @@ def rows_of(gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus]) -> tuple[Row
         key = (job.uuid, job.uid, job.borrows_from)
         if lender := by_name.get(key):
             # Only the hold watches for other users.
-            shown = replace(job, word=lender.word) if lender.word == "shared" else job
+            shared = replace(job, word=lender.word, reason=lender.reason)
+            shown = shared if lender.word == "shared" else job
             by_name[key] = replace(lender, jobs=(*lender.jobs, shown))
             by_name.pop((job.uuid, job.uid, job.name), None)
     owners = {(row.uuid, row.uid) for row in rows}
     return (
         *by_name.values(),
         *(
-            _process_row(gpu, process)
+            _if_asleep(_process_row(gpu, process), asleep)
             for gpu in gpus
             for process in sorted(gpu.workers, key=lambda each: -(each.used_bytes or 0))
             if (gpu.uuid, process.uid) not in owners and not process.hold
@@ -130,7 +177,15 @@ def rows_of(gpus: Sequence[ListedGPU], holds: Sequence[HoldStatus]) -> tuple[Row
     )
 
 
+def _if_asleep(row: Row, asleep: Asleep) -> Row:
+    since = asleep.get((row.uuid or "", row.user or ""))
+    at_work = row.word in ("in use", "running")
+    return replace(row, word="asleep", asleep_since=since) if since and at_work else row
+
+
 def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
+    ends_at, ends_by = end_of(hold)
+    in_trouble = held.state in (State.FAILED, UNRESPONSIVE) or held.attempts
     return Row(
         kind="job" if hold.for_job else "hold",
         uuid=held.uuid if hold.gpus else None,
@@ -147,6 +202,11 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         expires_at=hold.expires_at,
         borrows_from=hold.borrows_from,
         simulated=hold.simulated,
+        key=hold.key,
+        ends_at=ends_at,
+        ends_by=ends_by,
+        reason=held.taken_notice or (held.reason if in_trouble else None),
+        waiting_jobs=hold.waiting_jobs or len(hold.waiting_pids),
     )
 
 
@@ -163,3 +223,18 @@ def _process_row(gpu: ListedGPU, process: ListedProcess) -> Row:
         memory_bytes=process.used_bytes,
         simulated=gpu.simulated,
     )
+
+
+def free_at(gpu: ListedGPU, holds: Sequence[HoldStatus], now: float) -> float:
+    """By when all that is on this GPU is known to have ended. Infinite if that cannot be told."""
+    if gpu.word in ("free", "kept"):
+        return now
+    if gpu.word == "failed" or not gpu.claims or any(not each.job for each in gpu.workers):
+        return math.inf
+    claimants = {(claim.pid, claim.hold) for claim in gpu.claims}
+    ends = [
+        hold.timeout_at if hold.for_job else hold.expires_at
+        for hold in holds
+        if (hold.pid, hold.name) in claimants and (hold.for_job or hold.phase is not Phase.DRAINING)
+    ]
+    return max((parse_time(end) if end else math.inf for end in ends), default=math.inf)

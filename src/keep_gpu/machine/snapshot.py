@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from keep_gpu import occupancy
@@ -15,9 +15,10 @@ from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
 from keep_gpu.machine import holds, places, telemetry
-from keep_gpu.machine.admission import claims
+from keep_gpu.machine.admission import claims, queue
 from keep_gpu.machine.admission.obstacles import Rules
-from keep_gpu.machine.listing import ListedGPU, Row, listed, rows_of
+from keep_gpu.machine.listing import Asleep, ListedGPU, Row, free_at, listed, rows_of
+from keep_gpu.machine.waiting import Line, lines_of
 from keep_gpu.status import HeldGPU, HoldStatus
 
 _REMEMBERED_SAMPLES = 2  # for this many, a hold that has just ended is not counted as work
@@ -29,10 +30,19 @@ _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it
 class Snapshot:
     gpus: tuple[ListedGPU, ...]
     holds: tuple[HoldStatus, ...]  # oldest first; those in the queue have their `queue_position`
+    asleep: Asleep = field(default_factory=dict)  # only the ledger knows
 
     @property
     def rows(self) -> tuple[Row, ...]:
-        return rows_of(self.gpus, self.holds)
+        return rows_of(self.gpus, self.holds, self.asleep)
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        """The machine's queue if anybody is in it, and then each hold's line."""
+        now, present = time.time(), [hold for hold in self.holds if hold.has_gpus]
+        return lines_of(
+            self.holds, {gpu.uuid: free_at(gpu, present, now) for gpu in self.gpus}, now
+        )
 
     @property
     def waiters(self) -> list[HoldStatus]:
@@ -84,8 +94,10 @@ class Sampler:
             if self._has_changed_hands(feed.gpu.uuid, claimed.get(feed.gpu.uuid, [])):
                 feed.want_full()  # the energy so far is the earlier holders'
         telemetry.refresh(self._feeds, with_shares=self._contested)
+        kept = _kept_for(found) if any(feed.gpu.uuid not in claimed for feed in self._feeds) else {}
         gpus = tuple(
-            self._listed(feed, claimed.get(feed.gpu.uuid, []), found) for feed in self._feeds
+            self._listed(feed, claimed.get(feed.gpu.uuid, []), found, kept.get(feed.gpu.uuid))
+            for feed in self._feeds
         )
         self._recent.append({gpu.uuid: gpu for gpu in gpus})
         self._contested = {gpu.uuid for gpu in gpus if _is_contested(gpu)}
@@ -109,7 +121,11 @@ class Sampler:
         return [claim.pid for claim in before] != [hold.pid for hold in claimed]
 
     def _listed(
-        self, feed: telemetry.Feed, claimed: Sequence[HoldStatus], found: Sequence[HoldStatus]
+        self,
+        feed: telemetry.Feed,
+        claimed: Sequence[HoldStatus],
+        found: Sequence[HoldStatus],
+        kept_for: str | None,
     ) -> ListedGPU:
         gpu, claimants = feed.gpu, [_up_to_date(claimant, found) for claimant in claimed]
         reading = with_holds(gpu, feed.reading, claimants) if gpu.simulated else feed.reading
@@ -127,7 +143,7 @@ class Sampler:
             former_holds=former_holds,
             idle_contexts=self._claims.idle_contexts.get(gpu.uuid, ()),
         )
-        return listed(view, Rules(uid=os.getuid(), pid=os.getpid()))
+        return listed(view, Rules(uid=os.getuid(), pid=os.getpid()), kept_for)
 
     def _numbered(self, hold: HoldStatus) -> HoldStatus:
         """The hold, with its GPUs numbered as this process's environment counts them."""
@@ -143,6 +159,17 @@ class Sampler:
         with suppress(UnavailableError):
             return {gpu.uuid: gpu.index for gpu in find_backend().gpus()}
         return {}
+
+
+def _kept_for(found: Sequence[HoldStatus]) -> dict[str, str]:
+    """By UUID, the first waiter to whom a new request would have to leave the GPU."""
+    waiting = {hold.pid: hold for hold in found if hold.is_waiting and not hold.borrows_from}
+    return {
+        uuid: f"{waiter.user}'s {waiting[waiter.pid].label}"
+        for waiter in reversed(queue.QueueReader().ahead_of(None, afresh=True) if waiting else [])
+        if waiter.pid in waiting
+        for uuid in waiter.wants
+    }
 
 
 def _up_to_date(claimant: HoldStatus, found: Sequence[HoldStatus]) -> HoldStatus:

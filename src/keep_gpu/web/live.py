@@ -30,8 +30,10 @@ class Live:
                 "host": socket.gethostname(),
                 "taken_at": format_time(sample.taken_at),
                 "ledger_error": sample.ledger_error,
-                **vars(sample.machine),
+                "gpus": sample.machine.gpus,
+                "holds": sample.machine.holds,
                 "rows": sample.machine.rows,
+                "lines": sample.machine.lines,
             }
             self._encoded = sample, encode(record)
         return self._encoded[1]

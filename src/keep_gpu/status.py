@@ -151,11 +151,12 @@ class Asked:
     count: int | None = None  # of GPUs. None: all that it can have
     size: str | None = None  # of each, as it was typed
     seconds: float | None = None  # the hold's duration, or the job's timeout
+    over_limit: bool = False  # it waits for its user's other holds to end
 
     def __str__(self) -> str:
         gpus = plural(self.count, "GPU") if self.count else "all GPUs"
-        time = self.seconds and format_duration(self.seconds)
-        return ", ".join(filter(None, [gpus, self.size, time]))
+        time = format_duration(self.seconds) if self.seconds else None
+        return ", ".join(filter(None, [gpus, self.size, time, "over its limit" * self.over_limit]))
 
 
 # Releases that have no `phase` send and read only `state`.
@@ -196,6 +197,7 @@ class HoldStatus:
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
     growth_error: str | None = None  # why that has failed, until the next resize
+    due_stop: str | None = None  # who will have stopped it at `expires_at`, and why
     asked: Asked | None = None  # while it waits
     timeout_at: Timestamp | None = None  # of a job that runs
     idle_at: Timestamp | None = None  # when its idle timeout ends it, while it is unused

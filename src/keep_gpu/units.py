@@ -196,6 +196,10 @@ def format_time(seconds: float) -> Timestamp:
     return Timestamp(datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"))
 
 
+def time_in(seconds: float | None) -> Timestamp | None:
+    return None if seconds is None else format_time(time.time() + seconds)
+
+
 def now_text() -> Timestamp:
     return format_time(time.time())
 

@@ -1,5 +1,6 @@
 """Whole screens of a busy machine: 8 GPUs, 12 waiters, and wide characters."""
 
+import os
 import re
 import sys
 import time
@@ -14,6 +15,7 @@ from keep_gpu.cli import output, overview
 from keep_gpu.cli.list_gpus import gpu_table
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
+from keep_gpu.status import Asked
 from keep_gpu.units import format_time
 from tests.support import GIB, KEEP_GPU
 from tests.terminal import Terminal
@@ -27,7 +29,7 @@ def hold(name, user, states, left=None, **more):
         HeldGPU(index=index, uuid=f"GPU-{index}", state=state, held_bytes=gib * GIB)
         for index, (state, gib) in states.items()
     )
-    known = {"phase": Phase.HOLDING, "state": "holding", "pid": len(name) + 100 * UIDS[user]} | more
+    known = {"phase": Phase.HOLDING, "version": "0.2.0", "pid": len(name) + 100 * UIDS[user]} | more
     expires_at = left and format_time(NOW + left)
     return HoldStatus(
         name=name, user=user, uid=UIDS[user], gpus=gpus, expires_at=expires_at, **known
@@ -75,6 +77,7 @@ def card(index, used, holds=(), work=(), busy=0):
         reason="",
         simulated=False,
         activity="used" if work else "idle" if claims else "free",
+        word="in use" if work else "held, idle" if claims else "free",
     )
 
 
@@ -97,9 +100,17 @@ def busy_machine():
             for_job=True,
             borrows_from="exp",
             command="python train.py 1",
+            timeout_at=format_time(NOW + 5400),
             **lent,
         ),
-        hold("实验", "李明", {4: ("working", 20)}, 200, note="数据预处理，三点回来\x1b[2J"),  # noqa: RUF001
+        hold(
+            "实验",
+            "李明",
+            {4: ("working", 20)},
+            9000,
+            idle_at=format_time(NOW + 200),
+            note="数据预处理，三点回来\x1b[2J",  # noqa: RUF001
+        ),
         hold("a-very-long-name-for-a-hold", "a-rather-long-login", {5: ("resting", 8)}),
     ]
     gpus = [
@@ -117,6 +128,7 @@ def busy_machine():
             watts=None,
             free=False,
             activity="unknown",
+            word="failed",
             error="the GPU is lost",
         ),
     ]
@@ -126,6 +138,7 @@ def busy_machine():
             "phase": Phase.QUEUED,
             "queue_position": position,
             "started_at": format_time(NOW - 4000 + 300 * place),
+            "asked": Asked(place % 2 + 1, "70 GiB", 7200),
         }
         if place < 6:
             reason = f"need {place + 2}, 1 free"
@@ -133,15 +146,24 @@ def busy_machine():
         else:
             reason = "waiting for its turn on exp"
             holds.append(
-                hold(f"lr{place}", "alice", {}, reason=reason, borrows_from="exp", **waiting)
+                hold(
+                    f"lr{place}",
+                    "alice",
+                    {},
+                    reason=reason,
+                    for_job=True,
+                    borrows_from="exp",
+                    **waiting,
+                )
             )
-    return Snapshot(tuple(gpus), tuple(holds))
+    return Snapshot(tuple(gpus), tuple(holds), {("GPU-3", "alice"): format_time(NOW - 3 * 86400)})
 
 
 @pytest.mark.parametrize("columns", [80, 120])
 def test_the_screens(monkeypatch, capsys, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setattr(time, "time", lambda: NOW)
+    monkeypatch.setattr(os, "getuid", lambda: UIDS["alice"])
     machine = busy_machine()
     screens = f"{overview.screen(machine)}\n\n{gpu_table(machine.gpus)}\n"
     assert max(map(cell_len, screens.splitlines())) <= columns

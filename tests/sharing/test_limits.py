@@ -174,3 +174,63 @@ def test_a_stops_reason_reaches_the_log_of_a_job_and_of_a_waiter(box):
         box.run("stop", name, "--reason", "maintenance")
         until(lambda name=name: "maintenance" in box.run("logs", name).out)
         until(lambda name=name: "maintenance" in box.run("history", name).out)
+
+
+def test_a_job_gets_the_longest_timeout_allowed_and_no_more(box):
+    box.hold("--name", "exp", "--gpus", "0")
+    limit(box, 'max-job-duration = "0.5s"')
+    for how in (["--count", "1"], ["--hold", "exp"]):
+        assert "max-job-duration" in box.run("run", *how, "sleep", "170", expect=124).err
+        for detach in ([], ["--detach"]):
+            refused = box.run("run", *how, *detach, "--timeout", "1h", "true", expect=77)
+            assert "a timeout of 1 h is more than the limit of 0.5 s" in refused.err
+    box.run("run", "--hold", "exp", "--detach", "--name", "hog", "sleep", "170")
+    box.run("wait", "hog", expect=124)
+    box.run("rerun", "hog", "--timeout", "1h", expect=77)
+
+
+def test_limits_shows_the_rules_and_warns_of_exceptions_for_nobody(box):
+    assert "There are no limits" in box.run("limits").err
+    limit(
+        box,
+        'max-duration = "12h"\nmax-gpus-per-user = 2\n[users.root]\nmax-duration = "none"\n'
+        f'[users.{BOB}]\nmax-gpus-per-user = 4\n[users.rooot]\n[users."*"]\nidle-timeout = "1h"',
+    )
+    file = box.env["KEEP_GPU_LIMITS"]
+    shown = box.run("limits", "--user", "root")
+    assert [line.split(maxsplit=1)[1] for line in shown.out.splitlines()[1:]] == [
+        f"none    {file}, [users.root]",
+        f"2 GPUs  {file}",
+        "none",
+        "none",
+    ]
+    assert "[users.rooot] applies to nobody: this machine has no such user; did you" in shown.err
+    assert "[users.*] applies to nobody: patterns are not read" in shown.err
+    assert box.run("limits", "--user", str(BOB), "--json").json["limits"] == {
+        "max-duration": {"seconds": 43200, "file": file, "table": None},
+        "max-gpus-per-user": {"gpus": 4, "file": file, "table": str(BOB)},
+        "idle-timeout": None,
+        "max-job-duration": None,
+    }
+    assert "no user 'rooot'" in box.run("limits", "--user", "rooot", expect=2).err
+    limit(box, "max-duraton = 1")
+    assert "did you mean 'max-duration'" in box.run("limits", expect=2).err
+
+
+def test_an_admin_gives_notice_that_the_owner_cannot_put_off(box, two_users):
+    hold = box.hold("--name", "exp", "--for", "9h", "--notify", "cat >> events", user=ALICE)
+    name = f"{hold.status['user']}/exp"
+    box.run("stop", name, "--in", "30m", expect=77, user=BOB)
+    box.run("stop", name, "--in", "30m", "--reason", "driver update")
+    hold.says("stopped by root: driver update")
+    (told,) = until(lambda: [each for each in events(box) if each["event"] == "expiring"])
+    assert abs(parse_time(told["expires_at"]) - parse_time(told["time"]) - 1800) < 5
+    assert told["message"].endswith("stopped by root: driver update")
+    assert "only root" in box.run("extend", "exp", "1h", expect=77, user=ALICE).err
+    box.run("stop", "exp", "--in", "5h", expect=77, user=ALICE)
+    box.run("run", "--hold", "exp", "true", user=ALICE)
+
+    box.run("stop", name, "--in", "0.1s", "--reason", "now")
+    assert hold.code == 0
+    (record,) = box.run("history", "exp", "--json", user=ALICE).json["history"]
+    assert (record["outcome"], record["reason"]) == ("stopped", "stopped by root: now")

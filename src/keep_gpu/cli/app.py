@@ -38,6 +38,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
         "list-gpus": "--json",
         "serve": "--port 8765",
         "usage": "--since 7d --by user",
+        "limits": "--user alice",
         "doctor": "--gpus 0",
     },
     "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},

@@ -8,6 +8,7 @@ from keep_gpu.cli.options import Flags
 from keep_gpu.cli.table import Column
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
+from keep_gpu.machine.listing import end_of
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system import signals
 
@@ -46,7 +47,7 @@ def _table(hold: HoldStatus) -> str:
             output.size(gpu.held_bytes),
             output.percent(gpu.own_utilization),
             output.percent(gpu.other_utilization),
-            "-" if gpu.state in (State.FAILED, State.RELEASED) else words.time_left(hold),
+            "-" if gpu.state in (State.FAILED, State.RELEASED) else words.time_left(*end_of(hold)),
             gpu.engine or "-",
             gpu.reason or "",
         ]

@@ -7,7 +7,9 @@ from keep_gpu.cli import output, table, words
 from keep_gpu.cli.table import Cell, Column, Style
 from keep_gpu.machine.listing import ListedGPU, Row
 from keep_gpu.machine.snapshot import Snapshot
-from keep_gpu.status import HeldGPU, HoldStatus
+from keep_gpu.machine.waiting import Line, Waiter
+from keep_gpu.status import HeldGPU
+from keep_gpu.system.text import plural, printable
 
 _GPU_COLUMNS = [
     Column("GPU"),
@@ -15,25 +17,27 @@ _GPU_COLUMNS = [
     Column("GiB", right=True),
     Column("WORK", importance=3, right=True),
     Column("USER", least=8),
-    Column("NAME", least=18),
-    Column("STATE", least=12),
+    Column("NAME", least=16),
+    Column("STATE", least=13),
     Column("LEFT", importance=4),
     Column("NOTE", least=11, importance=1),
 ]
 _QUEUE_COLUMNS = [
     Column("PLACE", right=True),
     Column("USER", least=8),
-    Column("NAME", least=18),
-    Column("WAITED", importance=1),
-    Column("WHY", least=20),
+    Column("NAME", least=14),
+    Column("WANTS", least=20),
+    Column("WAITED", importance=2),
+    Column("TURN"),
+    Column("WHY", least=14, importance=1),
 ]
 _MOST_PROCESSES = 3
-_MOST_OWN_JOBS = 10  # of one sweep
+_MOST_OWN_JOBS = 10  # of one line
 
 
 def screen(machine: Snapshot, visible: Sequence[str] | None = None) -> str:
     """`visible` has the UUIDs that the viewer counts, if the snapshot was taken past their mask."""
-    rows, listed = machine.rows, {gpu.uuid for gpu in machine.gpus}
+    rows, listed = _without_repeats(machine.rows), {gpu.uuid for gpu in machine.gpus}
     lines = [
         line
         for gpu in machine.gpus
@@ -44,11 +48,19 @@ def screen(machine: Snapshot, visible: Sequence[str] | None = None) -> str:
     # On pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known.
     elsewhere = [row for row in rows if row.uuid not in listed]
     for row in sorted(elsewhere, key=lambda row: (row.index is None, row.index or 0)):
-        lines += [[words.gpu_number(row, row.simulated), "", "", "", *who] for who in _who(row)]
+        lines.append([words.gpu_number(row, row.simulated), "", "", "", *_who(row)])
     parts = [table.render(_GPU_COLUMNS, lines)] if lines else []
-    if waiters := machine.waiters:
-        parts.append(table.render(_QUEUE_COLUMNS, _queue_rows(waiters)))
-    return "\n\n".join(parts)
+    return "\n\n".join(parts + [_queue(line) for line in machine.lines])
+
+
+def _without_repeats(rows: Sequence[Row]) -> list[Row]:
+    """A hold's jobs are shown in its place. The hold itself is shown at least once, for its end."""
+    shown = {row.key for row in rows if not row.jobs}
+    flat: list[Row] = []
+    for row in rows:
+        flat += row.jobs if row.jobs and row.key in shown else [row, *row.jobs]
+        shown.add(row.key)
+    return flat
 
 
 def _number(gpu: ListedGPU, visible: Sequence[str] | None) -> str:
@@ -60,13 +72,12 @@ def _number(gpu: ListedGPU, visible: Sequence[str] | None) -> str:
 
 def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]:
     unshown = [row for row in rows if row.kind == "process"][_MOST_PROCESSES:]
-    who = [cells for row in rows if row not in unshown for cells in _who(row)]
+    who = [_who(row) for row in rows if row not in unshown]
     if unshown:
         who.append(["", f"{len(unshown)} more", words.state("in use"), "", ""])
     if gpu.error or not who:
-        state = "error" if gpu.error else "free" if gpu.free else "in use"
         note = "" if gpu.free else gpu.error or gpu.reason
-        who.insert(0, ["", "", Cell(state, words.activity_style(gpu)), "", note])
+        who.insert(0, ["", "", words.state(gpu.word), "", note])
     figures: table.Cells = [
         number,
         words.memory_bar(gpu),
@@ -76,18 +87,13 @@ def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]
     return [[*figures, *who[0]], *(["", "", "", "", *cells] for cells in who[1:])]
 
 
-def _who(row: Row) -> list[table.Cells]:
-    """The lines for one row. A hold's jobs are shown in its place, with the hold's time left."""
-    left = "" if row.kind == "process" else words.time_left(row)
+def _who(row: Row) -> table.Cells:
     return [
-        [
-            each.user or output.UNKNOWN,
-            _name(each),
-            words.state(each.word),
-            left,
-            Cell(_note(each), Style.DIM),
-        ]
-        for each in row.jobs or [row]
+        row.user or output.UNKNOWN,
+        _name(row),
+        words.state_of(row),
+        "" if row.kind == "process" else words.time_left(row.ends_at, row.ends_by),
+        Cell(_note(row), Style.DIM),
     ]
 
 
@@ -101,38 +107,32 @@ def _note(row: Row) -> str:
     return row.note or (row.command if row.kind == "job" else None) or ""
 
 
-def _queue_rows(waiters: list[HoldStatus]) -> list[table.Cells]:
+def _queue(line: Line) -> str:
     """Another user's sweep is one row, and one's own is cut short."""
-    sweeps: dict[object, list[HoldStatus]] = {}
-    for hold in waiters:
-        sweeps.setdefault((hold.uid, hold.borrows_from) if hold.for_job else id(hold), []).append(
-            hold
-        )
-    rows = []
-    for jobs in sweeps.values():
-        shown = _MOST_OWN_JOBS if jobs[0].uid == os.getuid() else 0
-        shown = len(jobs) if len(jobs) <= shown + 1 else shown
-        rows += [_queue_row(each) for each in jobs[:shown]]
-        if rest := jobs[shown:]:
-            where = f"on {rest[0].borrows_from}" if rest[0].borrows_from else "for GPUs"
-            place, user, _, waited, _ = _queue_row(rest[0])
-            rows.append(
-                [
-                    place,
-                    user,
-                    "",
-                    waited,
-                    f"{len(rest)} {'more ' if shown else ''}jobs wait {where}",
-                ]
-            )
-    return rows
+    if line.hold and line.uid != os.getuid():
+        jobs = plural(line.length, "job")
+        return printable(f"Waiting for {line.user}'s {line.hold}: {jobs}")
+    shown: list[Waiter] = []
+    for waiter in line.waiters:
+        earlier = [each for each in shown if each.is_job and each.uid == waiter.uid]
+        if not waiter.is_job or len(earlier) < (_MOST_OWN_JOBS if waiter.uid == os.getuid() else 1):
+            shown.append(waiter)
+    columns = len(_QUEUE_COLUMNS) - bool(line.hold)  # all its jobs wait for the same reason
+    parts = [
+        printable(f"Waiting for {line.hold or 'the machine'}:"),
+        table.render(_QUEUE_COLUMNS[:columns], [_queue_row(each)[:columns] for each in shown]),
+    ]
+    more = line.length - len(shown)
+    return "\n".join(parts + [f"and {plural(more, 'more job')}"] * bool(more))
 
 
-def _queue_row(hold: HoldStatus) -> table.Cells:
+def _queue_row(waiter: Waiter) -> table.Cells:
     return [
-        str(hold.queue_position or output.UNKNOWN),
-        hold.user or output.UNKNOWN,
-        hold.label,
-        words.time_since(hold.started_at),
-        hold.reason or "waiting for GPUs",
+        str(waiter.place or output.UNKNOWN),
+        waiter.user or output.UNKNOWN,
+        f"{waiter.name} (simulated)" if waiter.simulated else waiter.name,
+        waiter.asked or output.UNKNOWN,
+        words.time_since(waiter.since),
+        words.turn(waiter.served_by),
+        waiter.reason or "",
     ]

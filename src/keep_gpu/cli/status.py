@@ -23,6 +23,7 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine.listing import end_of
 from keep_gpu.status import UNRESPONSIVE, HoldStatus
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
@@ -119,7 +120,7 @@ def _watch(screen: Callable[[], str]) -> None:
 
 def _detail(hold: HoldStatus) -> str:
     phase = hold.phase or UNRESPONSIVE
-    left = words.time_left(hold)
+    end = end_of(hold) if hold.has_gpus or hold.due_stop else None
     facts = {
         "user": f"{hold.user or output.UNKNOWN}, pid {hold.pid or output.UNKNOWN}",
         "phase": f"{phase}: {hold.reason}" if hold.reason else phase,
@@ -127,7 +128,9 @@ def _detail(hold: HoldStatus) -> str:
         "on hold": hold.borrows_from,
         "started": hold.started_at and f"{words.time_since(hold.started_at)} ago",
         "held for": hold.held_since and words.time_since(hold.held_since),
-        "ends in": hold.expires_at and f"{left}, at {hold.expires_at}",
+        "wants": hold.asked and str(hold.asked),
+        "left": end and words.time_left(*end) + (f", until {end[0]}" if end[0] else ""),
+        "stop": hold.due_stop,
         "waiting": hold.waiting_jobs and plural(hold.waiting_jobs, "job"),
         "ends": hold.ends_when_done and "once its jobs are done",
         "command": hold.command,

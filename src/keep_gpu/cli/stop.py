@@ -10,9 +10,11 @@ from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult
+from keep_gpu.parsers import checked
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import is_pattern, plural
+from keep_gpu.units import format_duration, parse_duration
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
@@ -37,6 +39,10 @@ def command(
     when_done: Annotated[
         bool, typer.Option("--when-done", help="End a hold only once its last job has.")
     ] = False,
+    delay: Annotated[
+        str | None,
+        typer.Option("--in", metavar="TIME", help="Tell the owner now, and end the hold then."),
+    ] = None,
     reason: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="Why, for the owner's log, notification and history."),
@@ -50,6 +56,9 @@ def command(
         names = [job_id]
     if everything == bool(names):
         raise SettingsError("give either a hold's name or --all")
+    if when_done and delay is not None:
+        raise SettingsError("give either --in or --when-done")
+    seconds = None if delay is None else checked("--in", parse_duration, delay)
     one_name = len(names) == 1 and not is_pattern(names[0])  # then its failure is the command's
     missing: list[SettingsError] = []
     if one_name:
@@ -59,9 +68,11 @@ def command(
     else:
         found = [hold for hold in holds.find_all() if hold.is_own]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
+    only_holds = [hold for hold in found if one_name or not hold.status.for_job]
     if when_done:
-        wanted = [hold for hold in found if one_name or not hold.status.for_job]
-        results = [(hold.status, hold.stop_when_done(reason)) for hold in wanted]
+        results = [(hold.status, hold.stop_when_done(reason)) for hold in only_holds]
+    elif seconds:
+        results = [(hold.status, hold.stop_in(seconds, reason)) for hold in only_holds]
     elif one_name:
         results = [(found[0].status, found[0].stop(reason))]
     else:
@@ -78,7 +89,7 @@ def command(
             complain(result)
             report["error"] = output.error_record(result)
             continue
-        output.say(_sentence(status, result, when_done))
+        output.say(_sentence(status, result, when_done, seconds))
         if as_json:
             report[result.name.lower()].append(asdict(_afterwards(listed[place], result)))
     left = sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results)
@@ -89,7 +100,9 @@ def command(
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
 
 
-def _sentence(hold: HoldStatus, result: StopResult, when_done: bool) -> str:
+def _sentence(hold: HoldStatus, result: StopResult, when_done: bool, seconds: float | None) -> str:
+    if seconds:
+        return f"{hold.label} will be stopped in {format_duration(seconds)}. Its owner is told now."
     if when_done and result is StopResult.DRAINING:
         return f"{hold.label} will end once its jobs have."
     text = _SENTENCES[result].format(hold.label)

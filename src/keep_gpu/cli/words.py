@@ -1,17 +1,19 @@
 """A hold and its GPUs as a person would put it. The JSON keeps the exact states."""
 
+import re
 import time
 
 from keep_gpu.cli import output
 from keep_gpu.cli.table import Cell, Style, symbols
-from keep_gpu.machine.listing import ListedGPU, Row, word_for
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
+from keep_gpu.machine.listing import EndsBy, ListedGPU, Row, word_for
+from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus
 from keep_gpu.units import GIB, Timestamp, format_duration, parse_time
 
 _BAR_CELLS = 10
 _ACTIVITY_STYLES = {"free": Style.GREEN, "idle": Style.YELLOW, "used": Style.CYAN}
 _WORD_STYLES = {
-    **dict.fromkeys(["held", "held, idle"], Style.YELLOW),
+    "free": Style.GREEN,
+    **dict.fromkeys(["held", "held, idle", "kept", "asleep"], Style.YELLOW),
     **dict.fromkeys(["in use", "running", "lent", "made room"], Style.CYAN),
     **dict.fromkeys(["taking back", "shared", "taken", "failed", UNRESPONSIVE], Style.RED),
 }
@@ -19,6 +21,11 @@ _WORD_STYLES = {
 
 def state(word: str) -> Cell:
     return Cell(word, _WORD_STYLES.get(word, Style.PLAIN))
+
+
+def state_of(row: Row) -> Cell:
+    how_long = row.asleep_since and _roughly(time.time() - parse_time(row.asleep_since))
+    return state(row.word)._replace(text=f"{row.word} {how_long}" if how_long else row.word)
 
 
 def gpu_state(hold: HoldStatus, gpu: HeldGPU) -> Cell:
@@ -31,10 +38,23 @@ def gpu_number(gpu: HeldGPU | Row, simulated: bool) -> str:
     return f"{number} (simulated)" if simulated else number
 
 
-def time_left(hold: HoldStatus | Row) -> str:
-    if hold.phase is Phase.DRAINING:
-        return "draining"
-    return _brief(parse_time(hold.expires_at) - time.time()) if hold.expires_at else "-"
+def time_left(ends_at: Timestamp | None, ends_by: EndsBy | None) -> str:
+    if ends_at is None:
+        return "after jobs" if ends_by == "jobs" else ends_by or output.UNKNOWN
+    seconds = parse_time(ends_at) - time.time()
+    return f"{_roughly(seconds)} if idle" if ends_by == "idle" else _brief(seconds)
+
+
+def turn(served_by: Timestamp | None) -> str:
+    if served_by is None:
+        return "unknown"
+    seconds = parse_time(served_by) - time.time()
+    return f"within {_brief(seconds)}" if seconds > 0 else "now"
+
+
+def _roughly(seconds: float) -> str:
+    """In its largest unit alone."""
+    return re.sub(r"(?<=[a-z]).+", "", _brief(seconds))
 
 
 def _brief(seconds: float) -> str:

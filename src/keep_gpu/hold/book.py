@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from keep_gpu.control.controller import Orders, Report
-from keep_gpu.hold.lifecycle import Ending, Expiry, Lifecycle
+from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
 from keep_gpu.hold.messages import Acquire, AskForLoan, Call, Resize
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import LoanKind
+from keep_gpu.status import Asked, LoanKind
 from keep_gpu.units import Size
 
 
@@ -32,6 +32,7 @@ class Book:
     life: Lifecycle = field(default_factory=Lifecycle)
     yields_to_owner: bool = False
     when_done: Ending | None = None  # how it is to end once no job runs or waits
+    due_stop: DueStop | None = None
     backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
     remarks: frozenset[str] = frozenset()  # those that have been made
     told_of: dict[Visit, float] = field(default_factory=dict)  # when each was last seen
@@ -106,6 +107,26 @@ class Book:
         return min((report.unused_seconds for report in self.active), default=0)
 
     @property
+    def idle_seconds_left(self) -> float | None:
+        """`None` unless its idle timeout is running."""
+        timeout, unused = self.settings.idle_timeout, self.unused_seconds
+        return timeout - unused if timeout and unused and not self.work else None
+
+    def seconds_left(self, now: float) -> float | None:
+        end = min(self.expiry.deadline, self.due_stop.at if self.due_stop else math.inf)
+        return None if end == math.inf else max(0.0, end - now)
+
+    @property
+    def asked(self) -> Asked | None:
+        """What it waits for, if anything."""
+        settings = self.settings
+        size = "all memory" if settings.vram_to_keep.kind == "all" else str(settings.vram_to_keep)
+        if not self.was_held:
+            count = settings.count or len(settings.gpu_ids or ()) or None
+            return Asked(count, size, self.expiry.duration)
+        return Asked(self.acquiring.count, size) if self.acquiring else None
+
+    @property
     def waiting_jobs(self) -> int:
         spooled = sum(loan.request.spooled for loan in self.line.values())
         return len(self.line) + max(0, self.backlog - spooled)
@@ -133,4 +154,5 @@ class Book:
         times = [loan.deadline for loans in (self.line, self.lent) for loan in loans.values()]
         if not self.life.ending:
             times += self.expiry.notice_at, self.expiry.deadline
+            times += [self.due_stop.at] if self.due_stop else []
         return min((each for each in times if each > now), default=math.inf)

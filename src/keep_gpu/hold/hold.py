@@ -27,14 +27,23 @@ from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
 from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import UNRESPONSIVE, GPUStatus, HeldGPU, HoldStatus, LoanKind, Phase, State
+from keep_gpu.status import (
+    UNRESPONSIVE,
+    Asked,
+    GPUStatus,
+    HeldGPU,
+    HoldStatus,
+    LoanKind,
+    Phase,
+    State,
+)
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process, user_name
 from keep_gpu.system.records import LONGEST_TEXT
 from keep_gpu.system.text import printable
-from keep_gpu.units import Timestamp, format_duration, format_time, now_text
+from keep_gpu.units import Timestamp, format_duration, now_text, time_in
 
 RELEASE_SECONDS = 10.0
 
@@ -51,6 +60,7 @@ class ForJob(NamedTuple):
     id: str
     command: str
     queued_at: Timestamp
+    asked: Asked
 
 
 class Hold:
@@ -79,6 +89,7 @@ class Hold:
         self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
         self._held_since: Timestamp | None = None
         self._growing_since: Timestamp | None = None
+        self._timeout_at: Timestamp | None = None
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
@@ -136,13 +147,14 @@ class Hold:
 
     def snapshot(self) -> HoldStatus:
         book = self._book
-        life, left = book.life, book.expiry.seconds_left(time.monotonic())
+        life, left = book.life, book.seconds_left(time.monotonic())
         commands = (loan.request.command for loan in book.lent.values())
         command = next(filter(None, commands), self.command)
         reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
         reason = reason or book.waiting_for_more
         if life.ending:
             reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
+        asked = self._job.asked if self._job and not book.was_held else book.asked
         return HoldStatus(
             name=self.name,
             pid=os.getpid(),
@@ -154,7 +166,11 @@ class Hold:
             command=command and printable(command, LONGEST_TEXT),
             started_at=self._started_at,
             held_since=self._held_since,
-            expires_at=None if left is None else format_time(time.time() + left),
+            expires_at=time_in(left),
+            idle_at=time_in(book.idle_seconds_left),
+            timeout_at=self._timeout_at,
+            asked=asked and replace(asked, over_limit=self._acquisition.waiting_for.over_limit),
+            due_stop=printable(book.due_stop.ending.reason) if book.due_stop else None,
             for_job=book.for_job,
             waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,
@@ -352,6 +368,7 @@ class Hold:
             effects += [m.Reply(message, failure)] if isinstance(message, m.Call) else []
         if book.was_held and not before.was_held:
             self._held_since = now_text()
+            self._timeout_at = time_in(self._job.asked.seconds if self._job else None)
         if book.goal is not before.goal:
             self._growing_since = now_text()
         self._book = book

@@ -47,7 +47,7 @@ def launch(
     recording: Recording | None = None,
 ) -> Hold:
     """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
-    if job is None:  # no limit ever ends a job
+    if job is None:  # a job has a limit of its own, which its runner keeps
         settings = limits.current().applied_to(settings)
         if settings.name:
             spool.check_name_is_free(settings.name)

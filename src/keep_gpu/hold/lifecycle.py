@@ -73,6 +73,15 @@ class Ending:
 
 
 @dataclass(frozen=True)
+class DueStop:
+    """From `stop --in`."""
+
+    at: float  # on the monotonic clock
+    ending: Ending
+    by_admin: bool  # so its owner cannot put it off
+
+
+@dataclass(frozen=True)
 class Lifecycle:
     phase: Phase = Phase.LOOKING
     ending: Ending | None = None

@@ -67,7 +67,7 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
                 logging.WARNING,
                 f"{hold.label} is idle, and ends in {format_duration(left)} unless it is used",
             )
-        case Expiring() if hold.waiting_jobs:
+        case Expiring() if hold.waiting_jobs or hold.due_stop:
             return logging.WARNING, expiry_notice(hold)
         case Draining(ending):
             text = f"{hold.label} is draining, and ends with its job: {ending.reason}"
@@ -84,6 +84,8 @@ def expiry_notice(hold: HoldStatus) -> str:
     waiting = (
         f", with {plural(hold.waiting_jobs, 'job')} still waiting" if hold.waiting_jobs else ""
     )
+    if hold.due_stop:
+        return f"{hold.label} ends in {left}{waiting}: {hold.due_stop}"
     return f"{hold.label} ends in {left}{waiting}; add time with `keep-gpu extend {hold.name} 2h`"
 
 

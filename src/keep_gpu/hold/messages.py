@@ -62,6 +62,13 @@ class EndWhenDone(Call):
 
 
 @dataclass(frozen=True, eq=False)
+class EndIn(Call):
+    seconds: float
+    ending: Ending
+    by_admin: bool
+
+
+@dataclass(frozen=True, eq=False)
 class SetBacklog(Call):
     count: int
 

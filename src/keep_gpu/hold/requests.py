@@ -56,7 +56,9 @@ def responder_for(hold: Hold) -> Respond:
     return responder(hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
-def stop_ending(peer: Peer, request: protocol.Stop | protocol.StopWhenDone) -> Ending:
+def stop_ending(
+    peer: Peer, request: protocol.Stop | protocol.StopWhenDone | protocol.StopIn
+) -> Ending:
     who = f"stopped by {processes.user_name(peer.uid)}"
     by_name = not isinstance(request, protocol.Stop) or request.by_name
     return Ending(
@@ -82,6 +84,9 @@ def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
             raise not_for_a_job(hold.name, request)
         case protocol.StopWhenDone():
             return in_thread(lambda: _stop(hold, messages.EndWhenDone(stop_ending(peer, request))))
+        case protocol.StopIn(seconds):
+            ending, by_admin = stop_ending(peer, request), peer.uid != os.geteuid()
+            return hold.ask(messages.EndIn(parse_duration(seconds), ending, by_admin))
         case protocol.Backlog(count):
             return hold.ask(messages.SetBacklog(count))
         case protocol.GetListener():

@@ -14,13 +14,14 @@ from keep_gpu.errors import (
     KeepGPUError,
     NeverFitsError,
     NotObtainedError,
+    NotPermittedError,
     SettingsError,
 )
 from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
 from keep_gpu.hold.lending import Lending
-from keep_gpu.hold.lifecycle import Cause, Ending, Trigger, notice_after
+from keep_gpu.hold.lifecycle import Cause, DueStop, Ending, Trigger, notice_after
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
 from keep_gpu.machine.admission import limits
@@ -101,17 +102,31 @@ class _Step:
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
             case m.EndWhenDone(ending):
                 book.when_done = ending
+            case m.EndIn(seconds, ending, by_admin):
+                if refusal := book.life.refusal(book.name):
+                    raise refusal
+                if (due := book.due_stop) and due.by_admin and not by_admin:
+                    raise NotPermittedError(self._is_due(due))
+                book.due_stop = DueStop(self._now + seconds, ending, by_admin)
+                self.effects.append(events.Expiring())
             case m.SetBacklog(count) if not book.life.ending:
                 book.backlog = count
             case m.AddTime(seconds, limit):
                 if refusal := book.life.refusal(book.name):
                     raise refusal
+                if book.due_stop:
+                    raise NotPermittedError(self._is_due(book.due_stop))
                 extended = book.expiry.extended(seconds, self._now)
                 # Rounded, so that the clock's fractions cannot carry an exact request over.
                 limits.within(limit, round(extended.total_seconds(), 3), "a hold")
                 book.expiry = extended
             case m.CapTime(seconds):
                 book.expiry = book.expiry.capped(seconds, self._now)
+
+    def _is_due(self, due: DueStop) -> str:
+        who = "root" if due.by_admin else "`keep-gpu stop --in`"
+        left = format_duration(due.at - self._now)
+        return f"{self.book.name} is to be stopped in {left}, and only {who} can change that"
 
     def _start_yielding(self, call: m.StartYielding) -> None:
         book = self.book
@@ -172,6 +187,8 @@ class _Step:
         elif book.was_held and not book.active and not book.life.is_stopping:
             errors = "; ".join(str(report.error) for report in book.failed)
             self._end(Ending.of(DeviceError(errors)), Trigger.ABORT)
+        if book.due_stop and self._now >= book.due_stop.at and not book.life.ending:
+            self._end(book.due_stop.ending, Trigger.END)
         if book.was_held and not book.life.ending:
             self._keep_time()
         self._resizing.pursue()

@@ -27,7 +27,7 @@ from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
-from keep_gpu.units import now_text
+from keep_gpu.units import now_text, time_in
 
 
 class BorrowedHold:
@@ -67,6 +67,7 @@ class BorrowedHold:
             simulated=lender.simulated,
             version=__version__,
             id=job.id,
+            asked=job.asked,
         )
         self.pid = lender.pid or 0
         self.helper_pids: set[int] = set()
@@ -101,6 +102,8 @@ class BorrowedHold:
             phase=Phase.LENT,
             reason=None,
             held_since=now_text(),
+            asked=None,
+            timeout_at=time_in(self._job.timeout),
             gpus=tuple(
                 HeldGPU(
                     uuid=gpu.uuid,

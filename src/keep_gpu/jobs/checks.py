@@ -10,6 +10,7 @@ from dataclasses import replace
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NeverFitsError, SettingsError
 from keep_gpu.jobs.job import Job
 from keep_gpu.machine import borrowing
+from keep_gpu.machine.admission import limits
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, Phase
@@ -49,6 +50,12 @@ def check_program(
         for each in os.get_exec_path(environment)
     ):
         raise CannotRunError(program, errno.ENOENT)
+
+
+def within_limits(job: Job) -> Job:
+    """With the longest timeout allowed, if it has none. Raises `NotPermittedError`."""
+    limit = limits.current().job_duration
+    return replace(job, timeout=limits.within(limit, job.timeout, "a timeout"))
 
 
 def check_hold(job: Job, hold: HoldStatus) -> Job:

@@ -17,10 +17,11 @@ from keep_gpu.parsers import checked, one_of
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import OPTIONS, HoldSettings
+from keep_gpu.status import Asked
 from keep_gpu.system import processes
 from keep_gpu.system.records import LONGEST_TEXT, LongText
 from keep_gpu.system.text import shortened
-from keep_gpu.units import Size, Timestamp, now_text, parse_bytes, parse_seconds
+from keep_gpu.units import Size, Timestamp, format_bytes, now_text, parse_bytes, parse_seconds
 
 # On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
 # typed, as a variable or a config file may be there to describe the hold itself.
@@ -61,6 +62,10 @@ class Job:
     @property
     def mark(self) -> str:
         return spool.mark_of(self.id)
+
+    @property
+    def asked(self) -> Asked:
+        return asked_for(self.to_record().options, self.hold is not None)
 
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""
@@ -106,6 +111,16 @@ class Job:
             queued_at=record.queued_at,
             **{name: options[name] for name in _RUN_OPTIONS if name in options},
         )
+
+
+def asked_for(options: Mapping[str, Any], on_hold: bool) -> Asked:
+    """From the `options` of a job's record, which is quicker than making the job."""
+    size = options.get("need" if on_hold else "vram_to_keep")
+    return Asked(
+        options.get("count") or len(options.get("gpu_ids") or ()) or None,
+        format_bytes(size) if isinstance(size, int) else size,
+        options.get("timeout"),
+    )
 
 
 def _as_typed(value: object) -> object:

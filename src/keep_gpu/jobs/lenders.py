@@ -56,7 +56,9 @@ class OwnHold:
 
         self._job = job
         self._hold = launch_dedicated(
-            job.settings, [*subscribers, listen], ForJob(job.id, job.command, job.queued_at)
+            job.settings,
+            [*subscribers, listen],
+            ForJob(job.id, job.command, job.queued_at, job.asked),
         )
         self._standby: Standby | None = None
         self.backend = find_backend(job.settings.simulate, dedicated=True)

@@ -127,8 +127,9 @@ class Run:
             report.notes.append("the job was not started")
 
     def _execute_somewhere(self) -> None:
-        if self._log_file is None:  # a spooled job's program was checked at its submission
+        if self._log_file is None:  # a spooled job was checked at its submission
             checks.check_program(self._job.argv[0])
+            self._job = checks.within_limits(self._job)
         try:
             self._execute(signals.in_background(self._find_lender, CANCELLING))
         except HoldEndedError as error:

@@ -63,7 +63,7 @@ def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> Non
     def describe() -> HoldStatus:
         reason = f"kept for {left}, left running by the job"
         gpus = tuple(replace(gpu, reason=reason) for gpu in status.gpus)
-        return replace(status, reason=reason, gpus=gpus)
+        return replace(status, reason=reason, gpus=gpus, timeout_at=None)  # `run` kept the time
 
     def refuse(*_: object) -> None:
         raise KeepGPUError(f"{status.name}'s `run` has gone; its claim ends once you end {left}")

@@ -13,6 +13,7 @@ from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
+from keep_gpu.machine.admission import limits
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
@@ -151,5 +152,7 @@ class Supervision:
                 )
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
+            if (limit := limits.current().job_duration) and limit.value == job.timeout:
+                report.notes.append(f"it reached {limit}")
         elif report.outcome == "completed" and job.hold and not job.need:
             self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)

@@ -44,7 +44,7 @@ class WaitTimeoutError(NotObtainedError):
 
 class StopResult(Enum):
     STOPPED = auto()
-    DRAINING = auto()  # it is lent, and ends when its jobs do
+    DRAINING = auto()  # it ends later: when its jobs do, or at the time that was given
     LEFT_RUNNING = auto()  # a job, which only a stop by name cancels
 
 
@@ -168,11 +168,19 @@ class HoldClient:
         return self._stop(protocol.Stop(reason, by_name))
 
     def stop_when_done(self, reason: str | None = None) -> StopResult:
+        self._check_can_stop_later("--when-done")
+        return self._stop(protocol.StopWhenDone(reason))
+
+    def stop_in(self, seconds: float, reason: str | None = None) -> StopResult:
+        self._check_can_stop_later("--in")
+        self.ask(protocol.StopIn(seconds, reason), protocol.Done)
+        return StopResult.DRAINING
+
+    def _check_can_stop_later(self, flag: str) -> None:
         if self.status.for_job:
-            raise SettingsError(f"{self.status.label} is a job, and --when-done is for holds")
+            raise SettingsError(f"{self.status.label} is a job, and {flag} is for holds")
         if self.status.phase and self.status.version is None:
             raise SettingsError(f"{self.status.label} is of an older release, which cannot do that")
-        return self._stop(protocol.StopWhenDone(reason))
 
     def _stop(self, request: SocketRequest) -> StopResult:
         process = processes.find(self.status.pid) if self.status.pid else None
@@ -259,6 +267,7 @@ def status_of_waiting(job: protocol.WaitingJob, dispatcher: sockets.Peer) -> Hol
         simulated=job.simulated,
         version=__version__,
         id=job.id,
+        asked=job.asked,
     )
 
 

@@ -233,7 +233,8 @@ def free_at(gpu: ListedGPU, holds: Sequence[HoldStatus], now: float) -> float:
         return math.inf
     claimants = {(claim.pid, claim.hold) for claim in gpu.claims}
     ends = [
-        hold.timeout_at if hold.for_job else hold.expires_at
+        # A job that waits may start just before the expiry, and the hold then lasts as long.
+        hold.timeout_at if hold.for_job else None if hold.waiting_jobs else hold.expires_at
         for hold in holds
         if (hold.pid, hold.name) in claimants and (hold.for_job or hold.phase is not Phase.DRAINING)
     ]

@@ -85,6 +85,9 @@ def _turns(waiters: Sequence[HoldStatus], free_at: Mapping[str, float]) -> Itera
     free_at = dict(free_at)
     for waiter in waiters:
         listed, asked = {gpu.uuid for gpu in waiter.gpus}, waiter.asked
+        if asked and asked.over_limit:  # so it keeps nothing from those behind it
+            yield math.inf
+            continue
         # One that grows lists the GPUs that it has, and one in the spool lists none.
         candidates = free_at.keys() - listed if waiter.growing_since else listed or free_at.keys()
         soonest = sorted((uuid for uuid in candidates if uuid in free_at), key=free_at.__getitem__)

@@ -7,6 +7,7 @@ import os
 from collections.abc import KeysView
 
 from keep_gpu.errors import HoldEndedError
+from keep_gpu.jobs.job import asked_for
 from keep_gpu.machine.holds import status_of_waiting
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import WaitingJob, WaitingJobs
@@ -90,7 +91,9 @@ class Lines:
         for job_id in () if version == known_version else sorted(entries):
             if job_id > after:
                 jobs.append(job := _listed(entries[job_id]))
-                if (size := size + len(json.dumps(vars(job)))) > protocol.MAX_BYTES * 3 // 4:
+                if (
+                    size := size + len(json.dumps(job, default=vars))
+                ) > protocol.MAX_BYTES * 3 // 4:
                     return WaitingJobs(tuple(jobs), more=True, version=version)
         return WaitingJobs(tuple(jobs), version=version)
 
@@ -105,4 +108,5 @@ def _listed(entry: Entry) -> WaitingJob:
         record.note,
         record.hold,
         record.simulated,
+        asked_for(record.options, record.hold is not None),
     )

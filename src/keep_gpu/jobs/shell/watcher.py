@@ -200,8 +200,8 @@ class _Watcher:
         if status.phase is Phase.DRAINING:
             sentence = f"{self._name} ends once its GPUs are no longer lent: {status.reason}"
             self._tell("end", "draining", sentence)
-        elif _expires_soon(status):
-            self._tell("end", "expiring", expiry_notice(status))
+        elif (soon := _expires_soon(status)) or status.due_stop:
+            self._tell("end", (soon, status.due_stop), expiry_notice(status))
         else:
             self._forget("end")
 

@@ -1,6 +1,8 @@
 """The admin's bounds on holding. They bind only those who use keep-gpu."""
 
+import math
 import os
+import pwd
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,29 +13,48 @@ from keep_gpu.errors import NotPermittedError, SettingsError
 from keep_gpu.parsers import checked, whole_number
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.processes import user_name
-from keep_gpu.system.text import did_you_mean, plural
+from keep_gpu.system.text import did_you_mean, is_pattern, plural
 from keep_gpu.units import format_duration, parse_duration
 
 SYSTEM_FILE = Path("/etc/keep-gpu/limits.toml")
 FURTHER_FILE_VARIABLE = "KEEP_GPU_LIMITS"
 
+GPUS_KEY = "max-gpus-per-user"
+
 _PARSERS: dict[str, Callable[[Any], float]] = {
     "max-duration": parse_duration,
-    "max-gpus-per-user": whole_number(0),
+    GPUS_KEY: whole_number(0),
     "idle-timeout": parse_duration,
+    "max-job-duration": parse_duration,
 }
+KEYS = tuple(_PARSERS)
 _NO_LIMIT = "none"
 
 
 class Limit(NamedTuple):
-    value: float
+    value: float  # infinite where a file says "none"
     key: str
     file: Path
+    table: str | None = None  # the name in [users.NAME], if it is an exception
+
+    @property
+    def is_finite(self) -> bool:
+        return self.value < math.inf
+
+    @property
+    def amount(self) -> str:
+        if not self.is_finite:
+            return _NO_LIMIT
+        return (
+            plural(int(self.value), "GPU") if self.key == GPUS_KEY else format_duration(self.value)
+        )
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}, [users.{self.table}]" if self.table else str(self.file)
 
     def __str__(self) -> str:
-        gpus = self.key == "max-gpus-per-user"
-        amount = plural(int(self.value), "GPU") if gpus else format_duration(self.value)
-        return f"the limit of {amount} ({self.key} in {self.file})"
+        return f"the limit of {self.amount} ({self.key} in {self.file})"
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class Limits:
     duration: Limit | None = None
     gpus: Limit | None = None
     idle_timeout: Limit | None = None
+    job_duration: Limit | None = None
 
     def applied_to(self, settings: HoldSettings) -> HoldSettings:
         """With the longest times allowed where none is set. Raises `NotPermittedError`."""
@@ -64,32 +86,65 @@ def check_count(limit: Limit | None, gpus: int) -> None:
 
 def current() -> Limits:
     """This user's limits. A broken file raises `SettingsError`, rather than lift a limit."""
+    rules = rules_for(os.getuid())
+    return Limits(*(rule if (rule := rules.get(key)) and rule.is_finite else None for key in KEYS))
+
+
+def files() -> list[Path]:
     further = os.environ.get(FURTHER_FILE_VARIABLE)
-    files = [SYSTEM_FILE] if os.path.lexists(SYSTEM_FILE) else []
-    found = [
-        limit for file in files + ([Path(further)] if further else []) for limit in _read(file)
+    return [SYSTEM_FILE] * os.path.lexists(SYSTEM_FILE) + ([Path(further)] if further else [])
+
+
+def rules_for(uid: int) -> dict[str, Limit]:
+    """By key. Within a file, an exception wins; between files, the tighter rule."""
+    rules: dict[str, Limit] = {}
+    for file in files():
+        tables = _read(file)
+        in_file = {
+            key: Limit(value, key, file, name)
+            for name in (None, str(uid), user_name(uid))
+            for key, value in tables.get(name, {}).items()
+        }
+        rules |= {
+            key: rule for key, rule in in_file.items() if rule.value <= rules.get(key, rule).value
+        }
+    return rules
+
+
+def warnings() -> list[str]:
+    """Of exceptions that apply to nobody. They are no error, as an account may yet be made."""
+    return [
+        f"{file}: [users.{name}] applies to nobody: {why}"
+        for file in files()
+        for name in _read(file)
+        if name is not None and (why := _why_nobody(name))
     ]
 
-    def tightest(key: str) -> Limit | None:
-        return min((limit for limit in found if limit.key == key), default=None)
 
-    return Limits(tightest("max-duration"), tightest("max-gpus-per-user"), tightest("idle-timeout"))
+def _why_nobody(name: str) -> str | None:
+    if is_pattern(name):
+        return "patterns are not read; rules for everybody go at the top of the file"
+    try:
+        if not name.isdecimal():  # a uid needs no account
+            pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        hint = did_you_mean(name, [each.pw_name for each in pwd.getpwall()])
+        return f"this machine has no such user{hint}"
+    return None
 
 
-def _read(file: Path) -> list[Limit]:
+def _read(file: Path) -> dict[str | None, dict[str, float]]:
+    """Each user's exceptions, and under `None` the rules for everybody."""
     table = read_toml(file)
     users = table.pop("users", {})
     if not isinstance(users, dict) or not all(isinstance(each, dict) for each in users.values()):
         raise SettingsError(f"{file}: write each user's exceptions under [users.NAME]")
     exceptions = {name: _values(f"{file}: users.{name}", each) for name, each in users.items()}
-    values = _values(str(file), table)
-    for name in (str(os.getuid()), user_name(os.getuid())):
-        values |= exceptions.get(name, {})
-    return [Limit(value, key, file) for key, value in values.items() if value is not None]
+    return {None: _values(str(file), table), **exceptions}
 
 
-def _values(where: str, table: dict[str, object]) -> dict[str, float | None]:
-    values: dict[str, float | None] = {}
+def _values(where: str, table: dict[str, object]) -> dict[str, float]:
+    values: dict[str, float] = {}
     for written, value in table.items():
         key = written.lower().replace("_", "-")
         if isinstance(value, dict):
@@ -105,5 +160,5 @@ def _values(where: str, table: dict[str, object]) -> dict[str, float | None]:
         # As text, so that `max-duration = 12` is refused as ambiguous.
         text = checked(f"{where}: {written}", str, value)
         unlimited = text.strip().lower() == _NO_LIMIT
-        values[key] = None if unlimited else checked(f"{where}: {written}", _PARSERS[key], text)
+        values[key] = math.inf if unlimited else checked(f"{where}: {written}", _PARSERS[key], text)
     return values

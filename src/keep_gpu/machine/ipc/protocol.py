@@ -19,7 +19,7 @@ from keep_gpu.errors import (
     SettingsError,
     UnavailableError,
 )
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import Asked, HoldStatus
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import Timestamp
@@ -78,6 +78,7 @@ class WaitingJob:
     note: str | None = None
     hold: str | None = None
     simulated: bool = False
+    asked: Asked | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,15 @@ class StopWhenDone(SocketRequest):
     """End once no job runs or waits. The reply is `Stopped`."""
 
     op = "stop_when_done"
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class StopIn(SocketRequest):
+    """Tell the owner now, and stop after this long. The reply is `Done`."""
+
+    op = "stop_in"
+    seconds: float
     reason: str | None = None
 
 

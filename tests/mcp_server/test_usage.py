@@ -23,5 +23,7 @@ def test_usage_gives_the_commands_figures_once_there_is_a_ledger(agent, shared_b
     assert (row["hold"], row["idle_seconds"], found["omitted"]) == ("forgotten", 100, 1)
     printed = shared_box.run("usage", "--since", "1d", "--by", "hold", "--json").json
     assert printed["usage"][0].items() <= row.items()
+    assert found["total"] == printed["total"]
+    assert "day" in agent.call("usage", by="day", until="today")["usage"][0]
     assert agent.call("usage", since="1d", until="2h")["usage"] == []
     assert "since: 'lately'" in agent.error("usage", since="lately")

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from keep_gpu.ledger.writer import Ledger
+from keep_gpu.machine.snapshot import Snapshot
 from tests.release.names import FIGURES, USAGE, missing
-from tests.support import GIB, until
+from tests.support import BOB, GIB, until
+from tests.web.history import devices, gpu, record
 from tests.web.served import Served
 
 DAY = 86400
@@ -74,7 +77,7 @@ def restore_ledger(box, days_later=0):
 def test_history_records_and_logs(box, installed):
     def history(env=None):
         listed = box.run("history", "--json", env=env).json["history"]
-        return {record["name"]: record for record in listed}
+        return {each["name"]: each for each in listed}
 
     box.run("start", "--gpus", "1", "--name", "exp", "--note", "naïve", env=installed)
     submit = ["run", "--hold", "exp", "--detach", "--name", "oom", "sh", "-c", OUT_OF_MEMORY]
@@ -89,7 +92,7 @@ def test_history_records_and_logs(box, installed):
     box.run("run", "--gpus", "1", "--name", "new", "true")  # its end prunes the history
     now = history()
     assert as_far_as(then, now) == then
-    outcomes = [(name, record["outcome"]) for name, record in now.items()]
+    outcomes = [(name, each["outcome"]) for name, each in now.items()]
     assert outcomes == [
         ("new", "completed"),
         ("killed", "lost"),
@@ -104,14 +107,54 @@ def test_history_records_and_logs(box, installed):
 
 
 @pytest.mark.box(gpus=0)
+@pytest.mark.parametrize("migrated", [False, True])
 @pytest.mark.parametrize("by", LEDGER)
-def test_a_ledger_is_read(box, by):
-    report = box.run("usage", "--ledger", restore_ledger(box), "--by", by, "--json").json
+def test_a_ledger_is_read(box, by, migrated):
+    path = restore_ledger(box)
+    if migrated:
+        with closing(sqlite3.connect(path)) as reader:  # who must not keep it from that
+            reader.execute("BEGIN").execute("SELECT * FROM tallies")
+            Ledger(path, devices(2)).close()
+    content = path.read_bytes()
+    report = box.run("usage", "--ledger", path, "--by", by, "--json").json
+    assert path.read_bytes() == content
     assert not missing(USAGE, report)
     assert (report["since"], report["observed_seconds"]) == ("2026-01-01T00:00:00Z", 9105)
     columns, rows = LEDGER[by]
     columns = f"{columns} {FIGURES}".split()
     assert [[row[name] for name in columns] for row in report["usage"]] == rows
+    added = {(row["asleep_seconds"], row["waited_on_hold_seconds"]) for row in report["usage"]}
+    assert added == {(None, None)}
+    total = report["total"]
+    assert (total["capacity_seconds"], total["idle_share"]) == (18165, round(9060 / 18165, 4))
+    unknown = "asleep_share all_taken_seconds waits median_wait_seconds longest_wait_seconds"
+    assert {total[name] for name in unknown.split()} == {None}
+
+
+@pytest.mark.box(gpus=0)
+def test_a_ledger_is_read_by_one_who_may_not_migrate_it(two_users, box):
+    path = restore_ledger(box)
+    path.parent.chmod(0o755)
+    path.chmod(0o644)
+    shown = box.run("usage", "--ledger", path, "--by", "day", user=BOB).out
+    assert "asleep unknown" in shown
+
+
+@pytest.mark.box(gpus=0)
+def test_a_migrated_ledger_shares_out_only_what_it_knows_and_is_safe_from_its_release(
+    box, installed
+):
+    path, start = restore_ledger(box), (LEDGERS_LAST_DAY + 1) * DAY
+    sleeper = Snapshot((gpu(0, (), {"bob": 0}), gpu(1)), (), {("GPU-0", "bob"): "since"})
+    with closing(Ledger(path, devices(2))) as ledger:
+        record(ledger, sleeper, start, 30)
+    shown = box.run("usage", "--ledger", path).out
+    assert "50% asleep" in shown
+    assert "leave out 5.0 h that an older keep-gpu recorded" in shown
+    content = path.read_bytes()
+    for command in (["usage"], ["serve", "--simulate", "1", "--port", "0"]):
+        assert "upgrade it" in box.run(*command, "--ledger", path, env=installed, expect=2).err
+    assert path.read_bytes() == content
 
 
 def test_a_ledger_is_carried_on(box):
@@ -122,6 +165,8 @@ def test_a_ledger_is_carried_on(box):
     served = Served(box, "--ledger", path, *flags)
     track = served.get("/api/timeline?span=week").json["gpus"]["GPU-0"]
     assert [sum(track[f"{each}_seconds"]) for each in ("used", "idle", "free")] == [60, 1800, 45]
+    assert set(track["asleep_seconds"]) == {None}
+    assert served.get("/api/timeline?since=3d&until=today").json["slice_seconds"] == 3600
     before = served.get("/health").json["taken_at"]
     served.sees(lambda now: now["taken_at"] > before)
     served.stop()

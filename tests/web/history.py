@@ -1,15 +1,17 @@
 """Made-up machines, and ledgers of their past."""
 
 import random
+from unittest import mock
 
 from keep_gpu import ListedGPU
 from keep_gpu.devices.base import GPU
-from keep_gpu.ledger import tally
+from keep_gpu.ledger import tally, writer
 from keep_gpu.ledger.tally import Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.units import format_time
 from tests.support import GIB
 
 DAY = 86400
@@ -57,26 +59,26 @@ def gpu(index=0, holds=(), work=None, **changes):
     return ListedGPU(**fields | changes)
 
 
-def waiter(user, name, *indices):
+def waiter(user, name, *indices, **more):
     gpus = tuple(HeldGPU(uuid=f"GPU-{index}") for index in indices)
-    return HoldStatus(name=name, user=user, phase=Phase.QUEUED, gpus=gpus)
+    return HoldStatus(name=name, user=user, gpus=gpus, **{"phase": Phase.QUEUED} | more)
 
 
 def record(ledger, machine, start, seconds, pace=1):
     """As if the machine had stayed like this. `pace` is the length of a step."""
-    each_second = tally.step(machine, 0, machine, 1).tallies
+    step = tally.step(machine, start, machine, start + 1)
+    each_second = step.tallies
     tallies = {account: Tally() for account in each_second}
     for account, amounts in each_second.items():
         tallies[account].add(amounts, pace)
     for offset in range(0, seconds, pace):
-        ledger.record(Interval(start + offset, start + offset + pace, tallies))
+        ledger.record(Interval(start + offset, start + offset + pace, tallies, step.waiting))
 
 
 def write_busy_past(path, gpus, now, days, job_seconds):
     """Each GPU gets a new user and hold about every `job_seconds`, and somebody always waits."""
     chance, ledger = random.Random(1), Ledger(path, gpus)
     states, end = {}, int(now // 600 * 600)
-    ledger._connection.execute("PRAGMA synchronous = OFF")  # a year is many commits
     start = end - days * DAY
     while start < end:
         # Steps may be as long as the rows that they would be merged into.
@@ -89,10 +91,19 @@ def write_busy_past(path, gpus, now, days, job_seconds):
                     [f"{user}/hold-{chance.getrandbits(24):06x}"],
                     {user: chance.randint(40, 99)},
                 )
-                state = chance.choices([(holds, work), (holds, {}), ((), {})], [7, 2, 1])[0]
+                choices = [(holds, work), (holds, {}), ((), {user: 0}), ((), {})]
+                state = chance.choices(choices, [6, 2, 1, 1])[0]
                 states[device] = gpu(device.index, *state, uuid=device.uuid)
         queue = (HoldStatus(name="next", user=chance.choice(USERS), phase=Phase.QUEUED),)
-        machine = Snapshot(tuple(states.values()), queue)
-        record(ledger, machine, start, stretch, pace=60 if recent else stretch)
+        asleep = {
+            (card.uuid, process.user): format_time(start)
+            for card in states.values()
+            for process in card.workers
+            if not process.real_utilization
+        }
+        machine = Snapshot(tuple(states.values()), queue, asleep)
+        # A year would be many commits.
+        with mock.patch.object(writer, "WRITE_SECONDS", 3600 if recent else DAY):
+            record(ledger, machine, start, stretch, pace=60 if recent else stretch)
         start += stretch
     ledger.close()

@@ -2,24 +2,28 @@
 
 import csv
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from keep_gpu.devices.detect import find_backend
-from keep_gpu.errors import SettingsError, UnavailableError
-from keep_gpu.ledger import recorder, tally, timeline, usage
+from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
+from keep_gpu.ledger import period, recorder, tally, timeline, usage
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 from keep_gpu.units import format_time
 from tests.inside import inside
+from tests.release.names import FIGURES
 from tests.support import ALICE, BOB, until
 from tests.web.history import DAY, devices, gpu, record, waiter
+from tests.web.served import Served
 
 pytestmark = pytest.mark.box(gpus=0)
 
@@ -39,11 +43,11 @@ def write(path, *stretches, start=START):
             start += seconds
 
 
-def rows(path, by="user", **period):
+def rows(path, by="user", **when):
     """Each row's figures by its names: held, idle, used, busy, waited, energy, unknown."""
     return {
-        "/".join(str(row[key]) for key in usage.KEYS[by]): [row[name] for name in usage.FIGURES]
-        for row in usage.report(by=by, ledger=path, **period).to_json()["usage"]
+        "/".join(str(row[key]) for key in usage.KEYS[by]): [row[name] for name in FIGURES.split()]
+        for row in usage.report(by=by, ledger=path, **when).to_json()["usage"]
     }
 
 
@@ -56,7 +60,7 @@ def test_each_grouping_counts_the_same_time_its_own_way(path):
     assert rows(path, "hold") == {"exp/alice": alice, "None/bob": bob, "next/carol": carol}
     assert rows(path, "gpu") == {
         "0/GPU-0": [100, 0, 100, 50, 100, 35_000, 0],
-        "1/GPU-1": [100, 100, 100, 20, 100, 20_000, 0],
+        "1/GPU-1": [100, 0, 100, 20, 100, 20_000, 0],
         "2/GPU-2": [0, 0, 0, 0, 0, 10_000, 0],
     }
 
@@ -75,7 +79,7 @@ def test_what_could_not_be_read_is_unknown_and_not_zero(box, path):
     write(path, (Snapshot((card,), (waiter("alice", "next", 0),)), 30))
     assert rows(path) == {"alice": [30, None, None, None, 30, None, 30]}
     shown = box.run("usage", "--ledger", path, "--until", format_time(START + 630))
-    assert " ".join(shown.out.split()).endswith("UNKNOWN alice 30 s ? ? ? 30 s ? 30 s")
+    assert " ".join(shown.out.split()).endswith("UNKNOWN alice 30 s ? ? ? ? 30 s ? 30 s")
     assert "Observed 30 s" in shown.err
     assert "The other 10 min is unknown" in shown.err
 
@@ -117,15 +121,16 @@ def test_a_job_between_two_routine_readings_pays_for_its_energy(box):
     assert row.energy_joules == pytest.approx(spent, rel=0.1)
 
 
-@pytest.mark.parametrize("with_folder", [False, True])
-def test_a_deleted_ledger_is_started_anew_and_keeps_its_one_writer(box, with_folder):
+@pytest.mark.parametrize(
+    "remove",
+    [Path.unlink, lambda path: shutil.rmtree(path.parent), lambda path: path.write_text("")],
+    ids=["file", "folder", "content"],
+)
+def test_a_deleted_ledger_is_started_anew_and_keeps_its_one_writer(box, remove):
     path = box.folder / "state/ledger.db"
     with closing(Ledger(path, devices(1))) as ledger:
         record(ledger, IDLE, START, 11)
-        if with_folder:
-            shutil.rmtree(path.parent)
-        else:
-            path.unlink()
+        remove(path)
         record(ledger, IDLE, START + 11, 20)
         assert (ledger.error, rows(path)["alice"][0]) == (None, 20)
         with pytest.raises(UnavailableError, match="is writing"):
@@ -142,10 +147,46 @@ def test_figures_wait_while_another_file_is_in_the_ledgers_place(path):
     assert rows(path)["alice"][0] == 11
 
 
+def test_a_readers_open_cursor_neither_stops_the_writer_nor_costs_figures(path):
+    def read_for_ever():
+        reader = readers.enter_context(closing(sqlite3.connect(path)))
+        reader.execute("BEGIN").execute("SELECT * FROM tallies")
+
+    with ExitStack() as readers:
+        with closing(Ledger(path, devices(1))) as ledger:
+            record(ledger, IDLE, START, 11)
+            read_for_ever()
+            record(ledger, IDLE, START + 11, 25)
+            assert (ledger.error, rows(path)["alice"][0]) == (None, 31)
+            read_for_ever()
+        assert rows(path)["alice"][0] == 36
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_figures_that_are_lost_at_the_end_are_an_error(path):
+    ledger = Ledger(path, devices(1))
+    record(ledger, IDLE, START, 5)
+    with closing(sqlite3.connect(path)) as other_writer:
+        other_writer.execute("UPDATE tallies SET held = 7000")
+        with pytest.raises(KeepGPUError, match="locked; the figures of the last 4 s are lost"):
+            ledger.close()
+        other_writer.commit()
+    assert rows(path)["alice"][0] == 7
+
+
+@pytest.mark.box(gpus=1)
+def test_serve_fails_if_it_stops_with_figures_unwritten(box):
+    server = Served(box)
+    server.ledger.write_text("not a database, but long enough to have had a header" * 9)
+    server.sees(lambda now: now["ledger_error"])
+    assert server.process.send(signal.SIGTERM).code == 1
+    assert "are lost" in server.process.err
+
+
 def test_a_period_takes_its_part_of_a_row(path):
     write(path, (IDLE, 150))
-    period = {"since": format_time(START + 45), "until": format_time(START + 140)}
-    assert rows(path, **period)["alice"][0] == 95
+    part = {"since": format_time(START + 45), "until": format_time(START + 140)}
+    assert rows(path, **part)["alice"][0] == 95
     assert rows(path, since=format_time(START + 150)) == {}
 
 
@@ -202,7 +243,7 @@ def test_there_is_one_writer_and_one_kind_of_gpu(path):
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [("user_version = 2", "schema version 2"), ("application_id = 7", "not a keep-gpu ledger")],
+    [("user_version = 3", "schema version 3"), ("application_id = 7", "not a keep-gpu ledger")],
 )
 def test_a_file_that_we_do_not_understand_is_left_alone(box, path, change, complaint):
     write(path, (IDLE, 1))
@@ -241,13 +282,13 @@ def test_bad_requests_name_their_cause(box, path):
     ],
 )
 def test_iso_times_mean_the_same_on_every_python(text, seconds):
-    assert usage.parse_moment(text, 0) == 1772323200 + seconds
+    assert period.parse_moment(text, 0) == 1772323200 + seconds
 
 
 @pytest.mark.parametrize("clock", ["24:01", "12:60", "1", "12:00+25", "12:00Z1"])
 def test_impossible_times_are_refused(clock):
     with pytest.raises(SettingsError, match="is not a time"):
-        usage.parse_moment(f"2026-03-01T{clock}", 0)
+        period.parse_moment(f"2026-03-01T{clock}", 0)
 
 
 def test_anybody_can_read_after_a_writer_was_killed_in_a_commit(two_users, box, path):

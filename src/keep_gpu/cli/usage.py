@@ -2,6 +2,8 @@
 
 import csv
 import io
+import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,21 +13,26 @@ from keep_gpu.cli.options import Json, Simulate, simulated_count
 from keep_gpu.errors import SettingsError
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.system import files
-from keep_gpu.system.text import printable
-from keep_gpu.units import format_duration
+from keep_gpu.system.text import plural, printable
+from keep_gpu.units import format_duration, parse_time
 
 if TYPE_CHECKING:
+    from keep_gpu.ledger.summary import Total
     from keep_gpu.ledger.usage import Usage, UsageReport
 
-_WHEN = "Such as 7d (ago), 2026-03-01 or 2026-03-01T14:30."
+_WHEN = "Such as 7d (ago), today, yesterday, 2026-03-01 or 2026-03-01T14:30."
+_MOST_HOLDS = 20
+_NAMES = {"user": ["USER"], "gpu": ["GPU", "UUID"], "hold": ["HOLD", "USER"], "day": ["DAY"]}
 
 
 def command(
     since: Annotated[
         str | None, typer.Option(metavar="WHEN", help=f"{_WHEN} Default: the ledger's start.")
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Default: now.")] = None,
-    by: Annotated[str, typer.Option(metavar="user|gpu|hold", help="What a row is.")] = "user",
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="A day is included. Default: now.")
+    ] = None,
+    by: Annotated[str, typer.Option(metavar="user|gpu|hold|day", help="What a row is.")] = "user",
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     ledger: Annotated[
@@ -47,34 +54,49 @@ def command(
         output.print_json(report.to_json())
         return
     if as_csv:
-        output.show(_csv(report, [*usage.KEYS[report.by], *usage.FIGURES]), end="")
+        output.show(_csv(report), end="")
     elif report.usage:
-        output.show(_table(report))
-    output.say(_coverage(report))
+        output.show(f"{_table(report)}\n")
+    output.say("\n".join(_coverage(report)))
+    if report.total.capacity_seconds and not as_csv:
+        output.show("\n".join(_summary(report.total)))
 
 
 def _table(report: "UsageReport") -> str:
-    names = {"user": ["USER"], "gpu": ["GPU", "UUID"], "hold": ["HOLD", "USER"]}[report.by]
+    rows = report.usage[:_MOST_HOLDS] if report.by == "hold" else report.usage
+    figures: dict[str, list[float | None]] = {
+        "HELD": [row.held_seconds for row in rows],
+        "IDLE": [row.idle_seconds for row in rows],
+        "ASLEEP": [row.asleep_seconds for row in rows],
+        "USED": [row.used_seconds for row in rows],
+        "BUSY": [row.busy_seconds for row in rows],
+        "WAITED": [row.waited_seconds for row in rows],
+        "ON OWN HOLD": [row.waited_on_hold_seconds for row in rows],
+        "ENERGY": [row.energy_joules for row in rows],
+        "UNKNOWN": [row.unknown_seconds for row in rows],
+    }
+    columns = {
+        title: map(_energy if title == "ENERGY" else _time, column)
+        for title, column in figures.items()
+        if any(column) or title not in ("ON OWN HOLD", "UNKNOWN")
+    }
     lines = [
-        [*names, "HELD", "IDLE", "USED", "BUSY", "WAITED", "ENERGY", "UNKNOWN"],
-        *([*_names(row, report.by), *_figures(row)] for row in report.usage),
+        [*_names(row, report.by), *cells]
+        for row, *cells in zip(rows, *columns.values(), strict=True)
     ]
-    if not any(row.unknown_seconds for row in report.usage):
-        lines = [line[:-1] for line in lines]
-    return output.table(lines[0], lines[1:], spare=["UUID", "WAITED", "ENERGY", "BUSY"])
+    spare = ["UUID", "ON OWN HOLD", "ENERGY", "BUSY", "UNKNOWN", "USED"]
+    text = output.table([*_NAMES[report.by], *columns], lines, spare)
+    more = len(report.usage) - len(rows)
+    return f"{text}\nand {more:,} more, which --csv and --json list" if more else text
 
 
 def _names(row: "Usage", by: str) -> list[str]:
+    if by == "day":
+        return [f"{row.day}{' ~' * row.estimated}"]
     if by == "gpu":
         return [str(row.gpu), (row.uuid or output.UNKNOWN)[:12]]
     user = row.user or output.UNKNOWN
     return [row.hold or "(none)", user] if by == "hold" else [user]
-
-
-def _figures(row: "Usage") -> list[str]:
-    times = row.held_seconds, row.idle_seconds, row.used_seconds, row.busy_seconds
-    waited, unknown = _time(row.waited_seconds), _time(row.unknown_seconds)
-    return [*map(_time, times), waited, _energy(row.energy_joules), unknown]
 
 
 def _time(seconds: float | None) -> str:
@@ -91,21 +113,67 @@ def _energy(joules: float | None) -> str:
     return f"{watt_hours / 1000:,.1f} kWh" if watt_hours >= 1000 else f"{watt_hours:.1f} Wh"
 
 
-def _coverage(report: "UsageReport") -> str:
+def _coverage(report: "UsageReport") -> Iterator[str]:
     from keep_gpu.ledger.database import WRITE_SECONDS
 
     label = "Simulated GPUs. " if report.simulated else ""
-    period = f"from {report.since} to {report.until}"
-    if not report.observed_seconds:
-        return f"{label}Nothing was observed {period}, so that time is unknown."
-    text = f"{label}Observed {format_duration(report.observed_seconds)} {period}."
-    if report.unobserved_seconds > 2 * WRITE_SECONDS:  # less is just not written yet
-        text += f" The other {format_duration(report.unobserved_seconds)} is unknown."
-    return text if report.usage else f"{text} Nobody held, used or waited for a GPU."
+    period = f"from {_local(report.since)} to {_local(report.until, ' %Z')}"
+    if report.recorded_since is None:
+        yield f"{label}Nothing is recorded yet."
+    elif not report.observed_seconds:
+        yield f"{label}Nothing was observed {period}."
+        yield f"That time is unknown. The ledger begins at {_local(report.recorded_since)}."
+    else:
+        yield f"{label}Observed {format_duration(report.observed_seconds)} {period}."
+        if report.unobserved_seconds > 2 * WRITE_SECONDS:  # less is just not written yet
+            yield f"The other {format_duration(report.unobserved_seconds)} is unknown."
+        if not report.usage:
+            yield "Nobody held, used or waited for a GPU."
+    if report.estimated:
+        which = "Days with ~" if report.by == "day" else "These figures"
+        yield f"{which} are estimates: after 35 days, the ledger keeps only UTC days."
 
 
-def _csv(report: "UsageReport", columns: list[str]) -> str:
-    text = io.StringIO()
+def _local(moment: str, zone: str = "") -> str:
+    return time.strftime(f"%Y-%m-%d %H:%M{zone}", time.localtime(parse_time(moment)))
+
+
+def _summary(total: "Total") -> Iterator[str]:
+    shares = {
+        "busy": total.busy_share,
+        "idle": total.idle_share,
+        "asleep": total.asleep_share,
+        "free": total.free_share,
+    }
+    parts = [
+        f"{word} unknown" if share is None else f"{share:.0%} {word}"
+        for word, share in shares.items()
+    ]
+    yield f"Of {_time(total.capacity_seconds)} of GPU time: {', '.join(parts)}."
+    if not total.asleep_capacity_seconds:
+        yield "An older keep-gpu recorded this time, without asleep time or lengths of waits."
+        return
+    is_whole = total.asleep_capacity_seconds >= total.capacity_seconds
+    rest = 1 - sum(filter(None, shares.values()))
+    if is_whole and None not in shares.values() and rest >= 0.01:
+        yield f"The other {rest:.0%} was in use, below full load."
+    if taken := total.all_taken_seconds:
+        yield f"Every GPU was taken for {format_duration(taken)}."
+    else:
+        yield "A GPU was always free."
+    if (median := total.median_wait_seconds) is None:
+        yield "Nobody waited for the machine."
+    else:
+        longest = format_duration(total.longest_wait_seconds or 0)
+        count = plural(total.waits or 0, "request")
+        yield f"{count} waited for GPUs: median {format_duration(median)}, longest {longest}."
+    if not is_whole:
+        older = _time(total.capacity_seconds - total.asleep_capacity_seconds)
+        yield f"Asleep, taken and the waits leave out {older} that an older keep-gpu recorded."
+
+
+def _csv(report: "UsageReport") -> str:
+    text, columns = io.StringIO(), report.columns
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([_cell(getattr(row, name)) for name in columns] for row in report.usage)

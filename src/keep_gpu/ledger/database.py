@@ -12,17 +12,17 @@ from pathlib import Path
 
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.ledger.locations import no_ledger
-from keep_gpu.ledger.tally import MEASURES
 
 APPLICATION_ID = int.from_bytes(b"kGPU", "big")
-VERSION = 1
+VERSION = 2
 SCALE = 1000  # measures are whole milliseconds and millijoules, in half the room of a float
 
 WRITE_SECONDS = 10  # how far the file is behind a writer that runs
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
+BUCKET_FROM_AGE = {2 * DAY: HOUR, 35 * DAY: DAY}
 
-SCHEMA = f"""
+_TO_VERSION_1 = f"""
 CREATE TABLE gpus (
     id INTEGER PRIMARY KEY,
     uuid TEXT NOT NULL UNIQUE,
@@ -37,16 +37,48 @@ CREATE TABLE tallies (
     hold TEXT NOT NULL,
     first INTEGER NOT NULL,  -- the stretch of the bucket in which it was counted
     last INTEGER NOT NULL,
-    {", ".join(f"{name} INTEGER" for name in MEASURES)},
+    observed INTEGER, free INTEGER, held INTEGER, idle INTEGER, used INTEGER, busy INTEGER,
+    waited INTEGER, unknown INTEGER, energy INTEGER,
     PRIMARY KEY (view, bucket, gpu, user, hold)
 ) WITHOUT ROWID;
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+"""
+_ADDED_MEASURES = ("asleep", "waited_on_hold", "all_taken")
+_TO_VERSION_2 = f"""
+{"".join(f"ALTER TABLE tallies ADD COLUMN {name} INTEGER;" for name in _ADDED_MEASURES)}
+CREATE TABLE waits (  -- each request that has waited for the machine, or still does
+    first INTEGER NOT NULL,
+    user TEXT NOT NULL,
+    request TEXT NOT NULL,
+    last INTEGER NOT NULL,
+    PRIMARY KEY (first, user, request)
+) WITHOUT ROWID;
+CREATE TABLE quiet (  -- whose processes ran nothing on a GPU, at the last write
+    uuid TEXT NOT NULL,
+    user TEXT NOT NULL,
+    since REAL NOT NULL,
+    seen REAL NOT NULL,
+    pids TEXT NOT NULL,
+    asleep_until REAL NOT NULL  -- for how long a reader may call them asleep
+);
+"""
+# What lets a reader, who may not change the file, take version 1 for the present one.
+_AS_VERSION_2 = f"""
+PRAGMA temp_store = MEMORY;
+CREATE TEMP VIEW tallies AS
+    SELECT *, {", ".join(f"NULL AS {name}" for name in _ADDED_MEASURES)} FROM main.tallies;
+CREATE TEMP TABLE waits (first, last)
 """
 
 
-def check(connection: sqlite3.Connection, path: Path) -> bool:
-    """True for a ledger and false for an empty file. Anything else raises `SettingsError`."""
+def upgrade(connection: sqlite3.Connection, version: int) -> None:
+    """Bring an older ledger, or an empty file, to the present version, wholly or not at all."""
+    steps = "".join((_TO_VERSION_1, _TO_VERSION_2)[version:])
+    connection.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
+
+
+def check(connection: sqlite3.Connection, path: Path) -> int:
+    """A ledger's version, or 0 for an empty file. Anything else raises `SettingsError`."""
     try:
         application, version, tables = connection.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
@@ -58,11 +90,11 @@ def check(connection: sqlite3.Connection, path: Path) -> bool:
         raise SettingsError(f"{path} is not a keep-gpu ledger, or is damaged: {error}") from None
     if tables and application != APPLICATION_ID:
         raise SettingsError(f"{path} is a database, but not a keep-gpu ledger")
-    if tables and version != VERSION:
+    if tables and not 1 <= version <= VERSION:
         raise SettingsError(
             f"{path} has schema version {version}, and this keep-gpu knows {VERSION}; upgrade it"
         )
-    return bool(tables)
+    return int(version) if tables else 0
 
 
 @contextmanager
@@ -74,8 +106,11 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
         with ExitStack() as stack:
             connection = _open(path, stack)
             connection.execute("BEGIN")
-            if not check(connection, path):
+            if not (version := check(connection, path)):
                 raise no_ledger(f"in {path} yet")
+            if version < VERSION:
+                for statement in _AS_VERSION_2.split(";"):  # a script would end the transaction
+                    connection.execute(statement)
             yield connection
     except PermissionError as error:
         raise NotPermittedError(f"cannot read the ledger {path}: {error.strerror}") from None

@@ -16,11 +16,15 @@ def default_ledger(*, system: bool = False, simulated: bool = False) -> Path:
 
 def find_ledger(simulated: bool = False) -> Path:
     """The system service's, or else the user's own. One of pretend GPUs is the last resort."""
-    for pretend in (True,) if simulated else (False, True):
-        for system in (True, False):
-            if os.path.exists(path := default_ledger(system=system, simulated=pretend)):
-                return path
-    raise no_ledger("on this machine")
+    places = [
+        default_ledger(system=system, simulated=pretend)
+        for pretend in ((True,) if simulated else (False, True))
+        for system in (True, False)
+    ]
+    for path in places:
+        if os.path.exists(path):
+            return path
+    raise no_ledger(f"at {places[0]} or {places[1]}; if it is elsewhere, give --ledger FILE")
 
 
 def no_ledger(where: str) -> UnavailableError:

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from keep_gpu.ledger.demand import demand_on
 from keep_gpu.ledger.recorder import Sample, label_of
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.system.text import printable
@@ -37,7 +38,9 @@ _OF_USERS = {
     "idle": "Held GPU time with none of the user's work on the GPU.",
     "used": "GPU time with a process of the user's on the GPU.",
     "busy": "Used GPU time, weighted by utilization.",
-    "waited": "Time that the user's requests spent in the queue.",
+    "asleep": "Used GPU time in which the user's processes had run nothing for five minutes.",
+    "waited": "Time that the user's requests spent in the machine's queue.",
+    "waited_on_hold": "Time in which jobs were in line on a hold of the user's.",
 }
 
 
@@ -54,12 +57,13 @@ class _SampleCollector(Collector):
         self._sample = sample
 
     def collect(self) -> Iterator[Metric]:
-        sample = self._sample
+        sample, demand = self._sample, demand_on(self._sample.machine)
         yield from _of_gpus(sample)
         yield _idle_holders(sample)
         yield from _of_users(sample)
         for name, meaning, value in [
-            ("queue_length", "Requests that are waiting.", len(sample.machine.waiters)),
+            ("queue_length", "Requests that wait for the machine.", len(demand.requests)),
+            ("hold_queue_length", "Jobs in line on their owner's hold.", demand.on_holds.total()),
             ("ledger_writable", "Whether the last write succeeded.", sample.ledger_error is None),
             ("sample_timestamp_seconds", "When the machine was last read.", sample.taken_at),
         ]:
@@ -98,11 +102,11 @@ def _idle_holders(sample: Sample) -> Metric:
 
 
 def _of_users(sample: Sample) -> Iterator[Metric]:
+    totals = {user: tally.filled() for user, tally in sample.totals.items()}
     for measure, meaning in _OF_USERS.items():
         family = CounterMetricFamily(f"keep_gpu_user_{measure}_seconds", meaning, labels=["user"])
-        for user, tally in sample.totals.items():
+        for user, tally in totals.items():
             seconds = getattr(tally, measure)
-            # Claims and the queue are always known, and one who only waited has used nothing.
-            if seconds is not None or measure in ("held", "waited") or tally.held is None:
+            if seconds is not None or measure in ("held", "waited"):  # which are always known
                 family.add_metric([printable(user)], seconds or 0)
         yield family

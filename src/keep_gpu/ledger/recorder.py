@@ -1,12 +1,12 @@
 """Keep the accounts: each sample goes to the ledger, and to the totals that the metrics show."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keep_gpu.devices.base import Backend
-from keep_gpu.ledger import tally
+from keep_gpu.ledger import quiet, tally
 from keep_gpu.ledger.tally import Grouping, Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
@@ -30,19 +30,29 @@ class Sample:
 class LedgerRecorder:
     """Samples the machine into the ledger. One thread calls `sample` every second or two."""
 
-    def __init__(self, backend: Backend, ledger: Path) -> None:
+    def __init__(
+        self, backend: Backend, ledger: Path, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._clock = clock
         self._ledger = Ledger(ledger, backend.gpus())
         self._sampler = Sampler(backend)
-        self.latest = Sample(self._sampler.take(), time.time(), {}, None)
+        self.latest = Sample(*self._look(), {}, None)
 
     def sample(self) -> Sample:
-        before, machine, now = self.latest, self._sampler.take(), time.time()
+        before, (machine, now) = self.latest, self._look()
         totals = before.totals
         if step := tally.step(before.machine, before.taken_at, machine, now):
             self._ledger.record(step)
             totals = add_by_user(totals, step)
+        if machine.asleep != before.machine.asleep:
+            self._ledger.write()  # `status` reads it there
         self.latest = Sample(machine, now, totals, self._ledger.error)
         return self.latest
+
+    def _look(self) -> tuple[Snapshot, float]:
+        machine, now = self._sampler.take(), self._clock()
+        self._ledger.spells = spells = quiet.follow(self._ledger.spells, machine.gpus, now)
+        return replace(machine, asleep=quiet.asleep_in(spells)), now
 
     def close(self) -> None:
         self._sampler.close()

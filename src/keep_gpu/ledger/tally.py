@@ -1,15 +1,17 @@
 """Turn a series of snapshots into time and energy on each account. Pure."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import NamedTuple
 
+from keep_gpu.ledger.demand import Demand, RequestKey, demand_on, wanted_by
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim
 from keep_gpu.system.text import printable
+from keep_gpu.units import parse_time
 
 # What happened between snapshots that are further apart is unknown, as when the machine slept.
 LONGEST_STEP_SECONDS = 10
@@ -42,15 +44,28 @@ class Tally:
     held: float | None = None
     idle: float | None = None
     used: float | None = None
-    busy: float | None = None
+    busy: float | None = None  # like `asleep`, a part of `used`, and counted only with it
     waited: float | None = None
     unknown: float | None = None  # it could not be told whether it was used
     energy: float | None = None
+    asleep: float | None = None
+    waited_on_hold: float | None = None  # None only in rows of version 1, which lack these three
+    all_taken: float | None = None
 
     def add(self, other: "Tally", weight: float = 1) -> None:
         for name in MEASURES:
             if (amount := getattr(other, name)) is not None:
                 setattr(self, name, (getattr(self, name) or 0) + amount * weight)
+
+    def filled(self) -> "Tally":
+        """A finished sum, with the zeros that follow from its other measures."""
+        tally = self
+        if tally.held is None and (tally.waited or tally.waited_on_hold):  # it only waited
+            tally = replace(tally, idle=0, used=0, energy=0)
+        if tally.used == 0:
+            asleep = None if tally.waited_on_hold is None else 0
+            tally = replace(tally, busy=tally.busy or 0, asleep=asleep)
+        return tally
 
 
 MEASURES = tuple(field.name for field in fields(Tally))
@@ -64,6 +79,7 @@ class Interval(NamedTuple):
     start: float
     end: float
     tallies: Tallies
+    waiting: Mapping[RequestKey, float]  # since when
 
 
 def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interval | None:
@@ -74,14 +90,15 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interva
     seconds = end - start
     if not 0 < seconds <= LONGEST_STEP_SECONDS:
         return None
-    tallies: defaultdict[TallyKey, Tally] = defaultdict(Tally)
-    tallies[TallyKey(Grouping.MACHINE)] = Tally(observed=seconds)
+    tallies: defaultdict[TallyKey, Tally] = defaultdict(lambda: Tally(waited_on_hold=0))
+    tallies[TallyKey(Grouping.MACHINE)].add(_of_machine(after, seconds))
     earlier = {gpu.uuid: gpu for gpu in before.gpus}
     for gpu in after.gpus:
         was = earlier.get(gpu.uuid, gpu)
         energy = _energy(gpu, was.joules if gpu.uuid in earlier else None, seconds)
-        tallies[TallyKey(Grouping.GPU, gpu.uuid)] = _of_gpu(gpu, seconds, energy)
-        for user, tally in _of_users(gpu, seconds).items():
+        sleepers = {user for uuid, user in after.asleep if uuid == gpu.uuid}
+        tallies[TallyKey(Grouping.GPU, gpu.uuid)].add(_of_gpu(gpu, seconds, energy, sleepers))
+        for user, tally in _of_users(gpu, seconds, sleepers).items():
             tally.energy = None if energy is None else 0
             _add_to_user(tallies, gpu, user, tally)
         if energy:
@@ -90,8 +107,22 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interva
             payers = _workers(was) or _holders(was)
             for user in payers:
                 _add_to_user(tallies, was, user, Tally(held=0, energy=energy / len(payers)))
-    _add_waiting(tallies, after, seconds)
-    return Interval(start, end, dict(tallies))
+    demand = demand_on(after)
+    _add_waiting(tallies, after, demand, seconds)
+    waiting = {
+        key: min(start, parse_time(since))
+        if (since := hold.growing_since or hold.started_at)
+        else start
+        for key, hold in demand.requests.items()
+    }
+    return Interval(start, end, dict(tallies), waiting)
+
+
+def _of_machine(machine: Snapshot, seconds: float) -> Tally:
+    """A card that cannot be read is nobody's to have, so the others decide."""
+    activities = {gpu.activity for gpu in machine.gpus} - {"unknown"}
+    all_taken = 0 if "free" in activities else seconds
+    return Tally(observed=seconds, all_taken=all_taken if activities else None)
 
 
 def _add_to_user(
@@ -110,21 +141,24 @@ def _energy(gpu: ListedGPU, counter: float | None, seconds: float) -> float | No
     return None if gpu.watts is None else gpu.watts * seconds
 
 
-def _of_gpu(gpu: ListedGPU, seconds: float, energy: float | None) -> Tally:
+def _of_gpu(gpu: ListedGPU, seconds: float, energy: float | None, sleepers: set[str]) -> Tally:
     held = seconds if gpu.claims else 0
     if gpu.activity == "unknown":
         return Tally(held=held, unknown=seconds, energy=energy)
     idle = _idle_seconds(gpu.claims, seconds)
-    return Tally(
+    tally = Tally(
         observed=seconds,
         free=seconds if gpu.activity == "free" else 0,
         held=held,
         idle=idle,
         used=seconds if gpu.activity == "used" else 0,
-        busy=_busy_seconds([gpu.real_utilization], seconds),
         unknown=seconds if idle is None else 0,
         energy=energy,
     )
+    if gpu.real_utilization is not None and (tally.used or gpu.real_utilization):
+        tally.busy = seconds * gpu.real_utilization / 100
+        tally.asleep = seconds if tally.used and _workers(gpu) <= sleepers else 0
+    return tally
 
 
 def _holders(gpu: ListedGPU) -> set[str]:
@@ -136,22 +170,29 @@ def _workers(gpu: ListedGPU) -> set[str]:
     return {""} if gpu.activity == "used" and not workers else workers
 
 
-def _of_users(gpu: ListedGPU, seconds: float) -> dict[str, Tally]:
+def load_of(user: str, gpu: ListedGPU) -> float | None:
+    """The utilization that a user's processes cause."""
+    if len(_workers(gpu)) == 1:
+        return gpu.real_utilization
+    loads = [each.real_utilization for each in gpu.workers if (each.user or "") == user]
+    return None if None in loads else sum(filter(None, loads))
+
+
+def _of_users(gpu: ListedGPU, seconds: float, sleepers: set[str]) -> dict[str, Tally]:
     workers = _workers(gpu)
     tallies = {}
     for user in _holders(gpu) | workers:
         claims = [claim for claim in gpu.claims if (claim.user or "") == user]
         tally = Tally(held=seconds if claims else 0, idle=_idle_seconds(claims, seconds))
         if user in workers:
-            loads = [each.real_utilization for each in gpu.workers if (each.user or "") == user]
             tally.used = seconds
-            tally.busy = _busy_seconds(
-                loads if len(workers) > 1 else [gpu.real_utilization], seconds
-            )
+            if (load := load_of(user, gpu)) is not None:
+                tally.busy = seconds * load / 100
+                tally.asleep = seconds if user in sleepers else 0
         elif tally.idle is None:
             tally.unknown = seconds
         else:
-            tally.used = tally.busy = 0
+            tally.used = 0
         tallies[user] = tally
     return tallies
 
@@ -163,11 +204,6 @@ def _idle_seconds(claims: Sequence[ListedClaim], seconds: float) -> float | None
     return None if None in verdicts else seconds
 
 
-def _busy_seconds(loads: Sequence[float | None], seconds: float) -> float | None:
-    known = [load for load in loads if load is not None]
-    return seconds * sum(known) / 100 if known else None
-
-
 def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
     """The holds that share a user's time on a GPU. A job's time belongs to its lender."""
     own = [claim for claim in claims if (claim.user or "") == user]
@@ -175,17 +211,24 @@ def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
     return lenders or {claim.hold for claim in own} or {""}
 
 
-def _add_waiting(tallies: defaultdict[TallyKey, Tally], machine: Snapshot, seconds: float) -> None:
-    """A request's wait counts once for its user, however many GPUs it could take."""
-    present, waited = {gpu.uuid for gpu in machine.gpus}, Tally(waited=seconds)
-    simulated = any(gpu.simulated for gpu in machine.gpus)
-    wanted: set[str] = set()
-    for hold in machine.waiters:
-        candidates = {gpu.uuid for gpu in hold.gpus}
-        if hold.simulated != simulated or (candidates and not candidates & present):
-            continue  # it waits for GPUs that this ledger is not about
-        wanted |= candidates & present
-        tallies[TallyKey(Grouping.USER, "", hold.user or "")].add(waited)
-        tallies[TallyKey(Grouping.HOLD, "", hold.user or "", printable(hold.name, 60))].add(waited)
-    for uuid in wanted:
-        tallies[TallyKey(Grouping.GPU, uuid)].add(waited)
+def _add_waiting(
+    tallies: defaultdict[TallyKey, Tally], machine: Snapshot, demand: Demand, seconds: float
+) -> None:
+    """A wait counts once for its user, however many GPUs it could take or jobs it stands for."""
+
+    def add(user: str, hold: str, tally: Tally) -> None:
+        tallies[TallyKey(Grouping.USER, "", user)].add(tally)
+        tallies[TallyKey(Grouping.HOLD, "", user, printable(hold, 60))].add(tally)
+
+    waited, on_hold = Tally(waited=seconds), Tally(waited_on_hold=seconds)
+    present, wanted = {gpu.uuid for gpu in machine.gpus}, set[str]()
+    for (user, _), request in demand.requests.items():
+        add(user, request.name, waited)
+        wanted |= wanted_by(request, present)
+    for user, hold in demand.on_holds:
+        add(user, hold, on_hold)
+    for gpu in machine.gpus:
+        if gpu.uuid in wanted:
+            tallies[TallyKey(Grouping.GPU, gpu.uuid)].add(waited)
+        if any((claim.user or "", claim.hold) in demand.on_holds for claim in gpu.claims):
+            tallies[TallyKey(Grouping.GPU, gpu.uuid)].add(on_hold)

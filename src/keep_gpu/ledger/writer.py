@@ -2,24 +2,29 @@
 
 import fcntl
 import logging
-import math
 import os
+import shutil
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.ledger import database
-from keep_gpu.ledger.database import DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
+from keep_gpu.ledger.database import BUCKET_FROM_AGE, DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
+from keep_gpu.ledger.demand import RequestKey
+from keep_gpu.ledger.quiet import Spell, Spells
 from keep_gpu.ledger.tally import MEASURES, Interval, Tally, TallyKey
+from keep_gpu.system.files import draft_of
+from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)
 
-_BUCKET_FROM_AGE = {2 * DAY: HOUR, 35 * DAY: DAY}
 _MOST_UNWRITTEN = 5000  # rows; beyond that they are kept by the hour, so that memory lasts
 _READER_TIMEOUT_SECONDS = 0.25
+_FRESH_SECONDS = 2 * WRITE_SECONDS  # how long readers go on believing a writer that was killed
 
 # A sum with one unknown side is the other side.
 _ADD_TO_ROW = (
@@ -39,6 +44,7 @@ _MERGE = f"""
     SELECT view, bucket - bucket % :size, gpu, user, hold, first, last, {", ".join(MEASURES)}
     FROM tallies WHERE {_TOO_FINE} {_ADD_TO_ROW}
 """
+_NOTE_WAIT = "INSERT OR REPLACE INTO waits VALUES (?, ?, ?, ?)"
 _NAME_GPU = """
     INSERT INTO gpus (uuid, number, simulated) VALUES (?, ?, ?)
     ON CONFLICT (uuid) DO UPDATE SET number = excluded.number WHERE number != excluded.number
@@ -58,14 +64,17 @@ class Ledger:
     def __init__(self, path: Path, gpus: Sequence[GPU]) -> None:
         self.path = path
         self.error: str | None = None  # why the last write failed
+        self.spells: Spells = {}  # for the next write. At first, those that the last writer left
         self._gpus = gpus
         self._simulated = any(gpu.simulated for gpu in gpus)
         self._unwritten: dict[tuple[int, TallyKey], _Unwritten] = {}
-        self._written_at = self._merged_at = self._now = -math.inf
+        self._waiting: dict[RequestKey, int] = {}  # since when
+        self._unwritten_waits: dict[tuple[int, str, str], int] = {}  # until when
+        self._written_at = self._merged_at = self._now = 0.0
+        self._closing = False
         try:
             self._lock = _lock(path)
-            self._connection = _open(path, self._simulated)
-            self._file = path.stat()
+            self._change(self._read_spells, insist=True)
         except OSError as error:
             kind = NotPermittedError if isinstance(error, PermissionError) else SettingsError
             raise kind(
@@ -82,26 +91,31 @@ class Ledger:
                 row = self._unwritten[bucket, account] = _Unwritten(step.start, step.end, Tally())
             row.first, row.last = min(row.first, step.start), max(row.last, step.end)
             row.tally.add(tally)
+        # A sweep is one wait, which began with a job that may have been served since.
+        self._waiting = {
+            key: self._waiting.get(key, round(since)) for key, since in step.waiting.items()
+        }
+        for key, first in self._waiting.items():
+            self._unwritten_waits[(first, *key)] = round(step.end)
         self._now = step.end
         if abs(self._now - self._written_at) >= WRITE_SECONDS:  # the clock may be set back
             self.write()
 
     def write(self) -> None:
-        if not self._unwritten:
-            return
         self._written_at = self._now
         try:
-            if not _is_at(self.path, self._file):
-                self._reopen()
-            with self._connection:
-                self._insert()
+            if not _is_at(_lock_path(self.path), os.fstat(self._lock)):  # it has been deleted
+                stale, self._lock = self._lock, _lock(self.path)
+                os.close(stale)
+            if self.error is None and not (self.path.exists() and self.path.stat().st_size):
+                log.warning("the ledger %s was deleted or emptied, and starts anew", self.path)
+            self._change(self._insert, insist=self._closing or self.error is not None)
             self._unwritten.clear()
+            self._unwritten_waits.clear()
             if abs(self._now - self._merged_at) >= DAY:
                 self._merged_at = self._now
-                with self._connection:
-                    self._merge()
+                self._change(self._merge, insist=True)
         except Exception as error:  # whatever it is, the page and /health must tell of it
-            self._connection.rollback()
             if self.error is None:
                 log.warning("cannot write the ledger %s, and will retry: %s", self.path, error)
             self.error = str(error)
@@ -111,31 +125,64 @@ class Ledger:
             self.error = None
 
     def close(self) -> None:
+        """Raises `KeepGPUError` if figures are lost."""
+        self._closing = True
         self.write()
-        self._connection.close()
         os.close(self._lock)
+        if self._unwritten:
+            lost = self._now - min(row.first for row in self._unwritten.values())
+            raise KeepGPUError(
+                f"cannot write the ledger {self.path}: {self.error}; "
+                f"the figures of the last {format_duration(lost)} are lost"
+            )
 
-    def _reopen(self) -> None:
-        """The file has been deleted or replaced, and a connection stays with the old one."""
-        if not _is_at(_lock_path(self.path), os.fstat(self._lock)):
-            stale, self._lock = self._lock, _lock(self.path)
-            os.close(stale)
-        connection = _open(self.path, self._simulated)
-        self._connection.close()
-        self._connection, self._file = connection, self.path.stat()
-        log.warning("the ledger %s was deleted or replaced, and has been opened anew", self.path)
+    def _change(self, work: Callable[[sqlite3.Connection], None], insist: bool) -> None:
+        """One transaction. Any reader can block that for ever, but not a copy taking its place."""
+        try:
+            _transact(self.path, self._simulated, work)
+        except sqlite3.OperationalError as error:
+            file = self.path.resolve()
+            # With a journal, it is another program that writes, and a copy would be torn.
+            if not insist or "locked" not in str(error) or Path(f"{file}-journal").exists():
+                raise
+            draft = draft_of(file)
+            try:
+                shutil.copy(file, draft)
+                with suppress(OSError):
+                    shutil.chown(draft, file.stat().st_uid, file.stat().st_gid)
+                _transact(draft, self._simulated, work)
+                with draft.open("rb") as copy:
+                    os.fsync(copy.fileno())
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
 
-    def _insert(self) -> None:
+    def _read_spells(self, connection: sqlite3.Connection) -> None:
+        rows = connection.execute("SELECT uuid, user, since, seen, pids FROM quiet")
+        self.spells = {
+            (uuid, user): Spell(since, seen, frozenset(map(int, pids.split())))
+            for uuid, user, since, seen, pids in rows
+        }
+
+    def _insert(self, connection: sqlite3.Connection) -> None:
         names = [(gpu.uuid, gpu.index, gpu.simulated) for gpu in self._gpus]
-        self._connection.executemany(_NAME_GPU, names)
+        connection.executemany(_NAME_GPU, names)
         rows = (_values(bucket, account, row) for (bucket, account), row in self._unwritten.items())
-        self._connection.executemany(_INSERT, rows)
+        connection.executemany(_INSERT, rows)
+        connection.executemany(
+            _NOTE_WAIT, ((*key, last) for key, last in self._unwritten_waits.items())
+        )
+        connection.execute("DELETE FROM quiet")
+        for key, spell in self.spells.items():
+            until = spell.seen + _FRESH_SECONDS if spell.is_asleep and not self._closing else 0
+            values = *key, spell.since, spell.seen, " ".join(map(str, spell.pids)), until
+            connection.execute("INSERT INTO quiet VALUES (?, ?, ?, ?, ?, ?)", values)
 
-    def _merge(self) -> None:
-        for age, size in _BUCKET_FROM_AGE.items():
+    def _merge(self, connection: sqlite3.Connection) -> None:
+        for age, size in BUCKET_FROM_AGE.items():
             limits = {"before": int((self._now - age) // size * size), "size": size}
-            self._connection.execute(_MERGE, limits)
-            self._connection.execute(f"DELETE FROM tallies WHERE {_TOO_FINE}", limits)
+            connection.execute(_MERGE, limits)
+            connection.execute(f"DELETE FROM tallies WHERE {_TOO_FINE}", limits)
 
 
 def _values(bucket: int, account: TallyKey, row: _Unwritten) -> tuple[object, ...]:
@@ -182,16 +229,19 @@ def _lock(path: Path) -> int:
     return descriptor
 
 
-def _open(path: Path, simulated: bool) -> sqlite3.Connection:
+def _transact(path: Path, simulated: bool, work: Callable[[sqlite3.Connection], None]) -> None:
+    """On a connection of its own, as the file may have been emptied or replaced since the last."""
     if not path.exists():
         path.touch()
         path.chmod(0o644)  # whatever the umask, `usage` is for everybody
     path.open("ab").close()  # SQLite would fall back to reading without a word
-    connection = sqlite3.connect(path)
-    if not database.check(connection, path):
-        connection.executescript(f"BEGIN; {database.SCHEMA} COMMIT;")
-    if connection.execute("SELECT 1 FROM gpus WHERE simulated != ?", [simulated]).fetchall():
-        kind = "real" if simulated else "simulated"
-        raise SettingsError(f"{path} is a ledger of {kind} GPUs; name another with --ledger")
-    connection.execute(f"PRAGMA busy_timeout = {_READER_TIMEOUT_SECONDS * 1000:.0f}")
-    return connection
+    with closing(sqlite3.connect(path, _READER_TIMEOUT_SECONDS)) as connection:
+        version = database.check(connection, path)
+        other_kind = "SELECT 1 FROM gpus WHERE simulated != ?"
+        if version and connection.execute(other_kind, [simulated]).fetchall():
+            kind = "real" if simulated else "simulated"
+            raise SettingsError(f"{path} is a ledger of {kind} GPUs; name another with --ledger")
+        if version < database.VERSION:
+            database.upgrade(connection, version)
+        with connection:
+            work(connection)

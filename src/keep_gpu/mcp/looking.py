@@ -136,17 +136,23 @@ class LimitedUsage(UsageReport):
 def usage(
     since: Annotated[
         str | None,
-        Field(description="7d (ago), 2026-03-01 or 2026-03-01T14:30. Default: the ledger's start."),
+        Field(
+            description="7d (ago), yesterday, 2026-03-01 or 2026-03-01T14:30. Default: all time."
+        ),
     ] = None,
-    until: Annotated[str | None, Field(description="Written like `since`. Default: now.")] = None,
-    by: Annotated[Literal["user", "gpu", "hold"], Field(description="What a row is.")] = "user",
+    until: Annotated[
+        str | None, Field(description="Like `since`; a day is included. Default: now.")
+    ] = None,
+    by: Annotated[
+        Literal["user", "gpu", "hold", "day"], Field(description="What a row is.")
+    ] = "user",
     limit: Annotated[int, Field(ge=1, le=200, description="The most rows to give.")] = 20,
 ) -> LimitedUsage:
-    """Compare everybody's held GPU time with the time that they used, the most idle time first.
+    """Compare everybody's held and used GPU time, the most idle and asleep time first.
 
-    Seconds are summed over GPUs: `idle` is held with none of the owner's work on the GPU, and
-    `busy` is `used` weighted by utilization. Null means unknown, not zero. It knows only the time
-    in which `keep-gpu serve` ran on this machine.
+    Seconds are summed over GPUs: `idle` is held with none of the owner's work on the GPU, `asleep`
+    is `used` but running nothing, and `busy` is `used` weighted by utilization. `total` sums up the
+    machine. Null means unknown, not zero. It knows only the time in which `keep-gpu serve` ran.
     """
     found = report(since, until, by, find_ledger(simulated=bool(simulated_count())))
     shortened = replace(found, usage=found.usage[:limit])

@@ -57,8 +57,11 @@ class Views:
         )
 
     async def _timeline(self, request: Request) -> Response:
-        span = _parameters(request, ("span",)).get("span", "day")
-        return reply(await self._answers.get(span, lambda: timeline.read(self._ledger, span)))
+        asked = _parameters(request, ("span", "since", "until"))
+        question = frozenset(asked.items())
+        return reply(
+            await self._answers.get(question, lambda: timeline.read(self._ledger, **asked))
+        )
 
     async def _health(self, request: Request) -> Response:
         sample, problems = self._live.sample, []

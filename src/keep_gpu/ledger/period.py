@@ -1,0 +1,96 @@
+"""The stretch of time that a question to the ledger is about."""
+
+import re
+import time
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta
+from typing import NamedTuple
+
+from keep_gpu.errors import SettingsError
+from keep_gpu.parsers import checked
+from keep_gpu.units import format_time, parse_duration
+
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+
+# What `fromisoformat` takes depends on Python's version, so it gets these parts in one plain form.
+_ISO_TIME = re.compile(
+    r"""(\d{4}-\d\d-\d\d)
+    (?: \D (\d\d) (?: :?(\d\d) (?: :?(\d\d) (?:[.,](\d+))? )? )? )?
+    \ ? (?: (Z) | ([+-]\d\d) (?: :?(\d\d) (?: :?(\d\d) )? )? )?""",
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
+)
+
+
+class Period(NamedTuple):
+    """In seconds since the epoch."""
+
+    start: float
+    end: float
+    is_open: bool = False  # it ends now
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """For queries. Rows are rounded to the second, so the latest may reach into the future."""
+        return {"since": self.start, "until": self.end + self.is_open}
+
+    def after(self, beginning: float | None) -> "Period":
+        """Without the time before a ledger's first record, if it has any."""
+        return self._replace(start=min(max(self.start, beginning or self.end), self.end))
+
+    def days(self) -> Iterator[tuple[date, "Period"]]:
+        """Its part of each local day."""
+        start = self.start
+        while start < self.end:
+            day = date.fromtimestamp(start)
+            midnight = datetime.combine(day + timedelta(days=1), datetime.min.time()).timestamp()
+            last = midnight >= self.end
+            yield day, self._replace(start=start) if last else Period(start, midnight)
+            start = midnight
+
+
+def parse(since: str | None, until: str | None) -> Period:
+    """By default from the epoch until now. Raises `SettingsError`."""
+    end = now = time.time()
+    if until is not None:
+        end = min(now, checked("until", lambda text: parse_moment(text, now, end=True), until))
+    if since is None:
+        return Period(min(0, end), end, end == now)
+    start = checked("since", lambda text: parse_moment(text, now), since)
+    if start >= end:
+        limit = f"until ({format_time(end)})" if end < now else "now"
+        raise SettingsError(f"since ({format_time(start)}) is not before {limit}")
+    return Period(start, end, end == now)
+
+
+def parse_moment(text: str, now: float, *, end: bool = False) -> float:
+    """`7d` for that long ago, `now`, `today`, `yesterday`, or an ISO 8601 date or time.
+
+    That is local unless it has a zone. A day stands for its start, or for its `end`.
+    """
+    text = text.strip()
+    if text.lower() == "now":
+        return now
+    if text.lower() in _DAYS_AGO:
+        text = str(date.fromtimestamp(now) - timedelta(days=_DAYS_AGO[text.lower()]))
+    if not re.match(r"\d{4}-\d\d?-", text):
+        try:
+            return now - parse_duration(text.removesuffix(" ago"))
+        except SettingsError as error:
+            raise SettingsError(f"{error}; or give today, yesterday or 2026-03-01") from None
+    try:
+        moment = _parse_iso(text, end).timestamp()
+        format_time(moment)  # the first and the last year may not exist in UTC
+    except (ValueError, OverflowError):
+        raise SettingsError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T14:30") from None
+    return moment
+
+
+def _parse_iso(text: str, end: bool) -> datetime:
+    if not (match := _ISO_TIME.fullmatch(text)):
+        raise ValueError(text)
+    day, hour, minute, second, fraction, _, *offset = match.groups("00")
+    zone = "+00:00" if match[6] else ":".join(offset) if match[7] else ""
+    clock = f"{hour}:{minute}:{second}.{fraction:0<6.6}"
+    if clock == "24:00:00.000000" or (end and not match[2]):
+        return datetime.fromisoformat(f"{day}T00:00{zone}") + timedelta(days=1)
+    return datetime.fromisoformat(f"{day}T{clock}{zone}")

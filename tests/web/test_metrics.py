@@ -88,6 +88,7 @@ def test_prometheus_scrapes_who_holds_without_using(two_users, box):
     until(lambda: query("keep_gpu_readable", "gpu") == {"0": 1, "1": 1, "2": 0})
     until(lambda: query(documented("promql", "held_idle"), "user") == {str(ALICE): 1})
     until(lambda: query(documented("promql", "increase"), "user").get(str(ALICE), 0) > 0)
+    until(lambda: query(documented("promql", "asleep"), "user").get(str(ALICE), 0) > 0)
     until(lambda: query("keep_gpu_real_utilization_ratio", "gpu").get("1", 0) > 0.2)
     until(lambda: query("keep_gpu_user_waited_seconds_total", "user").get(str(BOB), 0) > 0)
     assert query("keep_gpu_real_utilization_ratio == 0", "gpu") == {"0": 0}

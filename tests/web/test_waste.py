@@ -87,10 +87,12 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
     box.job(1, duty=1)
     with recording() as recorder:
         while not (machine := recorder.sample().machine).asleep:
-            ahead += 8
+            ahead += 5
             assert ahead < DAY
         assert [row.word for row in machine.rows] == ["asleep", "in use"]
         assert asleep.recorded() == machine.asleep
+        (totals,) = recorder.latest.totals.values()
+        assert 0 < totals.asleep <= 10 < totals.used
         (since,) = machine.asleep.values()
         assert 300 <= recorder.latest.taken_at - parse_time(since) < 315
     assert asleep.recorded() == {}
@@ -99,8 +101,6 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
         notebook.kill()
         until(lambda: not recorder.sample().machine.asleep)
         assert asleep.recorded() == {}
-    (row,) = usage.report().usage
-    assert 0 < row.asleep_seconds < 60 < 600 < row.used_seconds
     default_ledger().write_text("not a database, but long enough to have had a header" * 9)
     assert asleep.recorded() == {}
 

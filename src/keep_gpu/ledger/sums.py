@@ -12,8 +12,11 @@ from keep_gpu.ledger.tally import LONGEST_STEP_SECONDS, MEASURES, Grouping, Tall
 IN_PERIOD = f"bucket BETWEEN :since - {2 * DAY} AND :until AND last > :since AND first < :until"
 # A card with anybody's work on it is used, and not also idle because its holder is.
 CARD_IDLE = "min(idle, max(0, observed - used - free))"
-# A row that reaches beyond the period counts in proportion.
-_WEIGHT = f"(min(last, :until) - max(first, :since)) * 1.0 / (last - first) / {SCALE}"
+# A row that reaches beyond the period counts in proportion. The first case only saves time.
+_WEIGHT = f"""
+    CASE WHEN first >= :since AND last <= :until THEN {1 / SCALE}
+    ELSE (min(last, :until) - max(first, :since)) * 1.0 / (last - first) / {SCALE} END
+"""
 
 
 def grouped(

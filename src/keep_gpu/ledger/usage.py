@@ -117,8 +117,10 @@ def _rows(connection: sqlite3.Connection, by: str, when: Period) -> Iterator[Usa
             yield _row(tally, gpu=number, uuid=uuid)
     else:
         view = Grouping.USER if by == "user" else Grouping.HOLD
-        for (hold, user), tally in sums.grouped(connection, view, when, "hold, user"):
-            yield _row(tally, user=user or None, hold=hold or None)
+        for names, tally in sums.grouped(connection, view, when, ", ".join(KEYS[by])):
+            yield _row(
+                tally, **{key: name or None for key, name in zip(KEYS[by], names, strict=True)}
+            )
 
 
 def _days(connection: sqlite3.Connection, when: Period) -> Iterator[Usage]:

@@ -8,8 +8,11 @@ from keep_gpu.ledger.database import DAY, HOUR, SCALE
 from keep_gpu.ledger.period import Period
 from keep_gpu.ledger.tally import LONGEST_STEP_SECONDS, MEASURES, Grouping, Tally
 
-# Rows merged into a day are the longest.
-IN_PERIOD = f"bucket BETWEEN :since - {2 * DAY} AND :until AND last > :since AND first < :until"
+# Rows merged into a day are the longest, and their last step may reach into the next.
+IN_PERIOD = f"""
+    bucket BETWEEN CAST((:since - {HOUR}) / {DAY} AS INTEGER) * {DAY} AND :until
+    AND last > :since AND first < :until
+"""
 # A card with anybody's work on it is used, and not also idle because its holder is.
 CARD_IDLE = "min(idle, max(0, observed - used - free))"
 # A row that reaches beyond the period counts in proportion. The first case only saves time.

@@ -18,6 +18,7 @@ _SPANS = {"day": (DAY, 10 * MINUTE), "week": (7 * DAY, HOUR)}  # each one's leng
 _SLICES = (10 * MINUTE, HOUR, 6 * HOUR)
 _MOST_SLICES = 200
 
+_PLACE = "CAST((first - :since) / :size AS INTEGER)"
 # Rows that lie within one slice are added up here. Any other comes alone, to be shared out.
 # The last column follows `Tally.filled`.
 _QUERY = f"""
@@ -26,8 +27,10 @@ _QUERY = f"""
         CASE WHEN sum(used) = 0 AND count(waited_on_hold) THEN 0 ELSE sum(asleep) END
     FROM tallies JOIN gpus ON gpus.id = gpu
     WHERE view = {Grouping.GPU.value} AND {sums.IN_PERIOD}
-    GROUP BY gpu, first < :since, last > :until,
-        CAST((first - :since) / :size AS INTEGER), CAST((last - 1 - :since) / :size AS INTEGER)
+    GROUP BY gpu, CASE
+        WHEN first >= :since AND last <= min(:until, :since + ({_PLACE} + 1) * :size) THEN {_PLACE}
+        ELSE -1 - bucket
+    END
 """
 
 

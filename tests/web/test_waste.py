@@ -234,6 +234,12 @@ def test_yesterday_ends_where_today_begins(box, path):
     assert 0 <= time.time() - end < DAY + 60
 
 
+def test_the_first_and_the_last_year_stand_for_all_time(box, path):
+    write(path, (IDLE, 60))
+    asked = "--since", "0001-01-02", "--until", "9999-12-31", "--by", "day"
+    assert "Observed 1 min" in box.run("usage", "--ledger", path, *asked, env={"TZ": "UTC"}).err
+
+
 def test_an_empty_answer_says_why(box, path):
     def said(*arguments):
         return box.run("usage", "--ledger", path, *arguments).err

@@ -1,5 +1,6 @@
 """The stretch of time that a question to the ledger is about."""
 
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -53,13 +54,13 @@ def parse(since: str | None, until: str | None) -> Period:
     end = now = time.time()
     if until is not None:
         end = min(now, checked("until", lambda text: parse_moment(text, now, end=True), until))
-    if since is None:
-        return Period(min(0, end), end, end == now)
-    start = checked("since", lambda text: parse_moment(text, now), since)
+    start = -math.inf
+    if since is not None:
+        start = checked("since", lambda text: parse_moment(text, now), since)
     if start >= end:
         limit = f"until ({format_time(end)})" if end < now else "now"
         raise SettingsError(f"since ({format_time(start)}) is not before {limit}")
-    return Period(start, end, end == now)
+    return Period(max(0, start), max(0, end), end == now)
 
 
 def parse_moment(text: str, now: float, *, end: bool = False) -> float:
@@ -78,7 +79,9 @@ def parse_moment(text: str, now: float, *, end: bool = False) -> float:
         except SettingsError as error:
             raise SettingsError(f"{error}; or give today, yesterday or 2026-03-01") from None
     try:
-        moment = _parse_iso(text, end).timestamp()
+        moment = _parse_iso(text, False).timestamp()
+        if end and moment < now:  # a later day may be the calendar's last
+            moment = _parse_iso(text, True).timestamp()
         format_time(moment)  # the first and the last year may not exist in UTC
     except (ValueError, OverflowError):
         raise SettingsError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T14:30") from None

@@ -91,6 +91,7 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
             assert ahead < DAY
         assert [row.word for row in machine.rows] == ["asleep", "in use"]
         assert asleep.recorded() == machine.asleep
+        assert "asleep" in box.run("status").out
         (totals,) = recorder.latest.totals.values()
         assert 0 < totals.asleep <= 10 < totals.used
         (since,) = machine.asleep.values()
@@ -207,7 +208,7 @@ def test_days_are_local_and_old_ones_say_that_they_are_estimates(box, path):
         return box.run("usage", "--ledger", path, "--json", *arguments, env=env).json
 
     def days(**more):
-        rows = ask("--by", "day", "--until", "2023-11-16", **more)["usage"]
+        rows = ask("--by", "day", "--until", "2023-11-17", **more)["usage"]
         return [(row["day"], row["idle_seconds"], row["estimated"]) for row in rows]
 
     write(path, (IDLE, 600), start=START + 3600)
@@ -221,7 +222,7 @@ def test_days_are_local_and_old_ones_say_that_they_are_estimates(box, path):
     assert days() == [("2023-11-15", 161.7, True), ("2023-11-14", 438.3, True)]
     assert days(env={"TZ": "UTC"}) == [("2023-11-14", 600, False)]
     assert not ask()["estimated"]
-    shown = box.run("usage", "--ledger", path, "--until", "2023-11-14", env=TOKYO)
+    shown = box.run("usage", "--ledger", path, "--until", "2023-11-15", env=TOKYO)
     assert "are estimates" in shown.err
 
 

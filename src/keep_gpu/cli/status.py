@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ from keep_gpu.cli.table import Column
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.errors import SettingsError, UnavailableError
+from keep_gpu.ledger import asleep
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.listing import end_of
 from keep_gpu.status import UNRESPONSIVE, HoldStatus
@@ -70,7 +72,8 @@ def command(
         def screen() -> str:
             if name:
                 return "\n\n".join(map(_detail, sampler.take().named(name).holds))
-            return overview.screen(sampler.take(), visible)
+            machine = replace(sampler.take(), asleep=asleep.recorded(bool(pretend_gpus)))
+            return overview.screen(machine, visible)
 
         if watch:
             _watch(screen)

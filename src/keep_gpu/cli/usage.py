@@ -30,7 +30,7 @@ def command(
         str | None, typer.Option(metavar="WHEN", help=f"{_WHEN} Default: the ledger's start.")
     ] = None,
     until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="A day is included. Default: now.")
+        str | None, typer.Option(metavar="WHEN", help="Default: now. For one day, repeat --since.")
     ] = None,
     by: Annotated[str, typer.Option(metavar="user|gpu|hold|day", help="What a row is.")] = "user",
     as_json: Json = False,

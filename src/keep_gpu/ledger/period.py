@@ -52,11 +52,15 @@ class Period(NamedTuple):
 def parse(since: str | None, until: str | None) -> Period:
     """By default from the epoch until now. Raises `SettingsError`."""
     end = now = time.time()
-    if until is not None:
-        end = min(now, checked("until", lambda text: parse_moment(text, now, end=True), until))
     start = -math.inf
     if since is not None:
         start = checked("since", lambda text: parse_moment(text, now), since)
+    if until is not None:
+        end = checked("until", lambda text: parse_moment(text, now), until)
+        # A date is its start, so that periods which share one do not overlap.
+        if end == start or until.strip().lower() in _DAYS_AGO:
+            end = parse_moment(until, now, end=True)
+        end = min(now, end)
     if start >= end:
         limit = f"until ({format_time(end)})" if end < now else "now"
         raise SettingsError(f"since ({format_time(start)}) is not before {limit}")

@@ -160,6 +160,15 @@ def test_unset_leaves_the_room_in_a_later_hold_of_that_name(box):
     steadily(lambda: box.used()[1] < 60 * GIB)
 
 
+def test_unset_with_a_name_gives_back_a_room_that_was_made_elsewhere(box):
+    box.hold("--gpus", "1", "--name", "exp", "--vram", "70GiB")
+    box.run("env", "exp", "--need", "20GiB", "--format", "dotenv")
+    for _ in range(2):  # the second finds no room
+        assert box.run("env", "--unset", "exp").out.strip() == ""
+        until(lambda: holds_about(box.used()[1], 70 * GIB))
+    box.run("env", "--unset", "absent", expect=2)
+
+
 @pytest.mark.parametrize(
     "line", ["env", "env --unset --need 1GiB", "env exp --need much", "shell --need 0"]
 )

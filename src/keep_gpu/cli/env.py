@@ -1,17 +1,19 @@
 """`keep-gpu env`"""
 
 import os
-import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Mask, complete_name, mask_style
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Undo, Variables
 from keep_gpu.machine import holds
+from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.system import processes, shell
 from keep_gpu.system.best_effort import best_effort
@@ -38,12 +40,15 @@ def command(
     ] = None,
     need: Need = None,
     mask: Mask = "numbers",
-    unset: Annotated[bool, typer.Option("--unset", help="Print what undoes it.")] = False,
+    unset: Annotated[
+        bool,
+        typer.Option("--unset", help="Print the earlier variables, and give back --need's room."),
+    ] = False,
 ) -> None:
     """Print the variables with which to work in a hold.
 
     Use them with eval "$(keep-gpu env NAME)", or in fish with keep-gpu env NAME | source.
-    From then on, the hold frees a GPU whenever one of your programs comes to it.
+    Without --need, the hold then frees a GPU whenever one of your programs comes to it.
     """
     default = "fish" if processes.name(os.getppid()) == "fish" else "sh"
     form = checked("--format", one_of(*shell.FORMATS), form or default)
@@ -55,6 +60,12 @@ def command(
     if name is None:
         raise SettingsError("name one of your holds, or give --unset")
     style, size, hold = mask_style(mask), need_bytes(need), holds.find(name, own=True)
+    moves = form != "dotenv" and hold.status.name != os.environ.get(HOLD_VARIABLE)
+    if moves and workspace.follows_a_hold(os.getppid()):
+        raise SettingsError(
+            f"this shell follows another hold, and would put its variables back; "
+            f"type `keep-gpu shell {hold.status.name}`"
+        )
     variables = workspace.enter(hold, style, size)
     if form == "dotenv":
         for stale in (
@@ -70,18 +81,21 @@ def command(
             _give_room_back(earlier)
         before = earlier.before if earlier else workspace.present()
         variables |= Undo(before, status.name, status.pid, bool(size)).to_variable()
-        if sys.stderr.isatty() and (advice := shell.multiplexer_advice(f"keep-gpu shell {name}")):
+        if advice := shell.multiplexer_advice(f"keep-gpu shell {name}"):
             output.say(advice)
     output.show(shell.assignments(variables, form))
 
 
 def _leave(name: str | None) -> Variables:
-    if not (undo := Undo.find()):
+    undo = Undo.find()
+    if name and not (undo and undo.hold == name):  # the room was made elsewhere
+        holds.find(name, own=True).ask(protocol.MakeRoom(None), protocol.Done)
+        return {}
+    if not undo:
         output.say("There is no `keep-gpu env` to undo here. Leave a `keep-gpu shell` with `exit`.")
         return {}
-    if name not in (None, undo.hold):
-        raise SettingsError(f"this shell is in {undo.hold}, and not in {name!r}")
-    _give_room_back(undo)
+    # With a name, it is whatever room the hold of that name has now.
+    _give_room_back(replace(undo, pid=None, made_room=True) if name else undo)
     return undo.restored()
 
 

@@ -1,5 +1,6 @@
 """`keep-gpu shell`"""
 
+import os
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.env import Need, need_bytes
 from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, mask_style
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
 from keep_gpu.jobs.shell import opening
@@ -56,7 +58,8 @@ def _start_for_this_process(values: config.Values) -> HoldClient:
     if "gpus" not in values:
         values.setdefault("count", 1)
     own = [each.status for each in holds.find_all(spooled=False) if each.is_own]
-    if names := [status.name for status in own if not status.for_job]:
+    here = os.environ.get(HOLD_VARIABLE)
+    if names := [status.name for status in own if not status.for_job and status.name != here]:
         output.say(
             f"You already have {', '.join(names)}. To work there, type: keep-gpu shell {names[-1]}"
         )

@@ -13,12 +13,13 @@ from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus
-from keep_gpu.system import apart
+from keep_gpu.system import apart, processes
 from keep_gpu.system.records import read_record
 
 Variables = dict[str, str | None]  # None: unset it
 
 UNDO_VARIABLE = "_KEEP_GPU_UNDO"
+HOOKS_VARIABLE = "_KEEP_GPU_HOOKS"
 
 _OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
 
@@ -26,6 +27,14 @@ _OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
 def present() -> Variables:
     """All the variables that entering a hold may change, as they are now."""
     return {name: os.environ.get(name) for name in _OURS}
+
+
+def follows_a_hold(pid: int) -> bool | None:
+    """The hooks unset their variable, so only their shell and its subshells started with it."""
+    with suppress(OSError):
+        if environment := processes.read(pid, "environ"):
+            return f"\0{HOOKS_VARIABLE}=".encode() in b"\0" + environment
+    return None
 
 
 def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:

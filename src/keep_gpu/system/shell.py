@@ -1,12 +1,17 @@
 """Variables as text for a shell's `eval` or a dotenv file, and where they do not reach."""
 
 import json
+import os
 import re
 import shlex
-import shutil
+import sys
 from collections.abc import Mapping
 
+from keep_gpu.system import processes
+
 FORMATS = ("sh", "fish", "dotenv")
+
+_SERVERS: dict[str | None, str] = {"tmux: server": "tmux", "screen": "screen"}
 
 
 def assignments(variables: Mapping[str, str | None], form: str) -> str:
@@ -17,8 +22,15 @@ def assignments(variables: Mapping[str, str | None], form: str) -> str:
 
 def multiplexer_advice(command: str) -> str | None:
     """Their windows get a server's variables. Changing those would mislead every other window."""
-    installed = " or ".join(filter(shutil.which, ("tmux", "screen")))
-    return f"In a new {installed} window, first type: {command}" if installed else None
+    if not (os.isatty(0) and sys.stderr.isatty()):
+        return None
+    running = {
+        server
+        for pid in processes.all_pids()
+        if (server := _SERVERS.get(processes.name(pid))) and processes.owner(pid) == os.getuid()
+    }
+    kinds = " or ".join(sorted(running))
+    return f"In a new {kinds} window, first type: {command}" if running else None
 
 
 def _assignment(name: str, value: str | None, form: str) -> str | None:

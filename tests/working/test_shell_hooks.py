@@ -40,6 +40,16 @@ START_UP = {
         function fish_prompt; echo "<$n:$status> "; end""",
     ),
 }
+# As bash-preexec does, it takes the trap at the first prompt, and must end PROMPT_COMMAND.
+PREEXEC = """
+each() { local f; for f in "${@:2}"; do $f "$1"; done; }
+__bp_before() { if [[ $armed ]]; then armed=; each "$BASH_COMMAND" "${preexec_functions[@]}"; fi; }
+__bp_prompt() { each "" "${precmd_functions[@]}"; armed=1; }
+__bp_install() { trap __bp_before DEBUG; PROMPT_COMMAND=__bp_prompt; __bp_prompt; }
+mine() { echo "mine: $1"; }
+PROMPT_COMMAND='trap - DEBUG; __bp_install' precmd_functions=(own) preexec_functions=(mine)
+"""
+MASK = "sh -c 'echo mask=$CUDA_VISIBLE_DEVICES.'"
 
 
 class Shell(Terminal):
@@ -103,7 +113,7 @@ def test_programs_get_the_holds_cards_while_it_lasts_and_none_after(box, kind, v
     shell = Shell(box, kind, "exp").shows("[exp] <0:0>")
     assert [shell.card(gpu) for gpu in range(3)] == [2, 1, None]
     assert "put back" not in shell.screen
-    shell.do(f"source {shell.start_up}")
+    assert "[exp] <" in shell.do(f"source {shell.start_up}")
     assert (shell.card(), "put back" in shell.screen) == (2, True)
 
     assert hold.send(signal.SIGTERM).code == 0
@@ -116,16 +126,124 @@ def test_programs_get_the_holds_cards_while_it_lasts_and_none_after(box, kind, v
 
 
 @SHELLS
+@pytest.mark.box(gpus=3)
 def test_the_users_prompt_status_and_narrower_mask_survive(box, kind):
     box.hold("--name", "exp")
     shell = Shell(box, kind, "exp")
-    shell.do("sh -c 'exit 3'")
-    shell.shows("[exp] <1:3>").do("export CUDA_VISIBLE_DEVICES=1")
-    assert shell.card() == 1
+    (box.folder / "fails").write_text("sh -c 'exit 3'")
+    shell.do("source ./fails")
+    shell.shows("[exp] <1:3>")
+    for mask in ["2,1", "0,2", "-1", "", "1"]:
+        shell.do(f"export CUDA_VISIBLE_DEVICES={mask}")
+        assert f"mask={mask}." in shell.do(MASK)
+    assert (shell.card(), "keep-gpu:" in shell.screen) == (1, False)
     assert "put back" in shell.do("export CUDA_VISIBLE_DEVICES=1,7")
     assert "[exp] [exp]" not in shell.screen
     assert not re.search("SECRET|NEWS|HOOKS|ZDOTDIR", shell.do("env"))
     assert "[exp]" not in Shell(box, kind, "exp", "--no-prompt").screen
+
+
+@SHELLS
+@pytest.mark.box(gpus=3)
+def test_a_line_with_a_mask_outside_the_hold_is_warned_of_before_it_runs(box, kind):
+    box.hold("--gpus", "1,2", "--name", "exp")
+    shell = Shell(box, kind, "exp")
+    lines = ["CUDA_VISIBLE_DEVICES=0", "true; env CUDA_VISIBLE_DEVICES='1,0'"]
+    for line in lines + ["set -x CUDA_VISIBLE_DEVICES 0;"] * (kind == "fish"):
+        shown = shell.do(f"{line} {MASK}")
+        assert re.search(r"(?s)pick from CUDA_VISIBLE_DEVICES=1,2.*mask=(1,)?0\.", shown)
+    for mask in ['"2"', "2,1", "-1", "", "$CUDA_VISIBLE_DEVICES"]:
+        assert "keep-gpu:" not in shell.do(f"CUDA_VISIBLE_DEVICES={mask} {MASK}")
+
+
+@SHELLS
+@pytest.mark.box(gpus=3, amd=True, amdsmi="vram")
+def test_hips_mask_may_pick_from_the_hold_but_not_be_empty(box, kind):
+    box.hold("--gpus", "2,1", "--name", "exp")
+    shell = Shell(box, kind, "exp")
+    assert "keep-gpu:" not in shell.do("export HIP_VISIBLE_DEVICES=1")
+    assert shell.card() == 1
+    assert "put back" in Shell(box, kind, "exp", "--mask", "hip").do("export HIP_VISIBLE_DEVICES=")
+
+
+@pytest.mark.parametrize("extra", ["", "trap 'seen=$n' DEBUG"])
+def test_bash_puts_the_mask_back_within_a_line(box, extra):
+    box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, "bash", "exp", extra=f"{extra}\nfirst() {{ CUDA_VISIBLE_DEVICES=0; }}")
+    for start in ["source ~/.bashrc &&", "export CUDA_VISIBLE_DEVICES=0;", "first; first;"]:
+        assert re.search(r"(?s)mask=1\..*\[exp] <", shell.do(f"{start} {MASK}"))
+    assert not extra or "seen=4" in shell.do("echo seen=$seen")
+
+
+def test_bash_adds_no_failure_of_its_own(box):
+    box.hold("--name", "exp")
+    extra = "PROMPT_COMMAND= PS1='<$((n++)):$?> '; set -eE; trap 'echo trapped' ERR"
+    shell = Shell(box, "bash", "exp", extra=extra)
+    shell.do("false && true")
+    assert "status=1" in shell.do("echo status=$?")
+    assert "trapped" not in shell.screen
+
+
+def test_bash_preexec_runs_the_checks_and_its_users_hooks(box):
+    hold = box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, "bash", "exp", extra=PREEXEC).shows("[exp] <0:")
+    hold.send(signal.SIGTERM)
+    shell.will_hear("has ended")
+    for _ in range(2):
+        assert re.search(r"(?s)mine: sh -c.*mask=-1\.", shell.do(MASK))
+
+
+def test_bash_follows_within_a_loop_and_tells_the_terminal(box):
+    hold = box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, "bash", "exp")
+    shell.type("{ touch began; until [[ $CUDA_VISIBLE_DEVICES == -1 ]]; do :; done; } >log 2>&1\n")
+    until((box.folder / "began").exists)
+    hold.send(signal.SIGTERM)
+    shell.shows("exp has ended").shows("<1:")
+    assert (box.folder / "log").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"),
+    [("bash", ""), ("bash", "PS1='<0:' exec sh"), ("fish", "exec env PS1='<0:' sh")],
+)
+def test_a_shell_that_becomes_another_program_is_warned_of(box, kind, extra):
+    box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, kind, "exp", extra=extra)
+    if not extra:
+        shell.type("exec bash\n")
+    shell.shows("which does not follow exp")
+    steadily(lambda: shell.screen.count("does not follow") == 1)
+
+
+@SHELLS
+def test_a_shell_sends_its_user_to_no_other_hold_by_env_nor_to_its_own(box, kind):
+    for index, name in enumerate(["b", "exp"]):
+        box.hold("--gpus", index, "--name", name, "--vram", "70GiB")
+    shell, command = Shell(box, kind, "exp"), shlex.join(KEEP_GPU)
+    env = f"{command} env b --need 20GiB"
+    assert "keep-gpu shell b" in shell.do(
+        f"{env} | source" if kind == "fish" else f'eval "$({env})"'
+    )
+    assert holds_about(box.used()[0], 70 * GIB)
+    assert "keep-gpu shell exp" not in shell.do(f"{command} shell")
+    (box.folder / "script").write_text(f'eval "$({env})"; {MASK}')
+    assert "mask=0." in shell.do("bash script")
+    assert "does not follow" not in shell.screen
+
+
+@SHELLS
+def test_a_shell_that_reads_a_script_has_the_mask_and_no_watcher(box, kind):
+    if not shutil.which(kind):
+        pytest.skip(f"{kind} is not installed")
+    box.hold("--gpus", "1", "--name", "exp")
+    (start_up := box.folder / START_UP[kind][0]).parent.mkdir(parents=True, exist_ok=True)
+    start_up.write_text(f"export {MASKS}")
+    (script := box.folder / "script").write_text(f"{MASK}; env")
+    with script.open() as lines:
+        done = box.run("shell", "exp", env={"SHELL": kind, "HOME": str(box.folder)}, stdin=lines)
+    assert ("mask=1." in done.out, "only on a terminal" in done.err) == (True, True)
+    assert not re.search("SECRET|NEWS|HOOKS|window", done.out + done.err)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +294,15 @@ def test_the_shell_says_once_that_its_hold_drains_with_the_reason_as_text(box, k
     shell.says(reason)
     assert shell.card() == 1  # it is draining
     assert (shell.screen.count(reason), (box.folder / "ran").exists()) == (1, False)
+
+
+def test_the_shell_tells_of_a_stop_that_is_due(box):
+    box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, "bash", "exp")
+    box.run("stop", "exp", "--in", "30m", "--reason", "new driver")
+    shell.will_hear("new driver")
+    assert re.search("exp ends in (29|30) min.*new driver", shell.do(""))
+    assert "new driver" not in shell.do("true")
 
 
 def test_the_shell_says_when_time_is_nearly_up(box):
@@ -254,8 +381,8 @@ def test_a_shell_follows_a_hold_that_loses_a_card(box):
 
 def test_another_shell_is_warned_of(box):
     box.hold("--gpus", "1", "--name", "exp")
-    done = box.run("shell", "exp", env={"SHELL": "sh"})
-    assert "start-up files may replace CUDA_VISIBLE_DEVICES=1" in done.err
+    shell = Terminal(box, *KEEP_GPU, "shell", "exp", env={"SHELL": "sh"}).shows("this is sh")
+    shell.shows("start-up files may replace CUDA_VISIBLE_DEVICES=1")
 
 
 @pytest.mark.parametrize("name", [["exp"], []], ids=["named", "its own"])

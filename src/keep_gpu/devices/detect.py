@@ -14,7 +14,8 @@ from keep_gpu.parsers import GPUSelector
 
 ENDED_VARIABLE = "_KEEP_GPU_ENDED"  # takes its place in a shell whose hold has ended
 MASK_VARIABLES = (*amd.MASKS, masks.OPENCL, "CUDA_DEVICE_ORDER")
-NO_GPU = dict.fromkeys(amd.MASKS, "-1")  # HIP takes an empty mask for none at all
+# Not empty: some releases of HIP ignore an empty mask, and then show every GPU.
+NO_GPU = dict.fromkeys(amd.MASKS, "-1")
 
 nvidia_backend = functools.cache(NvidiaBackend)
 amd_backend = functools.cache(amd.AmdBackend)

@@ -20,7 +20,7 @@ from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.system import marks, processes
-from keep_gpu.system.shell import multiplexer_advice
+from keep_gpu.system.shell import assignments, multiplexer_advice
 from keep_gpu.units import format_bytes
 
 Say = Callable[[str], None]
@@ -45,11 +45,14 @@ def become_shell(
     # All of them, since a start-up file may set one that the hold's mask has no use for.
     found = workspace.present() | workspace.variables(hold.status, style)
     mark = _make_room(shell, hold, need_bytes, say)
+    kind = re.sub(r"-?[\d.]+$", "", os.path.basename(shell))  # as in zsh-5.9
     try:
-        arguments, for_hook = _hook(shell)
-        for_hook |= watcher.start(hold, style, found, prompt)
+        arguments, for_hook = _hook(kind)
+        for_hook |= watcher.start(hold, style, found, prompt, kind)
     except KeepGPUError as error:
-        arguments, for_hook = [], {}
+        # Fish reads its config even for a script.
+        arguments = ["--init-command", assignments(found, "fish")] if kind == "fish" else []
+        for_hook = {}
         mask = " ".join(
             f"{name}={value}" for name, value in found.items() if value and "VISIBLE" in name
         )
@@ -94,15 +97,16 @@ def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -
     return request.mark
 
 
-def _hook(shell: str) -> tuple[list[str], Variables]:
+def _hook(kind: str) -> tuple[list[str], Variables]:
     """The arguments and variables that make this shell read its hook."""
-    name = os.path.basename(shell)
-    where: Variables = {"_KEEP_GPU_HOOKS": _HOOKS}
-    match re.sub(r"-?[\d.]+$", "", name):  # as in zsh-5.9
+    if not (os.isatty(0) and os.isatty(2)):
+        raise SettingsError("a shell can follow a hold only on a terminal")
+    where: Variables = {workspace.HOOKS_VARIABLE: _HOOKS}
+    match kind:
         case "bash":
             return ["--rcfile", f"{_HOOKS}/hook.bash"], where
         case "zsh":
             return [], where | {"ZDOTDIR": _HOOKS, "_KEEP_GPU_ZDOTDIR": os.environ.get("ZDOTDIR")}
         case "fish":
             return ["--init-command", "source $_KEEP_GPU_HOOKS/hook.fish"], where
-    raise SettingsError(f"only bash, zsh and fish can follow a hold, and this is {name}")
+    raise SettingsError(f"only bash, zsh and fish can follow a hold, and this is {kind}")

@@ -5,7 +5,7 @@ goes with the watcher. Its first line has a secret, lest a later process with th
 and the number of the latest change. The other lines are data for the hooks, and never code:
 
     NUMBER set NAME VALUE
-    NUMBER unset NAME
+    NUMBER unset NAME [ENTRIES THAT THE USER MAY SET IT TO]
     NUMBER label - TEXT
     NUMBER say - TEXT
 """
@@ -21,6 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from keep_gpu.devices.amd.masks import CUDA, HIP
 from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
 from keep_gpu.devices.detect import ENDED_VARIABLE, NO_GPU
 from keep_gpu.errors import HoldEndedError, KeepGPUError
@@ -48,19 +49,25 @@ class Task:
     style: MaskStyle
     variables: Variables
     prompt: bool
+    kind: str  # bash, zsh or fish
+    terminal: str
+    opener: bytes  # the process's command line until it becomes the shell
 
 
-def start(hold: HoldClient, style: MaskStyle, variables: Variables, prompt: bool) -> Variables:
+def start(
+    hold: HoldClient, style: MaskStyle, variables: Variables, prompt: bool, kind: str
+) -> Variables:
     """Watch until this process ends. Returns the variables that lead a hook to the file."""
     shell = processes.find(os.getpid())
     assert shell
     name = parse_name(hold.status.name)  # so no character of it means anything in a prompt
     # It is no program in the hold, and must not be taken for one.
     outside = processes.environment_with({HOLD_VARIABLE: None, marks.VARIABLE: None})
+    terminal, opener = os.path.realpath("/proc/self/fd/2"), processes.read(shell.pid, "cmdline")
     child = detach.Child(
         f"{__name__}:watch",
         f"watching {name} for shell {shell.pid}",
-        Task(shell, hold, style, variables, prompt),
+        Task(shell, hold, style, variables, prompt, kind, terminal, opener),
         Path(os.devnull),
         detach.Launch.like_ours()._replace(environment=outside),
     )
@@ -79,7 +86,7 @@ def watch(task: Task, parent: detach.Parent) -> None:
         parent.send(console.as_our_error(error))
         return
     parent.send(watcher.news.address)
-    threading.Thread(target=_exit_with, args=(task.shell,), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(task,), daemon=True).start()
     while True:
         with suppress(OSError, KeepGPUError):  # unknown, so nothing changes
             if not watcher.ended:
@@ -95,11 +102,35 @@ def _pause(hold: HoldClient) -> None:
         select.select([silent], [], [], _LOOK_SECONDS)
 
 
-def _exit_with(shell: Process) -> None:
+def _exit_with(task: Task) -> None:
     """On a thread of its own, as a look lasts for as long as the hold is silent."""
-    while not shell.has_ended():
+    successor = None
+    while not task.shell.has_ended():
+        with suppress(OSError):
+            if not successor and (successor := _successor(task)):
+                _warn_of(successor, task)
         time.sleep(_LOOK_SECONDS)
     os._exit(0)
+
+
+def _successor(task: Task) -> str | None:
+    """The program that the shell has become by `exec`, if it has."""
+    pid = task.shell.pid
+    if processes.read(pid, "cmdline") in (b"", task.opener) or not (name := processes.name(pid)):
+        return None
+    # By name too, as fish reads its config while the hooks' variable is still set.
+    return name if task.kind not in name or workspace.follows_a_hold(pid) is False else None
+
+
+def _warn_of(successor: str, task: Task) -> None:
+    name = task.hold.status.name
+    text = (
+        f"\r\nkeep-gpu: warning: `exec` has replaced this shell with {printable(successor)}, "
+        f"which does not follow {name} and may have another mask.\r\n"
+        f"To follow it, set SHELL to the shell that you want, and type: keep-gpu shell {name}\r\n"
+    )
+    with open(os.open(task.terminal, os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
+        terminal.write(os.fsencode(text))
 
 
 class _News:
@@ -124,7 +155,8 @@ class _News:
 
     def set(self, variables: Variables) -> None:
         for name, value in variables.items():
-            self.put(name, f"unset {name}" if value is None else f"set {name} {value}")
+            free = (name == HIP and variables.get(CUDA)) or ""  # the two number GPUs alike
+            self.put(name, f"unset {name} {free}" if value is None else f"set {name} {value}")
 
     def publish(self) -> None:
         lines = [(self._secret, self._latest), *sorted(self._lines.values())]

@@ -6,7 +6,7 @@ source "$_KEEP_GPU_HOOKS/common.sh"
 
 _keep_gpu_before_prompt() {
     emulate -L zsh
-    _keep_gpu_check all
+    _keep_gpu_check
     _keep_gpu_label_prompt
     _keep_gpu_go_last
 }
@@ -14,8 +14,16 @@ _keep_gpu_before_prompt() {
 # The hold may end while the shell waits at its prompt, so commands need a check too.
 _keep_gpu_before_command() {
     emulate -L zsh
-    _keep_gpu_check all
+    _keep_gpu_check "$3"
     _keep_gpu_go_last
+    # .zshrc may be read again. Only then, as anything scheduled replaces $pipestatus.
+    [[ " $3" != *[[:space:]](source|.)\ * ]] || sched +0 '_keep_gpu_after_source && :'
+}
+
+_keep_gpu_after_source() {
+    local last=$?
+    _keep_gpu_before_prompt
+    return $last
 }
 
 # After any hook that rebuilds the prompt or sets a mask.
@@ -25,8 +33,6 @@ _keep_gpu_go_last() {
 }
 
 # This runs just before the first prompt, whatever .zshrc has done to the lists of hooks.
-if [[ -o interactive ]]; then sched +0 _keep_gpu_before_prompt; fi
+sched +0 _keep_gpu_before_prompt
 
 if [[ -f ${ZDOTDIR-$HOME}/.zshenv ]]; then source "${ZDOTDIR-$HOME}/.zshenv"; fi
-
-if [[ ! -o interactive ]]; then _keep_gpu_check all; fi

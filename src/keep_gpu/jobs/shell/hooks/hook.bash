@@ -1,33 +1,60 @@
 # Bash reads this in place of ~/.bashrc.
 
 source "$_KEEP_GPU_HOOKS/common.sh"
+_keep_gpu_now= _keep_gpu_checked=
+_keep_gpu_terminal=255 # where bash keeps it
 
 _keep_gpu_before_prompt() {
     local status=$?
-    _keep_gpu_check all
+    _keep_gpu_check
     _keep_gpu_label_prompt
     return $status
 }
 
 # The hold may end while the shell waits at its prompt, so commands need a check too.
 _keep_gpu_before_command() {
-    # This expands to nothing in another bash, which may inherit PROMPT_COMMAND.
-    local hook='${_keep_gpu_seen+_keep_gpu_before_prompt}'
-    if [[ ${PROMPT_COMMAND[*]-} == *"$hook"* ]]; then
-        _keep_gpu_check new 2>&3
+    _keep_gpu_checked=$_keep_gpu_now
+    _keep_gpu_check "${1-}"
+    _keep_gpu_join
+}
+
+# This runs for each command of a loop, and bash copies it each time, so it is short. It reads the
+# file only every 10 ms (in bash 4, every second), unless a mask has changed or is about to.
+_keep_gpu_debug() {
+    _keep_gpu_now=$SECONDS${EPOCHREALTIME+${EPOCHREALTIME::13}}/${CUDA_VISIBLE_DEVICES-.}/${HIP_VISIBLE_DEVICES-.}/${ROCR_VISIBLE_DEVICES-.}
+    [[ $_keep_gpu_now == "$_keep_gpu_checked" && $BASH_COMMAND != *_DEVICES=* ]] ||
+        _keep_gpu_before_command "$BASH_COMMAND"
+}
+
+# Join the user's hooks, which ~/.bashrc sets anew each time. $1 is what `trap -p DEBUG` prints.
+_keep_gpu_join() {
+    if [[ ${PROMPT_COMMAND[*]-} == *__bp_* ]]; then # bash-preexec, which must have both to itself
+        precmd_functions=(${precmd_functions[@]/_keep_gpu_before_prompt} _keep_gpu_before_prompt)
+        preexec_functions=(${preexec_functions[@]/_keep_gpu_before_command} _keep_gpu_before_command)
         return 0
     fi
-    _keep_gpu_check all 2>&3 # at the start, or after ~/.bashrc has been read again
-    if [[ -n ${PROMPT_COMMAND[1]+several} ]] && ((BASH_VERSINFO * 100 + BASH_VERSINFO[1] > 500)); then
+    # It expands to nothing in another bash, which may inherit PROMPT_COMMAND. With `&&`, the status
+    # that it hands on is no failure to `set -e` or an ERR trap.
+    local hook='{ ${_keep_gpu_seen+_keep_gpu_before_prompt} && :; } 2>/dev/null' theirs
+    if [[ ${PROMPT_COMMAND[*]-} == *"$hook"* ]]; then
+        :
+    elif [[ -n ${PROMPT_COMMAND[1]+several} ]] && ((BASH_VERSINFO * 100 + BASH_VERSINFO[1] > 500)); then
         PROMPT_COMMAND+=("$hook")
     else  # unlike an assignment, this does not abort the user's command if it is read-only
         printf -v PROMPT_COMMAND '%s\n%s' "${PROMPT_COMMAND-}" "$hook" || :
     fi
+    [[ -n ${1-} && $1 != *_keep_gpu_debug* ]] || return 0
+    eval "theirs=($1)"
+    # The user's goes first. The argument keeps $_ as it was, and `set -x` has nowhere to write.
+    trap "${theirs[2]:+${theirs[2]}$'\n'}"'{ _keep_gpu_debug "$_"; } 2>&-' DEBUG
 }
 
 if [[ -f ~/.bashrc ]]; then source ~/.bashrc; fi
 
-# The user's own trap goes first. The argument keeps $_ as it was.
-eval "_keep_gpu_trap=($(trap -p DEBUG))"
-trap "${_keep_gpu_trap[2]-}"$'\n''{ _keep_gpu_before_command "$_"; } 3>&2 2>/dev/null' DEBUG
-unset _keep_gpu_trap
+_keep_gpu_check
+_keep_gpu_join "$(trap -p DEBUG) "
+# This fires after each `source`, where it sees only a DEBUG trap that the file has set.
+# Under `set -T` it fires after each function too, which would cost too much.
+if [[ -z $(trap -p RETURN) ]]; then
+    trap '{ [[ $- == *T* ]] || { _keep_gpu_check; _keep_gpu_join "$(trap -p DEBUG)"; }; } 2>/dev/null' RETURN
+fi

@@ -8,15 +8,16 @@ set -e _KEEP_GPU_NEWS _KEEP_GPU_SECRET _KEEP_GPU_HOOKS
 # Before commands too, as the hold may end while the shell waits at its prompt.
 function _keep_gpu_check --on-event fish_preexec
     set -q _keep_gpu_news; or return
-    if not begin; test -f $_keep_gpu_news; and _keep_gpu_read <$_keep_gpu_news; end
+    if not begin; test -f $_keep_gpu_news; and _keep_gpu_read "$argv" <$_keep_gpu_news; end
         set -e _keep_gpu_news
         echo "keep-gpu: this shell's watcher has gone, so its mask may be wrong; open a new one" >&2
     end
 end
 
-function _keep_gpu_read
+function _keep_gpu_read -a command
     read -l -d ' ' secret latest; and test "$secret" = $_keep_gpu_secret; or return 1
     while read -l -d ' ' number verb name text
+        string match -q -- '*_VISIBLE_DEVICES' $name; and _keep_gpu_warn $name "$text" $command
         if test $number -le $_keep_gpu_seen
             contains $verb set unset; and _keep_gpu_differs $verb $name "$text"; or continue
             echo "keep-gpu: $name is put back, as this shell is for the hold's GPUs" >&2
@@ -39,14 +40,30 @@ function _keep_gpu_read
     return 0
 end
 
-# A mask that the user has narrowed to some of the hold's GPUs, or to none, may stay.
 function _keep_gpu_differs -a verb name wanted
     if test $verb = unset
-        set -qg $name
-    else if set -qx $name
-        test -n "$$name"; and not string replace -q -- ",$$name," '' ",$wanted,"
+        set -qg $name; or return 1
     else
-        true
+        set -qx $name; or return 0
+    end
+    not _keep_gpu_within $name $wanted "$$name"
+end
+
+function _keep_gpu_within -a name wanted value
+    test "$value" = "$wanted"; or test "$name$value" = CUDA_VISIBLE_DEVICES; and return
+    string match -q -- '*_VISIBLE_DEVICES' $name; and test -n "$value"; or return
+    for entry in (string split -- , $value)
+        contains -- $entry -1 (string split -- , $wanted); or return
+    end
+end
+
+function _keep_gpu_warn -a name wanted command
+    set -l advice ''
+    contains -- $wanted '' -1; or set advice ", or pick from $name=$wanted"
+    set -l pattern "(?:$name=|set +(?:-[lgx]+ +)*$name +)\K[^\s;&|)]*"
+    for value in (string match -ar -- $pattern $command | string replace -ar '["\']' '')
+        string match -qr '[$({]' -- $value; or _keep_gpu_within $name $wanted $value
+        or echo "keep-gpu: warning: $name=$value is outside the hold's mask; leave it out$advice" >&2
     end
 end
 

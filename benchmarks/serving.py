@@ -1,7 +1,9 @@
 """What `serve` costs, and how true and small its ledger is. Each figure comes with its limit."""
 
+import functools
 import http.client
 import statistics
+import sys
 import threading
 import time
 from contextlib import closing, suppress
@@ -15,6 +17,11 @@ from tests.web.served import Served
 
 PAGES = 20
 
+_SUBMIT = """import sys, keep_gpu
+for number in range(int(sys.argv[1])):
+    keep_gpu.submit(["python", "train.py", "--seed", str(number)], hold="on6", name=f"t{number}")
+"""
+
 
 def _write_year(box, job_seconds):
     listed = box.run("list-gpus", "--json").json["gpus"]
@@ -27,7 +34,7 @@ def _act_as_page(server):
     """Make an open page's requests until the server ends, without a browser's share of the CPU."""
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
     with closing(connection), suppress(OSError, http.client.HTTPException):
-        connection.request("GET", "/api/events")
+        connection.request("GET", "/api/events/brief")
         stream, history_due = connection.getresponse(), 0
         while stream.read1():
             if time.monotonic() >= history_due:
@@ -36,13 +43,18 @@ def _act_as_page(server):
                 server.get("/api/usage?since=7d&by=user")
 
 
-def cost():
+def cost(waiting_jobs):
     """Every GPU is held, half of them have a job, and NVML's calls take their real CPU time."""
     with machine(8, call_costs=True) as box, chromium() as browser:
         server = Served(box, "--ledger", _write_year(box, 3600))
         for first in range(0, 8, 2):
-            box.hold("--gpus", f"{first},{first + 1}", "--for", "1h", "--note", "a benchmark")
-            box.job(first, duty=0.6)
+            named = ("--name", f"on{first}", "--note", "a benchmark")
+            box.hold("--gpus", f"{first},{first + 1}", "--for", "1h", *named)
+            box.job(first, duty=0.6, seconds=900)
+        if waiting_jobs:
+            box.run("run", "--hold", "on6", "--detach", "sleep", "900")
+            assert box.spawn(sys.executable, "-c", _SUBMIT, waiting_jobs).code == 0
+            server.sees(lambda now: [line["length"] for line in now["lines"]] == [waiting_jobs])
         browser.open(server.public_url)
         for _ in range(PAGES - 1):
             threading.Thread(target=_act_as_page, args=(server,), daemon=True).start()
@@ -50,12 +62,13 @@ def cost():
         cpu, delays = cpu_percent(server.process.pid, 60), []
         for attempt in range(10):
             time.sleep(0.17 * attempt)  # to meet the sampling at each point of its period
-            job = box.spawn(*box.job_argv(1))
+            job = box.spawn(*box.job_argv(1), user=BOB)  # its owner's would be in the hold's row
             seconds_until(lambda job=job: box.use_of(job.pid, 1))
             delays.append(seconds_until(lambda job=job: f"pid {job.pid}" in browser.text("#gpus")))
             job.kill()
         resident = resident_mib(server.process.pid)
-    yield f"Host CPU of `serve`, 8 GPUs and {PAGES} pages (% of a core)", cpu, 2
+    load = f"8 GPUs, {PAGES} pages and {waiting_jobs:,} waiting jobs"
+    yield f"Host CPU of `serve`, {load} (% of a core)", cpu, 2
     yield "Its resident memory (MiB)", resident, 60
     yield "A process appears until the page shows it, worst of 10 (s)", max(delays), 2
 
@@ -109,4 +122,4 @@ def year():
             yield f"`usage --by {by}` over that year, median of 5 (s)", seconds, 1
 
 
-ALL = [cost, accuracy, year]
+ALL = [functools.partial(cost, 0), functools.partial(cost, 1000), accuracy, year]

@@ -1,9 +1,10 @@
 """Start, extend and stop the holds of the user who runs the server, for whoever has the token."""
 
+import asyncio
 import json
 import os
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 
 from starlette.concurrency import run_in_threadpool
@@ -12,19 +13,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from keep_gpu import config
 from keep_gpu.devices.base import Backend
-from keep_gpu.devices.detect import select
-from keep_gpu.errors import NotPermittedError, SettingsError
-from keep_gpu.hold import background
+from keep_gpu.errors import HoldEndedError, NotPermittedError, SettingsError
 from keep_gpu.machine import holds
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
-from keep_gpu.web.replies import reply
+from keep_gpu.web import starting
+from keep_gpu.web.replies import FieldError, about, reply
 
-# Not `notify`: the token is for holding GPUs, and must not let anybody run commands.
-_START_OPTIONS = ("gpus", "count", "vram", "for", "name", "note", "wait")
+_MOST_REMEMBERED = 200  # answers to requests with an id
 _LARGEST_BODY_BYTES = 16_384
 
 
@@ -34,39 +32,84 @@ class Actions:
     ) -> None:
         """Without a token, everything is refused. `masks` are for holds; `backend` has none."""
         self._token, self._simulate, self._backend, self._masks = token, simulate, backend, masks
+        self._answers: dict[tuple[str, str], asyncio.Future[dict[str, object]]] = {}
 
     def routes(self) -> list[Route]:
         return [
-            Route("/api/me", self._me),
-            Route("/api/holds", self._start, methods=["POST"]),
-            Route("/api/holds/{name}/extend", self._extend, methods=["POST"]),
-            Route("/api/holds/{name}/stop", self._stop, methods=["POST"]),
+            self._route("GET", "/api/me", self._me),
+            self._route("GET", "/api/defaults", self._defaults),
+            self._route("POST", "/api/holds", self._start),
+            self._route("GET", "/api/holds/{name}", self._progress),
+            self._route("POST", "/api/holds/{name}/extend", self._extend),
+            self._route("POST", "/api/holds/{name}/stop", self._stop),
+            self._route("POST", "/api/holds/{name}/stop-when-done", self._stop_when_done),
         ]
 
+    def _route(
+        self, method: str, path: str, answer: Callable[[Request], Awaitable[Response]]
+    ) -> Route:
+        async def authorized(request: Request) -> Response:
+            self._authorize(request)
+            return await answer(request)
+
+        return Route(path, authorized, methods=[method])
+
     async def _me(self, request: Request) -> Response:
-        self._authorize(request)
         return reply({"user": user_name(os.geteuid()), "uid": os.geteuid()})
 
+    async def _defaults(self, request: Request) -> Response:
+        return reply(await run_in_threadpool(starting.defaults))
+
     async def _start(self, request: Request) -> Response:
-        self._authorize(request)
-        flags = await _fields(request, _START_OPTIONS)
-        settings = config.settings_from(config.gather(flags | {"simulate": self._simulate}))
-        if self._masks and "gpus" in flags and settings.gpu_ids:  # as the page numbers them
-            named = select(await run_in_threadpool(self._backend.gpus), settings.gpu_ids)
-            settings = replace(settings, gpu_ids=tuple(gpu.uuid for gpu in named))
-        started = await run_in_threadpool(background.start, settings, self._masks)
-        return reply({"hold": started.status, "summary": started.summary}, 201)
+        fields = await _fields(request, starting.FIELDS)
+
+        def start() -> dict[str, object]:
+            started = starting.start(fields, self._simulate, self._backend, self._masks)
+            return {"hold": started.status, "summary": started.summary, "key": started.status.key}
+
+        return await self._once(request, start, 201)
+
+    async def _progress(self, request: Request) -> Response:
+        def look() -> dict[str, object]:
+            try:
+                return {"hold": _own_hold(request).status, "ended": None}
+            except HoldEndedError:
+                name, key = request.path_params["name"], request.query_params.get("key", "")
+                return {"hold": None, "ended": starting.ending(name, key)}
+
+        return reply(await run_in_threadpool(look))
 
     async def _extend(self, request: Request) -> Response:
-        self._authorize(request)
         by = (await _fields(request, ("by",))).get("by", "")
-        seconds = checked("by", parse_duration, by)
-        return reply({"hold": await run_in_threadpool(lambda: _own_hold(request).extend(seconds))})
+        with about("by"):
+            seconds = checked("by", parse_duration, by)
+
+        def extend() -> dict[str, object]:
+            hold = _own_hold(request)
+            try:
+                return {"hold": hold.extend(seconds)}
+            except NotPermittedError as error:  # it is over the limit
+                raise FieldError("by", error) from None
+
+        return await self._once(request, extend)
 
     async def _stop(self, request: Request) -> Response:
-        self._authorize(request)
-        result = await run_in_threadpool(lambda: _own_hold(request).stop())
-        return reply({"result": result.name.lower()})
+        return await self._once(request, lambda: _stop(request, holds.HoldClient.stop))
+
+    async def _stop_when_done(self, request: Request) -> Response:
+        return await self._once(request, lambda: _stop(request, holds.HoldClient.stop_when_done))
+
+    async def _once(
+        self, request: Request, action: Callable[[], dict[str, object]], status: int = 200
+    ) -> Response:
+        """A request whose id has come before gets that one's answer, if need be by waiting."""
+        use = request.url.path, request.query_params.get("id") or secrets.token_hex()
+        if not (repeated := use in self._answers):
+            self._answers[use] = asyncio.ensure_future(run_in_threadpool(action))
+            if len(self._answers) > _MOST_REMEMBERED:
+                del self._answers[next(iter(self._answers))]
+        answer = await asyncio.shield(self._answers[use])
+        return reply(answer | {"repeated": True} if repeated else answer, status)
 
     def _authorize(self, request: Request) -> None:
         """Check the token. It is in a header, as a cookie would also go to other users' ports."""
@@ -79,7 +122,23 @@ class Actions:
 
 def _own_hold(request: Request) -> holds.HoldClient:
     """Even root's page acts on root's holds alone."""
-    return holds.find(parse_name(request.path_params["name"]), own=True)
+    name, key = parse_name(request.path_params["name"]), request.query_params.get("key")
+    if not key:
+        return holds.find(name, own=True)
+    for hold in holds.find_all(name):
+        if hold.is_own:
+            hold = hold if hold.status.phase else hold.answering()
+            while_silent = replace(hold.status, id=None, started_at=None)  # it tells only its pid
+            if key in (hold.status.key, while_silent.key):
+                return hold
+    raise HoldEndedError(f"{name} has already ended")
+
+
+def _stop(
+    request: Request, stop: Callable[[holds.HoldClient], holds.StopResult]
+) -> dict[str, object]:
+    hold = _own_hold(request)
+    return {"result": stop(hold).name.lower(), "hold": hold.status}
 
 
 async def _fields(request: Request, known: Collection[str]) -> dict[str, object]:

@@ -17,10 +17,23 @@ export function words(text, classes = "") {
   return el(`bdi${classes}`, {}, text.replace(/[\t\r\n]/g, " ").replace(unsafe, spelt));
 }
 
-/** Make `parent` hold these children. Elements are reused, so focus and selections survive. */
+/**
+ * Make `parent` hold these children. Elements are reused, so focus and selections survive, but
+ * never for another `data-key`: a button must not become its neighbour's under the user's finger.
+ */
 export function update(parent, ...children) {
   patchChildren(parent, el("div", {}, children));
 }
+
+/** If this button has left the page, as its row has moved, focus the one that does the same. */
+export function refocus(button) {
+  if (!button?.dataset.action || button.isConnected) return;
+  const twin = (each) => each.dataset.key === button.dataset.key && each.dataset.action === button.dataset.action;
+  [...document.querySelectorAll("[data-action]")].find(twin)?.focus();
+}
+
+/** A group that opens. */
+export const group = (key, label, content) => el("details", { "data-key": key }, el("summary", {}, label), content);
 
 export function say(element, text) {
   update(element, text);
@@ -28,14 +41,17 @@ export function say(element, text) {
 }
 
 function patchChildren(old, fresh) {
-  const wanted = [...fresh.childNodes];
-  wanted.forEach((node, place) => {
-    const present = old.childNodes[place];
-    if (!present) old.append(node);
-    else if (present.nodeName !== node.nodeName) present.replaceWith(node);
-    else if (!present.isEqualNode(node)) patch(present, node);
+  const kindOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  const spare = Map.groupBy(old.childNodes, kindOf);
+  const wanted = [...fresh.childNodes].map((node) => {
+    const present = spare.get(kindOf(node))?.shift();
+    if (present && !present.isEqualNode(node)) patch(present, node);
+    return present ?? node;
   });
-  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+  for (const node of [...spare.values()].flat()) node.remove();
+  wanted.forEach((node, place) => {
+    if (old.childNodes[place] !== node) old.insertBefore(node, old.childNodes[place] ?? null);
+  });
 }
 
 function patch(old, fresh) {
@@ -44,7 +60,7 @@ function patch(old, fresh) {
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name); // that is the viewer's
   }
   for (const { name, value } of fresh.attributes) set(old, name, value);
   patchChildren(old, fresh);

@@ -40,4 +40,13 @@ export function duration(seconds) {
 
 export const secondsBetween = (from, to) => (Date.parse(to) - Date.parse(from)) / 1000;
 
+export function moment(time) {
+  const parts = { weekday: "short", day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" };
+  return new Date(time).toLocaleString("en-GB", parts);
+}
+
+export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+export const list = (items) => new Intl.ListFormat("en-GB").format(items);
+
 export const sum = (values) => values.reduce((total, value) => total + value, 0);

@@ -1,39 +1,32 @@
 // The totals, and a row for each GPU.
 
 import { el, words } from "./dom.js";
-import { gibibytes, percent, size, sum, watts } from "./format.js";
-import { holdDetails, holdRows, userName, waiters } from "./holds.js";
+import { gibibytes, percent, plural, size, sum, watts } from "./format.js";
+import { colourOf, rowList, toneOf } from "./rows.js";
 
-const STATES = { free: "Free", used: "In use", idle: "Held idle", unknown: "Unknown" };
-const COLOURS = 6;
+const LABELS = { free: "Free", kept: "Kept", "in use": "In use", "held, idle": "Held, idle", failed: "Failed" };
+const RARE = ["kept", "failed"]; // these have a tile only while they have a GPU
 const SMALLEST_SHOWN = 0.01; // of a GPU's memory; idle cards have a little that is nobody's
 
-const users = []; // in the order first seen, so that each keeps a colour
-
-function colourOf(user) {
-  if (user === null) return "owner-none";
-  if (!users.includes(user)) users.push(user);
-  return `owner-${users.indexOf(user) % COLOURS}`;
-}
-
-export function summary(machine) {
+export function summary({ gpus, lines }) {
   const tile = (label, value, after, classes = "") =>
     el("div", {}, el("dt", {}, label), el(`dd${classes}`, {}, `${value}`, el("small", {}, after)));
-  const count = (state) => machine.gpus.filter((gpu) => gpu.activity === state).length;
-  const powers = machine.gpus.map((gpu) => gpu.watts).filter((power) => power !== null);
-  const partial = powers.length && powers.length < machine.gpus.length;
+  const waiting = (onHolds) => sum(lines.filter((line) => Boolean(line.hold) === onHolds).map((line) => line.length));
+  const powers = gpus.map((gpu) => gpu.watts).filter((power) => power !== null);
+  const partial = powers.length && powers.length < gpus.length;
   return [
-    ["free", "used", "idle"].map((state) =>
-      tile(STATES[state], count(state), ` of ${machine.gpus.length}`, `.state-${state}`),
-    ),
-    tile("Waiting", waiters(machine).length),
+    Object.entries(LABELS).map(([word, label]) => {
+      const count = gpus.filter((gpu) => gpu.word === word).length;
+      return (count > 0 || !RARE.includes(word)) && tile(label, count, ` of ${gpus.length}`, toneOf(word));
+    }),
+    tile("Waiting", waiting(false), waiting(true) > 0 && ` + ${plural(waiting(true), "job")} on holds`),
     tile(partial ? "Power, at least" : "Power", watts(powers.length ? sum(powers) : null)),
   ];
 }
 
 export function gpuRow(gpu, machine, me) {
-  const occupants = [...holders(gpu, machine, me), ...workers(gpu)];
-  const unseen = gpu.activity === "used" && !occupants.some((each) => each.fill === "solid");
+  const rows = machine.rows.filter((row) => row.uuid === gpu.uuid);
+  const needsReason = !gpu.error && gpu.word !== "free" && (gpu.word === "kept" || !rows.length);
   return el(
     "article.gpu",
     { "aria-label": `GPU ${gpu.index}` },
@@ -41,79 +34,48 @@ export function gpuRow(gpu, machine, me) {
     el(
       "div",
       {},
-      el(`p.state.state-${gpu.activity}`, {}, STATES[gpu.activity]),
-      el("p.model.faint", { title: `${gpu.name}, ${gpu.uuid}` }, words(gpu.name.replace(/^(NVIDIA|AMD) /, ""))),
+      el(`p.state${toneOf(gpu.word)}`, {}, LABELS[gpu.word]),
+      el("p.model.faint", {}, words(gpu.name.replace(/^(NVIDIA|AMD) /, ""))),
     ),
     el(
       "div.who",
       {},
-      gpu.error ? el("p.error", {}, words(gpu.error)) : memory(gpu, occupants),
-      el("ul", {}, occupants.map(occupantLine)),
-      unseen && el("p.faint", {}, "Used by processes that cannot be seen"),
+      gpu.error ? el("p.error", {}, words(gpu.error)) : memory(gpu, rows),
+      needsReason && el("p.reason", {}, words(gpu.reason)),
+      rowList(rows, machine, me),
     ),
     load(gpu),
     el("p.power.figure", {}, watts(gpu.watts)),
   );
 }
 
-function holders(gpu, machine, me) {
-  return holdRows(machine.rows.filter((row) => row.uuid === gpu.uuid)).map((row) => {
-    const details = [
-      words(row.name),
-      row.memory_bytes !== 0 && el("span.faint", {}, size(row.memory_bytes)),
-      row.word === "held, idle" && gpu.activity === "used" && el("span.state-idle", {}, "idle"),
-      row.word === "failed" && el("span.error", {}, row.word),
-      holdDetails(row, machine, me),
-    ];
-    return { user: row.user, fill: "hatched", bytes: row.memory_bytes, details };
-  });
-}
-
-/** One entry for all of a user's processes of the same name. */
-function workers(gpu) {
-  const working = (gpu.processes ?? []).filter((process) => process.is_work);
-  const groups = Map.groupBy(working, (process) => `${process.uid}/${process.name}`);
-  return [...groups.values()].map((group) => {
-    const [{ user, name, pid }] = group;
-    const sizes = group.map(beyondReservation);
-    const bytes = sizes.includes(null) ? null : sum(sizes);
-    const details = [
-      name && words(name),
-      el("span.faint", {}, size(bytes)),
-      el("span.faint", {}, group.length > 1 ? `${group.length} processes` : `pid ${pid}`),
-    ];
-    return { user, fill: "solid", bytes, details };
-  });
-}
-
 /** A program with a controller in it is both a hold and work. */
-const beyondReservation = (process) =>
-  process.used_bytes === null ? null : Math.max(0, process.used_bytes - process.held_bytes);
+const beyondReservation = (process) => Math.max(0, process.used_bytes - process.held_bytes);
 
-function occupantLine({ user, fill, details }) {
-  return el(`li.occupant.${colourOf(user)}`, {}, el(`i.key.${fill}`), userName(user), details);
-}
-
-function memory(gpu, occupants) {
+function memory(gpu, rows) {
   const total = gpu.total_bytes;
   const taken = total === null || gpu.free_bytes === null ? null : Math.max(0, total - gpu.free_bytes);
-  const parts = occupants.filter((each) => each.bytes && total);
-  const contexts = (gpu.processes ?? []).filter((process) => !process.is_work);
-  const explained =
-    sum(parts.map((each) => each.bytes)) + sum(contexts.map((each) => beyondReservation(each) ?? 0));
-  if (taken !== null && taken - explained > SMALLEST_SHOWN * total) {
-    parts.push({ user: null, fill: "solid", bytes: taken - explained });
-  }
-  const part = ({ user, fill, bytes }) =>
+  const { true: working = [], false: contexts = [] } = Object.groupBy(gpu.processes ?? [], (each) => each.is_work);
+  const parts = [
+    ...rows.filter((row) => row.kind !== "process").map((row) => [row, "hatched", row.memory_bytes]),
+    ...[...Map.groupBy(working, (each) => each.uid).values()].map((own) => [
+      own[0],
+      "solid",
+      sum(own.map(beyondReservation)),
+    ]),
+  ].filter(([, , bytes]) => bytes && total);
+  const unexplained = taken - sum(parts.map(([, , bytes]) => bytes)) - sum(contexts.map(beyondReservation));
+  if (taken !== null && unexplained > SMALLEST_SHOWN * total) parts.push([{ uid: null }, "solid", unexplained]);
+  const part = ([{ uid, user }, fill, bytes]) =>
     el(
-      `div.${fill}.${colourOf(user)}`,
-      { style: `width: ${(100 * bytes) / total}%`, title: `${user ?? "others"}: ${size(bytes)}` },
-      words(user ?? "others"),
+      `div.${fill}${colourOf(uid)}`,
+      { style: `width: ${(100 * bytes) / total}%` },
+      words(`${user ?? "others"} ${size(bytes)}`),
     );
   return el(
     "div.memory",
     {},
-    el(taken === null ? "div.bar.unknown" : "div.bar", { "aria-hidden": true }, parts.map(part)),
+    el(taken === null ? "div.bar.unknown" : "div.bar", {}, parts.map(part)),
     el("span.faint", {}, `${gibibytes(taken)} / ${gibibytes(total)} GiB`),
   );
 }

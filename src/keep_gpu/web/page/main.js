@@ -1,11 +1,13 @@
 // Keep the page in step with the server.
 
-import { enableDialogs } from "./dialogs.js";
-import { el, say, update } from "./dom.js";
+import { enableDialogs, refreshDialog } from "./dialogs.js";
+import { el, refocus, say, update } from "./dom.js";
 import { gpuRow, summary } from "./gpus.js";
 import { timeline, usage } from "./history.js";
-import { elsewhere, queue } from "./holds.js";
-import { act, follow, get, takeToken } from "./server.js";
+import { checkRequests } from "./notices.js";
+import { queue } from "./queue.js";
+import { elsewhere } from "./rows.js";
+import { ask, follow, get, takeToken } from "./server.js";
 
 const HISTORY_MS = 60_000;
 const YOUNG_HISTORY_MS = 3000; // while the ledger has next to nothing
@@ -16,10 +18,12 @@ const chosen = (name) => document.querySelector(`input[name=${name}]:checked`).v
 
 let machine = null;
 let me = null; // who the token acts as
+let identified = false; // the server has said whether the token is good
 let connected = false;
 let historyDue = 0;
 
 function showMachine() {
+  const focused = document.activeElement;
   document.title = `${machine.host} · keep-gpu`;
   update(byId("host"), machine.host);
   byId("simulated").hidden = !machine.gpus.some((gpu) => gpu.simulated);
@@ -30,6 +34,8 @@ function showMachine() {
   const others = elsewhere(machine, me);
   update(byId("elsewhere"), others);
   byId("elsewhere-panel").hidden = !others;
+  refocus(focused);
+  refreshDialog();
 }
 
 async function showAnswer(id, question, render) {
@@ -49,8 +55,15 @@ function showHistory() {
 
 /** A server that has been started again has a new token. */
 async function identify() {
+  identified = true;
   if (!takeToken()) return;
-  me = await act("me").catch(() => null);
+  try {
+    me = await ask("me");
+  } catch (error) {
+    identified = error.status === 403;
+    if (!identified) return; // the next snapshot asks again
+    me = null;
+  }
   byId("hold").hidden = !me;
   const expired = "Read-only: the token has expired. Open the address that keep-gpu serve printed last.";
   update(byId("identity"), me ? `Acting as ${me.user}.` : expired);
@@ -82,9 +95,11 @@ function onSnapshot(snapshot) {
   machine = snapshot;
   if (!connected) {
     setConnected(true);
-    identify();
+    identified = false;
     historyDue = 0;
   }
+  if (!identified) identify();
+  if (me) checkRequests(machine);
   showMachine();
   if (performance.now() >= historyDue) showHistory();
 }
@@ -101,7 +116,7 @@ function setTheme(theme) {
 
 takeToken();
 setTheme(localStorage.getItem("theme") ?? "auto");
-enableDialogs();
+enableDialogs(() => machine);
 window.addEventListener("hashchange", identify);
 byId("side").addEventListener("change", () => machine && showHistory());
 follow(onSnapshot, () => setConnected(false));

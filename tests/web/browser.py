@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import until
 
+END, ENTER, ESCAPE, TAB = "\ue010", "\ue007", "\ue00c", "\ue004"
+
 FLAGS = [
     "--headless",
     "--disable-gpu",
@@ -58,6 +60,19 @@ class Browser:
         from selenium.webdriver import ActionChains
 
         ActionChains(self.driver).send_keys(*keys).perform()
+
+    @property
+    def focused(self):
+        named = "(e => e.ariaLabel ?? (e.name || e.innerText))(document.activeElement)"
+        return self.evaluate(f"document.activeElement === document.body ? null : {named}")
+
+    def tab_to(self, label):
+        until(lambda: self.focused == label or self.press(TAB), what=lambda: self.text("body"))
+
+    def activate(self, label):
+        """Press a button, by keyboard alone."""
+        self.tab_to(label)
+        self.press(ENTER)
 
     def complaints(self):
         """Script errors, failed requests and breaches of the content policy since the last call."""

@@ -13,7 +13,6 @@ from tests.web.served import Served
 
 pytestmark = pytest.mark.xdist_group("browser")
 
-END, ENTER, TAB = "\ue010", "\ue007", "\ue004"
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 
 
@@ -35,11 +34,11 @@ def test_the_wall_view(two_users, box, browser):
     box.spawn(*box.job_argv(1, 70), "--comm", "<i>train</i>", user=BOB).says("started")
     box.start("--gpus", "0", "--wait", "--name", "next", user=BOB).reaches("queued")
     box.machine.fault("lost", 2)
-    browser.shows(row(0), "Held idle", str(ALICE), "left", f"{MARKUP}\\u202e", "0% real work")
+    browser.shows(row(0), "Held, idle", str(ALICE), "left", f"{MARKUP}\\u202e", "0% real work")
     browser.shows(row(0), "% keep-gpu")
-    browser.shows(row(1), "In use", f"{BOB} <i>train</i> 70.5 GiB", " W")
-    browser.shows(row(2), "Unknown", "the GPU is lost", "? real work", "? W")
-    browser.shows("#queue", f"1 {BOB} next", "need 1, 0 free")
+    browser.shows(row(1), "In use", f"{BOB} <i>train</i> in use 70.5 GiB", " W")
+    browser.shows(row(2), "Failed", "the GPU is lost", "? real work", "? W")
+    browser.shows("#queue", f"1 {BOB} next wants 1 GPU", "Served in ", "need 1, 0 free")
     assert browser.evaluate("document.querySelectorAll('main img, main button').length") == 0
     bar, part = (browser.find(f"{row(0)} .bar{each}").size["width"] for each in ("", " .hatched"))
     assert part / bar == pytest.approx(0.5, abs=0.02)
@@ -60,40 +59,13 @@ def test_the_wall_view(two_users, box, browser):
 
 
 @pytest.mark.box(gpus=0)
-def test_a_hold_from_start_to_stop_by_keyboard(box, browser):
-    server = Served(box, "--simulate", "2")
-    browser.open(server.url, 390, 800, "dark")
-    browser.shows("header", "Simulated GPUs", "Hold GPUs")
-    assert browser.driver.current_url == server.public_url
-    assert browser.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(14, 17, 22)"
-
-    browser.press(TAB, TAB, ENTER, TAB, "1", TAB, "20", ENTER)
-    browser.shows("#start-dialog .problem", "'20' is ambiguous")
-    browser.find("[name=vram]").send_keys("GiB", TAB, TAB, "lunch", TAB, "exp", ENTER)
-    browser.shows(row(1), "Held idle", "exp 20 GiB", "left", "lunch")
-
-    browser.press(TAB)
-    focused = "document.activeElement.ariaLabel"
-    assert browser.evaluate(focused) == "Extend exp"
-    box.hold("--simulate", "2", "--gpus", "0", "--name", "other")
-    browser.shows(row(0), "other")
-    assert browser.evaluate(focused) == "Extend exp"  # updates leave the focus where it is
-    browser.press(ENTER, END, "2d", ENTER)
-    browser.shows(row(1), " 2 d ")
-    browser.press(TAB, ENTER)
-    browser.shows("#stop-dialog", "Stop exp?")
-    browser.press(TAB, ENTER)
-    browser.shows(row(1), "Free")
-    assert list(box.holds()) == ["other"]
-
-
-@pytest.mark.box(gpus=0)
 def test_it_says_when_it_has_lost_the_server_and_finds_it_again(box, browser):
     server = Served(box, "--simulate", "1")
     browser.open(server.url)
     browser.shows("footer", "Acting as")
     server.process.send(signal.SIGSTOP)  # silence, with the connection still open
     browser.shows("#lost", "Lost the server")
+    assert browser.evaluate("getComputedStyle(document.querySelector('main')).opacity") == "1"
     server.process.kill()
     Served(box, "--simulate", "1", port=server.port)
     browser.shows("#connection", "Live")

@@ -57,8 +57,8 @@ def test_the_page_is_live_and_acts(box, browser, proxied, locations, path):
     browser.open(f"{address}{path}#token={server.token}")
     browser.shows("header", "Hold GPUs")
     browser.find("#hold").click()
-    browser.find("#start-dialog .primary").click()
-    browser.shows("#gpus", "Held idle")
+    browser.find("#start-dialog[open] .primary").click()
+    browser.shows("#gpus", "Held, idle")
     assert len(box.holds()) == 1
     assert browser.complaints() == []
 
@@ -68,7 +68,7 @@ def test_without_allow_host_an_action_says_what_is_missing(browser, proxied):
     browser.open(f"{address}/#token={server.token}")
     browser.shows("header", "Hold GPUs")
     browser.find("#hold").click()
-    browser.find("#start-dialog .primary").click()
+    browser.find("#start-dialog[open] .primary").click()
     browser.shows("#start-dialog .problem", address, "--allow-host")
 
 

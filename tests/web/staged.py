@@ -1,0 +1,124 @@
+"""The real server and page, on a machine that is made up instead of sampled."""
+
+import asyncio
+import socket
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+
+from keep_gpu import occupancy
+from keep_gpu.devices.base import GPUProcess, Reading
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.ledger.recorder import Sample
+from keep_gpu.machine.admission.obstacles import Rules
+from keep_gpu.machine.listing import listed
+from keep_gpu.machine.snapshot import Snapshot
+from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.system.best_effort import in_thread
+from keep_gpu.system.processes import Identity
+from keep_gpu.units import format_time
+from keep_gpu.web import connections, server
+from keep_gpu.web.actions import Actions
+from keep_gpu.web.live import Live
+from keep_gpu.web.settings import ServeSettings
+from tests.support import GIB
+from tests.web import history
+
+UIDS = {user: 1000 + place for place, user in enumerate(history.USERS)}
+
+
+def within(seconds):
+    return format_time(time.time() + seconds)
+
+
+class Scene:
+    """Put holds, jobs and processes on GPUs. The real `occupancy` says what they come to."""
+
+    def __init__(self, gpus, uids=UIDS, simulated=False):
+        self.devices, self.uids = history.devices(gpus, simulated), uids
+        self.holds, self.asleep, self.errors, self.kept = [], {}, {}, {}
+        self._processes, self._identities = [], {}
+
+    def hold(self, who, gpus=(), gib=20, state="working", held=None, **fields):
+        user, name = who.split("/")
+        part = {"state": state, "held_bytes": gib * GIB, "own_utilization": 0} | (held or {})
+        status = {
+            "name": name,
+            "user": user,
+            "uid": self.uids[user],
+            "pid": 4000 + len(self.holds),
+            "phase": Phase.HOLDING,
+            "version": "1",
+            "started_at": within(-600),
+            "gpus": tuple(HeldGPU(index=each, uuid=f"GPU-{each}", **part) for each in gpus),
+        }
+        self.holds.append(HoldStatus(**status | fields))
+        return self.holds[-1]
+
+    def job(self, who, gpus, **fields):
+        return self.hold(who, gpus, 0, "yielded", phase=Phase.LENT, for_job=True, **fields)
+
+    def waiter(self, who, gpus=(), **fields):
+        line = fields.get("borrows_from")
+        ahead = sum(each.is_waiting and each.borrows_from == line for each in self.holds)
+        fields |= {"phase": Phase.QUEUED, "queue_position": ahead + 1}
+        return self.hold(who, gpus, 0, "waiting", **fields)
+
+    def process(self, who, gpu, gib, load=0, job=None):
+        (user, name), pid = who.split("/"), 8000 + len(self._processes)
+        self._processes.append((gpu, GPUProcess(pid, gib * GIB), load))
+        ancestors = frozenset([job.pid] if job else [])
+        self._identities[pid] = Identity(self.uids[user], user, name, within(-600), ancestors)
+
+    def snapshot(self):
+        return Snapshot(tuple(map(self._listed, self.devices)), tuple(self.holds), self.asleep)
+
+    def _listed(self, gpu):
+        there = [(each, load) for index, each, load in self._processes if index == gpu.index]
+        parts = [(hold, held) for hold in self.holds for held in hold.gpus if held.uuid == gpu.uuid]
+        claims = [hold for hold, held in parts if held.state not in ("waiting", "failed")]
+        holding = [GPUProcess(hold.pid, held.held_bytes) for hold, held in parts if held.held_bytes]
+        processes, load = (*holding, *(each for each, _ in there)), sum(each for _, each in there)
+        reading = Reading(
+            utilization=min(load, 100),
+            free_bytes=max(0, gpu.total_bytes - sum(each.used_bytes for each in processes)),
+            processes=processes,
+            watts=75 + 4 * load,
+        )
+        if gpu.index in self.errors:
+            reading = Reading(error=self.errors[gpu.index], lost=True)
+        view = occupancy.view(gpu, reading, claims, self._identities, time.time())
+        return listed(view, Rules(uid=0, pid=1), self.kept.get(gpu.index))
+
+
+class Stage:
+    def __init__(self, port, machine):
+        self.public_url = f"http://127.0.0.1:{port}/"
+        self.url = f"{self.public_url}#token=token"
+        self.live = Live(Sample(machine, time.time(), {}, None))
+
+    def show(self, machine):
+        self.live.sample = replace(self.live.sample, machine=machine, taken_at=time.time())
+
+
+@contextmanager
+def staged(machine, ledger):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stage, over = Stage(listener.getsockname()[1], machine), False
+        actions = Actions("token", 1, find_backend(1), {})
+        settings = ServeSettings.parse(None, None, str(ledger), None, read_only=False, simulate=1)
+        app = server._app(settings, stage.live, actions, loopback=True)
+
+        async def serve():
+            answering = asyncio.ensure_future(connections.answer(listener, app))
+            while not over:
+                stage.live._wake()
+                await asyncio.sleep(0.1)
+            answering.cancel()
+
+        serving = in_thread(lambda: asyncio.run(serve()))
+        try:
+            yield stage
+        finally:
+            over = True
+            serving.result(60)

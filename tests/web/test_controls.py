@@ -1,0 +1,198 @@
+"""The page's controls, in Chromium and by keyboard, on real holds of pretend GPUs."""
+
+import signal
+
+import pytest
+
+from keep_gpu.units import parse_time
+from tests.support import until
+from tests.web.browser import END, ENTER, ESCAPE, TAB
+from tests.web.served import Served
+
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.box(gpus=0)]
+
+# The request arrives, and its answer does not.
+LOSE_AN_ANSWER = """(real => { window.fetch = async (...all) => {
+    const answer = await real(...all);
+    if (!all[0].includes(arguments[0])) return answer;
+    window.fetch = real;
+    throw new TypeError("Failed to fetch");
+}})(window.fetch)"""
+
+
+@pytest.fixture
+def server(box, browser):
+    box.env["KEEP_GPU_SIMULATE"] = "2"
+    return Served(box, "--simulate", "2")
+
+
+def fill(browser, **fields):
+    """Open the form, and type into it."""
+    browser.activate("Hold GPUs")
+    browser.find("#start-dialog[open]")
+    for name, text in fields.items():
+        retype(browser, name, text)
+
+
+def retype(browser, name, text):
+    browser.tab_to(name)
+    browser.evaluate("document.activeElement.select()")
+    browser.press(text)
+
+
+def ends(box, name):
+    return parse_time(box.holds()[name]["expires_at"])
+
+
+def test_a_hold_from_start_to_stop(box, browser, server):
+    browser.open(server.url, 390, 800, "dark")
+    browser.shows("header", "Simulated GPUs", "Hold GPUs")
+    assert browser.driver.current_url == server.public_url
+    assert browser.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(14, 17, 22)"
+
+    fill(browser, gpus="1", vram="20GiB", note="lunch", name="exp" + ENTER)
+    browser.shows("#notices", "exp has GPU 1 (20 GiB held) until ", "which is in 2 h")
+    browser.shows("[aria-label='GPU 1']", "exp held, idle 20 GiB", "left", "lunch")
+    browser.activate("Extend exp")
+    browser.shows("#extend-dialog", "It expires at")
+    browser.press(END, "2d", ENTER)
+    browser.shows("#notices", "exp has GPU 1 (20 GiB held) until ", "which is in 2 d 3 h")
+    browser.press(TAB, ENTER)
+    browser.shows("#stop-dialog", "Stop exp?", "gives up GPU 1 (20 GiB held) now")
+    assert "jobs" not in browser.text("#stop-dialog")
+    browser.press(TAB, ENTER)
+    browser.shows("#notices", "Stopped exp, which had GPU 1 (20 GiB held)")
+    assert box.holds() == {}
+    browser.activate("Dismiss")
+    assert browser.text("#notices") == ""
+
+
+def test_the_form_knows_its_defaults_and_limits_and_marks_the_bad_field(box, browser):
+    (box.folder / "limits.toml").write_text('max-duration = "1h"\nmax-gpus-per-user = 2')
+    box.env |= {"KEEP_GPU_LIMITS": str(box.folder / "limits.toml"), "KEEP_GPU_VRAM": "3GiB"}
+    box.hold("--simulate", "3", "--gpus", "0", "--name", "mine")
+    browser.open(Served(box, "--simulate", "3").url)
+    browser.shows("header", "Hold GPUs")
+    for fields, bad, problem in [
+        ({"vram": "20"}, "vram", "Memory on each: '20' is ambiguous"),
+        ({"vram": "1TiB"}, "vram", "Memory on each: "),
+        ({"for": "2h"}, "for", "For: a hold of 2 h is more than the limit of 1 h"),
+        ({"count": "3"}, "count", "How many: a hold of 3 GPUs is more than"),
+        ({"gpus": "7"}, "gpus", "Among GPUs: there is no GPU 7"),
+        ({"name": "mine"}, "name", "Name: you already have"),
+        ({"count": "1", "gpus": "0", "wait": " "}, "wait", "Tick the box to queue"),
+    ]:
+        fill(browser, **fields)
+        browser.activate("Hold")
+        browser.shows("#start-problem", problem)
+        assert "--" not in browser.text("#start-problem")
+        marked = browser.evaluate(
+            "[...document.querySelectorAll('[aria-invalid]')].map(e => e.name)"
+        )
+        assert (marked, browser.focused) == ([bad], bad)
+        browser.press(ESCAPE)
+
+    fill(browser)
+    browser.shows("#start-dialog", "You may have 2 GPUs in all. A hold may last 1 h.")
+    shown = (
+        "['vram', 'for'].map(name => document.forms[0][name]).map(e => e.value || e.placeholder)"
+    )
+    assert (browser.evaluate(shown), browser.text("#start-problem")) == (["3 GiB", "1 h"], "")
+    browser.press(ENTER)
+    browser.shows("#notices", "(3 GiB held)", "which is in 1 h")
+
+
+def test_a_start_that_is_under_way_offers_no_cancel(box, browser, server):
+    browser.open(server.url)
+    browser.shows("header", "Hold GPUs")
+    fill(browser, name="never")
+    browser.activate("Cancel")
+    fill(browser, name="exp")
+    server.process.send(signal.SIGSTOP)
+    browser.press(ENTER, ESCAPE, ESCAPE, ESCAPE, ENTER)
+    browser.shows("#start-dialog", "Working")
+    assert not browser.find("#start-dialog .cancel").is_enabled()
+    server.process.send(signal.SIGCONT)
+    browser.shows("#notices", "exp has GPU")
+    assert (list(box.holds()), browser.text("dialog")) == (["exp"], "")
+
+
+def test_an_action_whose_answer_was_lost_is_applied_once(box, browser, server):
+    browser.open(server.public_url)
+    browser.evaluate(LOSE_AN_ANSWER, "api/me")
+    browser.evaluate("(location.hash = arguments[0])", f"token={server.token}")
+    browser.shows("footer", "Acting as")
+
+    browser.evaluate(LOSE_AN_ANSWER, "api/holds")
+    fill(browser, **{"for": " " + ENTER})
+    browser.shows("#start-dialog", "It may have been done", "Close")
+    browser.press(ENTER)
+    browser.shows("#notices", "done already", "with no end")
+    (name,) = box.holds()
+
+    browser.evaluate(LOSE_AN_ANSWER, "extend")
+    browser.activate(f"Extend {name}")
+    browser.shows("#extend-dialog", "It has no end. This sets one")
+    browser.press(ENTER)
+    browser.shows("#extend-dialog", "It may have been done")
+    once = ends(box, name)
+    browser.press(ESCAPE, ENTER, ENTER)  # even from a new dialog
+    browser.shows("#notices", "done already", "which is in 1 h")
+    assert ends(box, name) == once
+    browser.press(ENTER, ENTER)  # but on purpose it can be done again
+    browser.shows("#notices", "which is in 2 h")
+
+
+def test_a_dialog_left_open_spares_a_later_use_of_the_name(box, browser, server):
+    first = box.hold("--gpus", "0", "--name", "exp")
+    browser.open(server.url)
+    browser.activate("Stop exp")
+    first.kill()
+    box.hold("--gpus", "0", "--name", "exp")
+    browser.shows("#stop-dialog", "no longer listed")
+    browser.activate("Stop")
+    browser.shows("#stop-problem", "exp has already ended")
+    assert list(box.holds()) == ["exp"]
+
+
+def test_stop_says_what_becomes_of_a_sweep(box, browser, server):
+    box.hold("--gpus", "0", "--name", "exp")
+    for name in ("t1", "t2", "t3", "t4"):
+        box.run("run", "--hold", "exp", "--detach", "--name", name, "sleep", "170")
+    browser.open(server.url)
+    browser.shows("#gpus .jobs", "t1 running")
+    browser.activate("3 jobs waiting on " + f"{box.holds()['exp']['user']}'s exp")
+    browser.activate("Stop t4")
+    browser.shows("#stop-dialog", "it will not run")
+    browser.activate("Stop")
+    browser.shows("#notices", "t4 has left the queue")
+
+    browser.activate("Stop exp")
+    browser.shows("#stop-dialog", "GPU 0 once t1 has run to the end", "2 waiting jobs will not run")
+    browser.activate("Stop when its jobs are done")
+    browser.shows("#notices", "exp gives up GPU 0 when its jobs are done")
+    browser.shows("#gpus", "ends after its jobs")
+
+    browser.activate("Stop t1")
+    browser.shows("#stop-dialog", "cancels the running job t1 on GPU 0")
+    browser.activate("Stop")
+    browser.shows("#notices", "Cancelled t1")
+    browser.shows("#gpus .jobs", "t2 running")
+    browser.activate("Stop exp")
+    browser.activate("Stop")
+    browser.shows("#notices", "when the work on it ends", "leaves 1 waiting job not run")
+    until(lambda: sorted(box.holds()) == ["exp", "t2"])
+
+
+def test_it_tells_when_a_queued_request_is_served_or_fails(box, browser, server):
+    blocker = box.hold("--gpus", "0", "--name", "first")
+    browser.open(server.url)
+    browser.shows("header", "Hold GPUs")
+    for name in ("lucky", "unlucky"):
+        fill(browser, count="1", gpus="0", name=name + ENTER)
+        browser.shows("#notices", f"{name} is queued for 1 GPU, 1 GiB, 2 h")
+    browser.driver.refresh()
+    blocker.kill()
+    box.run("stop", "unlucky", "--reason", "maintenance")
+    browser.shows("#notices", "unlucky did not get its GPUs", "maintenance")
+    browser.shows("#notices", "Served: lucky has GPU 0 (1 GiB held) until")

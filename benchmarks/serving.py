@@ -39,8 +39,8 @@ def _act_as_page(server):
         while stream.read1():
             if time.monotonic() >= history_due:
                 history_due = time.monotonic() + 60
-                server.get("/api/timeline?span=day")
-                server.get("/api/usage?since=7d&by=user")
+                server.get("/api/timeline?since=1d")
+                server.get("/api/usage?since=1d&by=user")
 
 
 def cost(waiting_jobs):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import until
 
-END, ENTER, ESCAPE, TAB = "\ue010", "\ue007", "\ue00c", "\ue004"
+END, ENTER, ESCAPE, RIGHT, TAB = "\ue010", "\ue007", "\ue00c", "\ue014", "\ue004"
 
 FLAGS = [
     "--headless",

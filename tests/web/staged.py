@@ -1,10 +1,13 @@
 """The real server and page, on a machine that is made up instead of sampled."""
 
 import asyncio
+import pickle
 import socket
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
+from pathlib import Path
 
 from keep_gpu import occupancy
 from keep_gpu.devices.base import GPUProcess, Reading
@@ -21,7 +24,7 @@ from keep_gpu.web import connections, server
 from keep_gpu.web.actions import Actions
 from keep_gpu.web.live import Live
 from keep_gpu.web.settings import ServeSettings
-from tests.support import GIB
+from tests.support import GIB, ROOT, clean_environment
 from tests.web import history
 
 UIDS = {user: 1000 + place for place, user in enumerate(history.USERS)}
@@ -34,8 +37,8 @@ def within(seconds):
 class Scene:
     """Put holds, jobs and processes on GPUs. The real `occupancy` says what they come to."""
 
-    def __init__(self, gpus, uids=UIDS, simulated=False):
-        self.devices, self.uids = history.devices(gpus, simulated), uids
+    def __init__(self, gpus, uids=UIDS):
+        self.devices, self.uids = history.devices(gpus), uids
         self.holds, self.asleep, self.errors, self.kept = [], {}, {}, {}
         self._processes, self._identities = [], {}
 
@@ -92,33 +95,43 @@ class Scene:
 
 
 class Stage:
-    def __init__(self, port, machine):
-        self.public_url = f"http://127.0.0.1:{port}/"
+    def __init__(self, port, file):
+        self.public_url, self._file = f"http://127.0.0.1:{port}/", file
         self.url = f"{self.public_url}#token=token"
-        self.live = Live(Sample(machine, time.time(), {}, None))
 
     def show(self, machine):
-        self.live.sample = replace(self.live.sample, machine=machine, taken_at=time.time())
+        self._file.with_suffix(".new").write_bytes(pickle.dumps(machine))
+        self._file.with_suffix(".new").replace(self._file)
 
 
 @contextmanager
-def staged(machine, ledger):
+def staged(machine, ledger, **variables):
+    file = ledger.with_name("machine.pickle")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        stage, over = Stage(listener.getsockname()[1], machine), False
-        actions = Actions("token", 1, find_backend(1), {})
-        settings = ServeSettings.parse(None, None, str(ledger), None, read_only=False, simulate=1)
-        app = server._app(settings, stage.live, actions, loopback=True)
+        stage, descriptor = Stage(listener.getsockname()[1], file), listener.fileno()
+        stage.show(machine)
+        argv = [sys.executable, "-m", __name__, str(descriptor), file, ledger]
+        env = clean_environment() | variables
+        with subprocess.Popen(argv, cwd=ROOT, env=env, pass_fds=[descriptor]) as process:
+            try:
+                yield stage
+            finally:
+                process.kill()
 
-        async def serve():
-            answering = asyncio.ensure_future(connections.answer(listener, app))
-            while not over:
-                stage.live._wake()
-                await asyncio.sleep(0.1)
-            answering.cancel()
 
-        serving = in_thread(lambda: asyncio.run(serve()))
-        try:
-            yield stage
-        finally:
-            over = True
-            serving.result(60)
+def _serve(descriptor, file, ledger):
+    def sample():
+        return Sample(pickle.loads(Path(file).read_bytes()), time.time(), {}, None)
+
+    socket.gethostname = lambda: "gpu-box"
+    settings = ServeSettings.parse(None, None, ledger, None, read_only=False, simulate=1)
+    live, listener = Live(sample()), socket.socket(fileno=int(descriptor))
+    app = server._app(settings, live, Actions("token", 1, find_backend(1), {}), loopback=True)
+    in_thread(lambda: asyncio.run(connections.answer(listener, app)))
+    while True:
+        time.sleep(0.1)
+        live.publish(sample())
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -136,7 +136,9 @@ def test_an_action_whose_answer_was_lost_is_applied_once(box, browser, server):
     browser.press(ENTER)
     browser.shows("#extend-dialog", "It may have been done")
     once = ends(box, name)
-    browser.press(ESCAPE, ENTER, ENTER)  # even from a new dialog
+    browser.press(ESCAPE)
+    assert browser.text("dialog") == ""
+    browser.press(ENTER, ENTER)  # even from a new dialog
     browser.shows("#notices", "done already", "which is in 1 h")
     assert ends(box, name) == once
     browser.press(ENTER, ENTER)  # but on purpose it can be done again

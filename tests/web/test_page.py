@@ -43,11 +43,12 @@ def test_the_wall_view(two_users, box, browser):
     bar, part = (browser.find(f"{row(0)} .bar{each}").size["width"] for each in ("", " .hatched"))
     assert part / bar == pytest.approx(0.5, abs=0.02)
 
-    browser.shows("#usage", "alice", "kWh", "unknown")
+    browser.shows("#usage", "alice", "kWh")
     browser.find("label:has([value=hold])").click()
     browser.shows("#usage", "hold-")
-    browser.find("label:has([value=week])").click()
-    browser.shows("#timeline", "Mon", "% in use")
+    browser.find("label:has([value='since=7d'])").click()
+    browser.shows("#total", " observed; 6 d")
+    browser.shows("#timeline", "% in use")
     assert re.search("unknown [56] d", browser.find(".track").get_attribute("aria-label"))
 
     for width in (320, 390, 820, 1280, 3840):

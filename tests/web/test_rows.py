@@ -29,7 +29,7 @@ READ_PAGE = """(() => {
         folded: Boolean(li.closest("details")),
         alarming: Boolean(li.firstChild.querySelector(".word.state-bad")),
     });
-    const waiter = (li) => [".place", ".user", ".name", ".asked", ".reason"].map(e => text(li, e));
+    const waiter = (li) => [".place", ".user", ".name", ".asked", ".turn"].map(e => text(li, e));
     return {
         gpus: all(document, ".gpu").map((e) => [text(e, ".state"), all(e, "li").map(row)]),
         tiles: all(document, "#summary div").map((e) => [text(e, "dt"), text(e, "dd")]),
@@ -161,7 +161,7 @@ def check_lines(drawn, sections):
         said = [
             (e["PLACE"], e["USER"], e["NAME"], e["WANTS"], gist(e["TURN"])) for e in cells(table)
         ]
-        shown = [(*who, asked or "?", gist(why.split(". ")[1])) for *who, asked, why in waiters]
+        shown = [(*who, asked or "?", gist(turn)) for *who, asked, turn in waiters]
         assert (shown[: len(said)], length) == (said, len(said) + more)
 
 

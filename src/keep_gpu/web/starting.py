@@ -71,9 +71,10 @@ def _check(settings: HoldSettings) -> None:
         raise FieldError("name", registration.name_is_taken(settings.name))
 
 
-def ending(name: str, key: str) -> dict[str, object]:
-    """How this use of the name has ended. It may have had its GPUs meanwhile."""
+def ending(name: str, key: str) -> dict[str, object] | None:
+    """How this use of the name has ended. `None` while its record is yet to say."""
     for record in history.records([name]):
         if key.startswith(f"{record.pid}@"):
-            return {"served": bool(record.started_at), "reason": record.reason or record.outcome}
+            how = {"served": bool(record.started_at), "reason": record.reason or record.outcome}
+            return dict(how) if record.is_over else None
     return {"served": None, "reason": "it has left no record"}

@@ -1,6 +1,6 @@
 // Start, extend and stop one's own holds.
 
-import { refocus, update } from "./dom.js";
+import { byId, refocus, update } from "./dom.js";
 import { duration } from "./format.js";
 import { forgetRequest, showResult, watchRequest } from "./notices.js";
 import { afterStop, beforeExtend, beforeStop, limits, lookUp, standing } from "./sentences.js";
@@ -26,7 +26,7 @@ const isBusy = () => shown?.dialog.ariaBusy === "true";
 
 async function open(button) {
   const { action, name, key = "" } = button.dataset;
-  const dialog = document.getElementById(`${action}-dialog`);
+  const dialog = byId(`${action}-dialog`);
   const defaults = action === "start" && (await ask("defaults").catch((error) => showResult(error.message)));
   if (defaults === undefined || shown?.dialog.open) return;
   shown = { dialog, action, name, key, defaults };
@@ -34,8 +34,8 @@ async function open(button) {
   if (defaults) showDefaults(defaults);
   part(".target")?.replaceChildren(name);
   part(".cancel").onclick = () => dialog.close();
-  dialog.oncancel = (event) => isBusy() && event.preventDefault();
-  dialog.onclose = () => dialog.open || refocus(button);
+  dialog.oncancel = () => !isBusy();
+  dialog.onclose = () => refocus(button);
   dialog.onsubmit = submit;
   showProblem(null);
   refreshDialog();
@@ -44,7 +44,7 @@ async function open(button) {
 
 function showDefaults(defaults) {
   const placeholders = {
-    count: defaults.count ?? "1, or all those named",
+    count: defaults.count ?? "1, or all named",
     gpus: defaults.gpus?.join(",") ?? "any",
     vram: defaults.vram,
     for: defaults.for_seconds ? duration(defaults.for_seconds) : "until stopped",

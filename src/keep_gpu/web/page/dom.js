@@ -1,5 +1,7 @@
 // Build elements and bring the page up to date. Nothing here parses markup, so text stays text.
 
+export const byId = (id) => document.getElementById(id);
+
 /** An element. Children may be nested in arrays, and those that are null or false are left out. */
 export function el(tagAndClasses, attributes = {}, ...children) {
   const [tag, ...classes] = tagAndClasses.split(".");

@@ -1,26 +1,20 @@
 // Keep the page in step with the server.
 
 import { enableDialogs, refreshDialog } from "./dialogs.js";
-import { el, refocus, say, update } from "./dom.js";
+import { byId, refocus, say, update } from "./dom.js";
 import { gpuRow, summary } from "./gpus.js";
-import { timeline, usage } from "./history.js";
+import { enableHistory, refreshHistory } from "./history.js";
 import { checkRequests } from "./notices.js";
 import { queue } from "./queue.js";
 import { elsewhere } from "./rows.js";
 import { ask, follow, get, takeToken } from "./server.js";
 
-const HISTORY_MS = 60_000;
-const YOUNG_HISTORY_MS = 3000; // while the ledger has next to nothing
 const THEMES = ["auto", "light", "dark"];
-
-const byId = (id) => document.getElementById(id);
-const chosen = (name) => document.querySelector(`input[name=${name}]:checked`).value;
 
 let machine = null;
 let me = null; // who the token acts as
 let identified = false; // the server has said whether the token is good
 let connected = false;
-let historyDue = 0;
 
 function showMachine() {
   const focused = document.activeElement;
@@ -36,21 +30,6 @@ function showMachine() {
   byId("elsewhere-panel").hidden = !others;
   refocus(focused);
   refreshDialog();
-}
-
-async function showAnswer(id, question, render) {
-  const asked = question();
-  const content = await get(asked).then(render, (error) => el("p.error", {}, error.message));
-  if (asked === question()) update(byId(id), content);
-}
-
-function showHistory() {
-  historyDue = performance.now() + HISTORY_MS;
-  showAnswer("timeline", () => `timeline?span=${chosen("span")}`, (past) => timeline(past, machine.gpus));
-  showAnswer("usage", () => `usage?since=${chosen("since")}&by=${chosen("by")}`, (report) => {
-    if (report.observed_seconds < 5) historyDue = performance.now() + YOUNG_HISTORY_MS;
-    return usage(report);
-  });
 }
 
 /** A server that has been started again has a new token. */
@@ -93,15 +72,14 @@ function onSnapshot(snapshot) {
   // A server whose sampling is stuck greets each new stream with the same snapshot.
   if (!connected && snapshot.taken_at === machine?.taken_at) return;
   machine = snapshot;
+  refreshHistory(machine.gpus, !connected);
   if (!connected) {
     setConnected(true);
     identified = false;
-    historyDue = 0;
   }
   if (!identified) identify();
   if (me) checkRequests(machine);
   showMachine();
-  if (performance.now() >= historyDue) showHistory();
 }
 
 function setTheme(theme) {
@@ -117,6 +95,6 @@ function setTheme(theme) {
 takeToken();
 setTheme(localStorage.getItem("theme") ?? "auto");
 enableDialogs(() => machine);
+enableHistory();
 window.addEventListener("hashchange", identify);
-byId("side").addEventListener("change", () => machine && showHistory());
 follow(onSnapshot, () => setConnected(false));

@@ -1,6 +1,6 @@
 // Tell how an action went, and later what became of a request that had to queue.
 
-import { el, words } from "./dom.js";
+import { byId, el, words } from "./dom.js";
 import { lookUp, standing } from "./sentences.js";
 import { ask } from "./server.js";
 
@@ -16,7 +16,7 @@ function notify(text) {
   const dismiss = el("button.small", { type: "button" }, "Dismiss");
   const notice = el("p", {}, words(text), dismiss);
   dismiss.onclick = () => notice.remove();
-  document.getElementById("notices").append(notice);
+  byId("notices").append(notice);
   return notice;
 }
 

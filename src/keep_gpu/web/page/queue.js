@@ -19,11 +19,8 @@ export function queue(machine, me) {
 }
 
 function waiter(who, machine, me) {
-  const facts = [
-    who.since && `Has waited ${duration(secondsBetween(who.since, machine.taken_at))}.`,
-    turn(who.served_by && secondsBetween(machine.taken_at, who.served_by)),
-    who.reason && `(${who.reason})`,
-  ];
+  const waited = who.since ? `Waiting for ${duration(secondsBetween(who.since, machine.taken_at))}` : "Waiting";
+  const due = who.served_by && secondsBetween(machine.taken_at, who.served_by);
   return el(
     "li.waiter",
     { "data-key": `${who.uid} ${who.key}` },
@@ -38,11 +35,12 @@ function waiter(who, machine, me) {
       ownWords(who.note, who.command),
       me?.uid === who.uid && controls(who, who.is_job),
     ),
-    el("p.reason", {}, words(facts.filter(Boolean).join(" "))),
+    el("p.reason", {}, waited, who.reason && [": ", words(who.reason)], ". ", el("span.turn", {}, turn(due))),
   );
 }
 
 function turn(seconds) {
-  if (seconds === null) return "When it is served cannot be told.";
-  return seconds < 1 ? "Its turn has come." : `Served in ${duration(seconds)} at the latest, unless somebody extends.`;
+  if (seconds === null) return "Its turn cannot be told from the known ends.";
+  if (seconds < 3) return "Its turn has come."; // to within the snapshot's age
+  return `Served in ${duration(seconds)} at the latest, unless somebody extends.`;
 }

@@ -24,19 +24,20 @@ export function lookUp({ key, name }, machine) {
   const rows = machine.rows.flatMap((row) => [row, ...row.jobs]).filter(isIt);
   const running = [...new Set(rows.flatMap((row) => row.jobs.map((job) => job.name)))];
   const waiter = machine.lines.flatMap((line) => line.waiters).find(isIt);
-  return { rows, running, waiter, waiting: rows[0]?.waiting_jobs ?? 0 };
+  const line = machine.lines.find((each) => each.hold === name && each.uid === (rows[0] ?? waiter)?.uid);
+  return { rows, running, waiter, waiting: rows[0]?.waiting_jobs || line?.length || 0 };
 }
 
 export function beforeStop(target, machine) {
   const { rows, running, waiter, waiting } = lookUp(target, machine);
-  if (!rows.length) return waiter ? `This takes it out of the queue${waiter.is_job ? ": it will not run" : ""}.` : GONE;
+  const jobs =
+    waiting > 0 && `Its ${plural(waiting, "waiting job")} will not run, unless you stop it when its jobs are done.`;
+  if (!rows.length && !waiter) return GONE;
+  if (!rows.length) return sentences(`This takes it out of the queue${waiter.is_job ? ": it will not run" : ""}.`, jobs);
   if (rows[0].kind === "job") return `This cancels the running job ${target.name} on ${extent(rows, machine)}.`;
   const last = running.length ? `once ${list(running)} ${running.length > 1 ? "have" : "has"} run to the end` : null;
   const when = last ?? (["lent", "draining"].includes(rows[0].phase) ? "once its loan has ended" : "now");
-  return sentences(
-    `This gives up ${extent(rows, machine)} ${when}.`,
-    waiting > 0 && `Its ${plural(waiting, "waiting job")} will not run, unless you stop it when its jobs are done.`,
-  );
+  return sentences(`This gives up ${extent(rows, machine)} ${when}.`, jobs);
 }
 
 export function beforeExtend(target, machine) {
@@ -74,14 +75,12 @@ export function standing(hold, machine) {
 
 /** `hold` is as it was before. */
 export function afterStop({ hold, result }, whenDone, machine) {
-  if (hold.phase === "queued") return `${hold.name} has left the queue.`;
   const gpus = extent(hold.gpus, machine);
+  const left = hold.waiting_jobs > 0 && `That leaves ${plural(hold.waiting_jobs, "waiting job")} not run; ${WAY_BACK}`;
+  const later = result === "draining";
+  if (whenDone && later) return `${hold.name} gives up ${hold.held_since ? gpus : "its GPUs"} when its jobs are done.`;
+  if (hold.phase === "queued") return sentences(`${hold.name} has left the queue.`, left);
   if (hold.for_job) return `Cancelled ${hold.name} on ${gpus}.`;
-  if (whenDone && result === "draining") return `${hold.name} gives up ${gpus} when its jobs are done.`;
-  return sentences(
-    result === "draining"
-      ? `${hold.name} gives up ${gpus} when the work on it ends.`
-      : `Stopped ${hold.name}, which had ${gpus}.`,
-    hold.waiting_jobs > 0 && `That leaves ${plural(hold.waiting_jobs, "waiting job")} not run; ${WAY_BACK}`,
-  );
+  if (later) return sentences(`${hold.name} gives up ${gpus} when the work on it ends.`, left);
+  return sentences(`Stopped ${hold.name}, which had ${gpus}.`, left);
 }

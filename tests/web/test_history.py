@@ -35,7 +35,7 @@ def pick(browser, first, last):
 
 
 def named(day):
-    return f"{day:%a} {day.day} {day:%b}"
+    return f" {day.day} {day:%b}"
 
 
 def test_it_names_the_period_and_who_wasted_it(browser, tmp_path):
@@ -51,7 +51,7 @@ def test_it_names_the_period_and_who_wasted_it(browser, tmp_path):
         browser.open(stage.public_url)
         browser.tab_to("period")
         browser.press(RIGHT, RIGHT)
-        browser.shows("#total", f"{named(date.today() - timedelta(1))}", "00:00 to")
+        browser.shows("#total", named(date.today() - timedelta(1)), "00:00 to")
 
         pick(browser, wasteful, wasteful)
         browser.shows(

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -91,10 +92,12 @@ for method, path in [("GET", "/api/snapshot"), ("POST", "/api/holds/mine/stop")]
     print(reply.status, len(reply.read()) > 0)"""
     bob = box.spawn(sys.executable, "-c", program, server.port, user=BOB)
     assert (bob.code, bob.out) == (0, "200 True\n403 True\n")
-    for path in ("", "/mine/stop", "/mine/extend"):
+    for path in ("", "/mine/stop", "/mine/stop-when-done", "/mine/extend"):
         assert server.act(path, {"by": "1h"}, Authorization="Bearer wröng").status == 403
         assert server.act(path, {"by": "1h"}, Origin="http://127.0.0.1:1").status == 403
-    assert server.act("/bobs/stop").status == 403
+    for path in ("/api/defaults", "/api/holds/mine"):
+        assert server.get(path).status == 403
+    assert server.act("/bobs/stop").status == server.act("/bobs/stop-when-done").status == 403
     assert server.act("", {"gpus": "1"}).status == 409
     assert "no field 'notify'" in server.act("", {"notify": "true"}).json["error"]
     assert "ambiguous" in server.act("", {"vram": 20}).json["error"]
@@ -110,6 +113,18 @@ for method, path in [("GET", "/api/snapshot"), ("POST", "/api/holds/mine/stop")]
     assert extended["expires_at"] > started.json["hold"]["expires_at"]
     assert server.act("/mine/stop").json == {"result": "stopped"}
     assert list(box.holds()) == ["bobs"]
+
+
+@pytest.mark.box(gpus=0)
+def test_a_request_that_comes_again_meanwhile_gets_the_same_answer(box):
+    server = Served(box, "--simulate", "2")
+    with ThreadPoolExecutor() as pool:
+        answers = [each.json for each in pool.map(server.act, ["?id=1"] * 3, [{"count": 1}] * 3)]
+    (name,) = box.holds()
+    assert [each["hold"]["name"] for each in answers] == [name] * 3
+    assert sum("repeated" in each for each in answers) == 2
+    assert server.act(f"/{name}/stop?key=another").status == 409
+    assert server.act(f"/{name}/stop?id=1&key={answers[0]['key']}").json["result"] == "stopped"
 
 
 @pytest.mark.box(gpus=0)

@@ -22,7 +22,7 @@ from keep_gpu.units import parse_duration
 from keep_gpu.web import starting
 from keep_gpu.web.replies import FieldError, about, reply
 
-_MOST_REMEMBERED = 200  # answers to requests with an id
+_MOST_REMEMBERED = 200  # answers, for requests that come again
 _LARGEST_BODY_BYTES = 16_384
 
 

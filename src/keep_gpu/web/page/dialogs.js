@@ -28,7 +28,7 @@ async function open(button) {
   const { action, name, key = "" } = button.dataset;
   const dialog = byId(`${action}-dialog`);
   const defaults = action === "start" && (await ask("defaults").catch((error) => showResult(error.message)));
-  if (defaults === undefined || shown?.dialog.open) return;
+  if (defaults === undefined || shown?.dialog.open || isBusy()) return;
   shown = { dialog, action, name, key, defaults };
   part("form").reset();
   if (defaults) showDefaults(defaults);

@@ -4,6 +4,7 @@ import { el, group, words } from "./dom.js";
 import { duration, energy, hours, moment, percent, plural } from "./format.js";
 
 const MOST_ROWS = 20;
+const PART_LOAD = "The rest was in use, below full load. ";
 const RANKED = ["idle_seconds", "asleep_seconds"];
 const RARE = ["waited_on_hold_seconds", "unknown_seconds"]; // these have a column only if a row has any
 
@@ -14,7 +15,7 @@ const COLUMNS = [
   ["Used", "used_seconds", hours, "with a process on the GPU"],
   ["Busy", "busy_seconds", hours, "used, weighted by utilization"],
   ["Waited", "waited_seconds", hours, "in the machine's queue"],
-  ["On hold", "waited_on_hold_seconds", hours, "with jobs waiting on their owner's own hold"],
+  ["On own hold", "waited_on_hold_seconds", hours, "with jobs waiting on their owner's own hold"],
   ["Energy", "energy_joules", energy, "drawn by the GPUs meanwhile"],
   ["Unknown", "unknown_seconds", hours, "use could not be told"],
 ];
@@ -39,6 +40,7 @@ function shares(all) {
   const taken = all.all_taken_seconds;
   return (
     `Of ${hours(all.capacity_seconds)} of GPU time: ${["busy", "idle", "asleep", "free"].map(share).join(", ")}. ` +
+    (all.busy_share !== null && all.used_seconds > all.busy_seconds + all.asleep_seconds ? PART_LOAD : "") +
     (taken === 0 ? "A GPU was always free." : `Every GPU was taken for ${hours(taken)}.`)
   );
 }

@@ -100,6 +100,9 @@ def test_the_form_knows_its_defaults_and_limits_and_marks_the_bad_field(box, bro
     assert (browser.evaluate(shown), browser.text("#start-problem")) == (["3 GiB", "1 h"], "")
     browser.press(ENTER)
     browser.shows("#notices", "(3 GiB held)", "which is in 1 h")
+    browser.activate("Extend mine")
+    browser.press(ENTER)
+    browser.shows("#extend-problem", "By: a hold of 2 h is more than the limit of 1 h")
 
 
 def test_a_start_that_is_under_way_offers_no_cancel(box, browser, server):

@@ -70,6 +70,8 @@ def test_it_names_the_period_and_who_wasted_it(browser, tmp_path):
         browser.shows("#usage", "By GPU or day, with nobody's")
 
         browser.find("label:has([value=user])").click()
+        pick(browser, wasteful, quiet)
+        browser.shows("#total", "Of 8 h of GPU time")
         pick(browser, quiet, quiet)
         browser.shows("#history", "100% free", "Nobody waited", "Nobody held, used or waited")
         pick(browser, unseen, unseen)

@@ -25,7 +25,8 @@ export function refreshHistory(listed, atOnce) {
 
 async function show() {
   byId("dates").hidden = Boolean(chosen("period"));
-  const dates = { since: byId("since").value, until: byId("until").value || "now" };
+  const [first, last] = [byId("since").value, byId("until").value];
+  const dates = { since: first, until: last ? `${last}T24:00` : "now" };
   const period = chosen("period") || new URLSearchParams(dates);
   const question = ++asking;
   due = performance.now() + REFRESH_MS;

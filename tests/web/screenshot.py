@@ -46,7 +46,7 @@ def main(file):
         ledger = Path(folder, "ledger.db")
         history.write_busy_past(ledger, history.devices(8), time.time() + 600, 2, 3 * HOUR)
         with staged(scene(), ledger) as stage:
-            browser.open(stage.public_url, 1920, 1040, "dark")
+            browser.open(stage.public_url, 1920, 1080, "dark")
             browser.shows("#usage", "alice")
             browser.evaluate(LABEL)
             browser.driver.save_screenshot(file)

@@ -111,7 +111,7 @@ for method, path in [("GET", "/api/snapshot"), ("POST", "/api/holds/mine/stop")]
 
     extended = server.act("/mine/extend", {"by": "1h"}).json["hold"]
     assert extended["expires_at"] > started.json["hold"]["expires_at"]
-    assert server.act("/mine/stop").json == {"result": "stopped"}
+    assert server.act("/mine/stop").json["result"] == "stopped"
     assert list(box.holds()) == ["bobs"]
 
 

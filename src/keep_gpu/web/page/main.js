@@ -2,6 +2,7 @@
 
 import { enableDialogs, refreshDialog } from "./dialogs.js";
 import { byId, refocus, say, update } from "./dom.js";
+import { moment } from "./format.js";
 import { gpuRow, summary } from "./gpus.js";
 import { enableHistory, refreshHistory } from "./history.js";
 import { checkRequests } from "./notices.js";
@@ -56,7 +57,7 @@ function setConnected(value) {
   if (connected) say(byId("lost"), null);
   else if (!machine) explainSilence();
   else {
-    const age = `This is how things stood at ${new Date(machine.taken_at).toLocaleString()}.`;
+    const age = `This is how things stood at ${moment(machine.taken_at, { second: "2-digit" })}.`;
     say(byId("lost"), `Lost the server, and trying again. ${age}`);
   }
 }

@@ -78,7 +78,8 @@ export function usage(report) {
 }
 
 function nameOf(row, by) {
-  if (by === "gpu" || by === "day") return `${row[by] ?? "?"}`;
+  if (by === "day") return el("time", {}, row.day);
+  if (by === "gpu") return `${row.gpu ?? "?"}`;
   const user = row.user ?? "unknown user";
   return by === "user" ? words(user) : [words(row.hold ?? "no hold"), " ", words(user, ".faint")];
 }

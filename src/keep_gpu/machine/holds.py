@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
@@ -33,6 +33,9 @@ POLL_SECONDS = 0.1
 
 _EXIT_SECONDS = 2
 
+# Each dispatcher's jobs, kept for as long as it sends no new list: `serve` looks every 1.5 s.
+_spooled: dict[str, tuple[object, list["HoldClient"]]] = {}
+
 
 class NoAnswerError(KeepGPUError):
     """The hold's process is there, but said nothing in time."""
@@ -56,6 +59,14 @@ class HoldClient:
     peer: sockets.Peer | None
     status: HoldStatus  # when it was found
     line: str | None = None  # of a job in the spool, for which the socket's dispatcher speaks
+    _placed: dict[int | None, HoldStatus] = field(default_factory=dict, init=False, compare=False)
+
+    def at_place(self, place: int | None) -> HoldStatus:
+        """Its status with this place in the queue. A copy is costly, and most places stay."""
+        if place not in self._placed:
+            self._placed.clear()
+            self._placed[place] = replace(self.status, queue_position=place)
+        return self._placed[place]
 
     @property
     def is_own(self) -> bool:
@@ -240,12 +251,19 @@ def _in_spools(name: str | None) -> list[HoldClient]:
         if jobs is None:  # so that its jobs do not seem to have gone
             status = client.Answer(peer).as_status("dispatcher")
             found.append(HoldClient(socket, peer, status))
-        found += [
-            HoldClient(socket, peer, status_of_waiting(job, peer), job.line)
-            for job in jobs or ()
-            if name in (None, spool.name_in(job.id))
-        ]
+        elif name:
+            found += _clients(socket, peer, [job for job in jobs if spool.name_in(job.id) == name])
+        else:
+            if socket not in _spooled or _spooled[socket][0] is not jobs:
+                _spooled[socket] = jobs, _clients(socket, peer, jobs)
+            found += _spooled[socket][1]
     return found
+
+
+def _clients(
+    socket: str, peer: sockets.Peer, jobs: Sequence[protocol.WaitingJob]
+) -> list[HoldClient]:
+    return [HoldClient(socket, peer, status_of_waiting(job, peer), job.line) for job in jobs]
 
 
 @functools.lru_cache(maxsize=protocol.MOST_WAITING)

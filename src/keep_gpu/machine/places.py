@@ -58,14 +58,16 @@ def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
             return in_lines.get((hold.uid, hold.pid or 0))
         return by_hold.get((hold.pid, hold.name))
 
-    return [replace(hold.status, queue_position=place_of(hold)) for hold in clients] + [
+    return [hold.at_place(place_of(hold)) for hold in clients] + [
         replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()
     ]
 
 
 def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:
     """A ticket that was too busy to tell its name may be any hold of its process."""
-    listed = {(hold.pid, hold.uid, name) for hold in found for name in (hold.name, "")}
+    pids = {each.pid for each in tickets.values()}
+    holders = [hold for hold in found if hold.pid in pids]
+    listed = {(hold.pid, hold.uid, name) for hold in holders for name in (hold.name, "")}
     return [name for name, each in tickets.items() if (each.pid, each.uid, each.name) not in listed]
 
 

@@ -95,8 +95,10 @@ class Sampler:
                 feed.want_full()  # the energy so far is the earlier holders'
         telemetry.refresh(self._feeds, with_shares=self._contested)
         kept = _kept_for(found) if any(feed.gpu.uuid not in claimed for feed in self._feeds) else {}
+        pids = {each.pid for claimants in claimed.values() for each in claimants}
+        holders = [hold for hold in found if hold.pid in pids]
         gpus = tuple(
-            self._listed(feed, claimed.get(feed.gpu.uuid, []), found, kept.get(feed.gpu.uuid))
+            self._listed(feed, claimed.get(feed.gpu.uuid, []), holders, kept.get(feed.gpu.uuid))
             for feed in self._feeds
         )
         self._recent.append({gpu.uuid: gpu for gpu in gpus})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import Timestamp, format_time, parse_time
 
-MOST_LISTED = 100  # of one line. The others are only counted
+MOST_LISTED = 30  # of one line. The others are only counted
 
 
 @dataclass(frozen=True, kw_only=True)

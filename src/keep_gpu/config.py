@@ -1,6 +1,5 @@
 """The hold options by their public names, read from flags, variables and a TOML file."""
 
-import codecs
 import logging
 import os
 import sys
@@ -102,22 +101,14 @@ def read_toml(path: Path) -> dict[str, object]:
     else:
         import tomli as tomllib
 
+    text = files.read_text(path)
     try:
-        data = files.absolute(path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(
             f'{path} is not valid TOML: {error}; write key = "text", with plain spaces and quotes'
         ) from None
     except RecursionError:
         raise SettingsError(f"{path} nests its values too deeply to be read") from None
-    except SettingsError:
-        raise
     except ValueError:  # Python's own limit
         raise SettingsError(f"{path} has a number with too many digits") from None

@@ -114,7 +114,15 @@ def _build(arguments: list[str]) -> typer.Typer:
             context_settings={"allow_interspersed_args": name != "run"},
         )(command)
     app.command("service-stop", hidden=True, context_settings=_ANY_ARGUMENTS)(_service_stop)
+    app.command("peer", hidden=True)(_peer)
     return app
+
+
+def _peer() -> None:
+    """What `--hosts` runs on each machine."""
+    from keep_gpu.remote.ssh import peer
+
+    peer.serve()
 
 
 def _service_stop() -> None:
@@ -128,5 +136,5 @@ def _needed(arguments: list[str]) -> Iterable[str]:
         return COMMANDS
     if arguments and arguments[0] in COMMANDS:
         return (arguments[0],)
-    mistyped = bool(arguments) and not arguments[0].startswith("-")
+    mistyped = bool(arguments) and not arguments[0].startswith("-") and arguments[0] != "peer"
     return COMMANDS if mistyped or {*arguments} & {"-h", "--help", *COMMANDS} else ()

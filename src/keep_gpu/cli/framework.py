@@ -63,7 +63,14 @@ class Root(TyperGroup):
 
     def invoke(self, ctx: Any) -> Any:
         with _errors_as_json():
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            except SettingsError as error:
+                if not error.missing_hold:
+                    raise
+                from keep_gpu.reports.following import where_it_is
+
+                raise where_it_is(error) from None
 
 
 @contextmanager

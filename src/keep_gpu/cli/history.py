@@ -20,6 +20,7 @@ from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_
 
 _COLUMNS = [
     Column("NAME", least=18),
+    Column("HOST", least=8),
     Column("KIND", importance=2),
     Column("QUEUED", importance=3),
     Column("RAN", right=True),
@@ -64,7 +65,7 @@ def command(
     elif records:
         if most is None and sys.stdout.isatty():
             most = max(1, shutil.get_terminal_size().lines - _SPARE_LINES)
-        output.show(render(_COLUMNS, [_row(record) for record in records[:most]]))
+        output.show(_table(records[:most]))
         if more := len(records) - len(records[:most]):
             output.say(f"There are {more:,} more; -n {len(records)} shows them all.")
     elif names or since or failed:
@@ -76,7 +77,8 @@ def command(
 def detail(record: HistoryRecord) -> str:
     """One job's record, in full."""
     facts = {
-        "outcome": outcomes.as_label(record),
+        "outcome": _outcome(record),
+        "host": record.host != socket.gethostname() and record.host,
         "exit code": None if record.exit_code is None else str(record.exit_code),
         "error": record.outcome != "failed" and record.error,
         "on hold": record.hold,
@@ -97,12 +99,20 @@ def _peak(record: HistoryRecord) -> str:
     return format_bytes(max(peaks)) if peaks else "-"
 
 
+def _table(records: list[HistoryRecord]) -> str:
+    rows = [_row(record) for record in records]
+    if {record.host for record in records} != {socket.gethostname()}:
+        return render(_COLUMNS, rows)
+    return render([_COLUMNS[0], *_COLUMNS[2:]], [[row[0], *row[2:]] for row in rows])
+
+
 def _row(record: HistoryRecord) -> Cells:
     queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
     kind = f"simulated {record.kind}" if record.simulated else record.kind
     outcome = Cell(_outcome(record), _STYLES.get(record.outcome, Style.PLAIN))
     return [
         record.name,
+        record.host.partition(".")[0],
         kind,
         queued,
         _runtime(record),
@@ -125,5 +135,5 @@ def _runtime(record: HistoryRecord) -> str:
 
 def _outcome(record: HistoryRecord) -> str:
     if not record.is_over and record.host != socket.gethostname():
-        return f"{record.outcome} on {record.host}, or lost"
+        return f"{record.outcome}, or lost"
     return outcomes.as_label(record)

@@ -34,6 +34,8 @@ def command(
     for place, followed in enumerate(everybody):
         if len(everybody) > 1:
             output.show(("\n" if place else "") + f"==> {followed.name} <==")
+        if followed.other_host:
+            output.say(f"{followed.name} is on {followed.other_host}.")
         try:
             for chunk in followed.log(follow, count):
                 output.show_bytes(chunk)

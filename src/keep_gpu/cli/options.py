@@ -23,6 +23,12 @@ Json = Annotated[
         "--json", help="Print one JSON object, also for an error.", callback=output.expect_json
     ),
 ]
+Hosts = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LIST|all", help="Ask these machines over ssh, or all in ~/.config/keep-gpu/hosts."
+    ),
+]
 JobId = Annotated[str | None, typer.Option("--job-id", hidden=True)]  # KeepGPU's name for NAME
 Simulate = Annotated[
     str | None,

@@ -12,6 +12,7 @@ import typer
 
 from keep_gpu.cli import output, overview, table, words
 from keep_gpu.cli.options import (
+    Hosts,
     JobId,
     Json,
     Simulate,
@@ -53,15 +54,26 @@ def command(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep it live until Ctrl-C.")
     ] = False,
+    hosts: Hosts = None,
     as_json: Json = False,
     simulate: Simulate = None,
     job_id: JobId = None,
 ) -> None:
     """Show who has which GPU, and who is waiting."""
     name, pretend_gpus = name_or_job_id(name, job_id), simulated_count(simulate)
-    if as_json:
+    if as_json and watch:
+        raise SettingsError("--json prints one object, so it does not go with --watch")
+    if hosts is not None:
+        from keep_gpu.cli import lab
+
+        if name or pretend_gpus:
+            raise SettingsError("--hosts shows whole machines, so it takes no name or --simulate")
         if watch:
-            raise SettingsError("--json prints one object, so it does not go with --watch")
+            _watch(lab.watched(hosts))
+        else:
+            lab.status(hosts, as_json)
+        return
+    if as_json:
         machine = snapshot.take()
         listed = (machine.named(name) if name else machine).holds
         output.show(json.dumps({"holds": listed}, indent=2, default=vars))
@@ -91,7 +103,7 @@ def _record_if_ended(name: str) -> str | None:
     from keep_gpu.cli.history import detail
     from keep_gpu.reports import history
 
-    latest = next(history.find([name]), None)
+    latest = next(history.find([name]), None)  # a job on another machine has only its record
     return detail(latest.record) if latest and latest.record.kind == "job" else None
 
 

@@ -11,6 +11,7 @@ from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.holds import StopResult
 from keep_gpu.parsers import checked
+from keep_gpu.reports.following import where_it_is
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import is_pattern, plural
@@ -80,7 +81,7 @@ def command(
     if everything and not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.name.lower(): [] for each in StopResult}
-    for error in missing:
+    for error in map(where_it_is, missing):
         complain(error)
         report["error"] = output.error_record(error)
     listed = snapshot.latest_of([status for status, _ in results]) if as_json else []

@@ -39,6 +39,8 @@ def command(
     seconds = math.inf if timeout is None else checked("--timeout", parse_seconds, timeout)
     deadline, results = time.monotonic() + seconds, []
     for followed in follow(names):
+        if followed.other_host and (record := followed.record()) and record.kind == "job":
+            output.say(f"{followed.name} is on {followed.other_host}. Waiting for its record.")
         result = followed.wait(deadline)
         if isinstance(result, HoldStatus) and result.taken_notice:
             result = snapshot.latest(result)  # with the GPUs numbered as the reader counts

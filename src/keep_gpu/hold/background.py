@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from keep_gpu.errors import (
@@ -74,21 +75,22 @@ def tell_parent(parent: detach.Parent, path: Path, event: Event, hold: HoldStatu
         parent.send(Started(hold, f"{hold.name} is {text}", path))
 
 
+def tell_parent_all(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
+    """As `tell_parent`, for a hold, which has also started once it has its memory."""
+    tell_parent(parent, path, event, hold)
+    if isinstance(event, Obtained):
+        parent.send(Started(hold, log.summary(event, hold), path))
+    elif isinstance(event, Ended):
+        why = f"{hold.name} ended before it had started: {event.ending.reason}"
+        parent.send(event.ending.error or HoldEndedError(why))
+
+
 def be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:
     from keep_gpu.hold.foreground import hold_until_it_ends  # the parent has no use for it
 
     path = hold_log(str(settings.name))
-
-    def tell(event: Event, hold: HoldStatus) -> None:
-        tell_parent(parent, path, event, hold)
-        if isinstance(event, Obtained):
-            parent.send(Started(hold, log.summary(event, hold), path))
-        elif isinstance(event, Ended):
-            why = f"{hold.name} ended before it had started: {event.ending.reason}"
-            parent.send(event.ending.error or HoldEndedError(why))
-
     try:
-        hold_until_it_ends(settings, [tell], log_file=path)
+        hold_until_it_ends(settings, [partial(tell_parent_all, parent, path)], log_file=path)
     except Exception as error:
         parent.send(console.as_our_error(error))
         raise

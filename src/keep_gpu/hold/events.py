@@ -122,6 +122,11 @@ Event = (
     | Ended
 )
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
+Gate = Callable[[Subscriber], Subscriber]  # goes before the log, the history and --notify
+
+
+def no_gate(subscriber: Subscriber) -> Subscriber:
+    return subscriber
 
 
 class EventBus:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold import log
-from keep_gpu.hold.events import Subscriber
+from keep_gpu.hold.events import Gate, Subscriber, no_gate
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Cause, Ending
@@ -26,6 +26,7 @@ def hold_until_it_ends(
     watcher: Callable[[Hold], None] | None = None,
     drain: bool = True,
     log_file: Path | None = None,
+    gate: Gate = no_gate,
 ) -> None:
     """Return when the hold expires, is stopped or gets a signal. Raise if it fails.
 
@@ -34,9 +35,9 @@ def hold_until_it_ends(
     this process's stderr goes, for the history to tell.
     """
     with suppress(signals.Interrupted), signals.deferred():
-        everyone: list[Subscriber] = [log.write, *subscribers, lambda event, status: signals.wake()]
+        everyone: list[Subscriber] = [gate(log.write), *subscribers, lambda *_: signals.wake()]
         hold = signals.in_background(
-            lambda: launch_dedicated(settings, everyone, recording=Recording(log_file))
+            lambda: launch_dedicated(settings, everyone, recording=Recording(log_file), gate=gate)
         )
         watching = threading.Thread(target=watcher or _ignore, args=(hold,), daemon=True)
         watching.start()

@@ -13,7 +13,7 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Backend
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
-from keep_gpu.hold.events import EventBus, Subscriber
+from keep_gpu.hold.events import EventBus, Gate, Subscriber, no_gate
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Cause, Ending
 from keep_gpu.hold.recording import Recording
@@ -45,6 +45,7 @@ def launch(
     dedicated: bool = False,
     job: ForJob | None = None,
     recording: Recording | None = None,
+    gate: Gate = no_gate,
 ) -> Hold:
     """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
     if job is None:  # a job has a limit of its own, which its runner keeps
@@ -57,9 +58,9 @@ def launch(
     for subscriber in subscribers:
         bus.subscribe(subscriber)
     if settings.notify:
-        bus.subscribe(functools.partial(notifications.send, settings.notify))
+        bus.subscribe(gate(functools.partial(notifications.send, settings.notify)))
     if recording:
-        bus.subscribe(recording, _RECORD_SECONDS)
+        bus.subscribe(gate(recording), _RECORD_SECONDS)
     hold.start(server, bus)
     _started.add(hold)
     return hold
@@ -70,12 +71,20 @@ def launch_dedicated(
     subscribers: Iterable[Subscriber],
     job: ForJob | None = None,
     recording: Recording | None = None,
+    gate: Gate = no_gate,
 ) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
     backend = detect.find_backend(settings.simulate, dedicated=True, engine=settings.engine)
     gpus = candidates(settings, backend)
     return launch(
-        settings, backend, gpus, subscribers, dedicated=True, job=job, recording=recording
+        settings,
+        backend,
+        gpus,
+        subscribers,
+        dedicated=True,
+        job=job,
+        recording=recording,
+        gate=gate,
     )
 
 

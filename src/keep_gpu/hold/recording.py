@@ -24,7 +24,7 @@ class Recording:
                     kind="hold",
                     note=hold.note,
                     host=socket.gethostname(),
-                    queued_at=now_text(),
+                    queued_at=hold.started_at or now_text(),
                     outcome=history.QUEUED,
                     simulated=hold.simulated,
                     log=str(self._log) if self._log else None,

@@ -313,9 +313,11 @@ def is_named(hold: HoldStatus, name: str) -> bool:
 
 def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
     hint = did_you_mean(name.rpartition("/")[2], (hold.name for hold in holds))
-    return SettingsError(
+    error = SettingsError(
         f"there is no hold or job {name!r}{hint or '; keep-gpu status lists them'}"
     )
+    error.missing_hold = name
+    return error
 
 
 def find(wanted: str | HoldStatus, *, own: bool = False, spooled: bool = True) -> HoldClient:

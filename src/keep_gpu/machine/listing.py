@@ -35,7 +35,11 @@ class ListedGPU:
     watts: float | None = None
     joules: float | None = None  # a counter, since the driver was loaded
     claims: tuple[ListedClaim, ...] = ()
-    word: GPUWord = "failed"
+    word: GPUWord = "free"  # only `kept` is taken as it is given
+
+    def __post_init__(self) -> None:
+        word = "kept" if self.word == "kept" else _GPU_WORDS[self.activity]
+        object.__setattr__(self, "word", "in use" if word == "free" and not self.free else word)
 
     @property
     def workers(self) -> list[ListedProcess]:
@@ -59,11 +63,9 @@ _GPU_WORDS: dict[Activity, GPUWord] = {
 def listed(view: View, viewer: Rules, kept_for: str | None = None) -> ListedGPU:
     """`kept_for` is the first waiter who wants this GPU, if any."""
     gpu, reading, obstacle = view.gpu, view.reading, assess(view, viewer).obstacle
-    word = _GPU_WORDS[view.activity]
-    if kept_for and not obstacle:
-        word, obstacle = "kept", Obstacle(f"kept for {kept_for}, which waits in the queue")
-    elif obstacle and word == "free":
-        word = "in use"
+    is_kept = kept_for is not None and obstacle is None
+    if is_kept:
+        obstacle = Obstacle(f"kept for {kept_for}, which waits in the queue")
     return ListedGPU(
         index=gpu.index,
         uuid=gpu.uuid,
@@ -81,7 +83,7 @@ def listed(view: View, viewer: Rules, kept_for: str | None = None) -> ListedGPU:
         watts=reading.watts,
         joules=reading.joules,
         claims=view.claims,
-        word=word,
+        word="kept" if is_kept else "free",
     )
 
 

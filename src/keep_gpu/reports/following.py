@@ -13,6 +13,7 @@ from keep_gpu.machine.holds import POLL_SECONDS, HoldClient, WaitTimeoutError
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus
+from keep_gpu.system import files
 from keep_gpu.system.text import is_pattern, matcher
 
 _RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
@@ -56,6 +57,7 @@ class Followed:
     def __init__(self, name: str, named: Sequence[HoldClient], ids: Sequence[str]) -> None:
         """`named` are everybody's that have the name, and `ids` one's own records, newest first."""
         self.name = name
+        self.other_host: str | None = None  # the machine that has it, if it is not this one
         self._live = next((hold for hold in named if hold.is_own), None)
         self._id = self._find_record(ids)
         if self._id is None:  # then another user's hold of that name will do
@@ -72,6 +74,9 @@ class Followed:
         if self._live and self._live.status.id:
             return self._live.status.id
         for found in filter(None, map(history.read, ids)):
+            if not (found.is_here or found.record.is_over or self._live):
+                self.other_host = found.record.host
+                return found.id
             if found.is_here:
                 return (
                     found.id if not self._live or _is_of(found.record, self._live.status) else None
@@ -110,6 +115,8 @@ class Followed:
             if record and record.kind == "job" and record.outcome != history.LOST:
                 if record.is_over:
                     return record
+            elif record and self.other_host and not record.is_over:  # only its machine can tell
+                raise not_here(self.name, self.other_host)
             elif self.status() and self._live:  # a lost job's processes may still run
                 with suppress(HoldEndedError):
                     return self._live.wait_for_all_gpus(deadline)
@@ -157,11 +164,21 @@ class Followed:
             return Path(record.log)
         if self._live and not self._live.is_own:
             raise holds.not_yours(self._live.status)
-        return history.hold_log(self.name)
+        return files.state_folder() / f"{self.name}.log"  # the first release keeps no records
 
     def _may_write_more(self) -> bool:
         record = self.record()
         return not record.is_over if record else self.status() is not None
+
+
+def not_here(name: str, host: str) -> SettingsError:
+    return SettingsError(f"{name} is on {host}, and not on this machine; ask there: ssh {host}")
+
+
+def where_it_is(error: KeepGPUError) -> KeepGPUError:
+    """In place of "there is no such hold", if another machine of this home has it."""
+    record = history.elsewhere(error.missing_hold) if error.missing_hold else None
+    return not_here(record.name, record.host) if record else error
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:

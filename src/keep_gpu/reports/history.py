@@ -116,8 +116,18 @@ def job_log(record_id: str) -> Path:
 
 
 def hold_log(name: str) -> Path:
-    """Holds of one name append to one log."""
-    return files.state_folder() / f"{name}.log"
+    """One machine's holds of one name append to one log.
+
+    In a shared home, the first machine to start a hold has its logs at the top of the folder.
+    """
+    folder, host = files.state_folder(), socket.gethostname()
+    with suppress(OSError):  # starting the hold then says what is wrong with the folder
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / "first-host").symlink_to(host)  # atomic, on NFS too
+        if os.readlink(folder / "first-host") != host:
+            folder = folder / "hosts" / host
+    return folder / f"{name}.log"
 
 
 # Writing
@@ -256,6 +266,12 @@ def find(names: Sequence[str] = ()) -> Iterator[Stored]:
     return _each_of([each for each in ids() if matches(spool.name_in(each))])
 
 
+def elsewhere(name: str) -> HistoryRecord | None:
+    """The latest hold or job of this name, if another machine with this home still has it."""
+    latest = next((each for each in find([name]) if each.is_here or not each.record.is_over), None)
+    return latest.record if latest and not latest.is_here else None
+
+
 def records(names: Sequence[str] = (), since_seconds: float | None = None) -> list[HistoryRecord]:
     """Newest first. `since_seconds` leaves out those that were over by that long ago."""
     found = [each.record for each in find(names)]
@@ -300,9 +316,12 @@ def _has_ended_by(record_id: str, moment: float, or_elsewhere: bool = False) -> 
 
 
 def _prune_hold_log(name: str, oldest_time: float) -> None:
-    with suppress(FileNotFoundError):
-        if hold_log(name).stat().st_mtime < oldest_time and not any(find([name])):
-            hold_log(name).unlink()
+    for folder in (files.state_folder(), *files.state_folder().glob("hosts/*")):
+        with suppress(FileNotFoundError):
+            if (path := folder / f"{name}.log").stat().st_mtime < oldest_time and not any(
+                find([name])
+            ):
+                path.unlink()
 
 
 def _prune_spool(oldest_time: float) -> None:

@@ -48,11 +48,18 @@ class Child:
     """The parent's side."""
 
     def __init__(
-        self, main: str, name: str, task: object, log: Path, launch: Launch | None = None
+        self,
+        main: str,
+        name: str,
+        task: object,
+        log: Path,
+        launch: Launch | None = None,
+        stay: bool = False,
     ) -> None:
         """Run `main`, given as `module:function`, with the task and a `Parent` as its arguments.
 
-        Its output is appended to `log`, and `ps` shows `name`.
+        Its output is appended to `log`, and `ps` shows `name`. With `stay`, its stdin stays open
+        for `tell`, until `hang_up` or our end.
         """
         self._log, launch = log, launch or Launch.like_ours()
         try:
@@ -77,12 +84,26 @@ class Child:
             os.close(output)
         assert starter.stdin is not None
         assert starter.stdout is not None
-        self._messages = starter.stdout
+        self._messages, self._pipe = starter.stdout, starter.stdin
         # Without its task it leaves again, and of its death `receive` tells.
-        with suppress(BrokenPipeError), starter.stdin as pipe:
+        try:
             starter.wait()
             self._process = processes.find(self.receive())
-            pickle.dump((f"/proc/{os.getpid()}/cwd", dict(launch.environment), main, task), pipe)
+            self.tell(
+                pickle.dumps((f"/proc/{os.getpid()}/cwd", dict(launch.environment), main, task))
+            )
+        finally:
+            if not stay:
+                self.hang_up()
+
+    def tell(self, data: bytes) -> None:
+        with suppress(BrokenPipeError):
+            self._pipe.write(data)
+            self._pipe.flush()
+
+    def hang_up(self) -> None:
+        with suppress(BrokenPipeError):
+            self._pipe.close()
 
     def receive(self) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Where our files go, and how one is replaced."""
 
+import codecs
 import os
 from pathlib import Path
 
@@ -24,6 +25,19 @@ def base_folder(variable: str, default: str) -> Path:
 
 def state_folder() -> Path:
     return base_folder("XDG_STATE_HOME", "~/.local/state") / "keep-gpu"
+
+
+def read_text(path: Path) -> str:
+    """A file that a user wrote, as any editor saves it. Raises `SettingsError`."""
+    try:
+        data = absolute(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def draft_of(path: Path) -> Path:

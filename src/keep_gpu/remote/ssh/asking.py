@@ -1,0 +1,123 @@
+"""Ask every machine the same question at once. One that fails hides no other."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.machine.ipc.protocol import Message
+from keep_gpu.machine.listing import ListedGPU
+from keep_gpu.remote.ssh.connection import TIMEOUT_SECONDS, Connection, ConnectionLostError
+from keep_gpu.remote.ssh.hosts import Host
+from keep_gpu.remote.ssh.protocol import Hello
+from keep_gpu.status import HoldStatus
+from keep_gpu.system.best_effort import in_thread
+from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.records import read_record
+from keep_gpu.system.text import first_line, printable
+from keep_gpu.units import format_duration
+
+_WATCH_SECONDS = 2
+_RECONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[ListedGPU, ...] = ()
+    holds: tuple[HoldStatus, ...] = ()
+
+
+class Answer(NamedTuple):
+    host: Host
+    error: str | None = None
+    hello: Hello | None = None
+    content: Message | None = None
+
+    @property
+    def machine(self) -> Machine:
+        return read_record(Machine, self.content or {})
+
+
+class Session:
+    """Questions to one machine, one after another. For one thread."""
+
+    def __init__(self, host: Host) -> None:
+        self._inbox: Mailbox[Message | ConnectionLostError] = Mailbox(100)
+        self._connection = Connection(host, self._inbox.put)
+        self.host, self.hello = host, Hello(uid=-1)
+
+    def ask(self, question: Callable[["Session"], Message]) -> Answer:
+        self._deadline = time.monotonic() + TIMEOUT_SECONDS
+        try:
+            if self.hello.uid < 0:
+                self.hello = read_record(Hello, self._receive())
+            return Answer(self.host, None, self.hello, question(self))
+        except (KeepGPUError, ValueError) as error:
+            return Answer(self.host, printable(first_line(error), 300))
+
+    def status(self) -> Message:
+        if self.hello.version:
+            return self._exchange({"op": "status"})
+        return self._exchange("list-gpus|--json") | self._exchange("status|--json")
+
+    def usage(self, options: dict[str, str]) -> Message:
+        if self.hello.version:
+            return self._exchange({"op": "usage", **options})
+        flags = (f"--{name}={value}" for name, value in options.items())
+        return self._exchange("|".join(["usage", "--json", *flags]))
+
+    def _exchange(self, request: Message | str) -> Message:
+        self._connection.send(request)
+        return self._receive()
+
+    def _receive(self) -> Message:
+        message = self._inbox.get(self._deadline - time.monotonic())
+        if message is None:
+            raise ConnectionLostError(f"no answer within {format_duration(TIMEOUT_SECONDS)}")
+        if isinstance(message, ConnectionLostError):
+            raise message
+        if error := message.get("error"):  # a command's --json has it as an object
+            raise KeepGPUError(error.get("message") if isinstance(error, dict) else error)
+        return message
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def ask_all(hosts: Sequence[Host], question: Callable[[Session], Message]) -> list[Answer]:
+    """In the order of the hosts. A machine that is listed under two names answers once."""
+    sessions = [Session(host) for host in hosts]
+    try:
+        asked = [in_thread(partial(each.ask, question)) for each in sessions]
+        answers = [each.result() for each in asked]
+    finally:
+        for session in sessions:
+            session.close()
+    first_names: dict[str, str] = {}
+    for place, answer in enumerate(answers):
+        if answer.hello and answer.hello.boot_id:
+            name = first_names.setdefault(answer.hello.boot_id, answer.host.name)
+            if name != answer.host.name:
+                answers[place] = Answer(answer.host, f"it is the same machine as {name}")
+    return answers
+
+
+def watch(hosts: Sequence[Host]) -> dict[Host, Answer]:
+    """Each machine's status, which threads keep fresh for as long as this process lives."""
+    latest = {host: Answer(host, "connecting") for host in hosts}
+
+    def follow(host: Host) -> None:
+        while True:
+            with closing(Session(host)) as session:
+                while not (answer := session.ask(Session.status)).error:
+                    latest[host] = answer
+                    time.sleep(_WATCH_SECONDS)
+            latest[host] = answer
+            time.sleep(_RECONNECT_SECONDS)
+
+    for host in hosts:
+        in_thread(partial(follow, host))
+    return latest

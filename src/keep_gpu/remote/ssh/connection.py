@@ -1,0 +1,147 @@
+"""One conversation with the keep-gpu of a machine. Nothing in it prompts, or waits without end."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+from keep_gpu.errors import UnavailableError
+from keep_gpu.machine.ipc.protocol import Message
+from keep_gpu.remote.ssh.hosts import Host
+from keep_gpu.remote.ssh.protocol import COMMAND, MARK
+from keep_gpu.system import detach
+from keep_gpu.system.text import printable
+
+TIMEOUT_SECONDS = 15  # to log in and answer. On ROCm, that includes loading torch
+
+_LONGEST_LINE = 32 * 2**20
+_LAST_WORDS_SECONDS = 0.2  # a shared connection's master keeps ssh's streams open after its end
+
+# What ssh adds after the real complaint of a jump host or a ProxyCommand.
+_AFTERMATH = ("kex_exchange_identification", "Connection closed by UNKNOWN", "stdio forwarding")
+
+_OPTIONS = (
+    "BatchMode=yes",
+    "ClearAllForwardings=yes",  # they would clash with those of the user's own session
+    "RemoteCommand=none",
+    "ServerAliveInterval=10",  # so that ssh ends by itself if we are killed on a dead link
+)
+# The login shell may be any, so this is for `sh`, and nothing of the user's is in it. A release
+# that lacks the peer exits 2. Then a loop runs its ordinary commands, and marks what they print.
+_SCRIPT = (
+    f'"$0" {COMMAND}; code=$?; test $code = 2 || exit $code; '
+    f'echo {MARK}{{\\"uid\\":$(id -u)}}; set -f; IFS="|"; '
+    f'while read -r words; do printf {MARK}; "$0" $words </dev/null | tr -d "\\n"; echo; done'
+)
+
+
+class ConnectionLostError(UnavailableError):
+    """Unlike a machine's refusal, this says nothing of what it has done."""
+
+
+class Connection:
+    def __init__(
+        self, host: Host, deliver: Callable[[Message | ConnectionLostError], None]
+    ) -> None:
+        """`deliver` gets each message on another thread, and at last the reason for the end."""
+        self._host, self._deliver = host, deliver
+        self._complaints: deque[str] = deque(maxlen=10)
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            self._process = process = _open(host)
+        except OSError as error:
+            deliver(ConnectionLostError(f"cannot run ssh here: {error.strerror}"))
+            return
+        readers = [
+            threading.Thread(target=self._read_messages, args=[process.stdout], daemon=True),
+            threading.Thread(target=self._read_complaints, args=[process.stderr], daemon=True),
+        ]
+        for reader in readers:
+            reader.start()
+        threading.Thread(target=self._await_end, args=[process, readers], daemon=True).start()
+
+    def send(self, message: Message | str) -> None:
+        if self._process and self._process.stdin:
+            line = message if isinstance(message, str) else json.dumps(message)
+            with suppress(OSError, ValueError):  # its end is delivered
+                self._process.stdin.write(f"{line}\n".encode())
+                self._process.stdin.flush()
+
+    def hang_up(self) -> None:
+        """The other side then ends in good order."""
+        if self._process and self._process.stdin:
+            with suppress(OSError):
+                self._process.stdin.close()
+
+    def close(self, deadline: float = 0) -> bool:
+        """Hang up, and end ssh at this monotonic time. True if the other side ended by itself."""
+        self.hang_up()
+        if self._process is None:
+            return True
+        try:
+            return self._process.wait(max(0.0, deadline - time.monotonic())) == 0
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with its ProxyCommand
+            return False
+
+    def _read_messages(self, stream: IO[bytes]) -> None:
+        with stream:
+            while line := stream.readline(_LONGEST_LINE):
+                _, marked, text = line.partition(MARK.encode())
+                if marked:
+                    self._deliver(_decoded(text))
+
+    def _read_complaints(self, stream: IO[bytes]) -> None:
+        with stream:
+            while line := stream.readline(1000):
+                if text := line.decode(errors="replace").strip():
+                    self._complaints.append(text)
+
+    def _await_end(self, process: subprocess.Popen[bytes], readers: list[threading.Thread]) -> None:
+        code = process.wait()
+        for reader in readers:
+            reader.join(_LAST_WORDS_SECONDS)
+        self._deliver(ConnectionLostError(self._cause(code)))
+
+    def _cause(self, code: int) -> str:
+        if code == 127:
+            return f"{self._host.program} is not found there; give its path in the hosts file"
+        lines = [each for each in self._complaints if not each.startswith(_AFTERMATH)]
+        if code and (lines := lines or list(self._complaints)):
+            return printable(lines[-1].removeprefix("ssh: ").rstrip("."), 200)
+        return f"the connection has ended, with exit code {code}"
+
+
+def _open(host: Host) -> subprocess.Popen[bytes]:
+    if host.is_this_machine:
+        argv = [sys.executable, "-m", "keep_gpu", COMMAND]
+        environment = detach.Launch.like_ours().starting_environment
+    else:
+        remote = f"sh -c {shlex.quote(_SCRIPT)} {host.quoted_program}"
+        argv = ["ssh", "-T", *(f"-o{each}" for each in _OPTIONS), "--", host.name, remote]
+        environment = os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
+    return subprocess.Popen(
+        argv,
+        cwd="/" if host.is_this_machine else None,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # BatchMode does not reach a jump host, which needs a terminal
+    )
+
+
+def _decoded(text: bytes) -> Message:
+    with suppress(ValueError, RecursionError):
+        if isinstance(message := json.loads(text), dict):
+            return message
+    return {"error": "its answer makes no sense"}

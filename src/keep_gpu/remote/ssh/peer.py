@@ -1,0 +1,125 @@
+"""Be the far end of `--hosts`: answer one client on stdin and stdout, until it hangs up."""
+
+import itertools
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from keep_gpu import __version__, config
+from keep_gpu.devices import detect
+from keep_gpu.devices.base import HOLD_VARIABLE
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.machine.ipc.protocol import Message, Refusal
+from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, MARK, Hello, Progress, Stage
+from keep_gpu.system import processes
+from keep_gpu.system.best_effort import in_thread
+from keep_gpu.system.console import as_our_error
+from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.text import first_line
+
+_SILENCE_SECONDS = 60  # after which a client that only looks counts as gone
+
+_sending = threading.Lock()
+
+
+def send(record: object) -> None:
+    with _sending, suppress(OSError):  # the client's end shows on stdin
+        print(f"\n{MARK}{json.dumps(record, default=vars)}", flush=True)
+
+
+def send_error(error: Exception) -> None:
+    ours = as_our_error(error)
+    send(Refusal.of(type(ours)(first_line(ours))))  # the advice would be for this machine
+
+
+class _Requests:
+    """The client's, for as long as they come in time. A cut link never closes stdin."""
+
+    def __init__(self) -> None:
+        self.timeout: float = _SILENCE_SECONDS
+        self._lines: Mailbox[bytes] = Mailbox()
+        in_thread(self._read)
+
+    def _read(self) -> None:
+        try:
+            for line in sys.stdin.buffer:
+                self._lines.put(line)
+        finally:
+            self._lines.put(b"")
+
+    def __iter__(self) -> Iterator[Message]:
+        while (line := self._lines.get(self.timeout)) and line.endswith(b"\n"):
+            yield json.loads(line)
+
+
+def serve() -> None:
+    send(Hello(os.getuid(), __version__, processes.boot_id()))
+    requests = _Requests()
+    try:
+        for request in requests:
+            match request.get("op"):
+                case "status":
+                    _answer_status(requests)
+                case "usage":
+                    _answer_usage(request)
+                case "start":
+                    _hold_provisionally(request["options"], requests)
+                case op:
+                    raise SettingsError(f"its keep-gpu does not know the request {op!r}")
+            return
+    except Exception as error:
+        send_error(error)
+
+
+def _answer_status(requests: _Requests) -> None:
+    """Now, and again for each further request."""
+    from keep_gpu.machine.snapshot import Sampler
+
+    detect.drop_masks()  # that a login has set. The question is about the machine
+    simulate = config.settings_from(config.gather({}, use_default_file=False)).simulate
+    with closing(Sampler(detect.find_backend(simulate))) as sampler:
+        for _ in itertools.chain([None], requests):
+            machine = sampler.take()
+            send({"gpus": machine.gpus, "holds": machine.holds})
+
+
+def _answer_usage(request: Message) -> None:
+    from keep_gpu.ledger import usage
+
+    send(
+        usage.report(
+            request.get("since"), request.get("until"), request.get("by", "user")
+        ).to_json()
+    )
+
+
+def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
+    from keep_gpu.hold.provisional import Confirmed, News, ProvisionalHold
+
+    if os.environ.pop(HOLD_VARIABLE, None):  # asked directly from a hold's shell
+        detect.drop_masks()
+    requests.timeout, values = LEASE_SECONDS, config.gather(options)
+    values.pop("wait-timeout", None)  # the client keeps the time
+
+    def tell(news: News) -> None:
+        if isinstance(news, KeepGPUError):
+            send_error(news)
+        elif isinstance(news, str):
+            send(Progress(text=news))
+        elif isinstance(news, Confirmed):
+            send(Progress("confirmed", news.status))
+        else:
+            stage: Stage = "granted" if news.status.has_gpus else "queued"
+            send(Progress(stage, news.status, news.summary))
+
+    with closing(ProvisionalHold(config.settings_from(values), tell)) as hold:
+        for request in requests:
+            if request.get("op") == "confirm":
+                hold.confirm()
+                return
+            send(Progress())
+        send(Progress("lapsed"))

@@ -1,0 +1,41 @@
+"""What `--hosts` and `keep-gpu peer` say to each other: lines of JSON, over ssh.
+
+Machines are upgraded one by one, so ops and keys are only ever added. The peer's lines have a
+mark, which tells them from whatever a login prints.
+
+    the client's op    the peer's answer
+    (none)             Hello
+    status, usage      what those commands' --json has
+    start              a Progress whenever there is news of the provisional hold
+    renew              an empty Progress
+    confirm            a Progress that is `confirmed`
+
+A `Refusal` can take the place of any answer.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from keep_gpu.status import HoldStatus
+
+COMMAND = "peer"
+MARK = "@keep-gpu@"
+
+RENEW_SECONDS = 1
+LEASE_SECONDS = 10  # a provisional hold that has not been renewed for this long ends
+
+Stage = Literal["queued", "granted", "confirmed", "lapsed"]  # the last: it was not renewed
+
+
+@dataclass(frozen=True)
+class Hello:
+    uid: int
+    version: str | None = None  # None: an older release, for which a shell's loop answers
+    boot_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: Stage | None = None
+    hold: HoldStatus | None = None
+    text: str = ""  # its summary or, without a stage, a warning

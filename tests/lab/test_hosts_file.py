@@ -1,0 +1,72 @@
+"""The hosts file."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keep_gpu import SettingsError
+from keep_gpu.remote.ssh import hosts
+from keep_gpu.remote.ssh.hosts import Host
+
+CLEAN = "# The lab\ngpu1\n\nalice@gpu2.example.org   ~/my venv/bin/keep-gpu  # old\n"
+HOSTS = [Host("gpu1"), Host("alice@gpu2.example.org", "~/my venv/bin/keep-gpu")]
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr(hosts, "SYSTEM_FILE", tmp_path / "system")
+    (tmp_path / "keep-gpu").mkdir()
+    return tmp_path / "keep-gpu/hosts"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("   ", "\t").encode("utf-16"),
+        CLEAN.replace("   ", "\N{NO-BREAK SPACE}").replace("gpu1", "  gpu1 \ngpu1").encode(),
+        CLEAN.replace("~/my venv/bin/keep-gpu", '"$HOME/my venv/bin/keep-gpu"').encode(),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(file, saved):
+    file.write_bytes(saved)
+    assert hosts.named("all") == HOSTS
+    assert hosts.named("gpu9, alice@gpu2.example.org,gpu9") == [Host("gpu9"), HOSTS[1]]
+
+
+def test_the_users_file_comes_before_the_systems(file):
+    with pytest.raises(SettingsError, match=f"there is no {file} or"):
+        hosts.named("all")
+    hosts.SYSTEM_FILE.write_text("theirs")
+    assert hosts.named("all") == [Host("theirs")]
+    file.write_text("mine")
+    assert hosts.named("all") == [Host("mine")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("gpu1\n-oProxyCommand=x", "line 2: '-oProxyCommand=x' is not an ssh destination"),
+        ("gpu1;reboot", "not an ssh destination"),
+        ("gpu1,gpu2", "not an ssh destination"),
+        ("gpu1 gpu2", "'gpu2' is not a path; write one host to a line"),
+        ("gpu1 /a/keep-gpu\ngpu1 /b/keep-gpu", "listed twice"),
+        ("# none yet", "names none"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(file, text, cause):
+    file.write_text(text)
+    with pytest.raises(SettingsError, match=cause):
+        hosts.named("all")
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text(st.sampled_from("gpu1 \t\n#-~/@$`'\";(é\0")))
+def test_no_text_gives_a_name_that_ssh_or_a_shell_would_act_on(text):
+    try:
+        found = hosts.parse(text, "hosts")
+    except SettingsError:
+        return
+    assert all(host.name[0] != "-" and not {*host.name} & {*" \t\n$`'\";(\0"} for host in found)

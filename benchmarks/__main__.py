@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import hardware, holding, lending, rig, serving, sharing, sweeps, working
+from benchmarks import hardware, holding, lending, machines, rig, serving, sharing, sweeps, working
 
 PERIODS_MS = (200, 1000)
 
@@ -125,6 +125,7 @@ def main():
         "sweeps": lambda: measure_rows(sweeps.ALL),
         "lending": lambda: measure_rows(lending.ALL),
         "serving": lambda: measure_rows(serving.ALL),
+        "machines": lambda: measure_rows(machines.ALL),
         "hardware": lambda: measure_hardware(others()),
     }
     parser.add_argument("part", nargs="?", choices=parts, help="default: all but hardware")

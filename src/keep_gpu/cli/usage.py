@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json, Simulate, simulated_count
+from keep_gpu.cli.options import Hosts, Json, Simulate, simulated_count
 from keep_gpu.errors import SettingsError
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.system import files
@@ -19,6 +19,7 @@ from keep_gpu.units import format_duration, parse_time
 if TYPE_CHECKING:
     from keep_gpu.ledger.summary import Total
     from keep_gpu.ledger.usage import Usage, UsageReport
+    from keep_gpu.remote.ssh.usage import Coverage
 
 _WHEN = "Such as 7d (ago), today, yesterday, 2026-03-01 or 2026-03-01T14:30."
 _MOST_HOLDS = 20
@@ -33,6 +34,7 @@ def command(
         str | None, typer.Option(metavar="WHEN", help="Default: now. For one day, repeat --since.")
     ] = None,
     by: Annotated[str, typer.Option(metavar="user|gpu|hold|day", help="What a row is.")] = "user",
+    hosts: Hosts = None,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     ledger: Annotated[
@@ -49,15 +51,25 @@ def command(
     path = files.absolute(ledger) if ledger else None
     if path is None and simulated_count(simulate):
         path = find_ledger(simulated=True)
-    report = usage.report(since, until, by, path)
+    machines: list[Coverage] = []
+    if hosts is None:
+        report = usage.report(since, until, by, path)
+    elif path:
+        raise SettingsError("--hosts reads each machine's own ledger, and no other")
+    else:
+        from keep_gpu.remote.ssh import hosts as lab
+        from keep_gpu.remote.ssh import usage as summing
+
+        report, machines = summing.report(lab.named(hosts), since, until, by)
     if as_json:
-        output.print_json(report.to_json())
+        listed = {"hosts": list(map(vars, machines))} if machines else {}
+        output.print_json(report.to_json() | listed)
         return
     if as_csv:
         output.show(_csv(report), end="")
     elif report.usage:
         output.show(f"{_table(report)}\n")
-    output.say("\n".join(_coverage(report)))
+    output.say("\n".join([*_coverage(report), *_of_machines(machines, report)]))
     if report.total.capacity_seconds and not as_csv:
         output.show("\n".join(_summary(report.total)))
 
@@ -134,6 +146,18 @@ def _coverage(report: "UsageReport") -> Iterator[str]:
         yield f"{which} are estimates: after 35 days, the ledger keeps only UTC days."
 
 
+def _of_machines(machines: "list[Coverage]", report: "UsageReport") -> Iterator[str]:
+    if summed := [each.host for each in machines if not each.error]:
+        yield f"This is the sum of {', '.join(summed)}."
+    for each in machines:
+        if each.error:
+            yield f"{each.host} is missing: {each.error}"
+        elif (observed := each.observed_seconds or 0) < 0.95 * report.observed_seconds:
+            yield f"{each.host} was observed for only {format_duration(observed)}."
+        if not (each.error or each.in_total):
+            yield f"{each.host} has an older keep-gpu, and is in the rows but not in the summary."
+
+
 def _local(moment: str, zone: str = "") -> str:
     return time.strftime(f"%Y-%m-%d %H:%M{zone}", time.localtime(parse_time(moment)))
 
@@ -159,14 +183,14 @@ def _summary(total: "Total") -> Iterator[str]:
         yield f"The other {rest:.0%} was in use, below full load."
     if taken := total.all_taken_seconds:
         yield f"Every GPU was taken for {format_duration(taken)}."
-    else:
+    elif taken is not None:
         yield "A GPU was always free."
-    if (median := total.median_wait_seconds) is None:
-        yield "Nobody waited for the machine."
+    if total.waits:
+        lengths = {"median": total.median_wait_seconds, "longest": total.longest_wait_seconds}
+        known = [f"{word} {format_duration(it)}" for word, it in lengths.items() if it is not None]
+        yield f"{plural(total.waits, 'request')} waited for GPUs: {', '.join(known)}."
     else:
-        longest = format_duration(total.longest_wait_seconds or 0)
-        count = plural(total.waits or 0, "request")
-        yield f"{count} waited for GPUs: median {format_duration(median)}, longest {longest}."
+        yield "Nobody waited for the machine."
     if not is_whole:
         older = _time(total.capacity_seconds - total.asleep_capacity_seconds)
         yield f"Asleep, taken and the waits leave out {older} that an older keep-gpu recorded."

@@ -1,25 +1,47 @@
-"""Where ledgers are kept."""
+"""Where ledgers are kept.
+
+A home may serve several machines. The ledger at the top of its state folder belongs to the one
+that a link beside it names, and each of the others has a folder of its own.
+"""
 
 import os
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 from keep_gpu.errors import UnavailableError
-from keep_gpu.system.files import state_folder
+from keep_gpu.system.files import folder_of_host, state_folder
 
 SYSTEM_FOLDER = Path("/var/lib/keep-gpu")
 
 
 def default_ledger(*, system: bool = False, simulated: bool = False) -> Path:
+    """For a user's, `for_this_machine` has the last word."""
     folder = SYSTEM_FOLDER if system else state_folder()
     return folder / ("ledger-simulated.db" if simulated else "ledger.db")
+
+
+def host_link(ledger: Path) -> Path:
+    return ledger.with_name(f"{ledger.name}-host")
+
+
+def for_this_machine(ledger: Path) -> Path:
+    """In place of the user's default ledger, if that is another machine's."""
+    own = folder_of_host() / ledger.name
+    with suppress(OSError):
+        return ledger if os.readlink(host_link(ledger)) == socket.gethostname() else own
+    return own if os.path.exists(own) else ledger  # older releases make no link
 
 
 def find_ledger(simulated: bool = False) -> Path:
     """The system service's, or else the user's own. One of pretend GPUs is the last resort."""
     places = [
-        default_ledger(system=system, simulated=pretend)
+        path
         for pretend in ((True,) if simulated else (False, True))
-        for system in (True, False)
+        for path in (
+            default_ledger(system=True, simulated=pretend),
+            for_this_machine(default_ledger(simulated=pretend)),
+        )
     ]
     for path in places:
         if os.path.exists(path):

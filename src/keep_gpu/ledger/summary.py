@@ -48,10 +48,10 @@ def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Tota
         idle_seconds=rounded(cards.idle),
         asleep_seconds=rounded(cards.asleep),
         free_seconds=rounded(cards.free),
-        busy_share=_share(cards.busy, capacity),
-        idle_share=_share(cards.idle, capacity),
-        asleep_share=_share(cards.asleep, asleep_capacity),
-        free_share=_share(cards.free, capacity),
+        busy_share=share(cards.busy, capacity),
+        idle_share=share(cards.idle, capacity),
+        asleep_share=share(cards.asleep, asleep_capacity),
+        free_share=share(cards.free, capacity),
         all_taken_seconds=rounded(machine.all_taken),
         waits=None if machine.waited_on_hold is None else len(waits),
         median_wait_seconds=rounded(statistics.median(waits) if waits else None),
@@ -59,7 +59,7 @@ def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Tota
     )
 
 
-def _share(seconds: float | None, whole: float) -> float | None:
+def share(seconds: float | None, whole: float) -> float | None:
     return round(min(1.0, seconds / whole), 4) if whole and seconds is not None else None
 
 

@@ -1,7 +1,7 @@
 """Held against used time, from the ledger."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -89,14 +89,12 @@ def report(
     with database.reading(ledger or find_ledger()) as connection:
         beginning = sums.beginning(connection)
         recorded = asked.after(beginning)
-        if by == "day":
-            rows = list(_days(connection, recorded))[::-1]
-        else:
-            rows = sorted(_rows(connection, by, recorded), key=_rank)
+        found = _days(connection, recorded) if by == "day" else _rows(connection, by, recorded)
+        rows = in_order(found, by)
         machine = sums.total(connection, Grouping.MACHINE, recorded)
         start, observed = (recorded if since is None else asked).start, machine.observed or 0.0
         return UsageReport(
-            usage=tuple(rows),
+            usage=rows,
             by=by,
             since=format_time(start),
             until=format_time(asked.end),
@@ -148,6 +146,12 @@ def _row(tally: Tally, **about: Any) -> Usage:
         asleep_seconds=rounded(tally.asleep),
         waited_on_hold_seconds=rounded(tally.waited_on_hold),
     )
+
+
+def in_order(rows: Iterable[Usage], by: str) -> tuple[Usage, ...]:
+    if by == "day":
+        return tuple(sorted(rows, key=lambda row: row.day or "", reverse=True))
+    return tuple(sorted(rows, key=_rank))
 
 
 def _rank(row: Usage) -> tuple[float, ...]:

@@ -126,7 +126,7 @@ def hold_log(name: str) -> Path:
         with suppress(FileExistsError):
             (folder / "first-host").symlink_to(host)  # atomic, on NFS too
         if os.readlink(folder / "first-host") != host:
-            folder = folder / "hosts" / host
+            folder = files.folder_of_host()
     return folder / f"{name}.log"
 
 

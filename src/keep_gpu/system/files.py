@@ -27,6 +27,11 @@ def state_folder() -> Path:
     return base_folder("XDG_STATE_HOME", "~/.local/state") / "keep-gpu"
 
 
+def folder_of_host() -> Path:
+    """For this machine's files, where the state folder itself has another machine's."""
+    return state_folder() / "hosts" / os.uname().nodename
+
+
 def read_text(path: Path) -> str:
     """A file that a user wrote, as any editor saves it. Raises `SettingsError`."""
     try:

@@ -5,6 +5,7 @@ import stat
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,8 +48,8 @@ def command(
         host, port, ledger, allow_host, read_only=read_only, simulate=simulated_count(simulate)
     )
 
-    def announce(address: Address) -> None:
-        output.say(f"Serving {address.public}, and recording to {settings.ledger}.")
+    def announce(address: Address, ledger: Path) -> None:
+        output.say(f"Serving {address.public}, and recording to {ledger}.")
         if address.private is None:
             output.show(address.public)
         elif _stdout_is_private():
@@ -62,7 +63,7 @@ def command(
         load_server()(settings, announce)
 
 
-def load_server() -> Callable[[ServeSettings, Callable[[Address], None]], None]:
+def load_server() -> Callable[[ServeSettings, Callable[[Address, Path], None]], None]:
     """No other command needs its libraries, and the light install lacks them."""
     try:
         from keep_gpu.web.server import serve

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -21,6 +22,7 @@ from starlette.types import ASGIApp
 from keep_gpu.devices.amd.backend import MASKS
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.ledger.choosing import ledger_to_write
 from keep_gpu.ledger.recorder import LedgerRecorder
 from keep_gpu.system import signals
 from keep_gpu.system.best_effort import in_thread
@@ -41,12 +43,13 @@ SAMPLE_SECONDS = 1.5
 _PAGE = Path(__file__).with_name("page")
 
 
-def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
+def serve(settings: ServeSettings, announce: Callable[[Address, Path], None]) -> None:
     """Runs until a signal, and then raises `signals.Interrupted`."""
     systemd = Systemd()
     # The page and the ledger are about the whole machine. A mask still bounds what may be held.
     masks = {name: os.environ.pop(name) for name in MASKS if name in os.environ}
     backend = find_backend(settings.simulate)
+    settings = replace(settings, ledger=ledger_to_write(settings.ledger, backend.gpus()))
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     loopback = ipaddress.ip_address(host).is_loopback
@@ -57,7 +60,7 @@ def serve(settings: ServeSettings, announce: Callable[[Address], None]) -> None:
         live = Live(recorder.latest)
         app = _app(settings, live, Actions(token, settings.simulate, backend, masks), loopback)
         http = in_thread(lambda: asyncio.run(connections.answer(listener, app)))
-        announce(Address(settings.host, port, token))
+        announce(Address(settings.host, port, token), settings.ledger)
         systemd.tell("READY=1", "WATCHDOG=1")
         due, failing = time.monotonic(), False
         while not http.done():

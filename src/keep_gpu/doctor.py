@@ -18,11 +18,12 @@ from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold import log
 from keep_gpu.hold.launch import launch
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.settings import HoldSettings
+from keep_gpu.status import Cause
 from keep_gpu.system import apart
 from keep_gpu.units import MIB, format_bytes
 

@@ -56,6 +56,8 @@ class ListedClaim:
     borrows_from: str | None = None
     promised_bytes: int | None = None
     since: Timestamp | None = None
+    is_job: bool = False
+    ends_at: Timestamp | None = None  # at the latest, if that is known
 
 
 class View(NamedTuple):
@@ -83,7 +85,8 @@ class View(NamedTuple):
         if isinstance(who, ListedClaim):
             hold = who.borrows_from or hold
         whose, pid = f"{who.user}'s " if who.user else "", f"pid {who.pid or '?'}"
-        name = f"{whose}hold {hold} ({pid})" if hold else f"{whose}{pid}"
+        kind = "job" if any(each.is_job and each.hold == hold for each in self.claims) else "hold"
+        name = f"{whose}{kind} {hold} ({pid})" if hold else f"{whose}{pid}"
         if who.since is None:
             return f"{name} uses {format_bytes(used)}" if used else f"{name} is there"
         what = f"used {format_bytes(used)}" if used else "been there"
@@ -301,6 +304,8 @@ def _claim(hold: HoldStatus, workers: Sequence[ListedProcess], doubtful: bool) -
         borrows_from=hold.borrows_from and printable(hold.borrows_from, 60),
         promised_bytes=held.promised_bytes,
         since=hold.held_since,
+        is_job=hold.for_job,
+        ends_at=hold.latest_end,
     )
 
 

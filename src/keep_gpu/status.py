@@ -25,6 +25,40 @@ class Phase(str, Enum):
         return self.value
 
 
+class Cause(str, Enum):
+    """Why a hold ends."""
+
+    EXPIRED = "expired"
+    IDLE = "idle"
+    STOPPED = "stopped"  # by `keep-gpu stop`
+    SIGNAL = "signal"
+    RELEASED = "released"  # by the program or the job that it was for
+    NOT_OBTAINED = "not_obtained"
+    FAILED = "failed"
+
+
+_SIGNALS = {"SIGINT": "Ctrl-C", "SIGHUP": "a closed terminal"}
+
+
+def how_it_ended(cause: str | None, reason: str | None) -> str:
+    """What follows a hold's name in a sentence. `reason` is the detail that goes with the cause."""
+    match cause:
+        case Cause.EXPIRED:
+            return "has expired"
+        case Cause.IDLE:
+            return "has ended, as it was not used"
+        case Cause.STOPPED:
+            return f"was {reason or 'stopped'}"
+        case Cause.SIGNAL:
+            name = (reason or "a signal").removeprefix("received ")
+            return f"was ended by {_SIGNALS.get(name, name)}"
+        case Cause.NOT_OBTAINED:
+            return f"got no GPUs: {reason}"
+        case Cause.FAILED:
+            return f"has failed: {reason}"
+    return "has ended"
+
+
 class LoanKind(str, Enum):
     """What a hold's memory is lent to. `hold.loans` has the rules for each."""
 
@@ -196,6 +230,7 @@ class HoldStatus:
     waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
+    cause: str | None = None  # a `Cause`, once it is ending
     growth_error: str | None = None  # why that has failed, until the next resize
     due_stop: str | None = None  # who will have stopped it at `expires_at`, and why
     asked: Asked | None = None  # while it waits
@@ -229,6 +264,11 @@ class HoldStatus:
         return self.phase in (Phase.LENT, Phase.DRAINING)
 
     @property
+    def latest_end(self) -> Timestamp | None:
+        """A job that waits may start just before the expiry, and the hold then lasts as long."""
+        return self.timeout_at if self.for_job else None if self.waiting_jobs else self.expires_at
+
+    @property
     def is_waiting(self) -> bool:
         return self.phase is Phase.QUEUED or self.growing_since is not None
 
@@ -241,6 +281,10 @@ class HoldStatus:
     @property
     def taken_notice(self) -> str | None:
         return "; ".join(filter(None, (gpu.taken_notice for gpu in self.gpus))) or None
+
+    @property
+    def ending_words(self) -> str:
+        return f"{self.label} {how_it_ended(self.cause, self.reason)}"
 
     @property
     def label(self) -> str:

@@ -1,8 +1,8 @@
 import threading
 
 from keep_gpu.hold.events import Ended, EventBus, Remark
-from keep_gpu.hold.lifecycle import Cause, Ending
-from keep_gpu.status import HoldStatus
+from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.status import Cause, HoldStatus
 from tests.support import until
 
 

@@ -14,17 +14,24 @@ from keep_gpu.settings import SECTIONS
 from keep_gpu.system import console
 
 _OTHER_OPTIONS = "Options"
+# A long help starts with these, in this order.
+_MOST_USED = ("--hold", "--count", "--vram", "--for", "--need", "--wait", "--detach", "--name")
+_LONG_HELP_OPTIONS = 15
 
 
 def _write_options(command: Any, context: Any, formatter: Any) -> None:
     sections: dict[str, list[tuple[str, str]]] = {
-        each: [] for each in ("Arguments", _OTHER_OPTIONS, *SECTIONS)
+        each: [] for each in ("Arguments", "Most used", _OTHER_OPTIONS, *SECTIONS)
     }
-    for parameter in command.get_params(context):
+    parameters = command.get_params(context)
+    by_flag = {each.opts[0]: each for each in parameters if len(parameters) > _LONG_HELP_OPTIONS}
+    most_used = [by_flag[flag] for flag in _MOST_USED if flag in by_flag]
+    for parameter in dict.fromkeys(most_used + parameters):
+        heading = getattr(parameter, "rich_help_panel", None) or _OTHER_OPTIONS
+        if parameter.param_type_name == "argument":
+            heading = "Arguments"
         if record := parameter.get_help_record(context):
-            heading = getattr(parameter, "rich_help_panel", None) or _OTHER_OPTIONS
-            is_argument = parameter.param_type_name == "argument"
-            sections["Arguments" if is_argument else heading].append(record)
+            sections["Most used" if parameter in most_used else heading].append(record)
     _write_sections(formatter, sections)
 
 
@@ -37,7 +44,11 @@ def _write_sections(formatter: Any, sections: dict[str, list[tuple[str, str]]]) 
 
 class Command(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        super().format_epilog(ctx, formatter)  # the example, which is all that most people need
         _write_options(self, ctx, formatter)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        pass
 
 
 class Root(TyperGroup):

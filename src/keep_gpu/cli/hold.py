@@ -1,16 +1,19 @@
 """`keep-gpu` without a command: hold in the foreground."""
 
+import sys
 from contextlib import suppress
 
 from keep_gpu import config
 from keep_gpu.cli import output, table, words
 from keep_gpu.cli.options import Flags
 from keep_gpu.cli.table import Column
+from keep_gpu.hold.events import Event, Obtained
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
 from keep_gpu.machine.listing import end_of
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system import signals
+from keep_gpu.system.text import plural
 
 _REFRESH_SECONDS = 0.5
 _COLUMNS = [
@@ -29,7 +32,16 @@ def hold(flags: Flags) -> None:
     with suppress(signals.Interrupted):
         signals.interrupt()
         settings = config.settings_from(flags.gather())
-        hold_until_it_ends(settings, watcher=_show_live if output.on_terminal() else None)
+        greeting = [_greet] if sys.stderr.isatty() and not flags.typed else []
+        hold_until_it_ends(settings, greeting, watcher=_show_live if output.on_terminal() else None)
+
+
+def _greet(event: Event, hold: HoldStatus) -> None:
+    """For the newcomer who has typed only the command's name."""
+    if isinstance(event, Obtained):
+        until = "with no end" if event.seconds_left is None else "until its expiry"
+        took = f"Holding {plural(len(event.gpus), 'GPU')} {until}."
+        output.say(f"{took} Ctrl-C ends it. For help: keep-gpu --help")
 
 
 def _show_live(hold: Hold) -> None:

@@ -53,12 +53,13 @@ def _use(gpu: ListedGPU) -> str:
     if gpu.error:
         return f"error: {gpu.error}"
     if gpu.processes:
-        return ", ".join(map(_process, gpu.processes))
+        return ", ".join(_process(each, gpu) for each in gpu.processes)
     return "free" if gpu.free else gpu.reason
 
 
-def _process(process: ListedProcess) -> str:
-    what = f"hold {process.hold}" if process.hold else process.name or output.UNKNOWN
+def _process(process: ListedProcess, gpu: ListedGPU) -> str:
+    kind = "job" if any(each.is_job and each.pid == process.pid for each in gpu.claims) else "hold"
+    what = f"{kind} {process.hold}" if process.hold else process.name or output.UNKNOWN
     size = "" if process.used_bytes == 0 else f", {output.size(process.used_bytes)}"
     whose = f"{process.user}'s " if process.user else ""
     return f"{whose}{what} (pid {process.pid}{size})"

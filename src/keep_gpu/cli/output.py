@@ -68,14 +68,14 @@ def print_json(report: object) -> None:
 
 
 def announce(started: HoldStatus, text: str, as_json: bool) -> None:
-    """Of a hold or a job that has just begun. `text` ends in a command that takes its name."""
-    say(f"{text} {started.name}")
+    """Of a hold or a job that has just begun. A script gets its name."""
+    say(text)
     try:
         if as_json:
             from keep_gpu.machine import snapshot  # slow to load
 
             print_json(asdict(snapshot.latest(started)))
-        else:
+        elif not sys.stdout.isatty():
             show(started.name)
     except KeepGPUError as error:  # it has started all the same, and a failure would deny that
         complain(error)

@@ -59,7 +59,7 @@ def command(
 ) -> None:
     """Get GPUs, hand them to a command, and report what it used.
 
-    It takes one GPU unless told otherwise, and runs no batches unless --target is given.
+    It takes one GPU unless told otherwise. With --hold, it borrows from a hold of yours.
     """
     if as_json and not detach:
         raise SettingsError("--json goes with --detach; for the report as JSON, give --report -")
@@ -100,6 +100,4 @@ def _submit(job: Job, as_json: bool) -> None:
     accepted = submission.submit(job, os.environ)
     for warning in submission.lost_inputs(job.argv):
         output.say(f"keep-gpu: warning: {warning}")
-    output.announce(
-        accepted.status, f"{accepted.summary}\nFollow it with: keep-gpu logs -f", as_json
-    )
+    output.announce(accepted.status, accepted.summary, as_json)

@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Open your shell on a hold's GPUs. Programs that you run there just get them.
 
-    Without NAME, it starts a hold that ends with the shell: of one GPU, unless told otherwise.
+    Without NAME, it starts a hold of one GPU, which ends with the shell.
     """
     style, size, shell = mask_style(mask), need_bytes(need), opening.users_shell()
     if hold_name is None:

@@ -10,9 +10,10 @@ from keep_gpu.system import signals
 
 @hold_options()
 def command(flags: Flags, hosts: Hosts = None, as_json: Json = False) -> None:
-    """Hold in the background. Returns once the memory is held, or the request is queued.
+    """Hold GPUs in the background.
 
-    With --hosts, the first of those machines that has room keeps it, and --wait stays until then.
+    It returns once the memory is held or, with --wait, once the request is queued. With --hosts,
+    it returns once one of those machines has granted the request.
     """
     if hosts is not None:
         from keep_gpu.cli import lab
@@ -24,5 +25,8 @@ def command(flags: Flags, hosts: Hosts = None, as_json: Json = False) -> None:
         started = background.start(config.settings_from(flags.gather()))
     except signals.Interrupted as signal:
         raise CancelledError("cancelled; nothing is held", signal.exit_code) from None
-    hint = f"It logs to {started.log}. End it with: keep-gpu stop"
-    output.announce(started.status, f"{started.summary}\n{hint}", as_json)
+    name = started.status.name
+    hint = f"Work in it with `keep-gpu shell {name}`. End it with `keep-gpu stop {name}`."
+    if not started.status.held_since:
+        hint = f"`keep-gpu wait {name}` returns when it has its GPUs."
+    output.announce(started.status, f"{started.summary.rstrip('.')}.\n{hint}", as_json)

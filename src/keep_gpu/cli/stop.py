@@ -19,10 +19,10 @@ from keep_gpu.units import format_duration, parse_duration
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
-    StopResult.DRAINING: "{} is lent. It is draining, and will end when the work on it does.",
+    StopResult.DRAINING: "{} is lent, and will end when the work on it has.",
     StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
 }
-_WAY_BACK = "To queue them again: keep-gpu rerun --unfinished"
+_WAY_BACK = "To run what is left: keep-gpu rerun --unfinished"
 
 
 def command(
@@ -56,7 +56,7 @@ def command(
     if name_or_job_id(" ".join(names) or None, job_id) and job_id:
         names = [job_id]
     if everything == bool(names):
-        raise SettingsError("give either a hold's name or --all")
+        raise SettingsError("say what to stop: give a name, or --all")
     if when_done and delay is not None:
         raise SettingsError("give either --in or --when-done")
     seconds = None if delay is None else checked("--in", parse_duration, delay)

@@ -11,9 +11,10 @@ from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.machine import snapshot
 from keep_gpu.parsers import checked
+from keep_gpu.reports import outcomes
 from keep_gpu.reports.following import exit_code_of, follow
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, how_it_ended
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import parse_seconds
 
@@ -65,7 +66,5 @@ def _sentence(result: HoldStatus | HistoryRecord) -> str:
             return f"{result.label} got its GPUs, but {notice}."
         return f"{result.label} has its GPUs."
     if result.kind == "hold":
-        return f"{result.name} got its GPUs, and has ended since."
-    code = "" if result.exit_code is None else f" (exit {result.exit_code})"
-    reason = f": {why}" if (why := result.reason or result.error) else "."
-    return f"{result.name}: {result.outcome}{code}{reason}"
+        return f"{result.name} got its GPUs, but {how_it_ended(result.outcome, result.reason)}."
+    return f"{result.name} {outcomes.as_clause(result)}"

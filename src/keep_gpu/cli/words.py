@@ -14,7 +14,7 @@ _ACTIVITY_STYLES = {"free": Style.GREEN, "idle": Style.YELLOW, "used": Style.CYA
 _WORD_STYLES = {
     "free": Style.GREEN,
     **dict.fromkeys(["held", "held, idle", "kept", "asleep"], Style.YELLOW),
-    **dict.fromkeys(["in use", "running", "lent", "made room"], Style.CYAN),
+    **dict.fromkeys(["in use", "running", "lent"], Style.CYAN),
     **dict.fromkeys(["taking back", "shared", "taken", "failed", UNRESPONSIVE], Style.RED),
 }
 

@@ -134,7 +134,7 @@ def _yield(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan
     pause = min(settings.interval, WORKING_CHECK_SECONDS)
     if process := facts.yielded_to or (None if settings.share else facts.other_users_process):
         step = Step.FREE if memory.held_bytes else Step.STAY
-        reason = f"making room for {process}"
+        reason = f"lent to {process}" if facts.yielded_to else f"left to {process}"
         return Plan(State.YIELDED, reason, step, other=other, pause=pause, occupied_at=now)
     if last.occupied_at is not None and now - last.occupied_at < settings.settle:
         reason = "the GPU is clear, and will be taken back if it stays so"

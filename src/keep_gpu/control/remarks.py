@@ -50,7 +50,7 @@ class Remarks:
             self._once(
                 "job",
                 f"{self._gpu}: {own_job} has arrived, and {held} is still held; free it with "
-                f"`keep-gpu stop {name}`, work in it with `keep-gpu shell {name}`, or hand it to a "
+                f"`keep-gpu stop {name}`, work in it with `keep-gpu shell {name}`, or lend it to a "
                 f"job with `keep-gpu run --hold {name} -- COMMAND`",
             )
 

@@ -31,7 +31,7 @@ def check_fit(gpu: GPU, wanted: Size, context_bytes: int = 0) -> None:
         if context_bytes:
             room += f", of which a context takes {format_bytes(context_bytes)}"
         raise NeverFitsError(
-            f"{format_bytes(size)} can never fit: the card has {room}; ask for less, or for 'all'",
+            f"{format_bytes(size)} can never fit: the card has {room}\nAsk for less, or for 'all'.",
             shortfall,
         )
 

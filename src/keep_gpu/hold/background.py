@@ -72,7 +72,7 @@ def tell_parent(parent: detach.Parent, path: Path, event: Event, hold: HoldStatu
     if level >= logging.WARNING:
         parent.send(text)
     elif isinstance(event, Queued):
-        parent.send(Started(hold, f"{hold.name} is {text}", path))
+        parent.send(Started(hold, text, path))
 
 
 def tell_parent_all(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
@@ -81,8 +81,7 @@ def tell_parent_all(parent: detach.Parent, path: Path, event: Event, hold: HoldS
     if isinstance(event, Obtained):
         parent.send(Started(hold, log.summary(event, hold), path))
     elif isinstance(event, Ended):
-        why = f"{hold.name} ended before it had started: {event.ending.reason}"
-        parent.send(event.ending.error or HoldEndedError(why))
+        parent.send(event.ending.error or HoldEndedError(hold.ending_words))
 
 
 def be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:

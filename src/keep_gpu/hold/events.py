@@ -26,6 +26,7 @@ class Queued:
     """The hold has to wait, or what it waits for has changed."""
 
     reason: str
+    place: int | None = None
 
 
 @dataclass(frozen=True)

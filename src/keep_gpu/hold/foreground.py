@@ -10,10 +10,10 @@ from keep_gpu.hold import log
 from keep_gpu.hold.events import Gate, Subscriber, no_gate
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.recording import Recording
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import Phase
+from keep_gpu.status import Cause, Phase
 from keep_gpu.system import signals
 
 _STARTING_RELEASE_SECONDS = 0.5

@@ -20,7 +20,7 @@ from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
-from keep_gpu.hold.lifecycle import Cause, Ending, Expiry
+from keep_gpu.hold.lifecycle import Ending, Expiry
 from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
@@ -30,6 +30,7 @@ from keep_gpu.settings import HoldSettings
 from keep_gpu.status import (
     UNRESPONSIVE,
     Asked,
+    Cause,
     GPUStatus,
     HeldGPU,
     HoldStatus,
@@ -162,6 +163,7 @@ class Hold:
             user=self._user,
             phase=life.phase,
             reason=reason and printable(reason, LONGEST_TEXT),
+            cause=life.ending.cause.value if life.ending else None,
             note=self._settings.note,
             command=command and printable(command, LONGEST_TEXT),
             started_at=self._started_at,

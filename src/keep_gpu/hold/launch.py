@@ -15,12 +15,13 @@ from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import log, notifications, requests
 from keep_gpu.hold.events import EventBus, Gate, Subscriber, no_gate
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.recording import Recording
 from keep_gpu.machine import holds, registration, spool
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
+from keep_gpu.status import Cause
 
 _EXIT_SECONDS = 2
 _RECORD_SECONDS = 30  # for a slow disk. A hold whose end is not written reads as lost

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.status import Phase
+from keep_gpu.status import Cause, Phase, how_it_ended
 from keep_gpu.system.text import first_line
 
 _LONGEST_NOTICE_SECONDS = 300
@@ -47,16 +47,6 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     Phase.STOPPING: dict.fromkeys(Trigger, Phase.STOPPING) | {Trigger.FREED: Phase.ENDED},
     Phase.ENDED: dict.fromkeys(Trigger, Phase.ENDED),
 }
-
-
-class Cause(str, Enum):
-    EXPIRED = "expired"
-    IDLE = "idle"
-    STOPPED = "stopped"  # by `keep-gpu stop`
-    SIGNAL = "signal"
-    RELEASED = "released"  # by the program or the job that it was for
-    NOT_OBTAINED = "not_obtained"
-    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -98,8 +88,7 @@ class Lifecycle:
         """The answer to a request for more work or time, once the hold is ending."""
         if self.ending is None:
             return None
-        how = "is draining, and ends with its job" if self.phase is Phase.DRAINING else "has ended"
-        return HoldEndedError(f"{hold_name} {how}: {self.ending.reason}")
+        return HoldEndedError(f"{hold_name} {how_it_ended(self.ending.cause, self.ending.reason)}")
 
 
 def notice_after(seconds: float) -> float:

@@ -96,13 +96,17 @@ class Loan:
     leftovers: str = ""  # the processes that it lingers for, once the follower has looked
 
     @property
-    def reason(self) -> str:
+    def borrower(self) -> str:
         if (command := self.request.command) is None:
-            return "released for a block of its program"
+            return "a block of its program"
         if self.leftovers:
-            return f"kept for {self.leftovers}, left running by {printable(command, 40)}"
+            return f"{self.leftovers}, left running by {printable(command, 40)}"
+        return printable(command, 80)
+
+    @property
+    def reason(self) -> str:
         part = f"{format_bytes(self.request.need_bytes)} " if self.request.need_bytes else ""
-        return f"{part}handed to {printable(command, 80)}"
+        return f"{part}lent to {self.borrower}"
 
     @property
     def status(self) -> LoanStatus:
@@ -179,14 +183,14 @@ def choose_gpus(
     if len(free := [each for each in large if _fits(request, each, loans, settings)]) < count:
         taken = {each.gpu.uuid for each in large if each not in free}
         in_the_way = [loan for loan in _jobs(loans) if taken & {*loan.uuids}]
-        reasons = "; ".join(loan.reason for loan in in_the_way[:2])
-        raise NotObtainedError(f"{name} is already lent: {reasons}")
+        borrowers = f"{len(in_the_way)} jobs" if in_the_way[1:] else in_the_way[0].borrower
+        raise NotObtainedError(f"{name} is already lent to {borrowers}")
     obstacles = {
         each.gpu: None if settings.share else _process_in_the_way(each, request) for each in free
     }
     if len(clear := [gpu for gpu, process in obstacles.items() if not process]) < count:
         process = next(filter(None, obstacles.values()))
-        raise NotObtainedError(f"{name} has yielded a GPU to {process}")
+        raise NotObtainedError(f"{process} is on a GPU of {name}")
     if request.count:  # jobs on one card share its compute too, so they spread out first
         clear.sort(key=lambda gpu: _lent_bytes(gpu, _jobs(loans)))
     return tuple(gpu.uuid for gpu in clear[:count])

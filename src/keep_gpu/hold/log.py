@@ -18,9 +18,8 @@ from keep_gpu.hold.events import (
     Resized,
     Taken,
 )
-from keep_gpu.hold.lifecycle import Cause
 from keep_gpu.status import HoldStatus, LoanStatus, State
-from keep_gpu.system.text import plural
+from keep_gpu.system.text import ordinal, plural
 from keep_gpu.units import format_bytes, format_duration, parse_time
 
 log = logging.getLogger(__name__)
@@ -44,12 +43,12 @@ def write_briefly(event: Event, hold: HoldStatus) -> None:
 def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
     """The level and the text of an event's line, if it has one."""
     match event:
-        case Queued(reason):
-            return logging.INFO, f"waiting: {reason}"
+        case Queued(reason, place):
+            return logging.INFO, queued(hold, place, reason)
         case Obtained():
             return logging.INFO, summary(event, hold)
         case GPUChanged():
-            return _describe_change(event)
+            return _describe_change(event, hold)
         case Remark(text):
             return logging.WARNING, text
         case Resized():
@@ -69,14 +68,19 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             )
         case Expiring() if hold.waiting_jobs or hold.due_stop:
             return logging.WARNING, expiry_notice(hold)
-        case Draining(ending):
-            text = f"{hold.label} is draining, and ends with its job: {ending.reason}"
-            return logging.INFO, text + jobs_left(hold)
-        case Ended(ending) if hold.waiting_jobs:
-            return logging.WARNING, f"{hold.label} has ended: {ending.reason}{jobs_left(hold)}"
-        case Ended(ending) if ending.cause is Cause.STOPPED and not hold.held_since:
-            return logging.INFO, f"{hold.label} no longer waits: {ending.reason}"  # no GPU says it
+        case Draining():
+            return logging.INFO, f"{hold.ending_words}. Its running jobs go on{jobs_left(hold)}"
+        case Ended() if hold.waiting_jobs:
+            return logging.WARNING, hold.ending_words + jobs_left(hold)
+        case Ended(ending) if not (ending.error or hold.for_job):
+            return logging.INFO, hold.ending_words
     return None
+
+
+def queued(hold: HoldStatus, place: int | None, reason: str = "") -> str:
+    where = f" on {hold.borrows_from}" if hold.borrows_from else ""
+    text = f"{hold.name} is queued{where}" + (f", in {ordinal(place)} place" if place else "")
+    return f"{text}: {reason}" if reason else f"{text}."
 
 
 def expiry_notice(hold: HoldStatus) -> str:
@@ -98,7 +102,8 @@ def jobs_left(hold: HoldStatus) -> str:
 
 
 def summary(event: Obtained, hold: HoldStatus) -> str:
-    what, left = ", ".join(map(str, event.gpus)), event.seconds_left
+    what = ",".join([str(event.gpus[0]), *(gpu.number for gpu in event.gpus[1:])])
+    left = event.seconds_left
     if event.size.kind == "all":
         what += f" ({event.size})"
     until = "until it is stopped" if left is None else f"for {format_duration(left)}"
@@ -116,16 +121,20 @@ def _borrower(loan: LoanStatus) -> str:
     return loan.command or "a block of its program"
 
 
-def _describe_change(event: GPUChanged) -> tuple[int, str] | None:
+def _describe_change(event: GPUChanged, hold: HoldStatus) -> tuple[int, str] | None:
     before, status = event.before, event.status
-    held = f", {format_bytes(status.held_bytes)} held" if status.held_bytes else ""
-    text = f"{event.gpu}: {status.state}{held}: {status.reason}"
+    text = f"{event.gpu}: {status.reason}"
+    if status.state.holds_memory:
+        text = f"{event.gpu}: {format_bytes(status.held_bytes)} held; {status.reason}"
+    elif status.state.ended:
+        text = f"{event.gpu}: {status.state}: {status.reason}"
     # Taking memory back is tried without end, so only its first failure is news.
     if status.attempts > before.attempts and (
         status.state is State.ALLOCATING or not before.attempts
     ):
         return logging.WARNING, text
-    if status.state is before.state:
+    has_loan = any(status.uuid in loan.uuids for loan in hold.loans)  # which has its own lines
+    if status.state is before.state or (status.state is State.YIELDED and has_loan):
         return None
     # A failure to start is raised to whoever asked for the hold. Later, nobody is asking.
     late_failure = status.state is State.FAILED and before.state is not State.ALLOCATING

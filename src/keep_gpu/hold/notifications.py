@@ -9,7 +9,7 @@ from keep_gpu.system.notify import Notifier
 
 
 def send(command: str, event: Event, hold: HoldStatus) -> None:
-    gpus, cause = hold.gpus, None
+    gpus = hold.gpus
     _, message = log.describe(event, hold) or (0, "")
     match event:
         case Obtained():
@@ -28,10 +28,9 @@ def send(command: str, event: Event, hold: HoldStatus) -> None:
             name = "idle"
         case Ended(ending):
             name = "gave_up" if ending.error and not hold.held_since else "ended"
-            cause, how = ending.cause.value, "has ended" if name == "ended" else "has no GPUs"
-            message = f"{hold.label} {how}: {ending.reason}{log.jobs_left(hold)}"
+            message = hold.ending_words + log.jobs_left(hold)
         case _:
             return
-    details = asdict(replace(hold, gpus=gpus)) | {"cause": cause, "message": message}
+    details = asdict(replace(hold, gpus=gpus)) | {"message": message}
     del details["state"]  # the event says what has become of the hold
     Notifier(command).send(name, details)

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.background import Started, tell_parent_all
 from keep_gpu.hold.events import Ended, Event, Subscriber
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.registration import new_name
 from keep_gpu.reports.history import hold_log
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import Cause, HoldStatus
 from keep_gpu.system import console, detach
 from keep_gpu.system.best_effort import in_thread
 

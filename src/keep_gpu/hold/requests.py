@@ -9,7 +9,7 @@ from typing import Any
 from keep_gpu.errors import KeepGPUError, NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import messages
 from keep_gpu.hold.hold import Hold
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine.holds import not_yours
 from keep_gpu.machine.ipc import protocol
@@ -17,7 +17,7 @@ from keep_gpu.machine.ipc.protocol import Message, SocketRequest
 from keep_gpu.machine.ipc.server import Respond
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.settings import OPTIONS
-from keep_gpu.status import HoldStatus, LoanKind, Phase
+from keep_gpu.status import Cause, HoldStatus, LoanKind, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener

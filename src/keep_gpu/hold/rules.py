@@ -21,11 +21,11 @@ from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
 from keep_gpu.hold.lending import Lending
-from keep_gpu.hold.lifecycle import Cause, DueStop, Ending, Trigger, notice_after
+from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger, notice_after
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
 from keep_gpu.machine.admission import limits
-from keep_gpu.status import LoanPhase, Phase, State
+from keep_gpu.status import Cause, LoanPhase, Phase, State
 from keep_gpu.units import format_duration
 
 _AWAY_SECONDS = 600  # another user who has been away for this long is news again

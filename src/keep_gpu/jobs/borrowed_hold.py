@@ -14,7 +14,7 @@ from keep_gpu.devices.detect import drop_masks, visible_uuids
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.jobs.job import Job
 from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
@@ -23,7 +23,7 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import Cause, HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
@@ -93,7 +93,7 @@ class BorrowedHold:
         try:
             lent = borrowing.borrow(self._hold, self._request, wait_seconds, self._on_queued)
         except HoldEndedError as error:
-            raise HoldEndedError(f"its hold ended before its turn: {error}") from None
+            raise HoldEndedError(f"its hold {error}") from None
         if os.environ.get(HOLD_VARIABLE) == self._hold.status.name:
             _see_past_the_shells_mask([gpu.uuid for gpu in lent if gpu.is_new])
         reason = f"borrowed from {self._status.borrows_from}"
@@ -122,7 +122,14 @@ class BorrowedHold:
     def _on_queued(self, refusal: str) -> None:
         reason = f"waiting for its turn on {self._status.borrows_from}"
         self._status = replace(self._status, phase=Phase.QUEUED, reason=reason)
-        self._events.publish(Queued(refusal), self._status)
+        lender = self._hold.refresh().status
+        place = (
+            lender.waiting_pids.index(os.getpid()) + 1
+            if os.getpid() in lender.waiting_pids
+            else None
+        )
+        # That the GPUs are lent to earlier jobs goes without saying.
+        self._events.publish(Queued("" if lender.is_lent else refusal, place), self._status)
 
     def job_started(self) -> None:
         try:

@@ -63,7 +63,7 @@ def check_hold(job: Job, hold: HoldStatus) -> Job:
     if hold.for_job:
         raise SettingsError(f"{hold.name} is a job, and not a hold")
     if is_ending(hold):
-        raise HoldEndedError(f"{hold.name} is ending, and starts no more jobs: {hold.reason}")
+        raise HoldEndedError(f"{hold.ending_words}, and starts no more jobs")
     gpus = len([gpu for gpu in hold.gpus if not gpu.leaving])
     if hold.has_gpus and (job.settings.count or 0) > gpus:
         raise NeverFitsError(

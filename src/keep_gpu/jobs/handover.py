@@ -40,7 +40,7 @@ def _is_job(pid: int) -> bool:
 class Handover:
     def __init__(self, job: Job, lender: Lender, lent: Sequence[LentGPU]) -> None:
         if not lent:
-            raise NotObtainedError("the hold ended before it could hand its GPUs over")
+            raise NotObtainedError("the hold ended before it could lend its GPUs")
         self._lender, self._lender_works = lender, bool(job.settings.target_utilization)
         self._backend = backend = lender.backend
         gpus = as_seen_here(backend, [each.uuid for each in lent])

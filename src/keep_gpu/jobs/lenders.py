@@ -9,11 +9,11 @@ from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold.events import Draining, Ended, Event, Subscriber
 from keep_gpu.hold.hold import ForJob
 from keep_gpu.hold.launch import launch_dedicated
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.standby import Standby
 from keep_gpu.machine.ipc.protocol import LentGPU
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import Cause, HoldStatus
 
 
 class Lender(Protocol):

@@ -31,7 +31,7 @@ class ResizeResult:
         text = f"{hold.label} holds {_numbers(hold.usable_gpus)}"
         sizes = {gpu.held_bytes for gpu in hold.usable_gpus}
         if len(sizes) == 1 and (size := sizes.pop()) and not hold.loans:
-            text += f", {format_bytes(size)} of each"
+            text += f", with {format_bytes(size)}" + " each" * (len(hold.usable_gpus) > 1)
         if leaving := [gpu for gpu in hold.gpus if gpu.leaving]:
             text += f". It gives {_numbers(leaving)} back when the work there has ended"
         if hold.growing_since:
@@ -67,7 +67,7 @@ def resize(
         reply = hold.ask(request, protocol.Resized, timeout=math.inf)
     except NotObtainedError as error:
         if type(error) is NotObtainedError and before.has_gpus and not wait:
-            error.advising(python="Queue with wait=True.", flags="Queue with --wait.")
+            error.advising(python="Pass wait=True to queue.", flags="Add --wait to queue.")
         raise
     after = snapshot.latest(before)
     return ResizeResult(after, tuple(_warnings(before, after, waiting, reply.has_given_masks)))

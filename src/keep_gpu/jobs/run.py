@@ -221,7 +221,8 @@ class Run:
             if self._supervision and not self._supervision.relay.drain():
                 console.say("")  # the job's last line has no end
             hint = self._supervision and self._supervision.hint
-            console.say(f"keep-gpu: {self.report}" + (f"\n  {hint}" if hint else ""))
+            if self.report.started_at or not self.error:  # otherwise the error says it all
+                console.say(f"keep-gpu: {self.report}" + (f"\n  {hint}" if hint else ""))
 
         # Whoever has cancelled the job wants it gone, even if nobody reads what it has to say.
         cancelled = self.report.outcome == "cancelled" or self._signalled_late

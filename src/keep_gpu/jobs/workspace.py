@@ -76,7 +76,7 @@ def enter(
         hold.ask(protocol.YieldToOwner(), protocol.Done)
     except SettingsError as error:
         raise SettingsError(
-            f"{status.name} cannot make room by itself: {error}\n"
+            f"{status.name} cannot see your programs arrive: {error}\n"
             f"Add --need SIZE, or use `keep-gpu shell {status.name}` or `keep-gpu run`."
         ) from None
     return found

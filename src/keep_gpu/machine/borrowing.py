@@ -99,7 +99,7 @@ def borrow(
                 raise
             if not wait_seconds:
                 raise NotObtainedError(str(refusal)).advising(
-                    python="Queue for it with wait=True.", flags="Queue for it with --wait."
+                    python="Pass wait=True to queue.", flags="Add --wait to queue."
                 ) from None
             if queued:
                 time.sleep(max(0.0, min(asked_at + pause, deadline) - time.monotonic()))

@@ -208,7 +208,10 @@ class HoldClient:
 
 def not_yours(hold: HoldStatus) -> NotPermittedError:
     owner = hold.user or "another user"
-    return NotPermittedError(f"{hold.label} is {owner}'s hold; only its owner or root may do that")
+    kind = "job" if hold.for_job else "hold"
+    return NotPermittedError(
+        f"{hold.label} is {owner}'s {kind}; only its owner or root may do that"
+    )
 
 
 def find_all(name: str | None = None, spooled: bool = True) -> list[HoldClient]:
@@ -334,8 +337,10 @@ def find(wanted: str | HoldStatus, *, own: bool = False, spooled: bool = True) -
         raise no_such_hold(wanted, [hold.status for hold in find_all()])
     found = [hold for hold in found if hold.is_own] or found
     if own and not found[0].is_own:
-        owner = found[0].status.user
-        raise NotPermittedError(f"{printable(wanted)} is {owner}'s hold; you can use only your own")
+        owner, kind = found[0].status.user, "job" if found[0].status.for_job else "hold"
+        raise NotPermittedError(
+            f"{printable(wanted)} is {owner}'s {kind}; you can use only your own"
+        )
     if len(found) > 1 and os.geteuid() == 0:
         choices = " or ".join(f"{hold.status.user}/{hold.status.name}" for hold in found)
         raise SettingsError(f"several users have a hold {wanted!r}; say {printable(choices)}")

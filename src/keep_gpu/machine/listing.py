@@ -142,8 +142,7 @@ def word_for(hold: HoldStatus, held: HeldGPU, idle: bool | None = None) -> str:
         return "held, idle" if idle and not hold.for_job else "held"
     if held.attempts and not held.held_bytes:
         return "taking back"
-    lent = hold.is_lent or any(held.uuid in loan.uuids for loan in hold.loans)
-    return "running" if hold.for_job else "lent" if lent else "made room"
+    return "running" if hold.for_job else "lent"
 
 
 def rows_of(
@@ -235,8 +234,7 @@ def free_at(gpu: ListedGPU, holds: Sequence[HoldStatus], now: float) -> float:
         return math.inf
     claimants = {(claim.pid, claim.hold) for claim in gpu.claims}
     ends = [
-        # A job that waits may start just before the expiry, and the hold then lasts as long.
-        hold.timeout_at if hold.for_job else None if hold.waiting_jobs else hold.expires_at
+        hold.latest_end
         for hold in holds
         if (hold.pid, hold.name) in claimants and (hold.for_job or hold.phase is not Phase.DRAINING)
     ]

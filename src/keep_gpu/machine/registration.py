@@ -54,6 +54,6 @@ def register(server: Server, name: str, folder: str = FOLDER) -> None:
 
 def name_is_taken(name: str) -> SettingsError:
     return SettingsError(
-        f"you already have a hold or job named {name!r}; choose another name, or end it with "
-        f"`keep-gpu stop {name}`"
+        f"you already have a hold or job named {name!r}\n"
+        f"Choose another name, or end it with: keep-gpu stop {name}"
     )

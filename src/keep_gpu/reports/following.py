@@ -12,7 +12,7 @@ from keep_gpu.machine import dispatchers, holds, spool
 from keep_gpu.machine.holds import POLL_SECONDS, HoldClient, WaitTimeoutError
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, how_it_ended
 from keep_gpu.system import files
 from keep_gpu.system.text import is_pattern, matcher
 
@@ -125,7 +125,7 @@ class Followed:
                 raise HoldEndedError(f"{self.name} has ended, and left no record of how")
             elif record.is_over or (record.kind == "hold" and record.started_at):
                 if record.kind == "hold" and not record.started_at:
-                    raise HoldEndedError(f"{self.name} ended without its GPUs: {record.reason}")
+                    raise HoldEndedError(f"{self.name} {_without_gpus(record)}")
                 return record
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"time is up, and {self.name} is still {record.outcome}")
@@ -169,6 +169,11 @@ class Followed:
     def _may_write_more(self) -> bool:
         record = self.record()
         return not record.is_over if record else self.status() is not None
+
+
+def _without_gpus(record: HistoryRecord) -> str:
+    how = how_it_ended(record.outcome, record.reason)
+    return how if record.exit_code else f"{how}, and never got its GPUs"
 
 
 def not_here(name: str, host: str) -> SettingsError:

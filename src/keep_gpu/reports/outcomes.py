@@ -3,6 +3,7 @@
 import signal
 
 from keep_gpu.reports.history import LOST, HistoryRecord
+from keep_gpu.status import Cause, how_it_ended
 from keep_gpu.units import format_bytes, format_duration
 
 OF_JOBS = ("completed", "failed", "oom", "timeout", "cancelled", LOST, "not_run")
@@ -48,9 +49,17 @@ def as_label(record: HistoryRecord) -> str:
         return f"out of memory{_shortfall(record)}"
     if record.outcome == "failed" and record.kind == "job":
         return f"failed: {record.error}" if record.error else f"failed, exit {record.exit_code}"
-    if record.outcome in ("failed", "not_obtained", "cancelled") and record.reason:
-        return f"{record.outcome.replace('_', ' ')}: {record.reason}"
-    return record.reason if record.outcome == "stopped" and record.reason else record.outcome
+    if record.outcome == "cancelled":
+        return _cancelled(record)
+    if record.kind == "hold" and record.is_over and record.outcome not in (LOST, Cause.RELEASED):
+        return how_it_ended(record.outcome, record.reason).removeprefix("has ").removeprefix("was ")
+    return "timed out" if record.outcome == "timeout" else record.outcome
+
+
+def _cancelled(record: HistoryRecord) -> str:
+    if record.cause in (BY_KEYBOARD, BY_SIGNAL):
+        return f"cancelled by {'Ctrl-C' if record.cause == BY_KEYBOARD else 'a signal'}"
+    return record.reason if record.cause and record.reason else "cancelled"
 
 
 def as_clause(record: HistoryRecord) -> str:
@@ -65,6 +74,8 @@ def as_clause(record: HistoryRecord) -> str:
             return f"ran out of memory{_shortfall(record)}"
         case "timeout":
             return f"timed out after {runtime}"
+        case "cancelled":
+            return f"was {_cancelled(record)}"
         case "failed":
             return f"failed with exit {record.exit_code}" + (
                 f": {record.error}" if record.error else ""

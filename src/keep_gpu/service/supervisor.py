@@ -7,7 +7,7 @@ from keep_gpu.errors import NeverFitsError, SettingsError
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system import notify
 from keep_gpu.system.systemd import Systemd
 from keep_gpu.system.text import printable
@@ -46,8 +46,8 @@ def _status_line(hold: HoldStatus) -> str:
     if hold.phase is Phase.QUEUED:
         each_gpu = [f"{label} {gpu.index}: {gpu.reason}" for gpu in hold.gpus]
         return "; ".join([f"waiting: {hold.reason}", *each_gpu])
-    parts = [f"draining: {hold.reason}"] if hold.phase is Phase.DRAINING else []
+    parts = [f"{hold.ending_words}, and is still lent"] if hold.phase is Phase.DRAINING else []
     for gpu in hold.gpus:
-        detail = f", {format_bytes(gpu.held_bytes)} held" if gpu.held_bytes else f": {gpu.reason}"
-        parts.append(f"{label} {gpu.index} {gpu.state}{detail}")
+        detail = f"{format_bytes(gpu.held_bytes)} held" if gpu.held_bytes else gpu.reason
+        parts.append(f"{label} {gpu.index}: {'failed: ' * (gpu.state == State.FAILED)}{detail}")
     return "; ".join(parts)

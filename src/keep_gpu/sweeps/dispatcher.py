@@ -17,6 +17,7 @@ from typing import Any
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.hold.background import Started, await_start
+from keep_gpu.hold.log import queued
 from keep_gpu.hold.requests import not_for_a_job, stop_ending
 from keep_gpu.jobs.checks import is_ending
 from keep_gpu.machine import dispatchers, holds, presence, registration, spool
@@ -26,7 +27,7 @@ from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.machine.spool import Stage
 from keep_gpu.reports import history, outcomes
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, how_it_ended
 from keep_gpu.sweeps.entry import Entry, line_of, read_entry, read_surroundings
 from keep_gpu.sweeps.lines import Lines
 from keep_gpu.sweeps.submission import discard
@@ -152,7 +153,7 @@ class Dispatcher:
             if not (record := history.load(job_id)):
                 raise KeepGPUError("the job has gone from the spool")
             status = HoldStatus(name=record.name, id=job_id, uid=os.geteuid())
-            reply.set_result(Accepted(status, f"{record.name} is submitted"))
+            reply.set_result(Accepted(status, f"{record.name} is submitted."))
             return
         entry = read_entry(job_id, Stage.NEW)
         self._check_room(entry)
@@ -170,9 +171,12 @@ class Dispatcher:
             self._submitters[job_id] = reply, []
 
     def _queued(self, entry: Entry) -> Accepted:
-        status, where = self._lines.status_of(entry.id), entry.record.hold or "the machine"
-        ahead = plural(self._lines.length_of(entry.line) - 1, "job")
-        return Accepted(status, f"{status.name} is queued for {where}, behind {ahead} of yours")
+        status, length = self._lines.status_of(entry.id), self._lines.length_of(entry.line)
+        if entry.hold:
+            return Accepted(status, queued(status, length))
+        return Accepted(
+            status, f"{status.name} is queued, behind {plural(length - 1, 'job')} of yours."
+        )
 
     def _check_room(self, entry: Entry) -> None:
         name = entry.record.name
@@ -367,8 +371,10 @@ def _why_it_has_ended(hold: HoldStatus) -> str | None:
     try:
         status = holds.find(hold, spooled=False).status
     except HoldEndedError:
-        return f"its hold ended before its turn: {hold.name} has ended"
-    return f"its hold ended before its turn: {status.reason}" if is_ending(status) else None
+        records = (each.record for each in history.find([hold.name]) if each.record.pid == hold.pid)
+        cause, reason = next(((each.outcome, each.reason) for each in records), (None, None))
+        return f"its hold {hold.name} {how_it_ended(cause, reason)}"
+    return f"its hold {status.ending_words}" if is_ending(status) else None
 
 
 def _is_to_be_requeued(entry: Entry) -> bool:

@@ -77,7 +77,8 @@ class _SpooledRun(Run):
         return self.has_taken
 
     def _on_start(self, status: HoldStatus) -> None:
-        self._parent.send(Started(status, f"{status.name} is running", self._log))
+        where = f" on {status.borrows_from}" if status.borrows_from else ""
+        self._parent.send(Started(status, f"{status.name} is running{where}.", self._log))
         dispatchers.wake()
 
     def _finish(self) -> None:

@@ -79,10 +79,10 @@ def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -
         try:
             hold.ask(protocol.YieldToOwner(), protocol.Done)
         except SettingsError as error:
-            say(f"{name} cannot make room for each program: {error}.")
+            say(f"{name} cannot see your programs arrive: {error}.")
             done = "So its GPUs are lent to this shell for its whole life."
         else:
-            say(f"You are in {name}. Each GPU makes room when a program of yours comes to it.")
+            say(f"You are in {name}. It lends each GPU to your programs when they come to it.")
             return None
     request = protocol.Lend(
         shell,

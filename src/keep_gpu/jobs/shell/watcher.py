@@ -183,14 +183,14 @@ class _Watcher:
             # One connection for a whole silence, since a stopped hold's backlog has an end.
             status = self._task.hold.refresh(math.inf).status
         except HoldEndedError:
-            self._end(None)
+            self._end(f"{self._name} has ended")
             return
         if status.has_gpus:
             self._follow_gpus(status)
             self._follow_other_users(status)
             self._follow_time(status)
         elif status.phase in (Phase.STOPPING, Phase.ENDED):
-            self._end(status.reason)
+            self._end(status.ending_words)
 
     def _label(self, text: str) -> None:
         if self._task.prompt:
@@ -230,19 +230,19 @@ class _Watcher:
 
     def _follow_time(self, status: HoldStatus) -> None:
         if status.phase is Phase.DRAINING:
-            sentence = f"{self._name} ends once its GPUs are no longer lent: {status.reason}"
+            sentence = f"{status.ending_words}. It keeps its GPUs while they are lent"
             self._tell("end", "draining", sentence)
         elif (soon := _expires_soon(status)) or status.due_stop:
             self._tell("end", (soon, status.due_stop), expiry_notice(status))
         else:
             self._forget("end")
 
-    def _end(self, reason: str | None) -> None:
+    def _end(self, sentence: str) -> None:
         self.ended = True
         self.news.set(NO_GPU | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
         self._label(f"{self._name} ended")
         self._forget("gpus")
-        self._tell("end", "ended", f"{self._name} has ended{f': {reason}' if reason else ''}")
+        self._tell("end", "ended", sentence)
         self._tell("advice", "ended", "new programs here see no GPU; leave this shell with `exit`")
 
 

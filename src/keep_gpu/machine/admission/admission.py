@@ -22,6 +22,7 @@ from keep_gpu.errors import (
 )
 from keep_gpu.machine.admission import choice, claims, limits, queue
 from keep_gpu.machine.admission.choice import Choice, Demand, Sighting
+from keep_gpu.machine.admission.explaining import next_end
 from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.admission.obstacles import Obstacle, Rules, assess
 from keep_gpu.machine.ipc.protocol import Wanted
@@ -271,20 +272,21 @@ class Admission:
 
     def _refusal(self, chosen: Choice) -> KeepGPUError:
         if chosen.over_limit:
-            advice = "End one of them, or queue for your share with {}."
+            advice = "Give some back, or queue for your share with {}."
             return NotPermittedError(
-                f"with your other holds, this is more than {self._limit}"
+                f"with the GPUs that you have already, this is more than {self._limit}"
             ).advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
         claimed = [each for obstacle in chosen.passed_over.values() for each in obstacle.claims]
-        own = [each.borrows_from or each.hold for each in claimed if each.uid == os.getuid()]
+        own = [each.hold for each in claimed if each.uid == os.getuid() and not each.is_job]
+        error = NotObtainedError(chosen.reason + next_end(chosen.passed_over, time.time()))
         if own and self._demand.rules.own_jobs:
-            return NotObtainedError(chosen.reason).advising(
-                python=f"Queue with wait=True, or use your hold: keep_gpu.attach({own[0]!r})",
-                flags=f"Queue with --wait, or use your hold: keep-gpu run --hold {own[0]} ...",
+            return error.advising(
+                python=f"Pass wait=True to queue, or use your hold: keep_gpu.attach({own[0]!r})",
+                flags=f"Add --wait to queue, or use your hold: keep-gpu run --hold {own[0]} ...",
             )
-        return NotObtainedError(chosen.reason).advising(
-            python="Queue with wait=True, or pass share=True to use it anyway.",
-            flags="Queue with --wait, or pass --share to use it anyway.",
+        return error.advising(
+            python="Pass wait=True to queue. keep_gpu.list_gpus() shows who has what.",
+            flags="Add --wait to queue. `keep-gpu status` shows who has what.",
         )
 
     def withdraw(self) -> None:

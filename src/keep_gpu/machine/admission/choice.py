@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from keep_gpu.devices.base import GPU
+from keep_gpu.machine.admission.explaining import why_not
 from keep_gpu.machine.admission.obstacles import Assessment, Obstacle, Rules, assess
 from keep_gpu.machine.admission.queue import Waiter
 from keep_gpu.occupancy import View
@@ -36,11 +37,14 @@ class Choice(NamedTuple):
     passed_over: dict[GPU, Obstacle]
     summary: str = ""  # without the GPUs' numbers, which differ between viewers
     over_limit: bool = False  # it must wait for the user's other holds to end
+    free: int = 0
+    ahead: int = 0  # the earlier requests for the same GPUs
 
     @property
     def reason(self) -> str:
-        each_gpu = [f"{gpu}: {obstacle.text}" for gpu, obstacle in self.passed_over.items()]
-        return "; ".join([self.summary, *each_gpu])
+        """For the user who has asked."""
+        why = "" if self.over_limit else why_not(self.passed_over, self.free)
+        return why or self.summary
 
 
 def sight(demand: Demand, view: View, last: Sighting | None, now: float) -> Sighting:
@@ -95,7 +99,7 @@ def choose(
     ours = {each.view.gpu.uuid for each in sightings}
     if earlier := len([waiter for waiter in ahead if waiter.wants & ours]):
         summary += f" after {plural(earlier, 'request')} ahead"
-    return Choice([], passed_over, summary)
+    return Choice([], passed_over, summary, free=len(ready), ahead=earlier)
 
 
 def _within_limit(gpus: list[GPU], owned: Collection[str], most: float) -> list[GPU]:
@@ -118,8 +122,7 @@ def _obstacle(
         # no use for a card that is occupied.
         competes = waiter.shares if demand.rules.share else view.vacant
         if competes and view.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
-            whose = f"{waiter.user}'s pid {waiter.pid or '?'}"
-            return Obstacle(f"kept for an earlier request, {whose}")
+            return Obstacle(f"kept for an earlier request of {waiter.user}'s")
     if now < sighting.settled_at:
         return Obstacle("just emptied, and must stay so a moment")
     return None

@@ -53,6 +53,10 @@ class Limit(NamedTuple):
     def source(self) -> str:
         return f"{self.file}, [users.{self.table}]" if self.table else str(self.file)
 
+    def refusal(self, what: str) -> NotPermittedError:
+        rule = f"The rule is {self.key} in {self.file}."
+        return NotPermittedError(f"{what} is more than the limit of {self.amount}\n{rule}")
+
     def __str__(self) -> str:
         return f"the limit of {self.amount} ({self.key} in {self.file})"
 
@@ -75,13 +79,13 @@ class Limits:
 
 def within(limit: Limit | None, seconds: float | None, what: str) -> float | None:
     if limit and seconds and seconds > limit.value:
-        raise NotPermittedError(f"{what} of {format_duration(seconds)} is more than {limit}")
+        raise limit.refusal(f"{what} of {format_duration(seconds)}")
     return seconds or (limit.value if limit else None)
 
 
 def check_count(limit: Limit | None, gpus: int) -> None:
     if limit and gpus > limit.value:
-        raise NotPermittedError(f"a hold of {plural(gpus, 'GPU')} is more than {limit}")
+        raise limit.refusal(f"a request for {plural(gpus, 'GPU')}")
 
 
 def current() -> Limits:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keep_gpu.devices.base import CONTEXT_BYTES
 from keep_gpu.occupancy import ListedClaim, ListedProcess, View
-from keep_gpu.units import MIB, Size, format_bytes
+from keep_gpu.units import MIB, Size, Timestamp, format_bytes
 
 _EMPTY_SLACK_BYTES = 64 * MIB
 
@@ -38,6 +38,8 @@ class Rules(NamedTuple):
 class Obstacle(NamedTuple):
     text: str
     claims: tuple[ListedClaim, ...] = ()
+    users: tuple[str, ...] = ()  # whose holds and processes it is
+    ends_at: Timestamp | None = None  # when they will all have gone
 
 
 class Assessment(NamedTuple):
@@ -75,7 +77,15 @@ def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
     if not found:
         return None
     named = ", ".join(map(view.describe, sorted(found, key=view.used_bytes, reverse=True)[:2]))
-    return Obstacle(f"{named} and {len(found) - 2} more" if found[2:] else named, tuple(claims))
+    users = ("you" if each.uid == rules.uid else each.user or "somebody" for each in found)
+    programs = [each for each in view.processes if each.is_work and not each.job]
+    ends = [each.ends_at or "" for each in claims]
+    return Obstacle(
+        f"{named} and {len(found) - 2} more" if found[2:] else named,
+        tuple(claims),
+        tuple(dict.fromkeys(users)),
+        Timestamp(max(ends)) if ends and all(ends) and not programs else None,
+    )
 
 
 def _lack_of_room(view: View, rules: Rules) -> str | None:

@@ -11,9 +11,9 @@ from keep_gpu.devices.nvidia.backend import holding_variables
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import candidates, launch
-from keep_gpu.hold.lifecycle import Cause, Ending
+from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import GPUStatus, State
+from keep_gpu.status import Cause, GPUStatus, State
 from keep_gpu.system.text import first_line
 
 # Set for a holder whose keeper can restart it with other variables, as an older keeper cannot.

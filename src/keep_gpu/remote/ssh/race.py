@@ -229,7 +229,7 @@ def _refusal(summary: str, requests: Sequence[_Request]) -> KeepGPUError:
     errors = [each.error for each in requests if each.error]
     lines = [f"  {each.host.name}: {each.cause}" for each in requests]
     is_full = any(type(each) is NotObtainedError for each in errors)
-    text = "\n".join([f"{summary}:", *lines] + ["Queue on all of them with --wait."] * is_full)
+    text = "\n".join([f"{summary}:", *lines] + ["Add --wait to queue on all of them."] * is_full)
     answered = [each for each in errors if not isinstance(each, UnavailableError)]
     kind = type(answered[0]) if answered else UnavailableError
     return (NotObtainedError if is_full else kind)(text)

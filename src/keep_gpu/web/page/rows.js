@@ -9,7 +9,7 @@ const TONES = {
   free: ["free"],
   kept: ["kept", "allocating"],
   idle: ["held", "held, idle", "asleep"],
-  used: ["in use", "running", "lent", "made room"],
+  used: ["in use", "running", "lent"],
 };
 
 /** A word's class. One that is not known to be well shows as trouble. */

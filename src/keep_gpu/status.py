@@ -265,8 +265,11 @@ class HoldStatus:
 
     @property
     def latest_end(self) -> Timestamp | None:
-        """A job that waits may start just before the expiry, and the hold then lasts as long."""
-        return self.timeout_at if self.for_job else None if self.waiting_jobs else self.expires_at
+        """A hold outlasts its expiry for a block, or for a job that starts just before it."""
+        if self.for_job:
+            return self.timeout_at
+        blocks = self.is_lent and any(loan.kind is not LoanKind.JOB for loan in self.loans)
+        return None if blocks or self.waiting_jobs else self.expires_at
 
     @property
     def is_waiting(self) -> bool:

@@ -132,6 +132,7 @@ class Machine:
         call_costs: bool = False,
         rocm: str = "system",
         amdsmi: str | None = None,
+        serial: int = 0,
     ) -> Machine:
         library, state = build(), folder.resolve() / "gpusim.state"
         for path in (state, Path(f"{state}.uvm")):
@@ -139,7 +140,9 @@ class Machine:
             path.touch()
             path.chmod(0o666)  # tests may run tenants as other users
         size, period = ctypes.c_uint64(int(gib * GIB)), ctypes.c_double(sample_ms / 1000)
-        if load(str(library)).gpusim_create(bytes(state), gpus, size, amd, period, call_costs):
+        if load(str(library)).gpusim_create(
+            bytes(state), gpus, size, amd, period, call_costs, serial
+        ):
             raise ValueError(
                 f"cannot create a machine of {gpus} GPUs, {gib} GiB and {sample_ms} ms in {folder}"
             )

@@ -134,7 +134,7 @@ class Lab:
             print(f"Host {name}", f"HostName {address}", *more, sep="\n", file=config)
 
     def _machine(self, gpus):
-        machine = Machine.create(gpus)
+        machine = Machine.create(gpus, serial=len(self.machines))
         for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME"):
             del machine.env[name]
         machine.env["HOME"] = str(self.home)

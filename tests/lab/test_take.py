@@ -139,3 +139,59 @@ def test_a_host_that_drops_out_of_a_wait_is_tried_again(make_lab):
     lab.link("gpu1", up=True)
     assert (taking.code, taking.out) == (0, "gpu1\n")
     lab.until_held_only_on("gpu1")
+
+
+def test_the_same_command_again_takes_no_second_hold(make_lab):
+    lab = make_lab("gpu1", "gpu2")
+    lab.name("alias", "10.0.1.2")
+    lab.list_hosts("gpu1", "alias", "gpu2")
+    lab.laptop.run(*TAKE)
+    assert "you already have a hold or job named 'exp'" in lab.laptop.run(*TAKE, expect=2).err
+    lab.until_held_only_on("gpu1")
+    lab.gpu1.start("logs", "-f", "exp").says("exp holds")
+
+
+def test_ctrl_c_after_the_confirmation_does_not_deny_the_hold(make_lab):
+    lab = make_lab("gpu1", "gpu2")
+    job, _ = fill(lab.gpu1, lab.gpu2)
+    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+    lab.link("gpu2", up=False)  # so that letting go of it takes a while
+    job.kill()
+    until(lambda: list(lab.home.rglob("history/*.json")))
+    code = taking.send(signal.SIGINT).code
+    assert (code, taking.out) == (0, "gpu1\n") or "gpu1 may have kept" in taking.err, taking.err
+
+
+def test_a_grant_that_ends_before_its_confirmation_costs_no_other_place(make_lab):
+    lab = make_lab("gpu1", "gpu2")
+    first, second = fill(lab.gpu1, lab.gpu2)
+    stop = f"{shlex.join(KEEP_GPU)} stop exp >&2"
+    lab.install("stop-it", stop)
+    lab.install("stops", f"sed -u '/confirm/e ~/stop-it' | {shlex.join(KEEP_GPU)} \"$@\"")
+    lab.list_hosts("gpu1 ~/stops", "gpu2")
+    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+    place = lab.gpu2.sockets("queue/")
+    first.kill()
+    taking.says("gpu1: exp was stopped by alice\n")
+    assert lab.gpu2.sockets("queue/") == place
+    second.kill()
+    assert (taking.code, taking.out) == (0, "gpu2\n")
+
+
+@pytest.mark.long
+def test_a_request_that_a_shutdown_ends_is_made_again(make_lab):
+    lab = make_lab("gpu1")
+    (job,) = fill(lab.gpu1)
+    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued")
+    os.kill(lab.gpu1.holds()["exp"]["pid"], signal.SIGTERM)
+    taking.says("ended by SIGTERM; it will be tried again")
+    job.kill()
+    assert (taking.code, taking.out) == (0, "gpu1\n")
+
+
+def test_it_does_not_become_the_master_of_the_users_later_sessions(make_lab):
+    lab = make_lab("gpu1")
+    lab.name("gpu1", "10.0.1.2", "ControlMaster auto", "ControlPath ~/master")
+    fill(lab.gpu1)
+    lab.laptop.start(*TAKE, "--wait").says("gpu1: queued")
+    assert not (lab.home / "master").exists()

@@ -34,6 +34,10 @@ def test_each_machine_has_its_own_ledger_and_usage_sums_them(lab):
     assert old.send(15).code == 0
     before = lab.gpu2.run("usage", "--json").json
 
+    unsummed = lab.laptop.run("usage", "--hosts", "all", "--json").json
+    assert unsummed["usage"] == before["usage"]
+    assert "the same ledger as gpu1" in unsummed["hosts"][2]["error"]
+
     # The other machine is the first to run the new release, and must not take that ledger.
     first, first_has_them = record(lab.gpu1, [ALICE, BOB])
     second = lab.gpu2.start("serve", "--port", "0").says("recording to")
@@ -43,6 +47,8 @@ def test_each_machine_has_its_own_ledger_and_usage_sums_them(lab):
         assert sorted(uuids(machine)) == sorted(machine.gpu(index)["uuid"] for index in (0, 1))
     reports = [machine.run("usage", "--json").json for machine in (lab.gpu1, lab.gpu2)]
     assert reports[1]["since"] == before["since"]
+    assert lab.gpu1.spawn("hostname", "renamed", user=0).code == 0
+    assert lab.gpu1.run("usage", "--json").json["usage"] == reports[0]["usage"]
     assert "hosts/gpu3/ledger.db" in lab.gpu3.run("usage", expect=69).err
 
     def used(report):

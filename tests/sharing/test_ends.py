@@ -73,3 +73,12 @@ def test_a_gpu_that_is_left_to_a_waiter_does_not_read_as_free(box):
     gpu = box.run("list-gpus", "--json").json["gpus"][1]
     assert (gpu["free"], gpu["word"], gpu["activity"]) == (False, "kept", "free")
     box.run("start", "--gpus", "1", expect=75)
+
+
+def test_a_hold_that_stops_when_done_ends_with_its_job(box):
+    box.hold("--name", "exp", "--for", "9h")
+    box.run("run", "--hold", "exp", "--detach", "--timeout", "1h", "sleep", "170")
+    box.run("stop", "exp", "--when-done")
+    box.run("start", "--name", "next", "--count", "1", "--wait")
+    screen = box.run("status").out
+    assert re.search(r"exp +lent +after jobs(?s:.*)next .* within (1h|59m)", screen), screen

@@ -186,7 +186,10 @@ def test_a_job_gets_the_longest_timeout_allowed_and_no_more(box):
             assert "a timeout of 1 h is more than the limit of 0.5 s" in refused.err
     box.run("run", "--hold", "exp", "--detach", "--name", "hog", "sleep", "170")
     box.run("wait", "hog", expect=124)
-    box.run("rerun", "hog", "--timeout", "1h", expect=77)
+    box.run("run", "--kill-after", "9h", "true", expect=77)
+    limit(box, 'max-job-duration = "0.2s"')
+    box.run("rerun", "hog")
+    assert "timed out after 0." in box.run("wait", "hog", expect=124).err
 
 
 def test_limits_shows_the_rules_and_warns_of_exceptions_for_nobody(box):
@@ -226,6 +229,7 @@ def test_an_admin_gives_notice_that_the_owner_cannot_put_off(box, two_users):
     (told,) = until(lambda: [each for each in events(box) if each["event"] == "expiring"])
     assert abs(parse_time(told["expires_at"]) - parse_time(told["time"]) - 1800) < 5
     assert told["message"].endswith("stopped by root: driver update")
+    assert "will be stopped by root: driver update" in box.run("status").out
     assert "only root" in box.run("extend", "exp", "1h", expect=77, user=ALICE).err
     box.run("stop", "exp", "--in", "5h", expect=77, user=ALICE)
     box.run("run", "--hold", "exp", "true", user=ALICE)
@@ -234,3 +238,15 @@ def test_an_admin_gives_notice_that_the_owner_cannot_put_off(box, two_users):
     assert hold.code == 0
     (record,) = box.run("history", "exp", "--json", user=ALICE).json["history"]
     assert (record["outcome"], record["reason"]) == ("stopped", "stopped by root: now")
+
+
+def test_notice_of_a_later_stop_takes_no_time_away_and_one_refusal_spares_no_other(box):
+    first = box.hold("--name", "a", "--gpus", "0")
+    box.run("run", "--hold", "a", "--detach", "sleep", "170")
+    box.run("stop", "a")
+    short = box.hold("--name", "b", "--gpus", "1", "--for", "10m")
+    done = box.run("stop", "--all", "--in", "5h", "--json", expect=75)
+    assert ([each["name"] for each in done.json["scheduled"]], first.alive) == (["b"], True)
+    assert short.says("in 5 h, b will be stopped by").status["due_stop"] is None
+    box.run("extend", "b", "1h")
+    box.run("extend", "b", "5h", expect=77)

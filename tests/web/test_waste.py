@@ -287,5 +287,6 @@ def test_a_held_card_with_another_user_on_it_is_used_and_its_holder_is_idle(path
     write(path, (Snapshot((gpu(0, ["alice/exp"], {"bob": 20}),), ()), 60))
     track = timeline.read(path, until=format_time(START + 60)).gpus["GPU-0"]
     (row,) = usage.report(by="gpu", ledger=path).usage
-    assert ([row.used_seconds], [row.idle_seconds]) == (track.used_seconds, track.idle_seconds)
+    assert ([row.used_seconds], [row.unused_seconds]) == (track.used_seconds, track.idle_seconds)
+    assert row.idle_seconds == 60  # as in every release
     assert (row.used_seconds, figures(path, "idle_seconds")["alice"]) == (60, 60)

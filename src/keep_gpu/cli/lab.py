@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from keep_gpu import config
@@ -41,9 +42,10 @@ def status(named: str, as_json: bool) -> None:
         raise SystemExit(UnavailableError.exit_code)
 
 
-def watched(named: str) -> Callable[[], str]:
-    latest = asking.watch(hosts.named(named))
-    return lambda: screen(list(latest.values()))
+@contextmanager
+def watched(named: str) -> Iterator[Callable[[], str]]:
+    with asking.watching(hosts.named(named)) as latest:
+        yield lambda: screen(list(latest.values()))
 
 
 def _record(answer: Answer) -> dict[str, object]:
@@ -108,10 +110,14 @@ def start(named: str, values: config.Values, as_json: bool) -> None:
     race = Race(hosts.named(named), options, wait_seconds, output.say)
     try:
         signals.interrupt()
-        won = race.run()
+        race.run()
+        signals.defer()
     except signals.Interrupted as signal:
-        left = race.doubt or "nothing is held"
-        raise CancelledError(f"cancelled; {left}", signal.exit_code) from None
+        if not race.won:
+            left = race.doubt or "nothing is held"
+            raise CancelledError(f"cancelled; {left}", signal.exit_code) from None
+    won = race.won
+    assert won
     output.say(printable(f"{won.host.name}: {won.summary}"))
     output.say(f"Open a shell in it with: {won.host.command('shell', str(options['name']))}")
     try:

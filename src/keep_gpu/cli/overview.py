@@ -104,7 +104,7 @@ def _name(row: Row) -> str:
 def _note(row: Row) -> str:
     if row.kind == "process":
         return f"pid {row.pid}, {output.size(row.memory_bytes)}"
-    return row.note or (row.command if row.kind == "job" else None) or ""
+    return row.reason or row.note or (row.command if row.kind == "job" else None) or ""
 
 
 def _queue(line: Line) -> str:
@@ -122,8 +122,10 @@ def _queue(line: Line) -> str:
         printable(f"Waiting for {line.hold or 'the machine'}:"),
         table.render(_QUEUE_COLUMNS[:columns], [_queue_row(each)[:columns] for each in shown]),
     ]
-    more = line.length - len(shown)
-    return "\n".join(parts + [f"and {plural(more, 'more job')}"] * bool(more))
+    if more := line.length - len(shown):
+        users = ", ".join(line.job_owners)
+        parts.append(printable(f"and {plural(more, 'more job')}" + f" ({users})" * (not line.hold)))
+    return "\n".join(parts)
 
 
 def _queue_row(waiter: Waiter) -> table.Cells:

@@ -69,7 +69,8 @@ def command(
         if name or pretend_gpus:
             raise SettingsError("--hosts shows whole machines, so it takes no name or --simulate")
         if watch:
-            _watch(lab.watched(hosts))
+            with lab.watched(hosts) as of_all:
+                _watch(of_all)
         else:
             lab.status(hosts, as_json)
         return
@@ -103,7 +104,7 @@ def _record_if_ended(name: str) -> str | None:
     from keep_gpu.cli.history import detail
     from keep_gpu.reports import history
 
-    latest = next(history.find([name]), None)  # a job on another machine has only its record
+    latest = history.latest(name)  # a job on another machine has only its record
     return detail(latest.record) if latest and latest.record.kind == "job" else None
 
 

@@ -69,11 +69,13 @@ def command(
     else:
         found = [hold for hold in holds.find_all() if hold.is_own]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
-    only_holds = [hold for hold in found if one_name or not hold.status.for_job]
-    if when_done:
-        results = [(hold.status, hold.stop_when_done(reason)) for hold in only_holds]
-    elif seconds:
-        results = [(hold.status, hold.stop_in(seconds, reason)) for hold in only_holds]
+    if when_done or seconds:
+        only_holds = [hold for hold in found if one_name or not hold.status.for_job]
+        if len(only_holds) < len(found):
+            output.say(
+                f"Left {plural(len(found) - len(only_holds), 'job')} alone: this is for holds."
+            )
+        results = [(hold.status, _stop_later(hold, seconds, reason)) for hold in only_holds]
     elif one_name:
         results = [(found[0].status, found[0].stop(reason))]
     else:
@@ -101,9 +103,19 @@ def command(
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
 
 
+def _stop_later(
+    hold: holds.HoldClient, seconds: float | None, reason: str | None
+) -> StopResult | KeepGPUError:
+    """One that refuses does not spare the others."""
+    try:
+        return hold.stop_in(seconds, reason) if seconds else hold.stop_when_done(reason)
+    except KeepGPUError as error:
+        return error
+
+
 def _sentence(hold: HoldStatus, result: StopResult, when_done: bool, seconds: float | None) -> str:
     if seconds:
-        return f"{hold.label} will be stopped in {format_duration(seconds)}. Its owner is told now."
+        return f"{hold.label} ends within {format_duration(seconds)}. Its owner has been told."
     if when_done and result is StopResult.DRAINING:
         return f"{hold.label} will end once its jobs have."
     text = _SENTENCES[result].format(hold.label)

@@ -78,7 +78,7 @@ def _table(report: "UsageReport") -> str:
     rows = report.usage[:_MOST_HOLDS] if report.by == "hold" else report.usage
     figures: dict[str, list[float | None]] = {
         "HELD": [row.held_seconds for row in rows],
-        "IDLE": [row.idle_seconds for row in rows],
+        "IDLE": [row.unused_seconds if report.by == "gpu" else row.idle_seconds for row in rows],
         "ASLEEP": [row.asleep_seconds for row in rows],
         "USED": [row.used_seconds for row in rows],
         "BUSY": [row.busy_seconds for row in rows],
@@ -178,7 +178,9 @@ def _summary(total: "Total") -> Iterator[str]:
         yield "An older keep-gpu recorded this time, without asleep time or lengths of waits."
         return
     is_whole = total.asleep_capacity_seconds >= total.capacity_seconds
-    rest = 1 - sum(filter(None, shares.values()))
+    if (unknown := total.unknown_load_seconds / total.capacity_seconds) >= 0.01:
+        yield f"{unknown:.0%} was in use at a load that is unknown."
+    rest = 1 - unknown - sum(filter(None, shares.values()))
     if is_whole and None not in shares.values() and rest >= 0.01:
         yield f"The other {rest:.0%} was in use, below full load."
     if taken := total.all_taken_seconds:

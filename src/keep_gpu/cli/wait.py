@@ -12,7 +12,7 @@ from keep_gpu.cli.options import Json, complete_past_name
 from keep_gpu.machine import snapshot
 from keep_gpu.parsers import checked
 from keep_gpu.reports import outcomes
-from keep_gpu.reports.following import exit_code_of, follow
+from keep_gpu.reports.following import exit_code_of, follow, is_on
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus, how_it_ended
 from keep_gpu.system.text import is_pattern
@@ -41,7 +41,7 @@ def command(
     deadline, results = time.monotonic() + seconds, []
     for followed in follow(names):
         if followed.other_host and (record := followed.record()) and record.kind == "job":
-            output.say(f"{followed.name} is on {followed.other_host}. Waiting for its record.")
+            output.say(is_on(followed.name, followed.other_host))
         result = followed.wait(deadline)
         if isinstance(result, HoldStatus) and result.taken_notice:
             result = snapshot.latest(result)  # with the GPUs numbered as the reader counts

@@ -88,6 +88,12 @@ class Expiring:
 
 
 @dataclass(frozen=True)
+class StopIsDue:
+    seconds_left: float
+    ending: Ending
+
+
+@dataclass(frozen=True)
 class Idle:
     """It will end unless its owner uses it within this time."""
 
@@ -118,6 +124,7 @@ Event = (
     | LoanStarted
     | LoanEnded
     | Expiring
+    | StopIsDue
     | Idle
     | Draining
     | Ended

@@ -155,6 +155,7 @@ class Hold:
         reason = reason or book.waiting_for_more
         if life.ending:
             reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
+        due = book.due_stop
         asked = self._job.asked if self._job and not book.was_held else book.asked
         return HoldStatus(
             name=self.name,
@@ -172,7 +173,9 @@ class Hold:
             idle_at=time_in(book.idle_seconds_left),
             timeout_at=self._timeout_at,
             asked=asked and replace(asked, over_limit=self._acquisition.waiting_for.over_limit),
-            due_stop=printable(book.due_stop.ending.reason) if book.due_stop else None,
+            due_stop=printable(due.ending.reason)
+            if due and due.at <= book.expiry.deadline
+            else None,
             for_job=book.for_job,
             waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,

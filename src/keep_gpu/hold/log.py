@@ -16,6 +16,7 @@ from keep_gpu.hold.events import (
     Queued,
     Remark,
     Resized,
+    StopIsDue,
     Taken,
 )
 from keep_gpu.status import HoldStatus, LoanStatus, State
@@ -66,7 +67,12 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
                 logging.WARNING,
                 f"{hold.label} is idle, and ends in {format_duration(left)} unless it is used",
             )
-        case Expiring() if hold.waiting_jobs or hold.due_stop:
+        case StopIsDue(left, ending):
+            return (
+                logging.WARNING,
+                f"in {format_duration(left)}, {hold.label} will be {ending.reason}",
+            )
+        case Expiring() if hold.waiting_jobs:
             return logging.WARNING, expiry_notice(hold)
         case Draining():
             return logging.INFO, f"{hold.ending_words}. Its running jobs go on{jobs_left(hold)}"
@@ -89,7 +95,7 @@ def expiry_notice(hold: HoldStatus) -> str:
         f", with {plural(hold.waiting_jobs, 'job')} still waiting" if hold.waiting_jobs else ""
     )
     if hold.due_stop:
-        return f"{hold.label} ends in {left}{waiting}: {hold.due_stop}"
+        return f"in {left}, {hold.label} will be {hold.due_stop}{waiting}"
     return f"{hold.label} ends in {left}{waiting}; add time with `keep-gpu extend {hold.name} 2h`"
 
 

@@ -3,7 +3,17 @@
 from dataclasses import asdict, replace
 
 from keep_gpu.hold import log
-from keep_gpu.hold.events import Ended, Event, Expiring, Idle, Lost, Obtained, Resized, Taken
+from keep_gpu.hold.events import (
+    Ended,
+    Event,
+    Expiring,
+    Idle,
+    Lost,
+    Obtained,
+    Resized,
+    StopIsDue,
+    Taken,
+)
 from keep_gpu.status import HoldStatus, State
 from keep_gpu.system.notify import Notifier
 
@@ -24,6 +34,8 @@ def send(command: str, event: Event, hold: HoldStatus) -> None:
         case Expiring():
             name, gpus = "expiring", tuple(gpu for gpu in gpus if gpu.state != State.FAILED)
             message = log.expiry_notice(hold)
+        case StopIsDue():
+            name = "expiring"
         case Idle():
             name = "idle"
         case Ended(ending):

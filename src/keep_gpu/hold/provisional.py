@@ -31,7 +31,14 @@ class Confirmed:
     status: HoldStatus
 
 
-News = Started | Confirmed | str | KeepGPUError  # text is a warning
+@dataclass(frozen=True)
+class Stopped:
+    """On purpose, unlike any other end."""
+
+    words: str
+
+
+News = Started | Confirmed | Stopped | str | KeepGPUError  # text is a warning
 
 
 class ProvisionalHold:
@@ -45,7 +52,7 @@ class ProvisionalHold:
 
     def _relay(self, tell: Callable[[News], None]) -> None:
         news: News = ""
-        while not isinstance(news, Confirmed | KeepGPUError):
+        while not isinstance(news, Confirmed | Stopped | KeepGPUError):
             try:
                 news = self._child.receive()
             except KeepGPUError as death:
@@ -79,6 +86,8 @@ def be_it(settings: HoldSettings, parent: detach.Parent) -> None:
     def tell(event: Event, status: HoldStatus) -> None:
         if isinstance(event, Ended):
             decided.set()
+        if isinstance(event, Ended) and event.ending.cause is Cause.STOPPED:
+            parent.send(Stopped(status.ending_words))
         tell_parent_all(parent, path, event, status)
 
     def await_decision(hold: "Hold") -> None:

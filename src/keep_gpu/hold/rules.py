@@ -108,15 +108,15 @@ class _Step:
                 if (due := book.due_stop) and due.by_admin and not by_admin:
                     raise NotPermittedError(self._is_due(due))
                 book.due_stop = DueStop(self._now + seconds, ending, by_admin)
-                self.effects.append(events.Expiring())
+                self.effects.append(events.StopIsDue(seconds, ending))
             case m.SetBacklog(count) if not book.life.ending:
                 book.backlog = count
             case m.AddTime(seconds, limit):
                 if refusal := book.life.refusal(book.name):
                     raise refusal
-                if book.due_stop:
-                    raise NotPermittedError(self._is_due(book.due_stop))
                 extended = book.expiry.extended(seconds, self._now)
+                if book.due_stop and extended.deadline > book.due_stop.at:
+                    raise NotPermittedError(self._is_due(book.due_stop))
                 # Rounded, so that the clock's fractions cannot carry an exact request over.
                 limits.within(limit, round(extended.total_seconds(), 3), "a hold")
                 book.expiry = extended

@@ -103,7 +103,7 @@ class BorrowedHold:
             reason=None,
             held_since=now_text(),
             asked=None,
-            timeout_at=time_in(self._job.timeout),
+            timeout_at=time_in(self._job.allowed_seconds),
             gpus=tuple(
                 HeldGPU(
                     uuid=gpu.uuid,

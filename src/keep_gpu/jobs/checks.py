@@ -7,7 +7,13 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from keep_gpu.errors import HoldEndedError, KeepGPUError, NeverFitsError, SettingsError
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NeverFitsError,
+    NotPermittedError,
+    SettingsError,
+)
 from keep_gpu.jobs.job import Job
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.admission import limits
@@ -21,6 +27,7 @@ from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration, parse_time
 
 _LITTLE_TIME_SECONDS = 30 * 60
+_LONGEST_GRACE_SECONDS = 5 * 60  # enough for a checkpoint
 
 
 class CannotRunError(KeepGPUError):
@@ -52,10 +59,13 @@ def check_program(
         raise CannotRunError(program, errno.ENOENT)
 
 
-def within_limits(job: Job) -> Job:
-    """With the longest timeout allowed, if it has none. Raises `NotPermittedError`."""
-    limit = limits.current().job_duration
-    return replace(job, timeout=limits.within(limit, job.timeout, "a timeout"))
+def check_limits(job: Job) -> None:
+    """Raises `NotPermittedError`."""
+    if limit := limits.current().job_duration:
+        limits.within(limit, job.timeout, "a timeout")
+        if job.kill_after > _LONGEST_GRACE_SECONDS:
+            most = format_duration(_LONGEST_GRACE_SECONDS)
+            raise NotPermittedError(f"under {limit}, --kill-after may be {most} at most")
 
 
 def check_hold(job: Job, hold: HoldStatus) -> Job:

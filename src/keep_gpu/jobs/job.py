@@ -12,6 +12,7 @@ from keep_gpu import config
 from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine import spool
+from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.registration import new_name
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.reports import history
@@ -42,6 +43,7 @@ class Job:
     hold: str | None = None  # the name of one to borrow from
     need: int | None = None  # the bytes to borrow of each of the hold's GPUs. None: all
     timeout: float | None = None
+    limit: Limit | None = None  # the admin's on its time. It is never recorded, as it may change
     kill_after: float = 10
     mask: MaskStyle = "numbers"
     report: str | None = None  # the file's absolute path, or -
@@ -65,7 +67,12 @@ class Job:
 
     @property
     def asked(self) -> Asked:
-        return asked_for(self.to_record().options, self.hold is not None)
+        asked = asked_for(self.to_record().options, self.hold is not None)
+        return replace(asked, seconds=self.allowed_seconds)
+
+    @property
+    def allowed_seconds(self) -> float | None:
+        return min(filter(None, [self.timeout, self.limit and self.limit.value]), default=None)
 
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""

@@ -19,6 +19,7 @@ from keep_gpu.jobs.process import CANCELLING, inherited_descriptors
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.supervision import Supervision
 from keep_gpu.machine import holds
+from keep_gpu.machine.admission import limits
 from keep_gpu.reports import history, outcomes
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.status import HoldStatus
@@ -129,7 +130,8 @@ class Run:
     def _execute_somewhere(self) -> None:
         if self._log_file is None:  # a spooled job was checked at its submission
             checks.check_program(self._job.argv[0])
-            self._job = checks.within_limits(self._job)
+            checks.check_limits(self._job)
+        self._job = replace(self._job, limit=limits.current().job_duration)
         try:
             self._execute(signals.in_background(self._find_lender, CANCELLING))
         except HoldEndedError as error:

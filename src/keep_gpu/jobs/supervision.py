@@ -13,7 +13,6 @@ from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
-from keep_gpu.machine.admission import limits
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
@@ -82,7 +81,7 @@ class Supervision:
             )
 
     def _wait_for_exit(self) -> int:
-        sample_at, timeout_at = self._began, self._began + (self._job.timeout or math.inf)
+        sample_at, timeout_at = self._began, self._began + (self._job.allowed_seconds or math.inf)
         while (exit_code := self._process.exit_code) is None:
             now, kill_at = time.monotonic(), self._forced_at + self._job.kill_after
             if not self._forced and (now >= timeout_at or self._lender.stop):
@@ -152,7 +151,7 @@ class Supervision:
                 )
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
-            if (limit := limits.current().job_duration) and limit.value == job.timeout:
-                report.notes.append(f"it reached {limit}")
+            if job.limit and job.limit.value == job.allowed_seconds:
+                report.notes.append(f"it reached {job.limit}")
         elif report.outcome == "completed" and job.hold and not job.need:
             self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)

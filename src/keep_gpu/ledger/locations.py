@@ -1,7 +1,7 @@
 """Where ledgers are kept.
 
-A home may serve several machines. The ledger at the top of its state folder belongs to the one
-that a link beside it names, and each of the others has a folder of its own.
+A home may serve several machines. One has the ledger at the top of the state folder, and each of
+the others has a folder of its own. A link beside a ledger has its machine's name and latest boot.
 """
 
 import os
@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from keep_gpu.errors import UnavailableError
-from keep_gpu.system.files import folder_of_host, state_folder
+from keep_gpu.system.files import draft_of, folder_of_host, state_folder
+from keep_gpu.system.processes import boot_id
 
 SYSTEM_FOLDER = Path("/var/lib/keep-gpu")
 
@@ -21,16 +22,43 @@ def default_ledger(*, system: bool = False, simulated: bool = False) -> Path:
     return folder / ("ledger-simulated.db" if simulated else "ledger.db")
 
 
-def host_link(ledger: Path) -> Path:
+def of_all_machines(top: Path) -> list[Path]:
+    return [top, *sorted(top.parent.glob(f"hosts/*/{top.name}"))]
+
+
+def for_this_machine(top: Path) -> Path:
+    """In place of the user's default ledger, if that is another machine's."""
+    unclaimed = not os.path.islink(_link(top))  # older releases make no link
+    fallback = top if unclaimed else folder_of_host() / top.name
+    return next(filter(is_ours, of_all_machines(top)), fallback)
+
+
+def is_ours(ledger: Path) -> bool:
+    with suppress(OSError):
+        return not {*_this_machine()}.isdisjoint(os.readlink(_link(ledger)).split())
+    return False
+
+
+def claim(ledger: Path) -> bool:
+    """False if another machine has. Making a link is atomic, on NFS too."""
+    ledger.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        _link(ledger).symlink_to(" ".join(_this_machine()))
+    return is_ours(ledger)
+
+
+def mark_as_ours(ledger: Path) -> None:
+    ledger.parent.mkdir(parents=True, exist_ok=True)
+    (draft := draft_of(ledger)).symlink_to(" ".join(_this_machine()))
+    draft.replace(_link(ledger))
+
+
+def _link(ledger: Path) -> Path:
     return ledger.with_name(f"{ledger.name}-host")
 
 
-def for_this_machine(ledger: Path) -> Path:
-    """In place of the user's default ledger, if that is another machine's."""
-    own = folder_of_host() / ledger.name
-    with suppress(OSError):
-        return ledger if os.readlink(host_link(ledger)) == socket.gethostname() else own
-    return own if os.path.exists(own) else ledger  # older releases make no link
+def _this_machine() -> tuple[str, str]:
+    return socket.gethostname(), boot_id()
 
 
 def find_ledger(simulated: bool = False) -> Path:

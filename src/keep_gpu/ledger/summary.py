@@ -18,6 +18,7 @@ class Total:
     capacity_seconds: float  # summed over GPUs, while each could be read
     asleep_capacity_seconds: float  # the part that is not from a release without the later figures
     used_seconds: float | None
+    unknown_load_seconds: float  # the part of that on cards that told no utilization
     busy_seconds: float | None
     idle_seconds: float | None
     asleep_seconds: float | None
@@ -34,9 +35,11 @@ class Total:
 
 def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Total:
     """`machine` has the period's sums in that view."""
-    cards, asleep_capacity = Tally(), 0.0
-    for (is_old,), part in sums.grouped(connection, Grouping.GPU, period, "waited_on_hold IS NULL"):
+    cards, asleep_capacity, unknown_load = Tally(), 0.0, 0.0
+    kinds = "waited_on_hold IS NULL, busy IS NULL"
+    for (is_old, lacks_load), part in sums.grouped(connection, Grouping.GPU, period, kinds):
         cards.add(part)
+        unknown_load += (part.used or 0) * lacks_load
         asleep_capacity += 0 if is_old else part.observed or 0
     cards, capacity = cards.filled(), cards.observed or 0.0
     waits = [seconds for (seconds,) in connection.execute(_WAITS, period.bounds)]
@@ -44,6 +47,7 @@ def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Tota
         capacity_seconds=round(capacity, 1),
         asleep_capacity_seconds=round(asleep_capacity, 1),
         used_seconds=rounded(cards.used),
+        unknown_load_seconds=round(unknown_load, 1),
         busy_seconds=rounded(cards.busy),
         idle_seconds=rounded(cards.idle),
         asleep_seconds=rounded(cards.asleep),

@@ -23,10 +23,18 @@ _WEIGHT = f"""
 
 
 def grouped(
-    connection: sqlite3.Connection, view: Grouping, period: Period, columns: str
+    connection: sqlite3.Connection,
+    view: Grouping,
+    period: Period,
+    columns: str,
+    of_holders: bool = False,
 ) -> Iterator[tuple[list[Any], Tally]]:
-    """The values of `columns` that occur, each with its sums."""
-    terms = [CARD_IDLE if (view, name) == (Grouping.GPU, "idle") else name for name in MEASURES]
+    """The values of `columns` that occur, each with its sums.
+
+    A card's idle time is that with nobody's work on it or, with `of_holders`, none of its holder's.
+    """
+    of_cards = view is Grouping.GPU and not of_holders
+    terms = [CARD_IDLE if of_cards and name == "idle" else name for name in MEASURES]
     query = f"""
         SELECT {", ".join(f"sum({term} * weight)" for term in terms)}, {columns}
         FROM (SELECT *, {_WEIGHT} AS weight FROM tallies WHERE view = {view.value} AND {IN_PERIOD})

@@ -120,9 +120,9 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interva
 
 def _of_machine(machine: Snapshot, seconds: float) -> Tally:
     """A card that cannot be read is nobody's to have, so the others decide."""
-    activities = {gpu.activity for gpu in machine.gpus} - {"unknown"}
-    all_taken = 0 if "free" in activities else seconds
-    return Tally(observed=seconds, all_taken=all_taken if activities else None)
+    words = {gpu.word for gpu in machine.gpus} - {"failed"}
+    all_taken = 0 if "free" in words else seconds
+    return Tally(observed=seconds, all_taken=all_taken if words else None)
 
 
 def _add_to_user(

@@ -16,6 +16,7 @@ from keep_gpu.units import Timestamp, format_time
 
 # The columns that tell what a row is of, for each way of grouping.
 KEYS = {"user": ("user",), "gpu": ("gpu", "uuid"), "hold": ("hold", "user"), "day": ("day",)}
+_EXTRAS = {"day": ("estimated",), "gpu": ("unused_seconds",)}
 FIGURES = (
     "held_seconds",
     "idle_seconds",
@@ -48,6 +49,7 @@ class Usage:
     asleep_seconds: float | None  # used, by processes that had run nothing for five minutes
     waited_on_hold_seconds: float | None  # with jobs in line on their owner's hold
     estimated: bool = False  # of a day
+    unused_seconds: float | None = None  # of a GPU: held, with nobody's work on it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,7 @@ class UsageReport:
     @property
     def columns(self) -> tuple[str, ...]:
         """Those of a row that apply to the grouping."""
-        return (*KEYS[self.by], *FIGURES, *["estimated"] * (self.by == "day"))
+        return (*KEYS[self.by], *FIGURES, *_EXTRAS.get(self.by, ()))
 
     def to_json(self) -> dict[str, Any]:
         columns = self.columns
@@ -110,9 +112,12 @@ def report(
 def _rows(connection: sqlite3.Connection, by: str, when: Period) -> Iterator[Usage]:
     if by == "gpu":
         gpus = {row[0]: row[1:] for row in connection.execute("SELECT id, number, uuid FROM gpus")}
-        for (gpu,), tally in sums.grouped(connection, Grouping.GPU, when, "gpu"):
+        unused = {
+            gpu: it.idle for (gpu,), it in sums.grouped(connection, Grouping.GPU, when, "gpu")
+        }
+        for (gpu,), tally in sums.grouped(connection, Grouping.GPU, when, "gpu", of_holders=True):
             number, uuid = gpus.get(gpu, (None, None))
-            yield _row(tally, gpu=number, uuid=uuid)
+            yield _row(tally, gpu=number, uuid=uuid, unused_seconds=rounded(unused[gpu]))
     else:
         view = Grouping.USER if by == "user" else Grouping.HOLD
         for names, tally in sums.grouped(connection, view, when, ", ".join(KEYS[by])):

@@ -47,7 +47,8 @@ class WaitTimeoutError(NotObtainedError):
 
 class StopResult(Enum):
     STOPPED = auto()
-    DRAINING = auto()  # it ends later: when its jobs do, or at the time that was given
+    DRAINING = auto()  # it ends when its jobs do
+    SCHEDULED = auto()  # it ends at the time that was given
     LEFT_RUNNING = auto()  # a job, which only a stop by name cancels
 
 
@@ -185,7 +186,7 @@ class HoldClient:
     def stop_in(self, seconds: float, reason: str | None = None) -> StopResult:
         self._check_can_stop_later("--in")
         self.ask(protocol.StopIn(seconds, reason), protocol.Done)
-        return StopResult.DRAINING
+        return StopResult.SCHEDULED
 
     def _check_can_stop_later(self, flag: str) -> None:
         if self.status.for_job:

@@ -111,7 +111,7 @@ class Row:
     ends_at: Timestamp | None = None
     ends_by: EndsBy | None = None  # None: it cannot be told
     asleep_since: Timestamp | None = None  # its user's processes have run nothing here since
-    reason: str | None = None  # for a word that tells of trouble
+    reason: str | None = None  # for a word that tells of trouble, or a stop that is due
     waiting_jobs: int = 0
 
 
@@ -121,13 +121,13 @@ def end_of(hold: HoldStatus) -> tuple[Timestamp | None, EndsBy | None]:
         return None, None
     if hold.for_job:
         return hold.timeout_at, "timeout" if hold.timeout_at else "no end"
-    if hold.phase is Phase.DRAINING:
+    if hold.phase is Phase.DRAINING or hold.ends_when_done:
         return None, "jobs"
     if hold.idle_at and hold.idle_at < (hold.expires_at or "~"):  # which sorts after any time
         return hold.idle_at, "idle"
     if hold.expires_at:
         return hold.expires_at, "expiry"
-    return None, "jobs" if hold.ends_when_done else "no end"
+    return None, "no end"
 
 
 def word_for(hold: HoldStatus, held: HeldGPU, idle: bool | None = None) -> str:
@@ -186,6 +186,7 @@ def _if_asleep(row: Row, asleep: Asleep) -> Row:
 
 def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
     ends_at, ends_by = end_of(hold)
+    due_stop = f"will be {hold.due_stop}" if hold.due_stop else None
     in_trouble = held.state in (State.FAILED, UNRESPONSIVE) or held.attempts
     return Row(
         kind="job" if hold.for_job else "hold",
@@ -206,7 +207,7 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         key=hold.key,
         ends_at=ends_at,
         ends_by=ends_by,
-        reason=held.taken_notice or (held.reason if in_trouble else None),
+        reason=held.taken_notice or (held.reason if in_trouble else due_stop),
         waiting_jobs=hold.waiting_jobs or len(hold.waiting_pids),
     )
 
@@ -226,6 +227,11 @@ def _process_row(gpu: ListedGPU, process: ListedProcess) -> Row:
     )
 
 
+def _ends_with_its_jobs(hold: HoldStatus) -> bool:
+    closing = hold.phase is Phase.DRAINING or (hold.ends_when_done and not hold.waiting_jobs)
+    return closing and not hold.for_job
+
+
 def free_at(gpu: ListedGPU, holds: Sequence[HoldStatus], now: float) -> float:
     """By when all that is on this GPU is known to have ended. Infinite if that cannot be told."""
     if gpu.word in ("free", "kept"):
@@ -236,6 +242,6 @@ def free_at(gpu: ListedGPU, holds: Sequence[HoldStatus], now: float) -> float:
     ends = [
         hold.latest_end
         for hold in holds
-        if (hold.pid, hold.name) in claimants and (hold.for_job or hold.phase is not Phase.DRAINING)
+        if (hold.pid, hold.name) in claimants and not _ends_with_its_jobs(hold)
     ]
     return max((parse_time(end) if end else math.inf for end in ends), default=math.inf)

@@ -35,6 +35,8 @@ class Line:
     user: str | None  # the hold's
     uid: int | None
     length: int
+    requests: int  # as the ledger counts them: all of one user's jobs are one
+    job_owners: tuple[str, ...]
     waiters: tuple[Waiter, ...]  # in order
 
 
@@ -53,12 +55,15 @@ def lines_of(
         times = _turns(waiters, _lendable_at(lender, holds, now) if name else free_at)
         closes_at = parse_time(lender.expires_at) if lender and lender.expires_at else math.inf
         listed = zip(waiters[:MOST_LISTED], times, strict=False)
+        owners = tuple(dict.fromkeys(each.user or "?" for each in waiters if each.for_job))
         lines.append(
             Line(
                 hold=name or None,
                 user=waiters[0].user if name else None,
                 uid=uid if name else None,
                 length=len(waiters),
+                requests=len(owners) + sum(not each.for_job for each in waiters),
+                job_owners=owners,
                 waiters=tuple(_waiter(hold, at if at < closes_at else None) for hold, at in listed),
             )
         )
@@ -85,10 +90,11 @@ def _turns(waiters: Sequence[HoldStatus], free_at: Mapping[str, float]) -> Itera
     free_at = dict(free_at)
     for waiter in waiters:
         listed, asked = {gpu.uuid for gpu in waiter.gpus}, waiter.asked
-        if asked and asked.over_limit:  # so it keeps nothing from those behind it
+        # One in the spool has no place in the machine's queue yet, so later ones may pass it.
+        if (asked and asked.over_limit) or not (listed or waiter.borrows_from):
             yield math.inf
             continue
-        # One that grows lists the GPUs that it has, and one in the spool lists none.
+        # One that grows lists the GPUs that it has, and a hold's job lists none.
         candidates = free_at.keys() - listed if waiter.growing_since else listed or free_at.keys()
         soonest = sorted((uuid for uuid in candidates if uuid in free_at), key=free_at.__getitem__)
         count = asked.count if asked and asked.count else len(soonest)

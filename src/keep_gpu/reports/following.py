@@ -116,7 +116,7 @@ class Followed:
                 if record.is_over:
                     return record
             elif record and self.other_host and not record.is_over:  # only its machine can tell
-                raise not_here(self.name, self.other_host)
+                raise SettingsError(is_on(self.name, self.other_host))
             elif self.status() and self._live:  # a lost job's processes may still run
                 with suppress(HoldEndedError):
                     return self._live.wait_for_all_gpus(deadline)
@@ -176,14 +176,19 @@ def _without_gpus(record: HistoryRecord) -> str:
     return how if record.exit_code else f"{how}, and never got its GPUs"
 
 
-def not_here(name: str, host: str) -> SettingsError:
-    return SettingsError(f"{name} is on {host}, and not on this machine; ask there: ssh {host}")
+def is_on(name: str, host: str) -> str:
+    """Only that machine can tell whether it still runs."""
+    return (
+        f"{name} is on {host}, unless it was lost there\nCheck with: keep-gpu status --hosts {host}"
+    )
 
 
 def where_it_is(error: KeepGPUError) -> KeepGPUError:
     """In place of "there is no such hold", if another machine of this home has it."""
-    record = history.elsewhere(error.missing_hold) if error.missing_hold else None
-    return not_here(record.name, record.host) if record else error
+    found = history.latest(error.missing_hold) if error.missing_hold else None
+    if found is None or found.is_here or found.record.is_over:
+        return error
+    return SettingsError(is_on(found.record.name, found.record.host))
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:

@@ -266,10 +266,11 @@ def find(names: Sequence[str] = ()) -> Iterator[Stored]:
     return _each_of([each for each in ids() if matches(spool.name_in(each))])
 
 
-def elsewhere(name: str) -> HistoryRecord | None:
-    """The latest hold or job of this name, if another machine with this home still has it."""
-    latest = next((each for each in find([name]) if each.is_here or not each.record.is_over), None)
-    return latest.record if latest and not latest.is_here else None
+def latest(name: str) -> Stored | None:
+    """What a name stands for. Another machine's use of it comes first only until it is over."""
+    found = list(find([name]))
+    first = (each for each in found if each.is_here or not each.record.is_over)
+    return next(first, None) or next(iter(found), None)
 
 
 def records(names: Sequence[str] = (), since_seconds: float | None = None) -> list[HistoryRecord]:

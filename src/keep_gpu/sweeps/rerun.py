@@ -57,7 +57,8 @@ def select(
 def why_not_now(past: Stored) -> str | None:
     """For a job that would run beside itself."""
     if not past.record.is_over:
-        return f"it is still {past.record.outcome}"
+        where = "" if past.is_here else f" on {past.record.host}, unless it was lost there"
+        return f"it is still {past.record.outcome}{where}"
     if past.record.outcome == history.LOST and (left := marks.find(spool.mark_of(past.id))):
         return f"its runner was killed, but {processes.describe(left)} still runs"
     return None

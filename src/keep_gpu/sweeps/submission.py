@@ -30,7 +30,7 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
     if job.folder is None:
         raise SettingsError("the folder that you are in has been deleted; change to another")
     checks.check_program(job.argv[0], job.folder, environment)
-    job = checks.within_limits(job)
+    checks.check_limits(job)
     hold = holds.find(job.hold, own=True, spooled=False).answering() if job.hold else None
     if hold:
         job = _check_hold(job, hold, environment)

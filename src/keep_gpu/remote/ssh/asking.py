@@ -1,8 +1,9 @@
 """Ask every machine the same question at once. One that fails hides no other."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -105,19 +106,28 @@ def ask_all(hosts: Sequence[Host], question: Callable[[Session], Message]) -> li
     return answers
 
 
-def watch(hosts: Sequence[Host]) -> dict[Host, Answer]:
-    """Each machine's status, which threads keep fresh for as long as this process lives."""
+@contextmanager
+def watching(hosts: Sequence[Host]) -> Iterator[dict[Host, Answer]]:
+    """Each machine's status, which threads keep fresh."""
     latest = {host: Answer(host, "connecting") for host in hosts}
+    sessions, over = {host: Session(host) for host in hosts}, threading.Event()
 
     def follow(host: Host) -> None:
-        while True:
-            with closing(Session(host)) as session:
-                while not (answer := session.ask(Session.status)).error:
-                    latest[host] = answer
-                    time.sleep(_WATCH_SECONDS)
-            latest[host] = answer
-            time.sleep(_RECONNECT_SECONDS)
+        while not over.is_set():
+            latest[host] = answer = sessions[host].ask(Session.status)
+            if answer.error:
+                sessions[host].close()
+            if (
+                not over.wait(_RECONNECT_SECONDS if answer.error else _WATCH_SECONDS)
+                and answer.error
+            ):
+                sessions[host] = Session(host)
 
     for host in hosts:
         in_thread(partial(follow, host))
-    return latest
+    try:
+        yield latest
+    finally:
+        over.set()
+        for session in sessions.values():
+            session.close()

@@ -31,6 +31,8 @@ _AFTERMATH = ("kex_exchange_identification", "Connection closed by UNKNOWN", "st
 _OPTIONS = (
     "BatchMode=yes",
     "ClearAllForwardings=yes",  # they would clash with those of the user's own session
+    f"ConnectTimeout={TIMEOUT_SECONDS + 1}",  # should we be killed meanwhile
+    "ControlMaster=no",  # the user's later sessions would end with ours. One that exists is used
     "RemoteCommand=none",
     "ServerAliveInterval=10",  # so that ssh ends by itself if we are killed on a dead link
 )

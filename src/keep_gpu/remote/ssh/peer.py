@@ -13,6 +13,7 @@ from keep_gpu import __version__, config
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.machine import registration
 from keep_gpu.machine.ipc.protocol import Message, Refusal
 from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, MARK, Hello, Progress, Stage
 from keep_gpu.system import processes
@@ -98,18 +99,23 @@ def _answer_usage(request: Message) -> None:
 
 
 def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
-    from keep_gpu.hold.provisional import Confirmed, News, ProvisionalHold
+    from keep_gpu.hold.provisional import Confirmed, News, ProvisionalHold, Stopped
 
     if os.environ.pop(HOLD_VARIABLE, None):  # asked directly from a hold's shell
         detect.drop_masks()
     requests.timeout, values = LEASE_SECONDS, config.gather(options)
     values.pop("wait-timeout", None)  # the client keeps the time
+    if registration.is_registered(str(values.get("name"))):
+        send(Progress("exists"))
+        return
 
     def tell(news: News) -> None:
         if isinstance(news, KeepGPUError):
             send_error(news)
         elif isinstance(news, str):
             send(Progress(text=news))
+        elif isinstance(news, Stopped):
+            send(Progress("stopped", text=news.words))
         elif isinstance(news, Confirmed):
             send(Progress("confirmed", news.status))
         else:

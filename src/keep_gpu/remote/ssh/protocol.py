@@ -24,7 +24,8 @@ MARK = "@keep-gpu@"
 RENEW_SECONDS = 1
 LEASE_SECONDS = 10  # a provisional hold that has not been renewed for this long ends
 
-Stage = Literal["queued", "granted", "confirmed", "lapsed"]  # the last: it was not renewed
+# `lapsed`: it was not renewed in time. `exists`: the user has something of that name already.
+Stage = Literal["queued", "granted", "confirmed", "lapsed", "stopped", "exists"]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.errors import (
+    HoldEndedError,
+    KeepGPUError,
+    NeverFitsError,
+    NotObtainedError,
+    NotPermittedError,
+    SettingsError,
+    UnavailableError,
+)
 from keep_gpu.machine.ipc.protocol import Message, read_reply
 from keep_gpu.remote.ssh.connection import TIMEOUT_SECONDS, Connection, ConnectionLostError
 from keep_gpu.remote.ssh.hosts import Host
@@ -24,6 +32,15 @@ _DECIDE_SECONDS = 120  # for a machine that answers, but neither grants, queues 
 _LET_GO_SECONDS = 2
 
 
+def _now() -> float:
+    """This clock counts a laptop's sleep, and nobody can set it."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class _PassedOverError(KeepGPUError):
+    """It has granted the request, and so has a machine that is preferred."""
+
+
 @dataclass(frozen=True)
 class Won:
     host: Host
@@ -33,12 +50,13 @@ class Won:
 
 @dataclass(eq=False)
 class _Request:
-    """To one machine, over one connection. Its times count a laptop's sleep too."""
+    """To one machine, over one connection."""
 
     host: Host
+    is_first: bool  # to that machine
     connection: Connection = field(init=False)
     asked_at: float | None = None  # None: it has not said hello
-    heard_at: float = field(default_factory=time.time)
+    heard_at: float = field(default_factory=_now)
     stage: Stage | None = None
     summary: str = ""
     error: KeepGPUError | None = None  # why it is over
@@ -67,22 +85,21 @@ class Race:
         self._inbox: Mailbox[tuple[_Request, Message | ConnectionLostError]] = Mailbox()
         self._requests: dict[Host, _Request] = {}
         self._said: dict[Host, str] = {}
-        self._renewed_at, self._has_queued = 0.0, False
+        self._has_queued: set[Host] = set()
+        self._by_boot: dict[str, Host] = {}
+        self._renewed_at = 0.0
         self._confirming: _Request | None = None
-        self._won: Won | None = None
+        self.won: Won | None = None
 
-    def run(self) -> Won:
-        """If this raises, nothing is left held, unless the error says which machine to check."""
-        give_up_at = time.time() + (self._wait_seconds or math.inf)
+    def run(self) -> None:
+        """Return once `won` is set. If it is not, nothing is held, unless there is a `doubt`."""
+        give_up_at = _now() + (self._wait_seconds or math.inf)
         self._connect(self._hosts)
         try:
-            while not self._won:
+            while not self.won:
                 self._listen()
-                if self._confirming:
-                    self._see_to_confirmation(self._confirming)
-                elif not self._choose():
+                if not (self.won or self._choose()):
                     self._retry_or_give_up(give_up_at)
-            return self._won
         finally:
             self._let_go()
 
@@ -99,7 +116,7 @@ class Race:
 
     def _connect(self, hosts: Sequence[Host]) -> None:
         for host in hosts:
-            self._requests[host] = request = _Request(host)
+            self._requests[host] = request = _Request(host, host not in self._requests)
             request.connection = Connection(host, self._delivery_for(request))
 
     def _delivery_for(self, request: _Request) -> Callable[[Message | ConnectionLostError], None]:
@@ -118,20 +135,20 @@ class Race:
             if not item[0].error:
                 self._hear(*item)
             item = self._inbox.get(0)
-        now = time.time()
+        now = _now()
         for request in self._open:
             silence = TIMEOUT_SECONDS if request.asked_at is None else LEASE_SECONDS
             if now - request.heard_at > silence:
                 self._end(request, ConnectionLostError(f"no answer for {format_duration(silence)}"))
             elif not request.stage and now - (request.asked_at or now) > _DECIDE_SECONDS:
                 self._end(request, ConnectionLostError("it neither grants nor refuses"))
-        if abs(now - self._renewed_at) >= RENEW_SECONDS:
+        if now - self._renewed_at >= RENEW_SECONDS:
             self._renewed_at = now
             for request in filter(lambda each: each.asked_at, self._open):
                 request.connection.send({"op": "renew"})
 
     def _hear(self, request: _Request, news: Message | ConnectionLostError) -> None:
-        request.heard_at = time.time()
+        request.heard_at = _now()
         try:
             if isinstance(news, ConnectionLostError):
                 raise news
@@ -147,28 +164,35 @@ class Race:
     def _ask(self, request: _Request, hello: Hello) -> None:
         if not hello.version:
             raise UnavailableError("its keep-gpu is older than 0.2.0, and can only be looked at")
-        request.asked_at = time.time()
+        first = self._by_boot.setdefault(hello.boot_id or request.host.name, request.host)
+        if first != request.host:
+            raise UnavailableError(f"it is the same machine as {first.name}")
+        request.asked_at = _now()
         options = self._options | {"wait": bool(self._wait_seconds)}
         request.connection.send({"op": "start", "options": options})
 
     def _take_in(self, request: _Request, progress: Progress) -> None:
         request.stage = progress.stage or request.stage
         if progress.stage == "confirmed" and progress.hold and request is self._confirming:
-            self._won, self._confirming = Won(request.host, progress.hold, request.summary), None
+            self.won, self._confirming = Won(request.host, progress.hold, request.summary), None
             for warning in request.warnings:
                 self._say(printable(f"keep-gpu: warning: {request.host.name}: {warning}"))
         elif progress.stage == "queued" and progress.hold:
-            self._has_queued = True
+            self._has_queued.add(request.host)
             self._tell(request.host, f"queued: {progress.hold.reason}")
         elif progress.stage == "lapsed":
             raise ConnectionLostError("it has not heard from this machine in time")
+        elif progress.stage == "stopped":
+            raise HoldEndedError(progress.text)
+        elif progress.stage == "exists":
+            raise SettingsError(f"you already have a hold or job named {self._options['name']!r}")
         elif progress.stage == "granted":
             request.summary = progress.text
         elif progress.text:
             request.warnings = [*request.warnings[-20:], progress.text]
 
     def _end(self, request: _Request, error: KeepGPUError) -> None:
-        request.error, request.heard_at = error, time.time()
+        request.error, request.heard_at = error, _now()
         request.connection.hang_up()
 
     def _tell(self, host: Host, text: str) -> None:
@@ -179,41 +203,63 @@ class Race:
     # Choosing
 
     def _choose(self) -> bool:
-        """Confirm the first that has granted. Without --wait, all before it must have refused."""
+        """Confirm the first that has granted. False if none has.
+
+        Without --wait, all before it in the list must have refused. Those that only queue keep
+        their places until the confirmation has its answer.
+        """
+        for request in self._requests.values():
+            if request.stage == "exists" and request.is_first:  # as after an earlier `start`
+                self._refuse_second_hold(request)
+        if (chosen := self._confirming) and chosen.error:
+            if chosen.stage != "lapsed" and not isinstance(chosen.error, NotObtainedError):
+                raise KeepGPUError(
+                    f"the confirmation has no answer ({chosen.cause}), so {self.doubt}"
+                )
+            self._confirming = None  # it had ended just before
         granted = [each for each in self._open if each.stage == "granted"]
-        if not granted:
+        if not (best := self._confirming or next(iter(granted), None)):
             return False
-        is_sure = self._wait_seconds or granted[0] is self._open[0]
-        for loser in self._open if is_sure else granted:
-            if loser is not granted[0]:
-                loser.error = NotObtainedError("another machine was chosen")
-                loser.connection.hang_up()
-        if is_sure:
-            self._confirming = granted[0]
-            granted[0].connection.send({"op": "confirm"})
+        for loser in granted:
+            if loser is not best:
+                self._end(loser, _PassedOverError())
+        if not self._confirming and (self._wait_seconds or best is self._open[0]):
+            self._confirming = best
+            best.connection.send({"op": "confirm"})
         return True
 
-    def _see_to_confirmation(self, request: _Request) -> None:
-        if request.stage == "lapsed" or isinstance(request.error, NotObtainedError):  # too late
-            self._confirming = None
-            self._let_go()
-            self._connect(self._hosts)
-        elif request.error:
-            raise KeepGPUError(f"the confirmation has no answer ({request.error}), so {self.doubt}")
+    def _refuse_second_hold(self, request: _Request) -> None:
+        if not self._confirming:
+            raise SettingsError(f"on {request.host.name}, {request.cause}\nChoose another name.")
+        self._tell(request.host, request.cause)
 
     def _retry_or_give_up(self, give_up_at: float) -> None:
-        """Try again where that may help. Raises once no machine can grant the request."""
-        ended = [each for each in self._requests.values() if each.error]
-        lost = [each for each in ended if isinstance(each.error, ConnectionLostError)]
-        if not (self._open or (self._has_queued and lost)):
-            raise _refusal("no machine has granted it", ended)
-        if time.time() >= give_up_at:
-            raise NotObtainedError(f"gave up after waiting {format_duration(self._wait_seconds)}")
-        for request in ended if self._has_queued else ():
-            self._tell(request.host, request.cause + "; it will be tried again" * (request in lost))
-            if request in lost and time.time() - request.heard_at > _RETRY_SECONDS:
-                request.connection.close()
+        """Raises once no machine can grant the request."""
+        for request in [each for each in self._requests.values() if each.error]:
+            if isinstance(request.error, _PassedOverError):  # but the other has fallen through
+                request.connection.close(time.monotonic() + _LET_GO_SECONDS)
                 self._connect([request.host])
+            elif self._has_queued:
+                again = self._is_worth_another_try(request)
+                self._tell(request.host, request.cause + "; it will be tried again" * again)
+                if again and _now() - request.heard_at > _RETRY_SECONDS:
+                    request.connection.close()
+                    self._connect([request.host])
+        requests = list(self._requests.values())
+        if not (
+            self._open or (self._has_queued and any(map(self._is_worth_another_try, requests)))
+        ):
+            raise _refusal(requests)
+        if _now() >= give_up_at:
+            raise NotObtainedError(f"gave up after waiting {format_duration(self._wait_seconds)}")
+
+    def _is_worth_another_try(self, request: _Request) -> bool:
+        """A machine that has taken the request before may only be restarting."""
+        is_final = request.stage == "stopped" or isinstance(
+            request.error, NeverFitsError | NotPermittedError
+        )
+        was_lost = isinstance(request.error, ConnectionLostError)
+        return was_lost or (request.host in self._has_queued and not is_final)
 
     def _let_go(self) -> None:
         """Give those that were asked a moment to say that they have let go."""
@@ -224,12 +270,14 @@ class Race:
             request.connection.close(deadline if request.asked_at else 0)
 
 
-def _refusal(summary: str, requests: Sequence[_Request]) -> KeepGPUError:
+def _refusal(requests: Sequence[_Request]) -> KeepGPUError:
     """With the exit code that gives the most hope."""
     errors = [each.error for each in requests if each.error]
     lines = [f"  {each.host.name}: {each.cause}" for each in requests]
     is_full = any(type(each) is NotObtainedError for each in errors)
-    text = "\n".join([f"{summary}:", *lines] + ["Add --wait to queue on all of them."] * is_full)
+    text = "\n".join(
+        ["no machine has granted it:", *lines] + ["Add --wait to queue on all of them."] * is_full
+    )
     answered = [each for each in errors if not isinstance(each, UnavailableError)]
     kind = type(answered[0]) if answered else UnavailableError
     return (NotObtainedError if is_full else kind)(text)

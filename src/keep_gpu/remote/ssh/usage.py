@@ -50,12 +50,19 @@ def report(
     options |= {"since": format_time(asked.start)} if since else {}
     options |= {} if asked.is_open else {"until": format_time(asked.end)}
     parts, coverage = [], []
+    answered_by: dict[object, str] = {}
     for answer in asking.ask_all(hosts, lambda session: session.usage(options)):
         try:
-            parts.append(part := read_record(Part, answer.content))
+            part = read_record(Part, answer.content)
         except ValueError:
             coverage.append(Coverage(answer.host.name, answer.error or "its answer makes no sense"))
+            continue
+        # Until `serve` has run again after an upgrade, all machines read a shared home's ledger.
+        first = answered_by.setdefault((part.observed_seconds, part.usage), answer.host.name)
+        if part.usage and first != answer.host.name:
+            coverage.append(Coverage(answer.host.name, f"it reads the same ledger as {first}"))
         else:
+            parts.append(part)
             seen = part.observed_seconds, part.unobserved_seconds
             coverage.append(Coverage(answer.host.name, None, *seen, part.total is not None))
     if not parts:

@@ -11,7 +11,7 @@ const SMALLEST_SHOWN = 0.01; // of a GPU's memory; idle cards have a little that
 export function summary({ gpus, lines }) {
   const tile = (label, value, after, classes = "") =>
     el("div", {}, el("dt", {}, label), el(`dd${classes}`, {}, `${value}`, el("small", {}, after)));
-  const waiting = (onHolds) => sum(lines.filter((line) => Boolean(line.hold) === onHolds).map((line) => line.length));
+  const onHolds = sum(lines.filter((line) => line.hold).map((line) => line.length));
   const powers = gpus.map((gpu) => gpu.watts).filter((power) => power !== null);
   const partial = powers.length && powers.length < gpus.length;
   return [
@@ -19,7 +19,7 @@ export function summary({ gpus, lines }) {
       const count = gpus.filter((gpu) => gpu.word === word).length;
       return (count > 0 || !RARE.includes(word)) && tile(label, count, ` of ${gpus.length}`, toneOf(word));
     }),
-    tile("Waiting", waiting(false), waiting(true) > 0 && ` + ${plural(waiting(true), "job")} on holds`),
+    tile("Waiting", lines.find((line) => !line.hold)?.requests ?? 0, onHolds > 0 && ` + ${plural(onHolds, "job")} on holds`),
     tile(partial ? "Power, at least" : "Power", watts(powers.length ? sum(powers) : null)),
   ];
 }

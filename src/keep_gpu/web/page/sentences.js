@@ -48,6 +48,7 @@ export function beforeExtend(target, machine) {
     row.expires_at
       ? `It expires at ${moment(row.expires_at)}.`
       : "It has no end. This sets one, so it will end that long from now.",
+    row.reason && `Note: ${row.reason}.`,
     row.ends_by === "idle" && `Extended or not, it ${end(row, machine)}.`,
   );
 }

@@ -37,10 +37,11 @@ export function total(report) {
 
 function shares(all) {
   const share = (state) => `${percent(all[`${state}_share`] && 100 * all[`${state}_share`])} ${state}`;
-  const taken = all.all_taken_seconds;
+  const { all_taken_seconds: taken, unknown_load_seconds: unknown } = all;
   return (
     `Of ${hours(all.capacity_seconds)} of GPU time: ${["busy", "idle", "asleep", "free"].map(share).join(", ")}. ` +
-    (all.busy_share !== null && all.used_seconds > all.busy_seconds + all.asleep_seconds ? PART_LOAD : "") +
+    (unknown ? `${hours(unknown)} was in use at a load that is unknown. ` : "") +
+    (all.busy_share !== null && all.used_seconds > all.busy_seconds + all.asleep_seconds + unknown ? PART_LOAD : "") +
     (taken === 0 ? "A GPU was always free." : `Every GPU was taken for ${hours(taken)}.`)
   );
 }
@@ -51,7 +52,8 @@ function waits({ waits: count, median_wait_seconds: median, longest_wait_seconds
 }
 
 export function usage(report) {
-  const rows = report.usage.slice(0, MOST_ROWS);
+  // As in the timeline, a card is idle only with nobody's work on it.
+  const rows = report.usage.slice(0, MOST_ROWS).map((row) => ({ ...row, idle_seconds: row.unused_seconds ?? row.idle_seconds }));
   if (!rows.length) return el("p", {}, whyEmpty(report));
   const columns = COLUMNS.filter(([, key]) => !RARE.includes(key) || rows.some((row) => row[key]));
   const cell = (row, [, key, format]) => {

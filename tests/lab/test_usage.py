@@ -29,6 +29,7 @@ def test_each_machine_has_its_own_ledger_and_usage_sums_them(lab):
     if not (source := release_source(SECOND)):
         pytest.skip("optional: the git history lacks the release")
     lab.install("old", f'PYTHONPATH={source} exec {shlex.join(KEEP_GPU)} "$@"')
+    assert lab.gpu2.spawn(lab.home / "old", "--for", "0.1s").code == 0
     old, has_them = record(lab.gpu2, [BOB], lab.home / "old")
     until(has_them)
     assert old.send(15).code == 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.ledger import database, locations
+from keep_gpu.reports import history
 from keep_gpu.system import files
 
 
@@ -29,9 +30,15 @@ def _choose(top: Path, uuids: set[str]) -> Path:
     if ours:
         return ours[0]
     recorded = _uuids_in(top)
-    if (not recorded or recorded & uuids) and locations.claim(top):
+    is_anothers = recorded and recorded.isdisjoint(uuids) and _home_is_shared()
+    if not is_anothers and locations.claim(top):
         return top
     return files.folder_of_host() / top.name
+
+
+def _home_is_shared() -> bool:
+    """Otherwise a ledger with other GPUs is this machine's, from before it got new ones."""
+    return any(not each.is_here for each in history.find())
 
 
 def _uuids_in(ledger: Path) -> set[str]:

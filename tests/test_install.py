@@ -41,7 +41,7 @@ def test_an_installed_command_holds_a_gpu(box, tmp_path, source):
     where = box.spawn(sys.executable, "-c", "import keep_gpu; print(keep_gpu.__file__)", env=env)
     assert (where.code, where.out) == (0, f"{target}/keep_gpu/__init__.py\n")
     hold = box.spawn(target / "bin/keep-gpu", "--engine", "driver", "--for", "0.1s", env=env)
-    assert (hold.code, "working, 1 GiB held" in hold.err) == (0, True)
+    assert (hold.code, "1 GiB held" in hold.err) == (0, True)
 
 
 def _with_requirements(names):

@@ -142,7 +142,15 @@ def busy_machine():
         }
         if place < 6:
             reason = f"need {place + 2}, 1 free"
-            holds.append(hold(f"w{place}", user, {}, reason=reason, **waiting))
+            holds.append(
+                hold(
+                    f"w{place}",
+                    user,
+                    dict.fromkeys(range(8), ("waiting", 0)),
+                    reason=reason,
+                    **waiting,
+                )
+            )
         else:
             reason = "waiting for its turn on exp"
             holds.append(

@@ -93,7 +93,7 @@ def test_under_nohup_a_hang_up_is_ignored(box):
 def test_a_hold_expires_and_logs_only_its_changes(box):
     hold = box.run("--gpus", "1", "--for", "1.5s", "--name", "brief", "--target", "0")
     assert [line[20:] for line in hold.err.splitlines()] == [
-        "GPU 1: resting, 1 GiB held: holding memory only",
+        "GPU 1: 1 GiB held; holding memory only",
         "brief holds GPU 1 for 1.5 s",
         "GPU 1: released: its time is up",
     ]
@@ -103,7 +103,7 @@ def test_spent_retries_exit_75_and_leave_nothing_on_any_gpu(box):
     box.job(1, gib=70)
     hold = box.run("--vram", "20GiB", "--max-retries", "2", "--interval", "0.05", expect=75)
     for attempt in (1, 2, 3):
-        assert f"GPU 1: allocating: attempt {attempt} of 3: 11.16 GiB short" in hold.err
+        assert f"GPU 1: attempt {attempt} of 3: 11.16 GiB short" in hold.err
     assert box.used() == [0, 70 * GIB + CONTEXT]
 
 
@@ -258,6 +258,7 @@ def test_list_gpus_shows_who_is_there_and_opens_no_context(box):
         "activity": "free",
         "real_utilization": 0,
         "claims": [],
+        "word": "free",
     }
     assert [(each["pid"], each["used_bytes"]) for each in taken["processes"]] == [
         (job.pid, 10 * GIB + CONTEXT)

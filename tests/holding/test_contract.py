@@ -119,7 +119,7 @@ def test_retries_are_bounded_and_each_names_its_shortfall(box, options):
         assert 0.19 * total < caught.value.shortfall_bytes < 0.2 * total + 2 * GIB
         assert (state(late), late.status()[0].attempts) == (State.FAILED, 3)
         assert late.allocation_status() is caught.value
-    attempts = [line.split(": ")[2] for line in said if " short " in line]
+    attempts = [line.split(": ")[1] for line in said if " short " in line]
     assert attempts == ["attempt 1 of 3", "attempt 2 of 3", "attempt 3 of 3"]
 
 

@@ -42,7 +42,7 @@ def test_it_drains_whatever_ends_it(box, lent, ending):
     hold, run = lent
     ENDINGS[ending](box, hold)
     hold.reaches("draining")
-    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+    assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
     go(box)
     assert (run.code, hold.code, box.used()) == (0, 0, [0, 0])
 
@@ -52,8 +52,8 @@ def test_it_says_so_and_refuses_borrowers_and_more_time(box, lent):
     waiting = box.start("run", "--hold", "exp", "--wait", "touch", "ran").reaches("queued")
     box.run("stop", "exp")
     assert waiting.code == 75
-    assert "draining" in box.run("extend", "exp", "2h", expect=75).err
-    assert "draining" in box.run("status").out
+    assert "exp was stopped by" in box.run("extend", "exp", "2h", expect=75).err
+    assert "after jobs" in box.run("status").out
     listed = box.holds()["exp"]
     assert (listed["phase"], listed["state"], listed["expires_at"]) == ("draining", "running", None)
     go(box)
@@ -64,7 +64,7 @@ def test_a_second_signal_ends_it_at_once_and_the_job_keeps_the_gpu(box, lent):
     hold, run = lent
     hold.send(signal.SIGTERM).reaches("draining")
     assert hold.send(signal.SIGTERM).code == 0
-    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+    assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
     go(box)
     assert run.code == 0
     box.hold("--count", "2")

@@ -1,6 +1,7 @@
 """`keep-gpu run`: who has the card, and when."""
 
 import json
+import re
 import signal
 import sys
 
@@ -27,11 +28,12 @@ def test_the_card_is_freed_but_never_looks_empty_and_the_keeper_then_leaves(box)
     hold = box.holds()["train"]
     assert (hold["state"], hold["gpus"][0]["state"]) == ("running", "yielded")
     assert "gpusim.py job" in hold["command"]
-    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+    assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
     go(box)
     until(lambda: box.use_of(run.pid) is None)
     assert box.used()[0] >= CONTEXT
-    assert "hold train" in box.run("run", "--gpus", "0", "true", expect=75).err
+    assert "GPU 0 is taken by you" in box.run("run", "--gpus", "0", "true", expect=75).err
+    assert "job train" in box.run("list-gpus", "--json").json["gpus"][0]["reason"]
 
 
 @pytest.mark.box(gpus=1, torch=True)
@@ -116,7 +118,7 @@ def test_a_gpu_yielded_to_another_user_is_not_lent(box, two_users):
     box.job(0, user=BOB)
     hold.has_gpu("yielded")
     refused = box.run("run", "--hold", "exp", "true", user=ALICE, expect=75)
-    assert f"has yielded a GPU to {BOB}'s" in refused.err
+    assert re.search(rf"{BOB}'s pid \d+ is on a GPU of exp", refused.err)
 
 
 @pytest.mark.box(gpus=1)

@@ -45,7 +45,7 @@ def test_a_refusal_names_each_machines_cause(lab):
     lab.name("down", "10.0.1.2", "Port 23")
     lab.list_hosts("gpu1", "gpu2", "down")
     lines = lab.laptop.run(*TAKE, expect=75).err.splitlines()
-    assert [line.split()[0] for line in lines[1:]] == ["gpu1:", "gpu2:", "down:", "Queue"]
+    assert [line.split()[0] for line in lines[1:]] == ["gpu1:", "gpu2:", "down:", "Add"]
     assert "never fit" in lab.laptop.run(*TAKE, "--vram", "90GiB", "--wait", expect=75).err
     assert "gave up" in lab.laptop.run(*TAKE, "--wait-timeout", "2s", expect=75).err
     lab.laptop.run("start", "--hosts", "down", "--wait", expect=69)

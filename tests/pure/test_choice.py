@@ -45,8 +45,7 @@ def test_a_waiter_says_why():
     )
     cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [OWN_JOB])]
     assert choose(request, look(request, cards), waiters([{"GPU-0"}, {"GPU-9"}]), 0).reason == (
-        "need 2, 1 free after 1 request ahead; GPU 0: alice's pid 4711 has used 61 GiB for 3 h; "
-        "GPU 2: 6 GiB short"
+        "1 of 3 GPUs is taken (alice 1); GPU 2: 6 GiB short"
     )
 
 
@@ -98,7 +97,9 @@ def test_a_large_request_keeps_a_free_gpu_for_ten_minutes_at_most():
 
 def test_a_card_that_is_kept_for_a_waiter_says_whose_turn_it_is():
     demand = Demand(Rules(**ME), need=1)
-    assert "bob's pid 7" in choose(demand, look(demand, [card()]), waiters([{"GPU-0"}]), 0).reason
+    assert (
+        "request of bob's" in choose(demand, look(demand, [card()]), waiters([{"GPU-0"}]), 0).reason
+    )
 
 
 def test_a_hold_counts_once_and_its_age_is_its_time_on_the_card():

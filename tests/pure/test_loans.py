@@ -88,7 +88,7 @@ def test_a_refused_borrower_that_asks_again_keeps_its_place():
     hold = Rig(1, most_asking=1)
     hold.start(1)
     second, third = hold.ask(2), hold.ask(3)  # too far back to be kept waiting
-    assert str(hold.replies[third]).endswith("handed to job 1, and has 1 request ahead")
+    assert str(hold.replies[third]).endswith("lent to job 1, and has 1 request ahead")
     hold.ask(4)
     hold.finish(1)
     hold.pass_time(4)
@@ -121,7 +121,7 @@ def test_a_loan_lasts_while_the_job_has_processes_and_says_which():
     hold.see(1, "LEFT_RUNNING", "sleep (pid 7)")
     hold.settle()
     assert (returned in hold.replies, hold.kept) == (True, [])
-    assert hold.orders[0].loan.reason == "kept for sleep (pid 7), left running by job 1"
+    assert hold.orders[0].loan.reason == "lent to sleep (pid 7), left running by job 1"
     hold.see(1, "GONE")
     assert (hold.kept, hold.book.life.phase) == ([0], Phase.HOLDING)
 

@@ -37,7 +37,7 @@ def test_a_system_service_from_install_to_uninstall(box, start_manager):
     systemd.keep_gpu("service", "install", *options, env={"SUDO_USER": nobody})
     assert holds_about(box.used()[1], 20 * GIB)
     assert systemd.show("UnitFileState") == "enabled"
-    assert systemd.show("StatusText") == "GPU 1 working, 20 GiB held"
+    assert systemd.show("StatusText") == "GPU 1: 20 GiB held"
     (hold,) = systemd.keep_gpu("status", "--json").json["holds"]
     assert (hold["name"], hold["user"], hold["note"]) == ("service", nobody, note)
     assert f"is {nobody}'s" in systemd.keep_gpu("service", "install", "--gpus", "0", expect=2).err
@@ -209,7 +209,7 @@ def test_a_services_stop_does_not_wait_for_a_job_which_keeps_its_claim(box):
     run = box.start("run", "--hold", "exp", "sh", "-c", "echo started; exec sleep 170")
     run.says("started")
     assert service.send(signal.SIGTERM).code == 0
-    assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+    assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
     assert run.send(signal.SIGTERM).code == 143
 
 

@@ -27,7 +27,7 @@ def test_start_status_extend_and_stop(box):
     assert started.out == "exp\n"
     assert holds_about(box.used()[1], GIB)
     log = box.folder / "keep-gpu/exp.log"
-    assert str(log) in started.err
+    assert "keep-gpu stop exp" in started.err
 
     hold = box.holds()["exp"]
     assert (hold["note"], hold["uid"]) == (note, os.getuid())
@@ -150,7 +150,9 @@ def test_another_users_gpu_is_refused_skipped_or_shared(box, two_users, occupant
         else box.hold("--gpus", "0", "--vram", "10GiB", user=ALICE)
     )
     refused = box.run("--gpus", "0,1", user=BOB, expect=75).err
-    assert all(words in refused for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
+    assert f"1 of 2 GPUs is taken ({ALICE} 1)" in refused
+    why = box.run("list-gpus", "--json", user=BOB).json["gpus"][0]["reason"]
+    assert all(words in why for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
     skipping = box.run("start", "--name", "rest", user=BOB)
     assert "skipping GPU 0" in skipping.err
     assert [gpu["index"] for gpu in box.holds()["rest"]["gpus"]] == [1]
@@ -165,7 +167,7 @@ def test_a_claim_outlasts_the_first_of_two_holds_and_needs_no_process_list(box, 
         box.hold("--gpus", "0", "--name", "second", user=ALICE),
     )
     first.kill()
-    assert "hold second" in box.run("--gpus", "0", user=BOB, expect=75).err
+    assert f"taken by {ALICE}" in box.run("--gpus", "0", user=BOB, expect=75).err
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_where_owners_are_unknown_a_named_gpu_is_warned_of_and_others_skipped(bo
 def test_a_context_manager_is_listed_can_be_stopped_and_follows_the_rules(box):
     with CudaGPUController(rank=0, name="notebook", note="preprocessing") as held:
         assert box.holds()["notebook"]["pid"] == os.getpid()
-        with pytest.raises(NotObtainedError, match="hold notebook"):
+        with pytest.raises(NotObtainedError, match="GPU 0 is taken by you"):
             CudaGPUController(rank=0, wait_timeout=0.1).keep()
         CudaGPUController(rank=0, wait_timeout=0.1, share=True, duration=0.01).keep()
         box.run("stop", "notebook")

@@ -38,7 +38,7 @@ def test_more_than_a_limit_is_exit_77_and_names_it(box):
         (["run", "--gpus", "0-2", "true"], "max-gpus-per-user"),
         (["--idle-timeout", "2h"], "idle-timeout"),
     ]:
-        assert f"({key} in {box.folder}/limits.toml)" in box.run(*options, expect=77).err
+        assert f"{key} in {box.folder}/limits.toml" in box.run(*options, expect=77).err
     assert box.used() == [0] * 4
 
 

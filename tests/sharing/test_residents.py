@@ -29,12 +29,14 @@ def test_idle_daemons_block_nobody(box):
 def test_an_mps_client_or_a_job_that_also_renders_is_an_occupant(box, occupant):
     mps_server(box)
     job = box.job() if occupant == "client" else renderer(box, "python", 4)
-    assert f"pid {job.pid}" in box.run("run", "true", expect=75).err
+    assert "taken by you" in box.run("run", "true", expect=75).err
+    assert f"pid {job.pid}" in box.run("list-gpus").out
 
 
 def test_a_job_whose_name_only_begins_like_a_desktops_is_an_occupant(box):
     job = box.spawn(*box.job_argv(gib=1), "--comm", "sunshine_fcst").says("started")
-    assert f"pid {job.pid}" in box.run("run", "true", expect=75).err
+    assert "taken by you" in box.run("run", "true", expect=75).err
+    assert f"pid {job.pid}" in box.run("list-gpus").out
 
 
 def test_a_hold_does_not_yield_for_ever_to_a_server_that_a_job_has_left_behind(box):

@@ -62,8 +62,8 @@ def test_a_squatted_name_still_allows_only_one_own_hold(box, two_users):
 
 def test_a_ticket_that_blocks_a_card_shows_whose_it_is(box, two_users):
     wants = {"wants": [box.gpu(0)["uuid"]]}
-    squatter = squat(box, "queue/0", wants, user=BOB).says("bound")
-    assert f"{BOB}'s pid {squatter.pid}" in box.run("--gpus", "0", expect=75).err
+    squat(box, "queue/0", wants, user=BOB).says("bound")
+    assert f"an earlier request of {BOB}'s" in box.run("--gpus", "0", expect=75).err
 
 
 def test_a_newline_in_a_reply_forges_no_line(box):

@@ -22,7 +22,7 @@ def waiter(box, *arguments, **options):
 def test_count_takes_only_free_gpus(box):
     box.job(0)
     box.hold("--gpus", "2")
-    assert "need 3, 2 free" in box.run("--count", "3", expect=75).err
+    assert "2 of 4 GPUs are taken" in box.run("--count", "3", expect=75).err
     assert "can never be had" in box.run("--count", "3", "--gpus", "0,1", "--wait", expect=75).err
     assert [gpu["index"] for gpu in box.hold("--count", "2").status["gpus"]] == [1, 3]
 
@@ -30,7 +30,7 @@ def test_count_takes_only_free_gpus(box):
 def test_a_waiter_says_why_opens_no_context_and_takes_all_or_nothing(box):
     job = box.job(0, gib=61)
     started = box.run("start", *WAIT, "--count", "2", "--name", "big")
-    assert "big is waiting: need 2, 1 free; GPU 0: " in started.err
+    assert "big is queued, in 1st place: 1 of 2 GPUs is taken (you 1)." in started.err
     gpus = box.holds()["big"]["gpus"]
     assert [gpu["state"] for gpu in gpus] == ["waiting", "waiting"]
     assert f"pid {job.pid} has used 61.49 GiB for" in gpus[0]["reason"]
@@ -182,8 +182,8 @@ def test_time_in_the_queue_is_not_told_as_use(box, two_users):
     until(lambda: time.time() - parse_time(second.status["started_at"]) > 4)
     first.kill()
     held_since = parse_time(second.reaches("holding").status["held_since"])
-    refusal = box.run("--gpus", "0", user=BOB, expect=75).err
-    told = float(re.search(r"hold late .* for ([\d.]+) s", refusal)[1])
+    reason = box.run("list-gpus", "--json", user=BOB).json["gpus"][0]["reason"]
+    told = float(re.search(r"hold late .* for ([\d.]+) s", reason)[1])
     assert told <= time.time() - held_since + 0.5
 
 

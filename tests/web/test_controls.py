@@ -77,7 +77,7 @@ def test_the_form_knows_its_defaults_and_limits_and_marks_the_bad_field(box, bro
         ({"vram": "20"}, "vram", "Memory on each: '20' is ambiguous"),
         ({"vram": "1TiB"}, "vram", "Memory on each: "),
         ({"for": "2h"}, "for", "For: a hold of 2 h is more than the limit of 1 h"),
-        ({"count": "3"}, "count", "How many: a hold of 3 GPUs is more than"),
+        ({"count": "3"}, "count", "How many: a request for 3 GPUs is more than"),
         ({"gpus": "7"}, "gpus", "Among GPUs: there is no GPU 7"),
         ({"name": "mine"}, "name", "Name: you already have"),
         ({"count": "1", "gpus": "0", "wait": " "}, "wait", "Tick the box to queue"),
@@ -146,6 +146,14 @@ def test_an_action_whose_answer_was_lost_is_applied_once(box, browser, server):
     assert ends(box, name) == once
     browser.press(ENTER, ENTER)  # but on purpose it can be done again
     browser.shows("#notices", "which is in 2 h")
+
+
+def test_a_repeated_start_is_not_answered_with_a_hold_that_has_ended(box, server):
+    first = server.act("?id=same", {"count": 1}).json["hold"]["name"]
+    assert server.act("?id=same", {"count": 1}).json["repeated"]
+    box.run("stop", first)
+    second = server.act("?id=same", {"count": 1}).json["hold"]["name"]
+    assert list(box.holds()) == [second]
 
 
 def test_a_dialog_left_open_spares_a_later_use_of_the_name(box, browser, server):

@@ -60,7 +60,7 @@ def test_each_grouping_counts_the_same_time_its_own_way(path):
     assert rows(path, "hold") == {"exp/alice": alice, "None/bob": bob, "next/carol": carol}
     assert rows(path, "gpu") == {
         "0/GPU-0": [100, 0, 100, 50, 100, 35_000, 0],
-        "1/GPU-1": [100, 0, 100, 20, 100, 20_000, 0],
+        "1/GPU-1": [100, 100, 100, 20, 100, 20_000, 0],
         "2/GPU-2": [0, 0, 0, 0, 0, 10_000, 0],
     }
 

@@ -141,7 +141,7 @@ def test_it_says_why_it_waits_and_an_interrupt_leaves_nothing_behind(box, new_ke
     job.kill()
     assert "this process has all" in first.finish()
 
-    in_the_way = f"waiting: nb is already lent: handed to keep_gpu.use() in pid {first.process.pid}"
+    in_the_way = f"waiting: nb is already lent to keep_gpu.use() in pid {first.process.pid}"
     second.start(USE).says(in_the_way).process.send(signal.SIGINT)
     assert "KeyboardInterrupt" in second.finish()
     assert box.holds()["nb"]["waiting_pids"] == []

@@ -57,7 +57,7 @@ def test_growing_takes_its_turn_in_the_queue_and_keeps_what_it_has(box, two_user
     hold = box.hold(*EXP, "--gpus", "0", "--settle", "0.01", user=ALICE)
     bobs = box.hold("--gpus", "1,2", user=BOB)
     refused = box.run("resize", "exp", "--count", "2", "--vram", "30GiB", expect=75, user=ALICE)
-    assert refused.err.endswith("Queue with --wait.\n")
+    assert refused.err.endswith("Add --wait to queue.\n")
     box.run("resize", "exp", "--count", "2", expect=77, user=BOB)
 
     assert "has queued" in box.run("resize", "exp", "--count", "3", "--wait", user=ALICE).err
@@ -103,7 +103,7 @@ def test_a_lost_gpu_is_replaced(box):
 def test_the_size_changes_and_stays_so_after_a_job(box):
     hold = box.hold(*EXP, "--gpus", "0")
     for gib in (60, 5):
-        assert f"{gib} GiB of each" in box.run("resize", "exp", "--vram", f"{gib}GiB").err
+        assert f"with {gib} GiB" in box.run("resize", "exp", "--vram", f"{gib}GiB").err
         assert holds_about(box.used()[0], gib * GIB)
     box.run("run", "--hold", "exp", "true")
     assert hold.status["gpus"][0]["held_bytes"] == 5 * GIB
@@ -139,7 +139,7 @@ def test_a_refusal_leaves_the_hold_as_it_was(box):
         (["exp", "--count", "2", "--gpus", "0"], 2, "2 GPUs cannot be chosen from 1"),
         (["exp", "--vram", "80GiB"], 75, "can never fit"),
         (["exp", "--count", "3", "--wait"], 77, "more than the limit of 2 GPUs"),
-        (["exp", "--count", "2"], 77, "with your other holds"),
+        (["exp", "--count", "2"], 77, "the GPUs that you have already"),
         (["job", "--count", "2"], 2, "only a hold can be resized"),
     ]:
         assert cause in box.run("resize", *arguments, expect=code).err

@@ -301,7 +301,7 @@ def test_the_shell_tells_of_a_stop_that_is_due(box):
     shell = Shell(box, "bash", "exp")
     box.run("stop", "exp", "--in", "30m", "--reason", "new driver")
     shell.will_hear("new driver")
-    assert re.search("exp ends in (29|30) min.*new driver", shell.do(""))
+    assert re.search("in (29|30) min.*exp will be stopped.*new driver", shell.do(""))
     assert "new driver" not in shell.do("true")
 
 

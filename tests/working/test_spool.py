@@ -201,7 +201,7 @@ def test_another_user_sees_a_sweep_as_one_line_and_cannot_touch_it(box, two_user
     for name in ("first", "t1", "t2", "t3"):
         submit(box, name, *ON_EXP, script="sleep 170", user=ALICE)
     screen = box.run("status", user=BOB).out
-    assert ("3 jobs wait on exp" in screen, "t2" in screen) == (True, False)
+    assert ("exp: 3 jobs" in screen, "t2" in screen) == (True, False)
     assert "t2" in box.run("status", user=ALICE).out
     assert box.holds(user=BOB)["t3"]["queue_position"] == 3
     assert "only its owner" in box.run("stop", "t3", user=BOB, expect=77).err
@@ -250,7 +250,7 @@ def test_a_job_that_is_not_run_leaves_its_report_and_its_reason(box, busy_hold):
     box.run("wait", "a", expect=75)
     reports = [json.loads((box.folder / f"{name}.json").read_text()) for name in "ab"]
     assert [each["exit_code"] for each in reports] == [75, 143]
-    assert "its hold ended before its turn" in box.run("logs", "a").out
+    assert "its hold exp was stopped by" in box.run("logs", "a").out
 
 
 def test_a_hold_that_missed_the_end_of_its_queue_hears_of_it_later(box, busy_hold):

@@ -74,7 +74,7 @@ def test_a_draining_hold_lets_its_idle_cards_go_and_its_queued_jobs_say_why(box)
     box.run("stop", "exp")
     box.run("wait", "second", expect=75)
     record = history(box)["second"]
-    assert (record["started_at"], "hold ended before its turn" in record["reason"]) == (None, True)
+    assert (record["started_at"], "its hold exp was stopped" in record["reason"]) == (None, True)
     box.hold("--gpus", "1", "--wait", "--settle", "0.1")
     finish(box, "first")
     assert hold.code == 0
@@ -166,7 +166,7 @@ def test_a_claim_lasts_as_long_as_the_job_even_if_run_is_killed_at_once(box, hol
     pid = int(until(lambda: run.out))
     try:
         assert run.code == -signal.SIGKILL
-        assert "need 2, 1 free" in box.run("--count", "2", expect=75).err
+        assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
         name = "exp" if hold else "j"
         until(lambda: f"sleep (pid {pid})" in json.dumps(box.holds().get(name)))
         assert box.used()[0] < GIB

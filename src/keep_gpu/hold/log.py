@@ -19,7 +19,7 @@ from keep_gpu.hold.events import (
     StopIsDue,
     Taken,
 )
-from keep_gpu.status import HoldStatus, LoanStatus, State
+from keep_gpu.status import Cause, HoldStatus, LoanStatus, State
 from keep_gpu.system.text import ordinal, plural
 from keep_gpu.units import format_bytes, format_duration, parse_time
 
@@ -78,8 +78,8 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
             return logging.INFO, f"{hold.ending_words}. Its running jobs go on{jobs_left(hold)}"
         case Ended() if hold.waiting_jobs:
             return logging.WARNING, hold.ending_words + jobs_left(hold)
-        case Ended(ending) if not (ending.error or hold.for_job):
-            return logging.INFO, hold.ending_words
+        case Ended(ending) if ending.cause is Cause.STOPPED and not hold.held_since:
+            return logging.INFO, hold.ending_words  # no GPU says it
     return None
 
 

@@ -43,6 +43,9 @@ def send(command: str, event: Event, hold: HoldStatus) -> None:
             message = hold.ending_words + log.jobs_left(hold)
         case _:
             return
-    details = asdict(replace(hold, gpus=gpus)) | {"message": message}
+    details = asdict(replace(hold, gpus=gpus)) | {
+        "cause": hold.cause if isinstance(event, Ended) else None,
+        "message": message,
+    }
     del details["state"]  # the event says what has become of the hold
     Notifier(command).send(name, details)

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
+from typing import cast
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -17,6 +18,7 @@ from keep_gpu.devices.base import Backend
 from keep_gpu.errors import HoldEndedError, NotPermittedError, SettingsError
 from keep_gpu.machine import holds
 from keep_gpu.parsers import checked, parse_name
+from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
 from keep_gpu.web import starting
@@ -67,6 +69,13 @@ class Actions:
             started = starting.start(fields, self._simulate, self._backend, self._masks)
             return {"hold": started.status, "summary": started.summary, "key": started.status.key}
 
+        earlier = self._answers.get(use := _use_of(request))
+        if earlier and earlier.done() and not earlier.exception():
+            hold = cast(HoldStatus, earlier.result()["hold"])
+            try:
+                await run_in_threadpool(holds.find, hold)
+            except HoldEndedError:  # then the same form, sent again, asks for a new hold
+                self._answers.pop(use, None)
         return await self._once(request, start, 201)
 
     async def _progress(self, request: Request) -> Response:
@@ -103,7 +112,7 @@ class Actions:
         self, request: Request, action: Callable[[], dict[str, object]], status: int = 200
     ) -> Response:
         """A request whose id has come before gets that one's answer, if need be by waiting."""
-        use = request.url.path, request.query_params.get("id") or secrets.token_hex()
+        use = _use_of(request)
         if not (repeated := use in self._answers):
             self._answers[use] = asyncio.ensure_future(run_in_threadpool(action))
             if len(self._answers) > _MOST_REMEMBERED:
@@ -118,6 +127,10 @@ class Actions:
         given = request.headers.get("authorization", "")
         if not secrets.compare_digest(given.encode(), f"Bearer {self._token}".encode()):
             raise NotPermittedError("this needs the token in the address that `serve` printed")
+
+
+def _use_of(request: Request) -> tuple[str, str]:
+    return request.url.path, request.query_params.get("id") or secrets.token_hex()
 
 
 def _own_hold(request: Request) -> holds.HoldClient:

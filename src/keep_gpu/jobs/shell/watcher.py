@@ -183,14 +183,14 @@ class _Watcher:
             # One connection for a whole silence, since a stopped hold's backlog has an end.
             status = self._task.hold.refresh(math.inf).status
         except HoldEndedError:
-            self._end(f"{self._name} has ended")
+            self._end(None)
             return
         if status.has_gpus:
             self._follow_gpus(status)
             self._follow_other_users(status)
             self._follow_time(status)
         elif status.phase in (Phase.STOPPING, Phase.ENDED):
-            self._end(status.ending_words)
+            self._end(status.reason)
 
     def _label(self, text: str) -> None:
         if self._task.prompt:
@@ -237,12 +237,12 @@ class _Watcher:
         else:
             self._forget("end")
 
-    def _end(self, sentence: str) -> None:
+    def _end(self, reason: str | None) -> None:
         self.ended = True
         self.news.set(NO_GPU | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
         self._label(f"{self._name} ended")
         self._forget("gpus")
-        self._tell("end", "ended", sentence)
+        self._tell("end", "ended", f"{self._name} has ended{f': {reason}' if reason else ''}")
         self._tell("advice", "ended", "new programs here see no GPU; leave this shell with `exit`")
 
 

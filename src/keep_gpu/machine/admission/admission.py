@@ -277,7 +277,8 @@ class Admission:
                 f"with the GPUs that you have already, this is more than {self._limit}"
             ).advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
         claimed = [each for obstacle in chosen.passed_over.values() for each in obstacle.claims]
-        own = [each.hold for each in claimed if each.uid == os.getuid() and not each.is_job]
+        answering = [each for each in claimed if each.held_bytes is not None]
+        own = [each.hold for each in answering if each.uid == os.getuid() and not each.is_job]
         error = NotObtainedError(chosen.reason + next_end(chosen.passed_over, time.time()))
         if own and self._demand.rules.own_jobs:
             return error.advising(

@@ -4,7 +4,7 @@ import { byId, refocus, update } from "./dom.js";
 import { duration } from "./format.js";
 import { forgetRequest, showResult, watchRequest } from "./notices.js";
 import { afterStop, beforeExtend, beforeStop, limits, lookUp, standing } from "./sentences.js";
-import { act, ask, forgetUnanswered } from "./server.js";
+import { act, ask } from "./server.js";
 
 const SUGGESTED_HOURS = 2; // so that a hold has no end only on purpose
 
@@ -35,10 +35,7 @@ async function open(button) {
   part(".target")?.replaceChildren(name);
   part(".cancel").onclick = () => dialog.close();
   dialog.oncancel = () => !isBusy();
-  dialog.onclose = () => {
-    forgetUnanswered();
-    refocus(button);
-  };
+  dialog.onclose = () => refocus(button);
   dialog.onsubmit = submit;
   showProblem(null);
   refreshDialog();

@@ -35,9 +35,6 @@ export async function act(path, key, fields) {
   }
 }
 
-/** What is asked in a later dialog is a new action, however alike. */
-export const forgetUnanswered = () => unanswered.clear();
-
 /** An error has a `status`, and the reply's other keys, only if the server itself has refused. */
 async function call(path, options) {
   const response = await fetch(`api/${path}`, { signal: AbortSignal.timeout(ANSWER_MS), ...options }).catch(() => {

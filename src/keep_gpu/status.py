@@ -46,14 +46,14 @@ def how_it_ended(cause: str | None, reason: str | None) -> str:
         case Cause.EXPIRED:
             return "has expired"
         case Cause.IDLE:
-            return "has ended, as it was not used"
+            return "has ended for lack of use"
         case Cause.STOPPED:
             return f"was {reason or 'stopped'}"
         case Cause.SIGNAL:
             name = (reason or "a signal").removeprefix("received ")
             return f"was ended by {_SIGNALS.get(name, name)}"
         case Cause.NOT_OBTAINED:
-            return f"got no GPUs: {reason}"
+            return reason if reason and reason.startswith("gave up") else f"got no GPUs: {reason}"
         case Cause.FAILED:
             return f"has failed: {reason}"
     return "has ended"
@@ -287,6 +287,8 @@ class HoldStatus:
 
     @property
     def ending_words(self) -> str:
+        if self.cause is None and self.reason:  # older releases tell only this
+            return f"{self.label} is ending ({self.reason})"
         return f"{self.label} {how_it_ended(self.cause, self.reason)}"
 
     @property

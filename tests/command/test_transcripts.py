@@ -24,6 +24,7 @@ _VARYING = [
     (r"2 h 5\d min|2h5\dm", "3 h"),
     (r"\b(\d+ ?m(in)? ?)?[\d.]+ ?s\b", "N s"),
     (", waited N s", ""),
+    (r"root(?= \d)", "dave"),
     (r"pid \d+", "pid N"),
     (r"\d+%", "N%"),
     (r"(?<=\S)  +", "  "),
@@ -58,17 +59,18 @@ def test_the_day(box, two_users):
     screen.type("keep-gpu start --count 2 --vram 70GiB --wait --for 12h --name exp --settle 0.01")
     colleague.kill()
     screen.type("keep-gpu wait exp")
-    for lr in (1, 2, 3):
-        screen.type(f"keep-gpu run --hold exp --count 1 --detach --name lr{lr} -- sh train {lr}")
+    screen.type("keep-gpu resize exp --count 1")
+    for lr in (1, 2, 3, 4):
+        options = f"--hold exp --need 20GiB --detach --name lr{lr}"
+        screen.type(f"keep-gpu run {options} -- sh train {lr}")
     screen.type("keep-gpu status")
     (box.folder / "morning").touch()
     screen.type("keep-gpu wait 'lr*'")
     screen.type("keep-gpu logs lr2")
     screen.type("keep-gpu history")
-    screen.type("keep-gpu rerun --failed")
+    screen.type("keep-gpu rerun --failed --unfinished")
     box.run("wait", "lr*", expect=1, user=ALICE)
-    until(lambda: all(gpu["held_bytes"] for gpu in box.holds()["exp"]["gpus"]))
-    screen.type("keep-gpu resize exp --count 1")
+    until(lambda: list(holds := box.holds()) == ["exp"] and holds["exp"]["phase"] == "holding")
     screen.type("keep-gpu stop exp")
     screen.check("day.txt")
 
@@ -77,7 +79,7 @@ def test_the_day(box, two_users):
 def test_the_commonest_refusals(box, two_users):
     screen = Transcript(box)
     box.hold("--gpus", "0,1", "--for", "3h", "--name", "big", user=BOB)
-    jobs = [box.job(gpu, gib=60, user=BOB) for gpu in (2, 3)]
+    jobs = [box.job(2, gib=60, user=BOB), box.job(3, gib=60)]
     screen.type("keep-gpu start --count 2")
     screen.type("keep-gpu start --gpus 2")
     jobs[1].kill()
@@ -97,9 +99,10 @@ def test_the_commonest_refusals(box, two_users):
     screen.type("keep-gpu stop exp")
     screen.type("keep-gpu wait b")
     screen.type("keep-gpu run --hold exp --detach -- true")
-    (box.folder / "limits.toml").write_text('max-duration = "12h"')
+    (box.folder / "limits.toml").write_text('max-duration = "12h"\nmax-gpus-per-user = 1')
     box.env["KEEP_GPU_LIMITS"] = "limits.toml"
     screen.type("keep-gpu start --for 2d")
+    screen.type("keep-gpu start --count 1")
     assert max(map(len, screen.check("refusals.txt"))) <= 80
 
 

@@ -59,7 +59,11 @@ def test_machines_that_come_free_together_leave_exactly_one_hold(make_lab):
     lab, winners = make_lab("gpu1", "gpu2"), Counter()
     for _ in range(int(os.environ.get("RACES", 5))):
         jobs = fill(lab.gpu1, lab.gpu2)
-        taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+        taking = (
+            lab.laptop.start(*TAKE, "--wait")
+            .says("gpu1: exp is queued")
+            .says("gpu2: exp is queued")
+        )
         for job in jobs:
             job.send(signal.SIGKILL)
         assert taking.code == 0, taking.err
@@ -75,7 +79,11 @@ def test_machines_that_come_free_together_leave_exactly_one_hold(make_lab):
 def test_a_client_that_ends_or_sleeps_leaves_nothing_queued_or_held(make_lab, number):
     lab = make_lab("gpu1", "gpu2")
     _, job = fill(lab.gpu1, lab.gpu2)
-    taking = lab.laptop.start(*TAKE, *NOTIFY, "--wait").says("gpu1: queued").says("gpu2: queued")
+    taking = (
+        lab.laptop.start(*TAKE, *NOTIFY, "--wait")
+        .says("gpu1: exp is queued")
+        .says("gpu2: exp is queued")
+    )
     taking.send(number)
     if number == signal.SIGINT:
         assert (taking.code, "nothing is held" in taking.err) == (130, True)
@@ -131,7 +139,9 @@ def test_a_failure_at_any_step_leaves_at_most_the_hold_that_is_named(
 def test_a_host_that_drops_out_of_a_wait_is_tried_again(make_lab):
     lab = make_lab("gpu1", "gpu2")
     job, _ = fill(lab.gpu1, lab.gpu2)
-    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+    taking = (
+        lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued").says("gpu2: exp is queued")
+    )
     lab.link("gpu1", up=False)
     taking.says("gpu1: no answer for 10 s; it will be tried again")
     lab.until_held_only_on("gpu2")
@@ -154,7 +164,9 @@ def test_the_same_command_again_takes_no_second_hold(make_lab):
 def test_ctrl_c_after_the_confirmation_does_not_deny_the_hold(make_lab):
     lab = make_lab("gpu1", "gpu2")
     job, _ = fill(lab.gpu1, lab.gpu2)
-    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+    taking = (
+        lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued").says("gpu2: exp is queued")
+    )
     lab.link("gpu2", up=False)  # so that letting go of it takes a while
     job.kill()
     until(lambda: list(lab.home.rglob("history/*.json")))
@@ -169,7 +181,9 @@ def test_a_grant_that_ends_before_its_confirmation_costs_no_other_place(make_lab
     lab.install("stop-it", stop)
     lab.install("stops", f"sed -u '/confirm/e ~/stop-it' | {shlex.join(KEEP_GPU)} \"$@\"")
     lab.list_hosts("gpu1 ~/stops", "gpu2")
-    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued").says("gpu2: queued")
+    taking = (
+        lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued").says("gpu2: exp is queued")
+    )
     place = lab.gpu2.sockets("queue/")
     first.kill()
     taking.says("gpu1: exp was stopped by alice\n")
@@ -182,7 +196,7 @@ def test_a_grant_that_ends_before_its_confirmation_costs_no_other_place(make_lab
 def test_a_request_that_a_shutdown_ends_is_made_again(make_lab):
     lab = make_lab("gpu1")
     (job,) = fill(lab.gpu1)
-    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: queued")
+    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued")
     os.kill(lab.gpu1.holds()["exp"]["pid"], signal.SIGTERM)
     taking.says("ended by SIGTERM; it will be tried again")
     job.kill()
@@ -193,5 +207,5 @@ def test_it_does_not_become_the_master_of_the_users_later_sessions(make_lab):
     lab = make_lab("gpu1")
     lab.name("gpu1", "10.0.1.2", "ControlMaster auto", "ControlPath ~/master")
     fill(lab.gpu1)
-    lab.laptop.start(*TAKE, "--wait").says("gpu1: queued")
+    lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued")
     assert not (lab.home / "master").exists()

@@ -45,7 +45,7 @@ def test_a_waiter_says_why():
     )
     cards = [card(0, 61, [ALICES_JOB]), card(1), card(2, 66, [OWN_JOB])]
     assert choose(request, look(request, cards), waiters([{"GPU-0"}, {"GPU-9"}]), 0).reason == (
-        "1 of 3 GPUs is taken (alice 1); GPU 2: 6 GiB short"
+        "1 of 3 GPUs is taken by alice; GPU 2: 6 GiB short"
     )
 
 

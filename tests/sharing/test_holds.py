@@ -150,7 +150,7 @@ def test_another_users_gpu_is_refused_skipped_or_shared(box, two_users, occupant
         else box.hold("--gpus", "0", "--vram", "10GiB", user=ALICE)
     )
     refused = box.run("--gpus", "0,1", user=BOB, expect=75).err
-    assert f"1 of 2 GPUs is taken ({ALICE} 1)" in refused
+    assert f"1 of 2 GPUs is taken by {ALICE}" in refused
     why = box.run("list-gpus", "--json", user=BOB).json["gpus"][0]["reason"]
     assert all(words in why for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
     skipping = box.run("start", "--name", "rest", user=BOB)

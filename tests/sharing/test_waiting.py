@@ -30,7 +30,7 @@ def test_count_takes_only_free_gpus(box):
 def test_a_waiter_says_why_opens_no_context_and_takes_all_or_nothing(box):
     job = box.job(0, gib=61)
     started = box.run("start", *WAIT, "--count", "2", "--name", "big")
-    assert "big is queued, in 1st place: 1 of 2 GPUs is taken (you 1)." in started.err
+    assert "big is queued, in 1st place: 1 of 2 GPUs is taken by you." in started.err
     gpus = box.holds()["big"]["gpus"]
     assert [gpu["state"] for gpu in gpus] == ["waiting", "waiting"]
     assert f"pid {job.pid} has used 61.49 GiB for" in gpus[0]["reason"]

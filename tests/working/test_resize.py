@@ -139,7 +139,7 @@ def test_a_refusal_leaves_the_hold_as_it_was(box):
         (["exp", "--count", "2", "--gpus", "0"], 2, "2 GPUs cannot be chosen from 1"),
         (["exp", "--vram", "80GiB"], 75, "can never fit"),
         (["exp", "--count", "3", "--wait"], 77, "more than the limit of 2 GPUs"),
-        (["exp", "--count", "2"], 77, "the GPUs that you have already"),
+        (["exp", "--count", "2"], 77, "you already have 2 GPUs, and the limit is 2"),
         (["job", "--count", "2"], 2, "only a hold can be resized"),
     ]:
         assert cause in box.run("resize", *arguments, expect=code).err

@@ -69,7 +69,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Hold GPUs politely, and hand them to your job.
+    """Hold GPUs politely, and lend them to your work.
 
     \b
       keep-gpu --vram 20GiB --gpus 0,1               hold until Ctrl-C

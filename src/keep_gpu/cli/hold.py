@@ -1,13 +1,12 @@
 """`keep-gpu` without a command: hold in the foreground."""
 
-import sys
 from contextlib import suppress
+from functools import partial
 
 from keep_gpu import config
 from keep_gpu.cli import output, table, words
 from keep_gpu.cli.options import Flags
 from keep_gpu.cli.table import Column
-from keep_gpu.hold.events import Event, Obtained
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
 from keep_gpu.machine.listing import end_of
@@ -32,23 +31,26 @@ def hold(flags: Flags) -> None:
     with suppress(signals.Interrupted):
         signals.interrupt()
         settings = config.settings_from(flags.gather())
-        greeting = [_greet] if sys.stderr.isatty() and not flags.typed else []
-        hold_until_it_ends(settings, greeting, watcher=_show_live if output.on_terminal() else None)
+        watcher = partial(_show_live, is_bare=not flags.typed) if output.on_terminal() else None
+        hold_until_it_ends(settings, watcher=watcher)
 
 
-def _greet(event: Event, hold: HoldStatus) -> None:
-    """For the newcomer who has typed only the command's name."""
-    if isinstance(event, Obtained):
-        until = "with no end" if event.seconds_left is None else "until its expiry"
-        took = f"Holding {plural(len(event.gpus), 'GPU')} {until}."
-        output.say(f"{took} Ctrl-C ends it. For help: keep-gpu --help")
-
-
-def _show_live(hold: Hold) -> None:
+def _show_live(hold: Hold, is_bare: bool) -> None:
     with output.live() as show:
         for status in hold.snapshots(_REFRESH_SECONDS):
             if status.held_since or not hold.ending:  # otherwise an error follows, or nothing
-                show(_table(status))
+                show(_table(status) + _footer(status, is_bare))
+
+
+def _footer(hold: HoldStatus, is_bare: bool) -> str:
+    if hold.phase is Phase.DRAINING:
+        return "\nIt ends when the work on it does. Ctrl-C twice ends it at once."
+    if not (is_bare and hold.has_gpus):
+        return ""
+    # For the newcomer who has typed only the command's name.
+    until = "until the expiry" if hold.expires_at else "with no end"
+    took = f"{plural(len(hold.gpus), 'GPU')} {until}"
+    return f"\nHolding {took}. Ctrl-C ends it. For help: keep-gpu --help"
 
 
 def _table(hold: HoldStatus) -> str:
@@ -65,7 +67,4 @@ def _table(hold: HoldStatus) -> str:
         ]
         for gpu in hold.gpus
     ]
-    text = table.render(_COLUMNS, rows)
-    if hold.phase is Phase.DRAINING:
-        return f"{text}\nIt ends with its job. Ctrl-C twice ends it at once."
-    return text
+    return table.render(_COLUMNS, rows)

@@ -57,7 +57,7 @@ def command(
     mask: Mask = "numbers",
     as_json: Json = False,
 ) -> None:
-    """Get GPUs, hand them to a command, and report what it used.
+    """Run a command on GPUs, and report what it used.
 
     It takes one GPU unless told otherwise. With --hold, it borrows from a hold of yours.
     """

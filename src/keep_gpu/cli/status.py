@@ -27,7 +27,7 @@ from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.ledger import asleep
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.listing import end_of
-from keep_gpu.status import UNRESPONSIVE, HoldStatus
+from keep_gpu.status import UNRESPONSIVE, HoldStatus, Phase
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import plural
@@ -134,12 +134,18 @@ def _watch(screen: Callable[[], str]) -> None:
             show("It has ended.")
 
 
+def _state(hold: HoldStatus) -> str:
+    if hold.phase is Phase.DRAINING:
+        return f"{hold.ending_words}, and ends when the work on it does"
+    word = "running" if hold.for_job and hold.is_lent else hold.phase or UNRESPONSIVE
+    return f"{word}: {hold.reason}" if hold.reason else word
+
+
 def _detail(hold: HoldStatus) -> str:
-    phase = hold.phase or UNRESPONSIVE
     end = end_of(hold) if hold.has_gpus or hold.due_stop else None
     facts = {
         "user": f"{hold.user or output.UNKNOWN}, pid {hold.pid or output.UNKNOWN}",
-        "phase": f"{phase}: {hold.reason}" if hold.reason else phase,
+        "state": _state(hold),
         "place": hold.queue_position and str(hold.queue_position),
         "on hold": hold.borrows_from,
         "started": hold.started_at and f"{words.time_since(hold.started_at)} ago",

@@ -19,7 +19,7 @@ from keep_gpu.units import format_duration, parse_duration
 
 _SENTENCES = {
     StopResult.STOPPED: "Stopped {}.",
-    StopResult.DRAINING: "{} is lent, and will end when the work on it has.",
+    StopResult.DRAINING: "{} is lent, and ends when the work on it does.",
     StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
 }
 _WAY_BACK = "To run what is left: keep-gpu rerun --unfinished"

@@ -32,8 +32,8 @@ class Arrivals:
         if self._before is None:
             self.why_blind = _why_blind(reading, "me")
             if self.yield_to != "none" and (why := _why_blind(reading, self.yield_to)):
-                advice = "; yield to 'anyone' instead" if reading.pids else ""
-                raise SettingsError(f"yielding needs to see processes arrive, but {why}{advice}")
+                advice = "; try 'anyone'" if reading.pids else ""
+                raise SettingsError(f"--yield-to needs to see processes arrive, but {why}{advice}")
             if reading.processes is not None:
                 self._before = reading.pids | {os.getpid()}
         elif reading.processes is not None:
@@ -62,6 +62,10 @@ class Arrivals:
     @property
     def owners_without_a_loan(self) -> list[ListedProcess]:
         return [each for each in self.owners if each.pid not in self._borrowing]
+
+    @property
+    def has_borrowers(self) -> bool:
+        return bool(self._borrowing)
 
     @property
     def borrowed_bytes(self) -> int:

@@ -225,7 +225,7 @@ class GPUController:
                 closes_context=reservation.closes_context,
                 why_blind=arrivals.why_blind,
                 other_users_process=facts.other_users_process,
-                other_users=by_user(arrivals.other_users),
+                other_users=by_user(arrivals.other_users) if facts.other_users_process else (),
                 other_user_has_stayed=arrivals.other_user_has_stayed,
                 has_owners_process=bool(arrivals.owners),
                 yielded_to=yielded_to,

@@ -70,7 +70,8 @@ class Observer:
             elif reading.lost and memory.ever_held:  # our context has closed for a job
                 raise DeviceError(reading.error)
             self._take_in(reading, reservation, plan)
-        self.arrivals.set_borrowers(loan.borrowers if loan else frozenset(), self._identities)
+        if loan or self.arrivals.has_borrowers:
+            self.arrivals.set_borrowers(loan.borrowers if loan else frozenset(), self._identities)
         return Facts(
             memory=memory,
             reading=self._reading,

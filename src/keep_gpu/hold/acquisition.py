@@ -104,7 +104,7 @@ class Acquisition:
         for gpu in candidates:
             if gpu.exclusive and settings.yield_to != "none":
                 raise SettingsError(
-                    f"{gpu}: yielding needs to see processes arrive, but in exclusive-process "
+                    f"{gpu}: --yield-to needs to see processes arrive, but in exclusive-process "
                     "mode none can start during a hold; lend it with `keep-gpu run`"
                 )
         self.admission = Admission(
@@ -158,7 +158,7 @@ class Acquisition:
         if self._growth:
             self._tell(m.Acquiring(self._growth, reason=choice.summary))
         else:
-            self._tell(Queued(choice.reason, choice.ahead + 1))
+            self._tell(Queued(choice.reason, None if choice.over_limit else choice.ahead + 1))
 
     def _withdraw(self) -> None:
         """Stop asking. What has been claimed stays so."""

@@ -172,7 +172,8 @@ class Hold:
             expires_at=time_in(left),
             idle_at=time_in(book.idle_seconds_left),
             timeout_at=self._timeout_at,
-            asked=asked and replace(asked, over_limit=self._acquisition.waiting_for.over_limit),
+            asked=asked
+            and replace(asked, over_limit=bool(self._acquisition.waiting_for.over_limit)),
             due_stop=printable(due.ending.reason)
             if due and due.at <= book.expiry.deadline
             else None,

@@ -75,7 +75,10 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
         case Expiring() if hold.waiting_jobs:
             return logging.WARNING, expiry_notice(hold)
         case Draining():
-            return logging.INFO, f"{hold.ending_words}. Its running jobs go on{jobs_left(hold)}"
+            return (
+                logging.INFO,
+                f"{hold.ending_words}, and ends when the work on it does{jobs_left(hold)}",
+            )
         case Ended() if hold.waiting_jobs:
             return logging.WARNING, hold.ending_words + jobs_left(hold)
         case Ended(ending) if ending.cause is Cause.STOPPED and not hold.held_since:
@@ -86,7 +89,7 @@ def describe(event: Event, hold: HoldStatus) -> tuple[int, str] | None:
 def queued(hold: HoldStatus, place: int | None, reason: str = "") -> str:
     where = f" on {hold.borrows_from}" if hold.borrows_from else ""
     text = f"{hold.name} is queued{where}" + (f", in {ordinal(place)} place" if place else "")
-    return f"{text}: {reason}" if reason else f"{text}."
+    return f"{text}: {reason}." if reason else f"{text}."
 
 
 def expiry_notice(hold: HoldStatus) -> str:
@@ -104,7 +107,7 @@ def jobs_left(hold: HoldStatus) -> str:
     if not hold.waiting_jobs:
         return ""
     jobs = plural(hold.waiting_jobs, "waiting job")
-    return f"; it leaves {jobs}, which `keep-gpu rerun --unfinished` queues again"
+    return f". It leaves {jobs}, which `keep-gpu rerun --unfinished` queues again"
 
 
 def summary(event: Obtained, hold: HoldStatus) -> str:

@@ -140,7 +140,7 @@ class _Step:
                     "in exclusive-process mode, no process can arrive during a hold"
                 )
             if report.why_blind and book.settings.yield_to == "none":
-                raise SettingsError(f"processes cannot be seen to arrive: {report.why_blind}")
+                raise SettingsError(report.why_blind)
         book.yields_to_owner = True
         self._lending.end_loan_of(None, call.replaces)
         book.awaiting[call] = tuple(book.reports)

@@ -19,7 +19,9 @@ _PACKAGE_LOG = logging.getLogger("keep_gpu")
 def say(message: str) -> None:
     """A diagnostic. Losing it, as to a closed terminal or a full disk, is no reason to fail."""
     with contextlib.suppress(OSError):
-        print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+        # In one write, so that lines from several threads do not run into each other.
+        sys.stderr.write("".join(f"{printable(line)}\n" for line in message.split("\n")))
+        sys.stderr.flush()
 
 
 def as_our_error(error: Exception) -> KeepGPUError:

@@ -230,7 +230,7 @@ class _Watcher:
 
     def _follow_time(self, status: HoldStatus) -> None:
         if status.phase is Phase.DRAINING:
-            sentence = f"{status.ending_words}. It keeps its GPUs while they are lent"
+            sentence = f"{status.ending_words}, and ends when the work on it does"
             self._tell("end", "draining", sentence)
         elif (soon := _expires_soon(status)) or status.due_stop:
             self._tell("end", (soon, status.due_stop), expiry_notice(status))

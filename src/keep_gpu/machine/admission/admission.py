@@ -29,7 +29,7 @@ from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.occupancy import View
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import plural
 
@@ -272,13 +272,18 @@ class Admission:
 
     def _refusal(self, chosen: Choice) -> KeepGPUError:
         if chosen.over_limit:
-            advice = "Give some back, or queue for your share with {}."
-            return NotPermittedError(
-                f"with the GPUs that you have already, this is more than {self._limit}"
-            ).advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
-        claimed = [each for obstacle in chosen.passed_over.values() for each in obstacle.claims]
-        answering = [each for each in claimed if each.held_bytes is not None]
-        own = [each.hold for each in answering if each.uid == os.getuid() and not each.is_job]
+            assert self._limit
+            error: KeepGPUError = NotPermittedError(f"{chosen.reason} ({self._limit.key})")
+            advice = "Give some back, or queue with {}. `keep-gpu limits` shows the rules."
+            return error.advising(python=advice.format("wait=True"), flags=advice.format("--wait"))
+        claimed = self._claims.read()
+        own = [
+            hold.name
+            for gpu in chosen.passed_over
+            for hold in claimed.get(gpu.uuid, ())
+            if hold.uid == os.getuid() and hold.phase in (Phase.HOLDING, Phase.LENT)
+            if not hold.for_job
+        ]
         error = NotObtainedError(chosen.reason + next_end(chosen.passed_over, time.time()))
         if own and self._demand.rules.own_jobs:
             return error.advising(

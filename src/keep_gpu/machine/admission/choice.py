@@ -36,15 +36,14 @@ class Choice(NamedTuple):
     gpus: list[GPU]  # empty unless the demand is met in full
     passed_over: dict[GPU, Obstacle]
     summary: str = ""  # without the GPUs' numbers, which differ between viewers
-    over_limit: bool = False  # it must wait for the user's other holds to end
+    over_limit: str = ""  # how, if it must wait for the user's other holds to end
     free: int = 0
     ahead: int = 0  # the earlier requests for the same GPUs
 
     @property
     def reason(self) -> str:
         """For the user who has asked."""
-        why = "" if self.over_limit else why_not(self.passed_over, self.free)
-        return why or self.summary
+        return self.over_limit or why_not(self.passed_over, self.free) or self.summary
 
 
 def sight(demand: Demand, view: View, last: Sighting | None, now: float) -> Sighting:
@@ -92,9 +91,9 @@ def choose(
         return Choice(allowed[: demand.need], passed_over)
     reusable = [view for view in ready if view.gpu.uuid in owned]
     if len(owned) + (demand.need or 1) - len(reusable) > demand.most_gpus:
-        share = f"{len(owned)} of the {demand.most_gpus:g} GPUs allowed"
+        share = f"{plural(len(owned), 'GPU')}, and the limit is {demand.most_gpus:g}"
         summary = f"need {demand.need or 1}, and its user already has {share}"
-        return Choice([], passed_over, summary, over_limit=True)
+        return Choice([], passed_over, summary, over_limit=f"you already have {share}")
     summary = f"need {demand.need or 1}, {len(ready)} free"
     ours = {each.view.gpu.uuid for each in sightings}
     if earlier := len([waiter for waiter in ahead if waiter.wants & ours]):

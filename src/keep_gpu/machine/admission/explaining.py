@@ -19,18 +19,22 @@ def why_not(passed_over: Mapping[GPU, Obstacle], free: int) -> str:
         gpu, first = others[0]
         alike = [each.number for each, obstacle in others[1:] if obstacle.text == first.text]
         parts.append(f"{','.join([str(gpu), *alike])}: {first.text}")
+        if more := len(others) - 1 - len(alike):
+            parts.append(f"{more} more {'is' if more == 1 else 'are'} not free either")
     return "; ".join(parts)
 
 
 def _who_has(taken: Mapping[GPU, Obstacle], total: int) -> str:
     users = Counter(user for each in taken.values() for user in each.users).most_common()
-    if total == 1:
-        return f"{next(iter(taken))} is taken by {' and '.join(user for user, _ in users)}"
     counts = [f"{user} {count}" for user, count in users[:_MOST_USERS]]
-    who = ", ".join(counts + ["others"] * bool(users[_MOST_USERS:]))
+    who = f"({', '.join(counts + ['others'] * bool(users[_MOST_USERS:]))})"
+    if total == 1 or len(users) == 1:
+        who = f"by {' and '.join(user for user, _ in users)}"
+    if total == 1:
+        return f"{next(iter(taken))} is taken {who}"
     if len(taken) == total:
-        return f"{'both' if total == 2 else f'all {total}'} GPUs are taken ({who})"
-    return f"{len(taken)} of {total} GPUs {'is' if len(taken) == 1 else 'are'} taken ({who})"
+        return f"{'both' if total == 2 else f'all {total}'} GPUs are taken {who}"
+    return f"{len(taken)} of {total} GPUs {'is' if len(taken) == 1 else 'are'} taken {who}"
 
 
 def next_end(passed_over: Mapping[GPU, Obstacle], now: float) -> str:

@@ -92,6 +92,6 @@ def _wait_until_held(hold: RayHold, request: Request, began: float) -> RayHoldSt
 
 def _check_may_wait(settings: HoldSettings, waited: float, reason: str) -> None:
     if not settings.wait:
-        raise NotObtainedError(f"{reason}\nQueue with --wait.")
+        raise NotObtainedError(f"{reason}\nAdd --wait to queue.")
     if (timeout := settings.wait_timeout) is not None and waited >= timeout:
         raise NotObtainedError(f"gave up after waiting {format_duration(timeout)}: {reason}")

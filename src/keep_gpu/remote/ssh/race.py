@@ -179,7 +179,7 @@ class Race:
                 self._say(printable(f"keep-gpu: warning: {request.host.name}: {warning}"))
         elif progress.stage == "queued" and progress.hold:
             self._has_queued.add(request.host)
-            self._tell(request.host, f"queued: {progress.hold.reason}")
+            self._tell(request.host, progress.text)
         elif progress.stage == "lapsed":
             raise ConnectionLostError("it has not heard from this machine in time")
         elif progress.stage == "stopped":

@@ -1,11 +1,13 @@
 """Data to stdout, diagnostics to stderr, and everybody's text shown as text."""
 
 import contextlib
+import io
 import json
 import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
@@ -129,16 +131,25 @@ def live() -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     # Tables ask the real stdout what it can show.
-    display = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=sys.stderr.isatty())
+    display = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+    turn = threading.Lock()  # or a line from another thread would erase by a stale height
+
+    class AboveTheDisplay(io.StringIO):
+        def write(self, text: str) -> int:
+            with turn:
+                display.console.print(Text(text.removesuffix("\n")), soft_wrap=True)
+            return len(text)
 
     def redraw(content: str) -> None:
         text = Text.from_ansi(content, no_wrap=True, overflow="ellipsis")
-        with contextlib.suppress(OSError):  # the terminal may hang up before we hear of it
+        with turn, contextlib.suppress(OSError):  # the terminal may hang up before we hear of it
             display.update(text, refresh=True)
 
-    display.start()
-    try:
-        yield redraw
-    finally:
-        with contextlib.suppress(OSError):
-            display.stop()
+    with contextlib.redirect_stderr(AboveTheDisplay() if sys.stderr.isatty() else sys.stderr):
+        with turn:
+            display.start()
+        try:
+            yield redraw
+        finally:
+            with turn, contextlib.suppress(OSError):
+                display.stop()

@@ -74,7 +74,7 @@ def resize(
 
 
 def _waiting_jobs(hold: HoldStatus) -> list[HistoryRecord]:
-    names = [job.name for job in snapshot.take().waiters if job.borrows_from == hold.name]
+    names = [job.name for job in snapshot.take().holds if job.borrows_from == hold.name]
     found = history.find(names) if names else ()
     return [each.record for each in found if each.record.outcome == history.QUEUED and each.is_here]
 

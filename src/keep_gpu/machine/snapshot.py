@@ -44,16 +44,6 @@ class Snapshot:
             self.holds, {gpu.uuid: free_at(gpu, present, now) for gpu in self.gpus}, now
         )
 
-    @property
-    def waiters(self) -> list[HoldStatus]:
-        """The machine's queue, then each hold's line."""
-
-        def place(hold: HoldStatus) -> tuple[object, ...]:
-            line = (hold.borrows_from, hold.uid or 0) if hold.borrows_from else ()
-            return line, hold.queue_position or math.inf
-
-        return sorted((hold for hold in self.holds if hold.is_waiting), key=place)
-
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
         if found := tuple(hold for hold in self.holds if holds.is_named(hold, name)):

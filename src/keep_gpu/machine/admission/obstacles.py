@@ -37,7 +37,6 @@ class Rules(NamedTuple):
 
 class Obstacle(NamedTuple):
     text: str
-    claims: tuple[ListedClaim, ...] = ()
     users: tuple[str, ...] = ()  # whose holds and processes it is
     ends_at: Timestamp | None = None  # when they will all have gone
 
@@ -82,7 +81,6 @@ def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
     ends = [each.ends_at or "" for each in claims]
     return Obstacle(
         f"{named} and {len(found) - 2} more" if found[2:] else named,
-        tuple(claims),
         tuple(dict.fromkeys(users)),
         Timestamp(max(ends)) if ends and all(ends) and not programs else None,
     )

@@ -73,7 +73,9 @@ def test_a_gpu_that_hangs_in_close_keeps_no_claim_on_the_freed_one(box):
     until(lambda: 0 in box.used())
     freed = box.used().index(0)
     box.run("run", "--gpus", freed, "--wait-timeout", "5s", "--settle", "0.1", "true")
-    assert "hold exp" in box.run("run", "--gpus", 1 - freed, "true", expect=75).err
+    box.run("run", "--gpus", 1 - freed, "true", expect=75)
+    hung = box.run("list-gpus", "--json").json["gpus"][1 - freed]
+    assert [claim["hold"] for claim in hung["claims"]] == ["exp"]
     (box.folder / "closed").touch()
     assert (stop.code, hold.code, box.used()) == (0, 0, [0, 0])
 

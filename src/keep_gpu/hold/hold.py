@@ -7,10 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from keep_gpu import __version__
-from keep_gpu.control.controller import Report, blank_status
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
 from keep_gpu.hold import events, rules
@@ -18,6 +16,7 @@ from keep_gpu.hold import messages as m
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
+from keep_gpu.hold.describer import Describer, ForJob
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
@@ -27,41 +26,16 @@ from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
 from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import (
-    UNRESPONSIVE,
-    Asked,
-    Cause,
-    GPUStatus,
-    HeldGPU,
-    HoldStatus,
-    LoanKind,
-    Phase,
-    State,
-)
+from keep_gpu.status import Cause, GPUStatus, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
-from keep_gpu.system.processes import Process, user_name
-from keep_gpu.system.records import LONGEST_TEXT
-from keep_gpu.system.text import printable
-from keep_gpu.units import Timestamp, format_duration, now_text, time_in
+from keep_gpu.system.processes import Process
+from keep_gpu.units import format_duration
 
 RELEASE_SECONDS = 10.0
 
 _OBEY_SECONDS = 20
-_STUCK_SECONDS = 30
-# So that a snapshot of 64 GPUs, or of hundreds of small jobs, fits in one message.
-_LONGEST_GPU_REASON = 250
-_MOST_LISTED_LOANS = 100
-
-
-class ForJob(NamedTuple):
-    """The job that a hold is made for."""
-
-    id: str
-    command: str
-    queued_at: Timestamp
-    asked: Asked
 
 
 class Hold:
@@ -78,19 +52,18 @@ class Hold:
     ) -> None:
         """`dedicated`: this process does nothing else."""
         self.name = settings.name or new_name()
-        self.dedicated, self._job, self.command = dedicated, job, job.command if job else None
+        self.dedicated, self.command = dedicated, job.command if job else None
         self._settings = settings = replace(settings, name=self.name)
-        self._candidates, for_job = candidates, job is not None
+        for_job = job is not None
         self._book = Book(settings, Expiry(settings.duration), for_job, most_unanswered())
         self._inputs: Mailbox[m.Input] = Mailbox()
         self._changed = threading.Condition()  # notified of each new phase
         self._coordinator = Coordinator(settings, backend, dedicated, self._inputs.put)
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._follower = Follower(self._inputs.put)
-        self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
-        self._held_since: Timestamp | None = None
-        self._growing_since: Timestamp | None = None
-        self._timeout_at: Timestamp | None = None
+        self._describer = Describer(
+            candidates, job, dedicated, self._coordinator, self._acquisition
+        )
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
@@ -121,7 +94,7 @@ class Hold:
         """Why it has failed, or else why one of its GPUs lacks its memory."""
         if self.ending and self.ending.error and self.phase is Phase.ENDED:
             return self.ending.error
-        reports = self._reports(self._book)
+        reports = self._describer.reports(self._book)
         refused = (
             AllocationError(f"{each.gpu}: {each.status.reason}", each.status.shortfall_bytes)
             for each in reports
@@ -129,85 +102,11 @@ class Hold:
         )
         return next((each.error for each in reports if each.error), None) or next(refused, None)
 
-    def _reports(self, book: Book) -> list[Report]:
-        """Of the GPUs that were taken or, until then, of the candidates."""
-
-        def untaken(gpu: GPU) -> tuple[State, str]:
-            if ending := book.life.ending:
-                return State.FAILED if ending.error else State.RELEASED, ending.reason
-            if book.life.phase is not Phase.QUEUED:
-                return State.ALLOCATING, "looking at the GPUs"
-            obstacle = self._acquisition.waiting_for.passed_over.get(gpu)
-            return State.WAITING, obstacle.text if obstacle else "free"
-
-        taken = [self._coordinator.latest(report) for report in book.reports.values()]
-        return taken or [Report(gpu, blank_status(gpu, *untaken(gpu))) for gpu in self._candidates]
-
     def statuses(self) -> list[GPUStatus]:
-        return [each.status for each in self._reports(self._book)]
+        return [each.status for each in self._describer.reports(self._book)]
 
     def snapshot(self) -> HoldStatus:
-        book = self._book
-        life, left = book.life, book.seconds_left(time.monotonic())
-        commands = (loan.request.command for loan in book.lent.values())
-        command = next(filter(None, commands), self.command)
-        reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
-        reason = reason or book.waiting_for_more
-        if life.ending:
-            reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
-        due = book.due_stop
-        asked = self._job.asked if self._job and not book.was_held else book.asked
-        return HoldStatus(
-            name=self.name,
-            pid=os.getpid(),
-            uid=os.geteuid(),
-            user=self._user,
-            phase=life.phase,
-            reason=reason and printable(reason, LONGEST_TEXT),
-            cause=life.ending.cause.value if life.ending else None,
-            note=self._settings.note,
-            command=command and printable(command, LONGEST_TEXT),
-            started_at=self._started_at,
-            held_since=self._held_since,
-            expires_at=time_in(left),
-            idle_at=time_in(book.idle_seconds_left),
-            timeout_at=self._timeout_at,
-            asked=asked
-            and replace(asked, over_limit=bool(self._acquisition.waiting_for.over_limit)),
-            due_stop=printable(due.ending.reason)
-            if due and due.at <= book.expiry.deadline
-            else None,
-            for_job=book.for_job,
-            waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
-            simulated=self._candidates[0].simulated,
-            gpus=tuple(self._as_seen_by_all(book, each) for each in self._reports(book)),
-            version=__version__,
-            loans=tuple(loan.status for loan in book.lent.values())[:_MOST_LISTED_LOANS],
-            id=self._job.id if self._job else None,
-            waiting_jobs=book.waiting_jobs,
-            ends_when_done=book.when_done is not None,
-            growth_error=book.growth_error and printable(book.growth_error, LONGEST_TEXT),
-            growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
-        )
-
-    def _as_seen_by_all(self, book: Book, report: Report) -> HeldGPU:
-        gpu, status, size = report.gpu, report.status, book.settings.vram_to_keep
-        in_use = report.has_owners_process or any(gpu.uuid in each.uuids for each in book.work)
-        held = HeldGPU(
-            **vars(status),
-            # Of `all`, a job is promised the whole card.
-            promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self.command else None,
-            context_bytes=report.context_bytes,
-            used_by_program=report.used_by_program,
-            leaving=gpu.uuid in book.leaving,
-            other_users=report.other_users,
-            taken=bool(report.other_users) and not (status.held_bytes or in_use),
-        )
-        # A guest's threads also stand still while its program keeps the GIL.
-        stuck = self.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
-        if stuck and status.state.holds_memory:
-            return replace(held, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
-        return replace(held, reason=printable(status.reason, _LONGEST_GPU_REASON))
+        return self._describer.status(self._book)
 
     def is_stuck(self, seconds: float) -> bool:
         """Whether all its GPUs should have been heard from this long ago."""
@@ -293,7 +192,8 @@ class Hold:
 
     def release_or_raise(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
         """As `release`, and raise the error of a GPU that fails to free its memory."""
-        holding = {each.gpu for each in self._reports(self._book) if each.status.held_bytes}
+        reports = self._describer.reports(self._book)
+        holding = {each.gpu for each in reports if each.status.held_bytes}
         self.release(ending, timeout)
         for report in self._book.failed:
             if report.gpu in holding and isinstance(report.error, DeviceError):
@@ -372,11 +272,7 @@ class Hold:
             failure = as_our_error(error)
             book, effects = rules.step(before, m.End(Ending.of(failure), drain=False), now)
             effects += [m.Reply(message, failure)] if isinstance(message, m.Call) else []
-        if book.was_held and not before.was_held:
-            self._held_since = now_text()
-            self._timeout_at = time_in(self._job.asked.seconds if self._job else None)
-        if book.goal is not before.goal:
-            self._growing_since = now_text()
+        self._describer.note_times(before, book)
         self._book = book
         self._carry_out(effects)
         if book.life != before.life:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
+from keep_gpu.hold.describer import ForJob
 from keep_gpu.hold.events import Draining, Ended, Event, Subscriber
-from keep_gpu.hold.hold import ForJob
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.jobs.job import Job

@@ -7,7 +7,7 @@ class KeepGPUError(Exception):
     """Base of everything that keep-gpu raises. The message names the cause and the next step."""
 
     exit_code = 1
-    missing_hold: str | None = None  # the name, if the cause is that there is no such hold
+    missing_hold: str | None = None  # the name or pattern, if the cause is that no hold has it
     _for_commands: str | None = None
 
     def advising(self: "_Error", *, python: str, flags: str) -> "_Error":

@@ -104,6 +104,7 @@ def test_commands_say_on_which_machine_a_hold_is(make_lab):
     until(lambda: "running" in lab.gpu2.run("history").out)
     for command in ("wait", "status", "stop", "shell", "stop other"):
         assert "exp is on gpu1" in lab.gpu2.run(*command.split(), "exp", expect=2).err
+    assert "exp is on gpu1" in lab.gpu2.run("stop", "e*", expect=2).err
     logs = lab.gpu2.run("logs", "exp")
     assert (logs.err, "GPU 0" in logs.out, "GPU 1" in logs.out) == (
         "exp is on gpu1.\n",

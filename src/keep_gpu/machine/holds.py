@@ -317,9 +317,11 @@ def is_named(hold: HoldStatus, name: str) -> bool:
 
 def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
     hint = did_you_mean(name.rpartition("/")[2], (hold.name for hold in holds))
-    error = SettingsError(
-        f"there is no hold or job {name!r}{hint or '; keep-gpu status lists them'}"
-    )
+    return _missing(name, f"there is no hold or job {name!r}", hint)
+
+
+def _missing(name: str, cause: str, hint: str = "") -> SettingsError:
+    error = SettingsError(cause + (hint or "; keep-gpu status lists them"))
     error.missing_hold = name
     return error
 
@@ -368,7 +370,7 @@ def find_each(names: Sequence[str]) -> tuple[list[HoldClient], list[SettingsErro
             elif matched := [hold for hold in among if fnmatchcase(hold.status.name, pattern)]:
                 found += matched
             else:
-                raise SettingsError(f"no hold or job matches {name!r}; keep-gpu status lists them")
+                raise _missing(name, f"no hold or job matches {name!r}")
         except SettingsError as error:
             missing.append(error)
     return list({(hold.socket, hold.status.id): hold for hold in found}.values()), missing

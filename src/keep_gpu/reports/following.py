@@ -185,10 +185,13 @@ def is_on(name: str, host: str) -> str:
 
 def where_it_is(error: KeepGPUError) -> KeepGPUError:
     """In place of "there is no such hold", if another machine of this home has it."""
-    found = history.latest(error.missing_hold) if error.missing_hold else None
-    if found is None or found.is_here or found.record.is_over:
-        return error
-    return SettingsError(is_on(found.record.name, found.record.host))
+    used_here_since = set()
+    for found in history.find([error.missing_hold]) if error.missing_hold else ():
+        if found.is_here:
+            used_here_since.add(found.record.name)
+        elif not (found.record.is_over or found.record.name in used_here_since):
+            return SettingsError(is_on(found.record.name, found.record.host))
+    return error
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:

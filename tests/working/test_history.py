@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support import KEEP_GPU, until
 from tests.terminal import Terminal
+from tests.working.trials import finish
 
 # As the first release with a history wrote it. It must open for ever.
 VERSION_1 = {
@@ -124,6 +126,39 @@ def test_a_damaged_file_is_skipped_with_a_warning(box, damage):
 def test_a_history_that_cannot_be_written_never_fails_a_job(box):
     done = job(box, "echo", "ran", env={"XDG_STATE_HOME": "/proc/nowhere"})
     assert (done.out, done.err.count("missing from the history")) == ("ran\n", 1)
+
+
+def test_a_log_that_had_no_room_says_how_much_is_missing(box):
+    room, written = 200_000, 1_000_000  # what is still in the pipe must not fill it again
+    script = f"head -c {written} /dev/zero; touch full; until [ -e go ]; do sleep 0.02; done; echo"
+    argv = [*KEEP_GPU, "run", "--simulate", "1", "--detach", "--name", "j", "sh", "-c", script]
+    assert box.spawn("prlimit", f"--fsize={room}", *argv).code == 0
+    until((box.folder / "full").exists)
+    (log,) = box.folder.glob("keep-gpu/logs/*")
+    kept = log.read_bytes().count(0)
+    os.truncate(log, 0)
+    finish(box, "go")
+    box.run("wait", "j")
+    text = box.run("logs", "j").out
+    gaps = re.findall(r"(\d+) bytes are missing here", text)
+    assert kept + text.count("\0") + sum(map(int, gaps)) == written
+    assert "missing from its log: File too large" in history(box)[0]["reason"]
+
+
+def test_an_unexpected_error_at_a_jobs_turn_is_recorded_as_its_failure(box):
+    (box.folder / "sitecustomize.py").write_text("""
+import sys
+def fail(event, arguments):
+    if event == "subprocess.Popen" and "doomed" in arguments[1]:
+        raise RuntimeError("nobody foresaw this")
+sys.addaudithook(fail)
+""")
+    box.env["PYTHONPATH"] = f"{box.folder}:{box.env.get('PYTHONPATH', '')}"
+    hold = box.hold("--simulate", "1")
+    job(box, "--detach", "--name", "j", "echo", "doomed")
+    hold.kill()
+    assert "nobody foresaw this" in box.run("wait", "j", expect=1).err
+    assert history(box, "j")[0]["outcome"] == "failed"
 
 
 def test_old_records_and_their_logs_are_pruned(box):

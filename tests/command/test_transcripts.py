@@ -14,6 +14,8 @@ from tests.working.trials import OUT_OF_MEMORY
 TRAIN = f"""until [ -e morning ]; do sleep 0.02; done; echo "trained with $1"
 case $1 in 2) {OUT_OF_MEMORY};; 3) echo 'ValueError: the loss is NaN' >&2; exit 1;; esac"""
 
+PROMPT = "alice> "
+
 # What differs from run to run. Runs of spaces go too, as a table's widths follow from the rest.
 _VARYING = [
     (r"\x1b\[[\d;?]*[a-zA-Z]|\r", ""),
@@ -35,9 +37,12 @@ class Transcript:
     def __init__(self, box):
         self._box, self._text = box, ""
 
-    def type(self, line):
+    def type(self, line, in_its_shell=()):
         words = [*KEEP_GPU, *shlex.split(line)[1:]]
         terminal = Terminal(self._box, *words, columns=80, user=ALICE)
+        for prompts, typed in enumerate(in_its_shell, 1):
+            until(lambda prompts=prompts: terminal.screen.count(PROMPT) == prompts)
+            terminal.type(f"{typed}\n")
         code = terminal.process.code
         self._text += f"$ {line}\n{terminal.screen}" + f"[exit {code}]\n" * bool(code)
 
@@ -55,10 +60,15 @@ class Transcript:
 
 def test_the_day(box, two_users):
     (box.folder / "train").write_text(TRAIN)
+    (box.folder / ".bashrc").write_text(f"PS1='{PROMPT}'")
+    (box.folder / ".hushlogin").touch()  # or Ubuntu's own start-up file greets
+    box.env |= {"SHELL": "bash", "HOME": str(box.folder)}
     colleague, screen = box.hold("--gpus", "1", "--for", "3h", user=BOB), Transcript(box)
     screen.type("keep-gpu start --count 2 --vram 70GiB --wait --for 12h --name exp --settle 0.01")
     colleague.kill()
     screen.type("keep-gpu wait exp")
+    screen.type("keep-gpu shell exp --need 20GiB", ["echo $CUDA_VISIBLE_DEVICES", "exit"])
+    until(lambda: box.holds()["exp"]["phase"] == "holding")
     screen.type("keep-gpu resize exp --count 1")
     for lr in (1, 2, 3, 4):
         options = f"--hold exp --need 20GiB --detach --name lr{lr}"

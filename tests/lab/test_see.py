@@ -96,6 +96,20 @@ def test_the_machine_that_one_types_on_is_reached_directly(make_lab):
     assert "Accepted" not in lab.gpu1.init.err
 
 
+def test_a_pattern_that_matches_nothing_here_names_each_machine_where_it_does(make_lab):
+    lab = make_lab("gpu1", "gpu2", "gpu3")
+    lab.gpu1.run("start", "--name", "lr1")
+    lab.gpu2.run("start", "--name", "lr2")
+    lab.gpu3.run("start", "--name", "lr3")
+    lab.gpu3.run("stop", "lr3")
+    until(lambda: lab.gpu3.run("history").out.count("running") == 2)
+    said = lab.gpu3.run("stop", "lr*", expect=2).err
+    assert re.findall(r"(\w+) is on (\w+)", said) == [("lr1", "gpu1"), ("lr2", "gpu2")]
+    lab.gpu3.run("start", "--name", "lr2")
+    lab.gpu3.run("stop", "lr2")
+    assert "gpu2" not in lab.gpu3.run("stop", "lr*", expect=2).err  # it now means the newer one
+
+
 def test_commands_say_on_which_machine_a_hold_is(make_lab):
     lab = make_lab("gpu1", "gpu2")
     lab.gpu2.run("start", "--name", "exp", "--gpus", "1")
@@ -104,7 +118,6 @@ def test_commands_say_on_which_machine_a_hold_is(make_lab):
     until(lambda: "running" in lab.gpu2.run("history").out)
     for command in ("wait", "status", "stop", "shell", "stop other"):
         assert "exp is on gpu1" in lab.gpu2.run(*command.split(), "exp", expect=2).err
-    assert "exp is on gpu1" in lab.gpu2.run("stop", "e*", expect=2).err
     logs = lab.gpu2.run("logs", "exp")
     assert (logs.err, "GPU 0" in logs.out, "GPU 1" in logs.out) == (
         "exp is on gpu1.\n",

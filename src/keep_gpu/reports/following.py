@@ -184,14 +184,16 @@ def is_on(name: str, host: str) -> str:
 
 
 def where_it_is(error: KeepGPUError) -> KeepGPUError:
-    """In place of "there is no such hold", if another machine of this home has it."""
-    used_here_since = set()
+    """In place of "there is no such hold", if other machines of this home have it."""
+    used_here_since: set[str] = set()
+    newest_on: dict[str, str] = {}
     for found in history.find([error.missing_hold]) if error.missing_hold else ():
         if found.is_here:
             used_here_since.add(found.record.name)
         elif not (found.record.is_over or found.record.name in used_here_since):
-            return SettingsError(is_on(found.record.name, found.record.host))
-    return error
+            newest_on.setdefault(found.record.host, found.record.name)
+    places = [is_on(name, host) for host, name in sorted(newest_on.items())]
+    return SettingsError("\n".join(places)) if places else error
 
 
 def _is_of(record: HistoryRecord, hold: HoldStatus) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ALICE, BOB, KEEP_GPU, until
+from tests.support import ALICE, BOB, GIB, KEEP_GPU, until
 from tests.terminal import Terminal
 from tests.working.trials import OUT_OF_MEMORY
 
@@ -68,7 +68,7 @@ def test_the_day(box, two_users):
     colleague.kill()
     screen.type("keep-gpu wait exp")
     screen.type("keep-gpu shell exp --need 20GiB", ["echo $CUDA_VISIBLE_DEVICES", "exit"])
-    until(lambda: box.holds()["exp"]["phase"] == "holding")
+    until(lambda: [gpu["held_bytes"] for gpu in box.holds()["exp"]["gpus"]] == [70 * GIB] * 2)
     screen.type("keep-gpu resize exp --count 1")
     for lr in (1, 2, 3, 4):
         options = f"--hold exp --need 20GiB --detach --name lr{lr}"

@@ -44,8 +44,7 @@ class Describer:
         coordinator: Coordinator,
         acquisition: Acquisition,
     ) -> None:
-        self._candidates, self._dedicated = candidates, dedicated
-        self._job, self._command = job, job.command if job else None
+        self._candidates, self._job, self._dedicated = candidates, job, dedicated
         self._coordinator, self._acquisition = coordinator, acquisition
         self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
         self._held_since: Timestamp | None = None
@@ -77,7 +76,7 @@ class Describer:
     def status(self, book: Book) -> HoldStatus:
         life, left = book.life, book.seconds_left(time.monotonic())
         commands = (loan.request.command for loan in book.lent.values())
-        command = next(filter(None, commands), self._command)
+        command = next(filter(None, commands), self._job.command if self._job else None)
         reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
         reason = reason or book.waiting_for_more
         if life.ending:
@@ -123,7 +122,7 @@ class Describer:
         held = HeldGPU(
             **vars(status),
             # Of `all`, a job is promised the whole card.
-            promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self._command else None,
+            promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self._job else None,
             context_bytes=report.context_bytes,
             used_by_program=report.used_by_program,
             leaving=gpu.uuid in book.leaving,

@@ -76,23 +76,36 @@ def _read_environment() -> Values:
 
 
 def read_file(path: Path) -> Values:
+    table = read_toml(path)
+    for heading in (key for key, value in table.items() if isinstance(value, dict)):
+        raise SettingsError(f"{path}: [{heading}]: options go at the top, under no heading")
+    keys = {alias: option.key for alias, option in _BY_KEY.items()}
     values: Values = {}
-    for written, value in read_toml(path).items():
-        key = written.lower().replace("_", "-").removeprefix("--")
-        option = _BY_KEY.get(key)
-        if isinstance(value, dict):
-            raise SettingsError(f"{path}: [{written}]: options go at the top, under no heading")
-        if option is None:
-            meant = FLAGS[written].key if written in FLAGS else key  # as Python names it
-            hint = did_you_mean(meant, _BY_KEY, cutoff=0)
-            raise SettingsError(f"{path}: unknown key {written!r}{hint}")
-        if option.key in values:
-            raise SettingsError(f"{path}: {option.key!r} is set twice, once as {written!r}")
+    for key, (label, value) in known_keys(str(path), table, keys).items():
+        option = _BY_KEY[key]
         # As text, `vram = 20` and `for = 2` are as ambiguous here as on the command line.
         keep = isinstance(value, list) or (isinstance(value, bool) and option.metavar is None)
-        label = f"{path}: {written}"
-        values[option.key] = _check(label, option, value if keep else checked(label, str, value))
+        values[key] = _check(label, option, value if keep else checked(label, str, value))
     return values
+
+
+def known_keys(
+    where: str, table: Mapping[str, object], keys: Mapping[str, str]
+) -> dict[str, tuple[str, object]]:
+    """Each value of a TOML table by its proper key, with a label for errors about it.
+
+    `keys` gives the proper key for each one that is accepted. Case and `_` for `-` do not matter.
+    """
+    found: dict[str, tuple[str, object]] = {}
+    for written, value in table.items():
+        plain = written.lower().replace("_", "-").removeprefix("--")
+        if plain not in keys:
+            meant = FLAGS[written].key if written in FLAGS else plain  # as Python names it
+            raise SettingsError(f"{where}: unknown key {written!r}{did_you_mean(meant, keys, 0)}")
+        if keys[plain] in found:
+            raise SettingsError(f"{where}: {keys[plain]!r} is set twice, once as {written!r}")
+        found[keys[plain]] = f"{where}: {written}", value
+    return found
 
 
 def read_toml(path: Path) -> dict[str, object]:

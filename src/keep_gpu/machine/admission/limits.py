@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keep_gpu.config import read_toml
+from keep_gpu.config import known_keys, read_toml
 from keep_gpu.errors import NotPermittedError, SettingsError
 from keep_gpu.parsers import checked, whole_number
 from keep_gpu.settings import HoldSettings
@@ -148,21 +148,14 @@ def _read(file: Path) -> dict[str | None, dict[str, float]]:
 
 
 def _values(where: str, table: dict[str, object]) -> dict[str, float]:
+    for heading in (key for key, value in table.items() if isinstance(value, dict)):
+        raise SettingsError(
+            f"{where}: unknown table {heading!r}; write exceptions as [users.NAME], "
+            'or as [users."first.last"] for a name with a dot'
+        )
     values: dict[str, float] = {}
-    for written, value in table.items():
-        key = written.lower().replace("_", "-")
-        if isinstance(value, dict):
-            raise SettingsError(
-                f"{where}: unknown table {written!r}; write exceptions as [users.NAME], "
-                'or as [users."first.last"] for a name with a dot'
-            )
-        if key not in _PARSERS:
-            hint = did_you_mean(key, [*_PARSERS, "users"], cutoff=0)
-            raise SettingsError(f"{where}: unknown key {written!r}{hint}")
-        if key in values:
-            raise SettingsError(f"{where}: {key!r} is set twice, once as {written!r}")
-        # As text, so that `max-duration = 12` is refused as ambiguous.
-        text = checked(f"{where}: {written}", str, value)
+    for key, (label, value) in known_keys(where, table, {key: key for key in KEYS}).items():
+        text = checked(label, str, value)  # so that `max-duration = 12` is refused as ambiguous
         unlimited = text.strip().lower() == _NO_LIMIT
-        values[key] = math.inf if unlimited else checked(f"{where}: {written}", _PARSERS[key], text)
+        values[key] = math.inf if unlimited else checked(label, _PARSERS[key], text)
     return values

@@ -6,6 +6,7 @@ from enum import Enum
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import Timestamp, format_bytes, format_duration
 
+LONGEST_TEXT = 1000  # of a command or a reason in a status. A longer one ends in "..."
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
 
 

@@ -12,9 +12,17 @@ from keep_gpu.devices.base import GPU
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.status import UNRESPONSIVE, Asked, Cause, HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import (
+    LONGEST_TEXT,
+    UNRESPONSIVE,
+    Asked,
+    Cause,
+    HeldGPU,
+    HoldStatus,
+    Phase,
+    State,
+)
 from keep_gpu.system.processes import user_name
-from keep_gpu.system.records import LONGEST_TEXT
 from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, now_text, time_in
 

@@ -21,7 +21,6 @@ from keep_gpu.status import Cause, HoldStatus, LoanKind, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener
-from keep_gpu.system.records import LongText
 from keep_gpu.system.text import first_line
 from keep_gpu.units import parse_bytes, parse_duration, parse_size
 
@@ -90,9 +89,7 @@ def _obey(hold: Hold, peer: Peer, request: SocketRequest) -> Any:
         case protocol.Backlog(count):
             return hold.ask(messages.SetBacklog(count))
         case protocol.GetListener():
-            return Listener(
-                LongText(hold.notify_command or ""), LongText(os.readlink("/proc/self/cwd"))
-            )
+            return Listener(hold.notify_command or "", os.readlink("/proc/self/cwd"))
         case protocol.Extend(seconds):
             return in_thread(lambda: _extend(hold, parse_duration(seconds)))
         case protocol.Resize():

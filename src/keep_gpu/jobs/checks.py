@@ -22,7 +22,6 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.notify import Listener
-from keep_gpu.system.records import LongText
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration, parse_time
 
@@ -112,6 +111,4 @@ def listener_of(hold: HoldClient) -> Listener | None:
         return None
     lines = os.fsdecode(processes.read(hold.status.pid or 0, "environ")).split("\0")
     pairs = (line.partition("=") for line in lines)
-    return replace(
-        listener, environment={name: LongText(value) for name, _, value in pairs if name}
-    )
+    return replace(listener, environment={name: value for name, _, value in pairs if name})

@@ -18,9 +18,8 @@ from keep_gpu.parsers import checked, one_of
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import OPTIONS, HoldSettings
-from keep_gpu.status import Asked
+from keep_gpu.status import LONGEST_TEXT, Asked
 from keep_gpu.system import processes
-from keep_gpu.system.records import LONGEST_TEXT, LongText
 from keep_gpu.system.text import shortened
 from keep_gpu.units import Size, Timestamp, format_bytes, now_text, parse_bytes, parse_seconds
 
@@ -97,8 +96,8 @@ class Job:
             queued_at=self.queued_at,
             outcome=history.QUEUED,
             simulated=bool(self.settings.simulate),
-            argv=tuple(map(LongText, self.argv)),
-            folder=LongText(self.folder) if self.folder else None,
+            argv=self.argv,
+            folder=self.folder,
             hold=self.hold,
             options={name: value for name, value in options.items() if value is not None},
         )

@@ -26,7 +26,6 @@ from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.notify import Listener
-from keep_gpu.system.records import LongText
 from keep_gpu.system.text import first_line
 from keep_gpu.units import now_text
 
@@ -55,9 +54,7 @@ class Run:
         record = replace(job.to_record(), log=str(log_file) if log_file else None)
         self._writer = history.HistoryWriter(job.id, record)
         notify = job.settings.notify
-        self._listeners: tuple[Listener | None, ...] = (
-            (Listener(LongText(notify)),) if notify else ()
-        )
+        self._listeners: tuple[Listener | None, ...] = (Listener(notify),) if notify else ()
         self._supervision: Supervision | None = None
         self._reason: str | None = None
         self._cause: str | None = None

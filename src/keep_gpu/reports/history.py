@@ -20,7 +20,7 @@ from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine import presence, spool
 from keep_gpu.reports.report import GPUReport, JobReport
 from keep_gpu.system import files, processes
-from keep_gpu.system.records import LongText, read_record
+from keep_gpu.system.records import read_record
 from keep_gpu.system.text import first_line, matcher
 from keep_gpu.units import Timestamp, now_text, parse_time
 
@@ -57,8 +57,8 @@ class HistoryRecord:
     simulated: bool = False
     pid: int | None = None  # None while a job waits in the spool
     # Of a job, since 0.2.0
-    argv: tuple[LongText, ...] | None = None
-    folder: LongText | None = None
+    argv: tuple[str, ...] | None = None
+    folder: str | None = None
     hold: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # by their Python names
     error: str | None = None  # a failed job's last telling line

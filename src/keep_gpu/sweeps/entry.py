@@ -19,7 +19,7 @@ from keep_gpu.status import HoldStatus
 from keep_gpu.system import files
 from keep_gpu.system.inheritance import Inheritance
 from keep_gpu.system.notify import Listener
-from keep_gpu.system.records import LongText, read_record
+from keep_gpu.system.records import read_record
 
 VERSION = 1
 
@@ -38,9 +38,9 @@ class Entry:
     holds_listener: Listener | None = None  # both without their environments
     inheritance: Inheritance = field(default_factory=Inheritance)
     # The install that it was submitted with, which is also to run it.
-    python: LongText = field(default_factory=lambda: LongText(sys.executable))
-    python_path: tuple[LongText, ...] = field(
-        default_factory=lambda: tuple(LongText(os.path.abspath(each)) for each in sys.path)
+    python: str = field(default_factory=lambda: sys.executable)
+    python_path: tuple[str, ...] = field(
+        default_factory=lambda: tuple(os.path.abspath(each) for each in sys.path)
     )
 
     @property
@@ -48,7 +48,7 @@ class Entry:
         return replace(Job.from_record(self.id, self.record, self.notify), began=self.began)
 
     @property
-    def notify(self) -> LongText | None:
+    def notify(self) -> str | None:
         return self.listener.command if self.listener else None
 
     @property
@@ -93,9 +93,9 @@ def line_of(job: Job, hold_pid: int | None, environment: Mapping[str, str]) -> s
 class Surroundings:
     """What is kept apart from a job's record, as it may contain secrets."""
 
-    environment: dict[str, LongText]
-    notify: LongText | None = None
-    holds_environment: dict[str, LongText] | None = None  # for its hold's --notify
+    environment: dict[str, str]
+    notify: str | None = None
+    holds_environment: dict[str, str] | None = None  # for its hold's --notify
     version: int = VERSION
 
     def write(self, job_id: str) -> None:

@@ -17,7 +17,6 @@ from keep_gpu.reports.history import Stored
 from keep_gpu.sweeps.entry import Surroundings, read_surroundings
 from keep_gpu.sweeps.submission import submit
 from keep_gpu.system import marks, processes
-from keep_gpu.system.records import LongText
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text
 
@@ -81,8 +80,7 @@ def plan(past: Stored, changes: Changes, notify: str | None) -> tuple[Job, Surro
     surroundings = read_surroundings(past.id)
     if surroundings is None:
         log.warning("%s: its environment is not kept, so it gets this command's", past.record.name)
-        variables = {name: LongText(value) for name, value in os.environ.items()}
-        surroundings = Surroundings(variables, LongText(notify) if notify else None)
+        surroundings = Surroundings(dict(os.environ), notify)
     job = Job.from_record(history.new_id(past.record.name), past.record, surroundings.notify)
     hold = changes.hold or (job.hold if job.hold and _takes_jobs(job.hold) else None)
     # Its numbers may have been those of a hold's shell, or of a hold that has other GPUs now.

@@ -18,7 +18,6 @@ from keep_gpu.reports import history
 from keep_gpu.status import HoldStatus
 from keep_gpu.sweeps.entry import Entry, Surroundings, line_of
 from keep_gpu.system.notify import Listener
-from keep_gpu.system.records import LongText
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
         began=job.began,
         line=line_of(job, hold_pid, environment),
         hold_pid=hold_pid,
-        listener=Listener(LongText(notify), LongText(job.folder or "/")) if notify else None,
+        listener=Listener(notify, job.folder or "/") if notify else None,
         holds_listener=replace(holds_listener, environment=None) if holds_listener else None,
     )
     try:
@@ -70,10 +69,9 @@ def _check_hold(job: Job, hold: HoldClient, environment: Mapping[str, str]) -> J
 
 
 def _store(entry: Entry, environment: Mapping[str, str], holds_listener: Listener | None) -> None:
-    variables = {name: LongText(value) for name, value in environment.items()}
     holds_variables = holds_listener.environment if holds_listener else None
     try:
-        Surroundings(variables, entry.notify, holds_variables).write(entry.id)
+        Surroundings(dict(environment), entry.notify, holds_variables).write(entry.id)
         (log_file := history.job_log(entry.id)).parent.mkdir(parents=True, exist_ok=True)
         log_file.touch(0o600)
         entry.write(Stage.NEW)

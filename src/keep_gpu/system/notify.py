@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import IO
 
-from keep_gpu.system.records import LongText
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_time
 
@@ -30,9 +29,9 @@ running: set[int] = set()  # the pids of this process's commands
 class Listener:
     """A `--notify` command, for another process to run."""
 
-    command: LongText
-    folder: LongText | None = None  # None: that process's own
-    environment: dict[str, LongText] | None = field(default=None, compare=False)  # likewise
+    command: str
+    folder: str | None = None  # None: that process's own
+    environment: dict[str, str] | None = field(default=None, compare=False)  # likewise
 
 
 class Notifier:

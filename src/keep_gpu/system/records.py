@@ -7,16 +7,12 @@ from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from keep_gpu.units import Timestamp, parse_time
 
 Record = TypeVar("Record")
 _Reader = Callable[[Any], Any]  # raises `ValueError` for a value of the wrong type
-
-LONGEST_TEXT = 1000
-
-LongText = NewType("LongText", str)  # unlike other text, it is read whole
 
 
 def read_record(kind: type[Record], data: object) -> Record:
@@ -99,8 +95,7 @@ _SCALARS: dict[object, _Reader] = {
     bool: functools.partial(_checked, bool),
     int: _read_int,
     float: _read_float,
-    str: lambda value: _checked(str, value)[:LONGEST_TEXT],
-    LongText: functools.partial(_checked, str),
+    str: functools.partial(_checked, str),
     Timestamp: _read_time,
     Any: lambda value: value,
 }

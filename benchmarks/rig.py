@@ -1,8 +1,12 @@
 """What the benchmarks measure on, and with."""
 
+import atexit
+import compileall
+import functools
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,8 +15,9 @@ from pathlib import Path
 from keep_gpu.devices.base import Detail
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.monitor import Monitors
-from tests.release.source import FIRST, release_source
-from tests.support import KEEP_GPU, Box
+from tests.support import KEEP_GPU, ROOT, Box
+
+FIRST, SECOND = "a2f9983", "102a3d6"  # the releases that some limits are set against
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,20 @@ def ours(engine):
     return Contender(engine, (*KEEP_GPU, "--engine", engine), {}, engine)
 
 
+@functools.cache
+def release_source(commit):
+    """From git history: a folder for PYTHONPATH, which lasts until exit."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
+    folder = Path(tempfile.mkdtemp(prefix="keep-gpu-release-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    subprocess.run(["tar", "-x", "--no-same-owner", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)  # or each process may have to, for itself
+    return folder / "src"
+
+
 def first_release():
     """From git history, with the driver engine."""
-    return Contender(FIRST[:7], KEEP_GPU, {"PYTHONPATH": str(release_source(FIRST))})
+    return Contender(FIRST, KEEP_GPU, {"PYTHONPATH": str(release_source(FIRST))})
 
 
 def baseline(folder):

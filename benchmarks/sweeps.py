@@ -8,9 +8,8 @@ import sys
 import time
 from contextlib import contextmanager
 
-from benchmarks.rig import cpu_seconds, machine, proportional_mib
+from benchmarks.rig import SECOND, cpu_seconds, machine, proportional_mib, release_source
 from benchmarks.sharing import timed
-from tests.release.source import SECOND, release_source
 from tests.support import KEEP_GPU, until
 from tests.working.trials import detached
 
@@ -107,7 +106,7 @@ def submitting_from_a_shell():
             box.hold("--name", "exp", "--target", "0")
             submit = [*KEEP_GPU, "run", "--hold", "exp", "--detach", "sleep", "900"]
             medians.append(1000 * statistics.median(timed(box, *submit) for _ in range(21)))
-    yield f"`run --detach` in {SECOND[:7]}, median of 21 (ms)", medians[0], None
+    yield f"`run --detach` in {SECOND}, median of 21 (ms)", medians[0], None
     yield "`run --detach` (ms)", medians[1], medians[0] / 2
 
 

@@ -194,15 +194,6 @@ class Asked:
         return ", ".join(filter(None, [gpus, self.size, time, "over its limit" * self.over_limit]))
 
 
-# Releases that have no `phase` send and read only `state`.
-_PHASE_OF_STATE = {
-    "waiting": Phase.QUEUED,
-    "allocating": Phase.ALLOCATING,
-    "holding": Phase.HOLDING,
-    "running": Phase.LENT,
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class HoldStatus:
     """A snapshot of a hold. A waiting one lists every GPU that it could take."""
@@ -211,8 +202,8 @@ class HoldStatus:
     pid: int | None = None
     uid: int | None = None
     user: str | None = None
-    state: str = UNRESPONSIVE  # derived from the phase, for scripts and older releases
-    phase: Phase | None = None  # None: it did not answer
+    state: str = UNRESPONSIVE  # derived from the phase, for scripts
+    phase: Phase | None = None  # None: it did not answer, or is of another version
     reason: str | None = None  # why it waits or is ending. It numbers no GPU, as viewers differ
     note: str | None = None
     command: str | None = None
@@ -225,7 +216,7 @@ class HoldStatus:
     waiting_pids: tuple[int, ...] = ()  # of the jobs that wait to borrow from it, in order
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
-    version: str | None = None  # of its keep-gpu. Those before 0.2.0 do not tell
+    version: str | None = None  # of its keep-gpu
     loans: tuple[LoanStatus, ...] = ()
     id: str | None = None  # of a job, which keeps it from its submission to its end
     waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
@@ -239,12 +230,13 @@ class HoldStatus:
     idle_at: Timestamp | None = None  # when its idle timeout ends it, while it is unused
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "phase", self.phase or _PHASE_OF_STATE.get(self.state))
         object.__setattr__(self, "state", self._state())
 
     def _state(self) -> str:
         if self.phase is None:
             return UNRESPONSIVE
+        if self.phase is Phase.ENDED:
+            return "ended"
         if self.has_gpus or self.held_since:
             return "running" if self.command and self.phase is not Phase.HOLDING else "holding"
         return "allocating" if self.phase in (Phase.LOOKING, Phase.ALLOCATING) else "waiting"
@@ -253,6 +245,11 @@ class HoldStatus:
     def key(self) -> str:
         """Tells this use of the name from any other."""
         return self.id or f"{self.pid}@{self.started_at}"
+
+    @property
+    def is_of_other_version(self) -> bool:
+        """Then nothing that it says is read, except its version."""
+        return self.phase is None and self.version is not None
 
     @property
     def has_gpus(self) -> bool:
@@ -288,8 +285,6 @@ class HoldStatus:
 
     @property
     def ending_words(self) -> str:
-        if self.cause is None and self.reason:  # older releases tell only this
-            return f"{self.label} is ending ({self.reason})"
         return f"{self.label} {how_it_ended(self.cause, self.reason)}"
 
     @property

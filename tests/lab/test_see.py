@@ -1,13 +1,13 @@
 """`status --hosts`, and one home on several machines."""
 
+import json
 import re
-import shlex
 import sys
 
 import pytest
 
-from tests.release.source import SECOND, release_source
-from tests.support import ALICE, BOB, GIB, KEEP_GPU, until
+from keep_gpu.machine.ipc.protocol import NUMBER
+from tests.support import BOB, GIB, until
 
 NOTE = "$(touch oops); 'a'  \"b\" \x1b[2J"
 
@@ -42,7 +42,8 @@ def test_a_host_in_trouble_is_one_row_and_hides_no_other(lab):
     for name in ("lacks", "hangs", "babbles"):
         lab.name(name, "10.0.2.2")
     lab.install("hang", "exec sleep 170")
-    lab.install("babble", 'echo \'@keep-gpu@{"uid": 1, "version": "9"}\'; echo @keep-gpu@[; cat')
+    hello = json.dumps({"uid": 1, "protocol": NUMBER})
+    lab.install("babble", f"echo '@keep-gpu@{hello}'; echo @keep-gpu@[; cat")
     lab.link("gpu3", up=False)
     troubles = {
         "refuses": "Permission denied",
@@ -64,19 +65,17 @@ def test_a_host_in_trouble_is_one_row_and_hides_no_other(lab):
 
 
 @pytest.mark.parametrize("shell", ["/bin/sh", "/usr/bin/fish"])
-def test_it_reads_the_last_release_under_any_login_shell(make_lab, shell):
-    if not (released_source := release_source(SECOND)):
-        pytest.skip("optional: the git history lacks the release")
-    lab = make_lab("gpu1", "gpu2")
+def test_any_login_shell_will_do_and_another_version_is_one_row(make_lab, shell):
+    lab = make_lab("gpu1", "gpu2", "gpu3")
     passwd = lab.folder / "passwd"
     passwd.write_text(passwd.read_text().replace("/bin/bash", shell))
-    lab.install("old", f'PYTHONPATH={released_source} exec {shlex.join(KEEP_GPU)} "$@"')
-    lab.list_hosts("gpu1 ~/old", "gpu2")
-    assert lab.gpu1.spawn(lab.home / "old", "start", "--count", "1", "--note", NOTE).code == 0
-    old, new = by_host(lab.laptop.run("status", "--hosts", "all", "--json")).values()
-    assert [gpu["word"] for gpu in old["gpus"]] == ["held, idle", "free"], old
-    assert (old["holds"][0]["note"], old["holds"][0]["uid"], new["error"]) == (NOTE, ALICE, None)
-    assert "older than 0.2.0" in lab.laptop.run("start", "--hosts", "gpu1", expect=69).err
+    lab.install("old", """echo '@keep-gpu@{"uid": 1, "version": "0.2.0"}'; cat >/dev/null""")
+    lab.install("older", "echo No such command >&2; exit 2")
+    lab.list_hosts("gpu1 ~/old", "gpu2 ~/older", "gpu3")
+    *others, same = by_host(lab.laptop.run("status", "--hosts", "all", "--json")).values()
+    assert ["another version of keep-gpu" in each["error"] for each in others] == [True, True]
+    assert [gpu["word"] for gpu in same["gpus"]] == ["free", "free"]
+    assert "another version" in lab.laptop.run("start", "--hosts", "gpu1", expect=69).err
 
 
 def test_watch_keeps_its_connections(make_lab):

@@ -20,7 +20,7 @@ HOUR, NEVER = 3600, float("inf")
         ([1, 5], [(1, 2), (1, None), (1, 1), (2, 1)], [1, 3, 5, None]),
         ([1, 5], [(2, 1), (1, 1)], [5, 6]),  # nobody jumps the queue
         ([2, NEVER], [(1, 1), (2, 1), (1, 1)], [2, None, None]),
-        ([1, 2], [None, (1, 1)], [None, None]),  # an older release does not say what it wants
+        ([1, 2], [None, (1, 1)], [None, None]),  # it does not say what it wants
     ],
 )
 def test_a_waiter_is_told_by_when_the_known_ends_serve_it(free_at, asked, served):

@@ -1,7 +1,9 @@
 """Seeing and ending holds, between processes and between users."""
 
 import json
+import math
 import os
+import re
 import signal
 import socket
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController, NotObtainedError, State, __version__
+from keep_gpu.machine.ipc.protocol import NUMBER
 from keep_gpu.units import parse_time
 from tests.inside import inside
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, MIB, SHRUNK_CONTEXT, holds_about, until
@@ -217,7 +220,9 @@ def test_stopped_holders_show_as_unresponsive_with_their_gpus(box):
 def test_bad_requests_harm_nobody(box):
     hold = box.hold("--name", "target")
     messages = [b"\xff\x00\n", b"[]\n", b"[" * 9999 + b"\n", b"x" * 10**6, b'{"op": "sta', b""]
-    messages += [b'{"op": "extend", "seconds": NaN}\n', b'{"op": ["lend"]}\n', b'{"op": "lend"}\n']
+    orders = [{"op": "extend", "seconds": math.nan}, {"op": ["lend"]}, {"op": "lend"}]
+    orders = [order | {"protocol": NUMBER} for order in orders] + [{"op": "stop"}]
+    messages += [f"{json.dumps(order)}\n".encode() for order in orders]
     with ExitStack() as open_sockets:
         for message in messages + [b"{"] * 200:
             client = open_sockets.enter_context(socket.socket(socket.AF_UNIX))
@@ -232,8 +237,33 @@ def test_bad_requests_harm_nobody(box):
     assert (hold.code, "Traceback" in hold.err) == (0, False)
 
 
+def test_a_hold_of_another_version_is_one_row_and_any_order_says_to_restart_it(box):
+    uuid = box.run("list-gpus", "--json").json["gpus"][0]["uuid"]
+    program = f"""
+import socket, threading
+def serve(listener):
+    while True:
+        with listener.accept()[0] as client:
+            print(client.recv(9999), flush=True)
+            try: client.sendall(b'{{"phase": "holding", "note": "unread", "version": "0.2.0"}}\\n')
+            except OSError: pass
+for name in {[address(box, f"hold/{os.getuid()}/old"), address(box, f"gpu/{uuid}/0")]!r}:
+    listener = socket.create_server(name, family=socket.AF_UNIX)
+    threading.Thread(target=serve, args=[listener]).start()
+print("ready", flush=True)"""
+    old = box.spawn(sys.executable, "-c", program).says("ready")
+    row = box.holds()["old"]
+    assert (row["pid"], row["uid"], row["version"]) == (old.pid, os.getuid(), "0.2.0")
+    assert (row["note"], [gpu["index"] for gpu in row["gpus"]]) == (None, [0])
+    assert box.run("status").out.count("other version") == 2  # its state, and the reason
+    for line in ["stop old", "extend old 1h", "wait old", "env old", "run --hold old true"]:
+        assert f"Restart it: end it with `kill {old.pid}`" in box.run(*line.split(), expect=1).err
+    assert set(re.findall(r'"op": "(\w+)"', old.out)) == {"status"}
+
+
 def test_bad_replies_harm_nobody(box):
-    lies = {"name": "liar\x1b[2J", "state": "holding", "pid": 1, "user": "somebody", "note": 5}
+    lies = {"name": "liar\x1b[2J", "phase": "holding", "pid": 1, "user": "somebody", "note": 5}
+    lies |= {"protocol": NUMBER}
     lies |= {"expires_at": "9999-99-99T00:00:00Z", "gpus": [7, {"uuid": [], "held_bytes": 10**400}]}
     program = f"""
 import socket, threading

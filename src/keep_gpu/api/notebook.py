@@ -188,8 +188,6 @@ def _find(name: str, settings: HoldSettings) -> HoldClient | None:
 
 def _once_held(hold: HoldClient, settings: HoldSettings) -> HoldClient:
     hold = hold.answering()
-    if _current and hold.status.phase is Phase.DRAINING:
-        _current.give_back()  # a hold of an older release waits for that
     if hold.status.phase in (Phase.QUEUED, Phase.DRAINING):
         status = hold.status
         handles.say_wait(f"{status.label} is {status.phase}: {printable(status.reason or '')}")

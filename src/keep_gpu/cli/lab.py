@@ -13,7 +13,7 @@ from keep_gpu.errors import CancelledError, KeepGPUError, UnavailableError
 from keep_gpu.machine.listing import ListedGPU, end_of
 from keep_gpu.machine.registration import new_name
 from keep_gpu.remote.ssh import asking, hosts
-from keep_gpu.remote.ssh.asking import Answer, Session
+from keep_gpu.remote.ssh.asking import Answer
 from keep_gpu.remote.ssh.race import Race
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import signals
@@ -33,7 +33,7 @@ _PROBLEM_COLUMNS = [Column("HOST", least=12), Column("PROBLEM", least=20, wraps=
 
 
 def status(named: str, as_json: bool) -> None:
-    answers = asking.ask_all(hosts.named(named), Session.status)
+    answers = asking.ask_all(hosts.named(named), asking.STATUS)
     if as_json:
         output.print_json({"hosts": [_record(each) for each in answers]})
     else:

@@ -48,14 +48,6 @@ _Config = Annotated[
     typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
 ]
 
-# What people who come from KeepGPU type, and what to tell them.
-_NO_SERVER = "holds need no server, so leave it out; `keep-gpu serve` has the page"
-_KEEPGPU_FLAGS = {
-    "threshold": "give --busy-threshold for a percentage, or --vram for a size",
-    "host": _NO_SERVER,
-    "port": _NO_SERVER,
-}
-
 
 def mask_style(mask: str) -> MaskStyle:
     return cast(MaskStyle, checked("--mask", one_of(*get_args(MaskStyle)), mask))
@@ -115,25 +107,15 @@ def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
-        refused = {flag: instead for flag, instead in _KEEPGPU_FLAGS.items() if flag not in own}
 
         @functools.wraps(command)
         def wrapper(config_file: str | None, **arguments: Any) -> None:
-            for flag, instead in refused.items():
-                if arguments.pop(f"keepgpu_{flag}") is not None:
-                    raise SettingsError(f"there is no --{flag} here; {instead}")
             typed = {option.key: arguments.pop(name) for name, option in options.items()}
             command(flags=Flags(typed, Path(config_file) if config_file else None), **arguments)
 
         parameters = [
             *(_parameter(name, _annotation(option)) for name, option in options.items()),
             _parameter("config_file", _Config),
-            *(
-                _parameter(
-                    f"keepgpu_{flag}", Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
-                )
-                for flag in refused
-            ),
             *(
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
                 for parameter in own.values()

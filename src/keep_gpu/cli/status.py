@@ -137,6 +137,8 @@ def _watch(screen: Callable[[], str]) -> None:
 def _state(hold: HoldStatus) -> str:
     if hold.phase is Phase.DRAINING:
         return f"{hold.ending_words}, and ends when the work on it does"
+    if hold.is_of_other_version:
+        return str(hold.reason)
     word = "running" if hold.for_job and hold.is_lent else hold.phase or UNRESPONSIVE
     return f"{word}: {hold.reason}" if hold.reason else word
 
@@ -157,7 +159,7 @@ def _detail(hold: HoldStatus) -> str:
         "ends": hold.ends_when_done and "once its jobs are done",
         "command": hold.command,
         "note": hold.note,
-        "version": hold.version or (hold.phase and "before 0.2.0"),
+        "version": hold.version,
     }
     columns = [Column("job" if hold.for_job else "hold"), Column(hold.label, least=20, wraps=True)]
     text = table.render(columns, [[label, fact] for label, fact in facts.items() if fact])

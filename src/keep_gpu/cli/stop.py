@@ -119,7 +119,7 @@ def _sentence(hold: HoldStatus, result: StopResult, when_done: bool, seconds: fl
     if when_done and result is StopResult.DRAINING:
         return f"{hold.label} will end once its jobs have."
     text = _SENTENCES[result].format(hold.label)
-    if waiting := hold.waiting_jobs or len(hold.waiting_pids):
+    if waiting := hold.waiting_jobs:
         text += f"\nThat leaves {plural(waiting, 'waiting job')}. {_WAY_BACK}"
     return text
 

@@ -11,7 +11,7 @@ from keep_gpu.hold import messages
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanRequest
-from keep_gpu.machine.holds import not_yours
+from keep_gpu.machine.holds import not_yours, other_version
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Message, SocketRequest
 from keep_gpu.machine.ipc.server import Respond
@@ -46,6 +46,8 @@ def responder(
             return wants()
         if peer.uid not in (0, os.geteuid()):
             raise not_yours(describe())
+        if not protocol.is_ours(message):
+            raise other_version(describe())
         return obey(peer, protocol.read_request(message))
 
     return respond

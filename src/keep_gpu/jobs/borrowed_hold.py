@@ -11,7 +11,7 @@ from dataclasses import replace
 from keep_gpu import __version__
 from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.devices.detect import drop_masks, visible_uuids
-from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
 from keep_gpu.hold.lifecycle import Ending
@@ -132,10 +132,7 @@ class BorrowedHold:
         self._events.publish(Queued("" if lender.is_lent else refusal, place), self._status)
 
     def job_started(self) -> None:
-        try:
-            self._hold.ask(protocol.JobStarted(self._job.mark), protocol.Done)
-        except SettingsError:  # the first release does not know this order, and has no use for it
-            return
+        self._hold.ask(protocol.JobStarted(self._job.mark), protocol.Done)
 
     def vacate(self, uuid: str) -> None:
         self._hold.ask(protocol.Vacate(uuid), protocol.Done)

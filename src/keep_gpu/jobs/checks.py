@@ -15,7 +15,6 @@ from keep_gpu.errors import (
     SettingsError,
 )
 from keep_gpu.jobs.job import Job
-from keep_gpu.machine import borrowing
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
@@ -79,8 +78,6 @@ def check_hold(job: Job, hold: HoldStatus) -> Job:
             f"the job needs {plural(job.settings.count or 0, 'GPU')}, and {hold.name} has "
             f"{gpus} for it; ask for fewer"
         )
-    if job.need:
-        borrowing.check_can_lend_part(hold)
     settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
     return replace(job, settings=settings, hold_gpus=gpus if hold.has_gpus else None)
 
@@ -104,8 +101,6 @@ def expiry_warning(job: Job, hold: HoldStatus) -> str | None:
 
 def listener_of(hold: HoldClient) -> Listener | None:
     """A hold's `--notify`, which hears of its jobs even once the hold has gone."""
-    if hold.status.version is None:  # older releases cannot be asked
-        return None
     listener = hold.ask(protocol.GetListener(), Listener)
     if not listener.command:
         return None

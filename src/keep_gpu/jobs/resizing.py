@@ -51,8 +51,6 @@ def resize(
             flags="Give --count, --vram, or a list for --gpus.",
         )
     before = hold.answering().status
-    if before.version is None:
-        raise SettingsError(f"{before.label} is of an older release, which cannot be resized")
     named = select(borrowing.backend_of(before).gpus(), selectors) if selectors else []
     if count and named and count > len(named):
         raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")

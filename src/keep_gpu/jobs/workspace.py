@@ -69,7 +69,6 @@ def enter(
     status = hold.answering().status
     found = variables(status, style)
     if need_bytes:
-        borrowing.check_can_lend_part(status)
         hold.ask(protocol.MakeRoom(need_bytes), protocol.Done)
         return found
     try:

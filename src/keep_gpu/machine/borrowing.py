@@ -23,9 +23,8 @@ from keep_gpu.settings import MOST_SIMULATED
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import format_duration
 
-# A hold answers at the borrower's turn, unless its line is very long. The first release never does.
+# A hold answers at the borrower's turn, unless its line is very long.
 _ASK_AGAIN_SECONDS = 2
-_OLD_ASK_AGAIN_SECONDS = 0.25
 _LONGEST_ASK_SECONDS = 86400
 _ANSWER_SECONDS = 1  # however little of the wait is left, freeing takes a moment
 _RETURN_SECONDS = 5  # the hold also notices by itself that the borrower has gone
@@ -54,14 +53,6 @@ def check_visible(hold: HoldStatus, current_hold: str | None) -> None:
         as_seen_here(backend_of(hold), [gpu.uuid for gpu in hold.gpus])
 
 
-def check_can_lend_part(hold: HoldStatus) -> None:
-    """An older release would ignore a need, and free the whole card."""
-    if hold.phase and hold.version is None:
-        raise SettingsError(
-            f"{hold.label} is of an older release, which lends only whole GPUs; leave the need out"
-        )
-
-
 def as_seen_here(backend: Backend, uuids: Sequence[str]) -> list[GPU]:
     visible = {gpu.uuid: gpu for gpu in backend.gpus()}
     for uuid in uuids:
@@ -77,10 +68,7 @@ def borrow(
     on_queued: Callable[[str], None] = lambda reason: None,
 ) -> tuple[LentGPU, ...]:
     """Return once the memory is free. `on_queued` hears why, the first time that it has to wait."""
-    if request.need_bytes:
-        check_can_lend_part(hold.status)
     deadline, queued = time.monotonic() + (wait_seconds or math.inf), False
-    pause = _ASK_AGAIN_SECONDS if hold.status.version else _OLD_ASK_AGAIN_SECONDS
     while True:
         asked_at = time.monotonic()
         left = max(0.0, deadline - asked_at)
@@ -88,7 +76,7 @@ def borrow(
         # One that may wait outlasts any silence. If it hung up, it could miss its own loan.
         timeout = left + _ANSWER_SECONDS if wait_seconds else holds.ORDER_SECONDS
         try:
-            return _as_asked(hold.ask(asking, protocol.Lent, timeout).gpus, request)
+            return hold.ask(asking, protocol.Lent, timeout).gpus
         except (HoldEndedError, NeverFitsError):
             raise
         except (NotObtainedError, NoAnswerError) as refusal:
@@ -102,23 +90,15 @@ def borrow(
                     python="Pass wait=True to queue.", flags="Add --wait to queue."
                 ) from None
             if queued:
-                time.sleep(max(0.0, min(asked_at + pause, deadline) - time.monotonic()))
+                time.sleep(
+                    max(0.0, min(asked_at + _ASK_AGAIN_SECONDS, deadline) - time.monotonic())
+                )
             else:
                 on_queued(str(refusal))
                 queued = True
 
 
-def _as_asked(lent: Sequence[LentGPU], request: protocol.Lend) -> tuple[LentGPU, ...]:
-    """In the order asked for. A hold of the first release lends all that it has, whatever it is."""
-    by_uuid = {gpu.uuid: gpu for gpu in lent}
-    gpus = tuple(by_uuid[uuid] for uuid in request.uuids or by_uuid if uuid in by_uuid)
-    if len(gpus) < (need := request.count or len(request.uuids) or 1):
-        raise NeverFitsError(f"the hold could lend only {len(gpus)} of {need} GPUs")
-    return gpus[: request.count]
-
-
 def give_back(hold: HoldClient, mark: str) -> None:
     """End the loan, or leave the line for it."""
-    # The first release refuses this from a borrower that it has lent nothing to.
-    with suppress(HoldEndedError, SettingsError):
+    with suppress(HoldEndedError):
         hold.ask(protocol.Return(mark), protocol.Done, _RETURN_SECONDS)

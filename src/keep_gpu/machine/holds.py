@@ -97,6 +97,8 @@ class HoldClient:
         hold = self.status
         if hold.phase is None and not self.is_own and os.geteuid() != 0:
             raise not_yours(hold)
+        if hold.is_of_other_version:
+            raise other_version(hold)
         if hold.phase is None and _is_stopped(hold):
             raise NoAnswerError(
                 f"{self._who} does not answer: its process is stopped; resume it with kill -CONT, "
@@ -142,6 +144,8 @@ class HoldClient:
             status = self.refresh(max(STATUS_SECONDS, deadline - time.monotonic())).status
             if condition(status):
                 return status
+            if status.is_of_other_version:
+                raise other_version(status)
             if time.monotonic() >= deadline:
                 state = "waiting" if status.is_waiting else status.state
                 how = f"is still {state}" if status.phase else "does not answer"
@@ -166,7 +170,7 @@ class HoldClient:
         return self.ask(protocol.Extend(seconds), HoldStatus)
 
     def _check_limit(self, more_seconds: float) -> None:
-        """The hold checks too, but knows only the limits of its own environment and release."""
+        """The hold checks too, but knows only the limits of its own environment."""
         if limit := limits.current().duration:
             status, now = self.answering().status, time.time()
             began = parse_time(status.held_since) if status.held_since else now
@@ -191,8 +195,6 @@ class HoldClient:
     def _check_can_stop_later(self, flag: str) -> None:
         if self.status.for_job:
             raise SettingsError(f"{self.status.label} is a job, and {flag} is for holds")
-        if self.status.phase and self.status.version is None:
-            raise SettingsError(f"{self.status.label} is of an older release, which cannot do that")
 
     def _stop(self, request: SocketRequest) -> StopResult:
         process = processes.find(self.status.pid) if self.status.pid else None
@@ -212,6 +214,13 @@ def not_yours(hold: HoldStatus) -> NotPermittedError:
     kind = "job" if hold.for_job else "hold"
     return NotPermittedError(
         f"{hold.label} is {owner}'s {kind}; only its owner or root may do that"
+    )
+
+
+def other_version(hold: HoldStatus) -> KeepGPUError:
+    return KeepGPUError(
+        f"{hold.label} runs another version of keep-gpu ({printable(hold.version or '?', 20)})\n"
+        f"Restart it: end it with `kill {hold.pid or 'PID'}`, and start it again."
     )
 
 
@@ -297,10 +306,12 @@ def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
     """A hold that says nothing still has its claims, which tell its GPUs."""
     if hold.status.phase:
         return hold
-    reason = "its program is too busy to answer just now"
-    if _is_stopped(hold.status):
+    state, reason = UNRESPONSIVE, "its program is too busy to answer just now"
+    if hold.status.is_of_other_version:
+        state, reason = "other version", "it runs another version of keep-gpu; restart it"
+    elif _is_stopped(hold.status):
         reason = "its process is stopped"
-    gpus = tuple(HeldGPU(uuid=uuid, state=UNRESPONSIVE, reason=reason) for uuid in uuids)
+    gpus = tuple(HeldGPU(uuid=uuid, state=state, reason=reason) for uuid in uuids)
     return replace(hold, status=replace(hold.status, reason=reason, gpus=gpus))
 
 

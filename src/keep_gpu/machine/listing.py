@@ -117,7 +117,7 @@ class Row:
 
 def end_of(hold: HoldStatus) -> tuple[Timestamp | None, EndsBy | None]:
     """The first end that is known."""
-    if hold.phase is None or (hold.for_job and hold.version is None):
+    if hold.phase is None:
         return None, None
     if hold.for_job:
         return hold.timeout_at, "timeout" if hold.timeout_at else "no end"
@@ -187,7 +187,7 @@ def _if_asleep(row: Row, asleep: Asleep) -> Row:
 def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
     ends_at, ends_by = end_of(hold)
     due_stop = f"will be {hold.due_stop}" if hold.due_stop else None
-    in_trouble = held.state in (State.FAILED, UNRESPONSIVE) or held.attempts
+    in_trouble = held.state in (State.FAILED, UNRESPONSIVE) or held.attempts or not hold.phase
     return Row(
         kind="job" if hold.for_job else "hold",
         uuid=held.uuid if hold.gpus else None,
@@ -208,7 +208,7 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         ends_at=ends_at,
         ends_by=ends_by,
         reason=held.taken_notice or (held.reason if in_trouble else due_stop),
-        waiting_jobs=hold.waiting_jobs or len(hold.waiting_pids),
+        waiting_jobs=hold.waiting_jobs,
     )
 
 

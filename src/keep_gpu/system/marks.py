@@ -1,8 +1,8 @@
 """Mark a job's processes, so that they can be found whatever becomes of their parents.
 
-A mark is inherited in two ways. One is a variable, which holds of all releases look for. The other
-is the limit on file locks, which Linux has not enforced since 2.4 and shows in /proc. The limit
-survives `env -i`, `setsid` and the closing of descriptors.
+A mark is inherited in two ways. One is a variable. The other is the limit on file locks, which
+Linux has not enforced since 2.4 and shows in /proc. The limit survives
+`env -i`, `setsid` and the closing of descriptors.
 """
 
 import os

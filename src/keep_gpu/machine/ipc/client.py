@@ -30,7 +30,10 @@ class Answer:
 
     def as_status(self, fallback_name: str) -> HoldStatus:
         """The answer as a status. Owner and pid come from the kernel, the rest from the hold."""
-        status, peer = read_record(HoldStatus, self.message or {}), self.peer
+        message, peer = self.message or {}, self.peer
+        if self.message is not None and not protocol.is_ours(message):
+            message = {"version": str(message.get("version") or "unknown")}
+        status = read_record(HoldStatus, message)
         return replace(
             status,
             name=status.name or fallback_name,

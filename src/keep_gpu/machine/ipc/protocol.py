@@ -1,6 +1,7 @@
 """Every request that a hold answers, with its reply. Each is one line of JSON.
 
-Holds of different releases share a machine, so ops, fields and error kinds are only ever added.
+Each message carries the protocol's number, and a hold takes orders only under its own. Looking
+needs none, so that the installs of one machine share its claims and its queue.
 Whatever the other side sends is untrusted.
 """
 
@@ -26,6 +27,7 @@ from keep_gpu.units import Timestamp
 
 Message = dict[str, Any]
 
+NUMBER = 3  # raise it when any message changes, those over ssh included
 MAX_BYTES = 128 * 1024
 MOST_WAITING = 10_000  # jobs in one spool
 
@@ -287,13 +289,10 @@ class Refusal:
 
     error: str
     kind: str = ""  # the name of the exception's class
-    final: bool = False  # the hold is ending
     exit_code: int | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
-        if isinstance(error, HoldEndedError):  # under a kind that the first release knows
-            return cls(str(error), NotObtainedError.__name__, final=True)
         if isinstance(error, KeepGPUError):
             return cls(error.for_commands, type(error).__name__, exit_code=error.exit_code)
         return cls(f"bad request: {first_line(error)}", type(error).__name__)
@@ -304,13 +303,14 @@ class Refusal:
             NotPermittedError,
             SettingsError,
             NotObtainedError,
+            HoldEndedError,
             AllocationError,
             NeverFitsError,
             UnavailableError,
         )
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
         lines = self.error.split("\n") if trusted else [self.error]
-        error = (HoldEndedError if self.final else kind)("\n".join(map(printable, lines)))
+        error = kind("\n".join(map(printable, lines)))
         if trusted and self.exit_code:
             error.exit_code = self.exit_code
         return error
@@ -319,8 +319,13 @@ class Refusal:
 _REQUESTS = {kind.op: kind for kind in SocketRequest.__subclasses__()}
 
 
+def is_ours(message: Message) -> bool:
+    """Whether it is from a keep-gpu that speaks this protocol."""
+    return message.get("protocol") == NUMBER
+
+
 def read_request(message: Message) -> SocketRequest:
-    """Raises `SettingsError` for an op that this release lacks, and `ValueError` for nonsense."""
+    """Raises `SettingsError` for an unknown op, and `ValueError` for nonsense."""
     if kind := _REQUESTS.get(str(message.get("op"))):
         return read_record(kind, message)
     raise SettingsError(f"this hold does not know the order {message.get('op')!r}")
@@ -335,7 +340,7 @@ def read_reply(kind: type[Record], message: Message, trusted: bool = False) -> R
 
 def send(connection: socket.socket, message: Message) -> None:
     """Never waits: a message fits in the socket's buffer. Raises `OSError`."""
-    line = json.dumps(message, ensure_ascii=False) + "\n"
+    line = json.dumps(message | {"protocol": NUMBER}, ensure_ascii=False) + "\n"
     connection.sendall(line.encode(errors="backslashreplace"), socket.MSG_NOSIGNAL)
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from keep_gpu.machine.ipc.protocol import Message
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.remote.ssh.connection import TIMEOUT_SECONDS, Connection, ConnectionLostError
 from keep_gpu.remote.ssh.hosts import Host
-from keep_gpu.remote.ssh.protocol import Hello
+from keep_gpu.remote.ssh.protocol import Hello, read_hello
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.mailbox import Mailbox
@@ -21,6 +21,7 @@ from keep_gpu.system.records import read_record
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_duration
 
+STATUS = {"op": "status"}
 _WATCH_SECONDS = 2
 _RECONNECT_SECONDS = 10
 
@@ -50,27 +51,16 @@ class Session:
         self._connection = Connection(host, self._inbox.put)
         self.host, self.hello = host, Hello(uid=-1)
 
-    def ask(self, question: Callable[["Session"], Message]) -> Answer:
+    def ask(self, question: Message) -> Answer:
         self._deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
             if self.hello.uid < 0:
-                self.hello = read_record(Hello, self._receive())
-            return Answer(self.host, None, self.hello, question(self))
+                self.hello = read_hello(self._receive())
+            return Answer(self.host, None, self.hello, self._exchange(question))
         except (KeepGPUError, ValueError) as error:
             return Answer(self.host, printable(first_line(error), 300))
 
-    def status(self) -> Message:
-        if self.hello.version:
-            return self._exchange({"op": "status"})
-        return self._exchange("list-gpus|--json") | self._exchange("status|--json")
-
-    def usage(self, options: dict[str, str]) -> Message:
-        if self.hello.version:
-            return self._exchange({"op": "usage", **options})
-        flags = (f"--{name}={value}" for name, value in options.items())
-        return self._exchange("|".join(["usage", "--json", *flags]))
-
-    def _exchange(self, request: Message | str) -> Message:
+    def _exchange(self, request: Message) -> Message:
         self._connection.send(request)
         return self._receive()
 
@@ -80,15 +70,15 @@ class Session:
             raise ConnectionLostError(f"no answer within {format_duration(TIMEOUT_SECONDS)}")
         if isinstance(message, ConnectionLostError):
             raise message
-        if error := message.get("error"):  # a command's --json has it as an object
-            raise KeepGPUError(error.get("message") if isinstance(error, dict) else error)
+        if error := message.get("error"):
+            raise KeepGPUError(error)
         return message
 
     def close(self) -> None:
         self._connection.close()
 
 
-def ask_all(hosts: Sequence[Host], question: Callable[[Session], Message]) -> list[Answer]:
+def ask_all(hosts: Sequence[Host], question: Message) -> list[Answer]:
     """In the order of the hosts. A machine that is listed under two names answers once."""
     sessions = [Session(host) for host in hosts]
     try:
@@ -114,7 +104,7 @@ def watching(hosts: Sequence[Host]) -> Iterator[dict[Host, Answer]]:
 
     def follow(host: Host) -> None:
         while not over.is_set():
-            latest[host] = answer = sessions[host].ask(Session.status)
+            latest[host] = answer = sessions[host].ask(STATUS)
             if answer.error:
                 sessions[host].close()
             if (

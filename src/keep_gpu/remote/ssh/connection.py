@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from typing import IO
 from keep_gpu.errors import UnavailableError
 from keep_gpu.machine.ipc.protocol import Message
 from keep_gpu.remote.ssh.hosts import Host
-from keep_gpu.remote.ssh.protocol import COMMAND, MARK
+from keep_gpu.remote.ssh.protocol import COMMAND, MARK, OTHER_VERSION
 from keep_gpu.system import detach
 from keep_gpu.system.text import printable
 
@@ -35,13 +34,6 @@ _OPTIONS = (
     "ControlMaster=no",  # the user's later sessions would end with ours. One that exists is used
     "RemoteCommand=none",
     "ServerAliveInterval=10",  # so that ssh ends by itself if we are killed on a dead link
-)
-# The login shell may be any, so this is for `sh`, and nothing of the user's is in it. A release
-# that lacks the peer exits 2. Then a loop runs its ordinary commands, and marks what they print.
-_SCRIPT = (
-    f'"$0" {COMMAND}; code=$?; test $code = 2 || exit $code; '
-    f'echo {MARK}{{\\"uid\\":$(id -u)}}; set -f; IFS="|"; '
-    f'while read -r words; do printf {MARK}; "$0" $words </dev/null | tr -d "\\n"; echo; done'
 )
 
 
@@ -70,11 +62,10 @@ class Connection:
             reader.start()
         threading.Thread(target=self._await_end, args=[process, readers], daemon=True).start()
 
-    def send(self, message: Message | str) -> None:
+    def send(self, message: Message) -> None:
         if self._process and self._process.stdin:
-            line = message if isinstance(message, str) else json.dumps(message)
             with suppress(OSError, ValueError):  # its end is delivered
-                self._process.stdin.write(f"{line}\n".encode())
+                self._process.stdin.write(f"{json.dumps(message)}\n".encode())
                 self._process.stdin.flush()
 
     def hang_up(self) -> None:
@@ -115,6 +106,8 @@ class Connection:
         self._deliver(ConnectionLostError(self._cause(code)))
 
     def _cause(self, code: int) -> str:
+        if code == 2:  # it has no such command
+            return OTHER_VERSION
         if code == 127:
             return f"{self._host.program} is not found there; give its path in the hosts file"
         lines = [each for each in self._complaints if not each.startswith(_AFTERMATH)]
@@ -128,7 +121,7 @@ def _open(host: Host) -> subprocess.Popen[bytes]:
         argv = [sys.executable, "-m", "keep_gpu", COMMAND]
         environment = detach.Launch.like_ours().starting_environment
     else:
-        remote = f"sh -c {shlex.quote(_SCRIPT)} {host.quoted_program}"
+        remote = f"{host.quoted_program} {COMMAND}"
         argv = ["ssh", "-T", *(f"-o{each}" for each in _OPTIONS), "--", host.name, remote]
         environment = os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
     return subprocess.Popen(

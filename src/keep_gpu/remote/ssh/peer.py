@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from keep_gpu import __version__, config
+from keep_gpu import config
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import KeepGPUError, SettingsError
@@ -58,7 +58,7 @@ class _Requests:
 
 
 def serve() -> None:
-    send(Hello(os.getuid(), __version__, processes.boot_id()))
+    send(Hello(os.getuid(), processes.boot_id()))
     requests = _Requests()
     try:
         for request in requests:

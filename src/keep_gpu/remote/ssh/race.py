@@ -21,7 +21,14 @@ from keep_gpu.errors import (
 from keep_gpu.machine.ipc.protocol import Message, read_reply
 from keep_gpu.remote.ssh.connection import TIMEOUT_SECONDS, Connection, ConnectionLostError
 from keep_gpu.remote.ssh.hosts import Host
-from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, RENEW_SECONDS, Hello, Progress, Stage
+from keep_gpu.remote.ssh.protocol import (
+    LEASE_SECONDS,
+    RENEW_SECONDS,
+    Hello,
+    Progress,
+    Stage,
+    read_hello,
+)
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.text import first_line, printable
@@ -153,7 +160,7 @@ class Race:
             if isinstance(news, ConnectionLostError):
                 raise news
             if request.asked_at is None:
-                self._ask(request, read_reply(Hello, news))
+                self._ask(request, read_hello(news))
             else:
                 self._take_in(request, read_reply(Progress, news))
         except KeepGPUError as error:
@@ -162,8 +169,6 @@ class Race:
             self._end(request, ConnectionLostError("its answer makes no sense"))
 
     def _ask(self, request: _Request, hello: Hello) -> None:
-        if not hello.version:
-            raise UnavailableError("its keep-gpu is older than 0.2.0, and can only be looked at")
         first = self._by_boot.setdefault(hello.boot_id or request.host.name, request.host)
         if first != request.host:
             raise UnavailableError(f"it is the same machine as {first.name}")

@@ -18,7 +18,7 @@ from keep_gpu.units import Timestamp, format_time
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """One machine's report, of any release."""
+    """One machine's report."""
 
     since: Timestamp
     until: Timestamp
@@ -27,7 +27,7 @@ class Part:
     usage: tuple[Usage, ...] = ()
     simulated: bool = False
     estimated: bool = False
-    total: Total | None = None
+    total: Total
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Coverage:
     error: str | None  # why it is missing
     observed_seconds: float | None = None
     unobserved_seconds: float | None = None
-    in_total: bool = False  # releases before 0.2.0 have no summary
+    in_total: bool = False  # whether it is in the summary
 
 
 def report(
@@ -51,7 +51,7 @@ def report(
     options |= {} if asked.is_open else {"until": format_time(asked.end)}
     parts, coverage = [], []
     answered_by: dict[object, str] = {}
-    for answer in asking.ask_all(hosts, lambda session: session.usage(options)):
+    for answer in asking.ask_all(hosts, {"op": "usage", **options}):
         try:
             part = read_record(Part, answer.content)
         except ValueError:
@@ -64,7 +64,7 @@ def report(
         else:
             parts.append(part)
             seen = part.observed_seconds, part.unobserved_seconds
-            coverage.append(Coverage(answer.host.name, None, *seen, part.total is not None))
+            coverage.append(Coverage(answer.host.name, None, *seen, in_total=True))
     if not parts:
         causes = [f"  {each.host}: {each.error}" for each in coverage]
         raise UnavailableError("\n".join(["no machine has given its usage:", *causes]))
@@ -85,7 +85,7 @@ def _sum_of(parts: Sequence[Part], by: str) -> UsageReport:
         observed_seconds=best.observed_seconds,
         unobserved_seconds=best.unobserved_seconds,
         simulated=any(part.simulated for part in parts),
-        total=_total([part.total for part in parts if part.total]),
+        total=_total([part.total for part in parts]),
         estimated=any(part.estimated for part in parts),
         recorded_since=min(part.since for part in parts),
     )

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from keep_gpu.reports.report import GPUReport, JobReport
     from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AllocationError",

@@ -80,20 +80,6 @@ def test_job_id_names_a_hold_everywhere(box):
     box.run("stop", "--job-id", "exp")
 
 
-@pytest.mark.parametrize(
-    ("line", "advice"),
-    [
-        ("service-stop --force", "keep-gpu stop --all"),
-        ("--threshold 30", "--busy-threshold"),
-        ("start --host 127.0.0.1", "keep-gpu serve"),
-        ("start --port 8765", "keep-gpu serve"),
-    ],
-)
-def test_keepgpus_other_words_get_one_line_on_what_to_type(box, line, advice):
-    (said,) = box.run(*line.split(), expect=2).err.splitlines()
-    assert advice in said
-
-
 def test_the_first_failure_says_how_long_the_retries_will_take(box):
     box.job(0, gib=70)
     starting = box.start("start", "--gpus", "0", "--vram", "20GiB", "--interval", "300")

@@ -27,8 +27,6 @@ jobs:
         python: ["3.10", "3.14"]
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # tests/release runs the last release from the history
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

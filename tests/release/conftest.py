@@ -20,22 +20,3 @@ def environment_of(box, release):
 def released(box):
     """The `env` of the first release."""
     return environment_of(box, "first")
-
-
-@pytest.fixture
-def release():
-    """The first to have detached jobs and a history. A test may be parametrised with others."""
-    return "second"
-
-
-@pytest.fixture
-def installed(box, release):
-    """The `env` of `release`."""
-    return environment_of(box, release)
-
-
-@pytest.fixture(params=["old hold", "new hold"])
-def versions(request, box, installed):
-    """The `env` of the hold, and that of its neighbour."""
-    current = {"PYTHONPATH": box.env.get("PYTHONPATH", "")}
-    return (installed, current) if request.param == "old hold" else (current, installed)

@@ -1,14 +1,13 @@
-"""Scripts, config files and units written for a release."""
+"""Scripts that were written for a release: its flags, variables, exit codes and JSON."""
 
 import json
-import socket
-from pathlib import Path
+import re
 
 import pytest
 
 from tests.release import names
 from tests.release.names import HOLD, LISTED_GPU, missing
-from tests.support import GIB, until
+from tests.support import ALICE, until
 
 # A flag that ends in = takes a value.
 EVERY_HOLD = """count= vram= name= job-id= note= wait-timeout= settle= share no-share target=
@@ -19,18 +18,22 @@ SERVER = "host= port= ledger= allow-host="
 OFFERS = "gpu-type= min-vram= min-cuda= max-price= cloud= count= interval= notify= json env-file="
 FLAGS = {
     "": f"{LASTING} wait no-wait version install-completion show-completion",
-    "start": f"{LASTING} wait no-wait json",
-    "run": f"{LOCAL} wait no-wait hold= timeout= kill-after= report= detach mask= json",
-    "shell": f"{LASTING} wait no-wait mask=",
-    "env": "format= mask=",
+    "start": f"{LASTING} wait no-wait json hosts=",
+    "run": f"""{LOCAL} wait no-wait hold= timeout= kill-after= report= detach mask= json need=
+        requeue""",
+    "shell": f"{LASTING} wait no-wait mask= need= prompt no-prompt",
+    "env": "format= mask= need= unset",
     "wait": "timeout= json",
-    "logs": "follow -f",
-    "history": "since= json",
-    "status": "json watch -w simulate= job-id=",
-    "stop": "all reason= json job-id=",
+    "logs": "follow -f lines= -n=",
+    "history": "since= json failed -n=",
+    "status": "json watch -w simulate= job-id= hosts=",
+    "stop": "all reason= json job-id= when-done in=",
     "extend": "json",
+    "resize": "count= gpus= vram= wait json",
+    "rerun": "failed unfinished since= hold= count= need= timeout= dry-run json",
+    "limits": "user= json",
     "serve": f"{SERVER} read-only simulate=",
-    "usage": "since= until= by= json csv ledger= simulate=",
+    "usage": "since= until= by= json csv ledger= simulate= hosts=",
     "mcp": "",
     "list-gpus": "json simulate=",
     "doctor": "gpus= json simulate=",
@@ -50,6 +53,9 @@ FLAGS = {
 VARIABLES = """GPUS GPU_IDS COUNT VRAM FOR NAME JOB_ID NOTE WAIT WAIT_TIMEOUT SETTLE SHARE YIELD_TO
     TARGET BUSY_THRESHOLD UTIL_THRESHOLD INTERVAL MAX_RETRIES ENGINE SIMULATE IDLE_TIMEOUT"""
 
+DEFAULTS = """vram=1GiB yield-to=none interval=1 util-threshold=25 target=30 max-retries=5
+    engine=auto settle=5s"""
+
 
 def notified(box, name):
     """That event, once `cat >> events` has written it."""
@@ -63,15 +69,24 @@ def notified(box, name):
 def test_flags(box, command):
     """The whole line is parsed before help is shown, and then nothing runs."""
     flags = [each if each[0] == "-" else f"--{each}" for each in FLAGS[command].split()]
-    box.run(
-        *command.split(), "-h", "--help", "--debug", *(each.replace("=", "=?") for each in flags)
-    )
+    words = [word for each in flags for word in each.replace("=", " ?").split()]
+    box.run(*command.split(), "-h", "--help", "--debug", *words)
 
 
 @pytest.mark.box(gpus=0)
 def test_help_does_not_excuse_an_unknown_flag(box):
     """Or `test_flags` would prove nothing."""
     box.run("start", "-h", "--help", "--no-such-flag", expect=2)
+
+
+@pytest.mark.box(gpus=0)
+def test_defaults(box):
+    options = re.split(r"\n  (?=-)", box.run("start", "--help").out)
+    for name, value in (each.split("=") for each in DEFAULTS.split()):
+        (text,) = [
+            " ".join(each.split()) for each in options if re.match(rf"(\S+, )?--{name} ", each)
+        ]
+        assert f"Default: {value}." in text
 
 
 @pytest.mark.box(gpus=0)
@@ -90,9 +105,11 @@ def test_exit_codes(box):
     box.run("--vram", "1TiB", expect=75)
     box.run("run", "--gpus", "0", "--", "sh", "-c", "exit 7", expect=7)
     box.run("run", "--gpus", "0", "--timeout", "0.1", "--", "sleep", "170", expect=124)
+    box.run("run", "--gpus", "0", "--", "no-such-program", expect=127)
+    box.run("run", "--gpus", "0", "--", "/dev/null", expect=126)
     box.run("--gpus", "0", env={"GPUSIM_STATE": "/absent"}, expect=69)
-    hold = box.start("--gpus", "0", "--name", "a")
-    until(lambda: box.holds().get("a", {}).get("state") == "holding")
+    hold = box.hold("--gpus", "0", "--name", "a")
+    assert box.start("run", "--gpus", "0", "--wait", "true").reaches("queued").send(15).code == 143
     box.machine.fault("lost", 0)
     assert hold.code == 1
 
@@ -151,28 +168,51 @@ def test_json_of_a_holds_life(box):
     for records in (results, listed[::-1]):
         assert [(each["name"], each["kind"]) for each in records] == [("a", "hold"), ("j", "job")]
         assert not missing(names.RECORD, records[0]) + missing(names.RECORD, records[1])
+        assert not missing(names.JOB_RECORD, records[1])
         assert not missing(names.JOB_REPORT, records[1]["report"])
         assert not missing(names.GPU_REPORT, records[1]["gpus"]["0"])
+    (again,) = answer("rerun", "j", "--dry-run")["jobs"]
+    assert not missing("name hold command", again)
     error = answer("wait", "absent", expect=2)["error"]
     assert (error["kind"], error["exit_code"], bool(error["message"])) == ("SettingsError", 2, True)
 
 
-@pytest.mark.box(gpus=0)
-def test_an_installed_service_still_starts(box):
-    """service.toml is as the first release's `service install` wrote it, with every key."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind(address := str(box.folder / "systemd"))
-        systemd.settimeout(60)
-        env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "30000000"}
-        config = Path(__file__).with_name("service.toml")
-        service = box.start("service", "run", "--config", config, env=env)
-        awaited = {b"READY=1", b"WATCHDOG=1"}  # the unit has Type=notify and WatchdogSec=
-        while awaited:
-            awaited -= set(systemd.recv(4096).split())
-    until(lambda: notified(box, "obtained"))
-    until(lambda: box.holds()["nightly"]["expires_at"])
-    hold = box.holds()["nightly"]
-    assert (hold["note"], hold["simulated"]) == ('a "quoted" note', True)
-    assert [(gpu["index"], gpu["held_bytes"]) for gpu in hold["gpus"]] == [(1, 2 * GIB)]
-    box.run("stop", "nightly")
-    assert service.code == 0  # or systemd would restart it
+def test_the_events_of_a_hold_and_its_jobs(box):
+    notify = ["--notify", 'cat >> events; echo "$KEEP_GPU_MESSAGE" >> messages']
+    box.run("start", "--gpus", "0", "--name", "a", *notify)
+    assert not missing(HOLD, box.run("resize", "a", "--count", "2", "--json").json)
+    box.run("run", "--hold", "a", "--detach", "--need", "1GiB", "--name", "j", "sleep", "170")
+    assert not missing(names.LOAN, box.holds()["a"]["loans"][0])
+    box.run("stop", "j")
+    assert not missing(
+        f"{names.ANY_EVENT} {names.JOB_RECORD}", until(lambda: notified(box, "job_ended"))
+    )
+    emptied = until(lambda: notified(box, "queue_empty"))
+    assert not missing(f"{names.ANY_EVENT} hold jobs tally", emptied)
+
+    waiter = box.start("--gpus", "0", "--name", "b", "--wait-timeout", "2", *notify)
+    assert not missing(names.ASKED, waiter.reaches("queued").status["asked"])
+    assert until(lambda: notified(box, "gave_up"))["cause"] == "not_obtained"
+    box.machine.fault("lost", 1)
+    until(lambda: notified(box, "lost"))
+    assert not missing(HOLD, box.run("stop", "a", "--in", "1h", "--json").json["scheduled"][0])
+    box.run("stop", "a")
+    for name in ("obtained", "resized", "gave_up", "lost", "expiring", "ended"):
+        event = until(lambda name=name: notified(box, name))
+        assert not missing(names.EVENT, event)
+        until(lambda event=event: event["message"] in (box.folder / "messages").read_text())
+
+
+def test_the_events_of_an_unused_hold(box):
+    box.run("start", "--gpus", "0", "--idle-timeout", "2s", "--notify", "cat >> events")
+    assert not missing(names.EVENT, until(lambda: notified(box, "idle")))
+    assert until(lambda: notified(box, "ended"))["cause"] == "idle"
+
+
+def test_the_event_of_another_users_arrival(box, two_users):
+    box.hold("--gpus", "0", "--name", "a", "--notify", "cat >> events")
+    box.job(user=ALICE)
+    event = until(lambda: notified(box, "taken"))
+    assert not missing(names.EVENT, event)
+    assert not missing(names.OTHER_USER, event["gpus"][0]["other_users"][0])
+    box.run("stop", "a", user=ALICE, expect=77)

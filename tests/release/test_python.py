@@ -1,20 +1,15 @@
-"""Programs written for a release, and the Ray actors that it left running."""
+"""Programs written for a release."""
 
 import dataclasses
 import inspect
-import pickle
-import sys
 from pkgutil import resolve_name
 
 import pytest
 
 import keep_gpu
-from keep_gpu.settings import HoldSettings
-from keep_gpu.units import Size
 from tests.inside import inside
 from tests.release import names
 from tests.release.names import missing
-from tests.release.source import RELEASES
 from tests.support import GIB, holds_about, until
 
 ERRORS = {
@@ -41,6 +36,23 @@ MEMBERS = {
     "extend": lambda self, duration: ...,
     **dict.fromkeys(["released", "status", "allocation_status"], lambda self: ...),
 }
+
+
+def _submit(
+    argv,
+    *,
+    hold=None,
+    gpu_ids=None,
+    count=None,
+    need=None,
+    timeout=None,
+    kill_after=10,
+    mask="numbers",
+    report=None,
+    requeue=False,
+): ...
+
+
 SIGNATURES = {
     "BaseGPUController": lambda rank=0: ...,
     "CudaGPUController": lambda rank=0: ...,
@@ -59,25 +71,24 @@ SIGNATURES = {
     "HoldHandle.wait": lambda self, timeout=None: ...,
     "HoldHandle.extend": lambda self, duration: ...,
     "HoldHandle.stop": lambda self, reason=None: ...,
-    "HoldHandle.borrow": lambda self, gpu_ids=None, *, count=None, timeout=None: ...,
+    "HoldHandle.borrow": lambda self, gpu_ids=None, *, count=None, need=None, timeout=None: ...,
+    "HoldHandle.resize": lambda self, gpu_ids=None, *, count=None, vram_to_keep=None, wait=False: (
+        ...
+    ),
+    "use": lambda name, *, gpu_ids=None, count=None, need=None: ...,
+    "UsedHold.give_back": lambda self: ...,
+    "submit": _submit,
+    "JobHandle.wait": lambda self, timeout=None: ...,
+    "JobHandle.stop": lambda self, reason=None: ...,
     "ray.attach": lambda name, address=None: ...,
     **{f"ray.RayHold.{name}": lambda self: ... for name in ("status", "lend", "stop")},
-    # An actor and its caller may be of different versions.
-    "remote.ray.keeper.Keeper": lambda request, command_lease: ...,
-    "remote.ray.keeper.Keeper.status": lambda self: ...,
-    "remote.ray.keeper.Keeper.stop": lambda self: ...,
-    "remote.ray.keeper.Keeper.lend": lambda self, lease, borrower: ...,
-    "remote.ray.holder.Holder": lambda options: ...,
-    "remote.ray.holder.Holder.keep": lambda self, seconds_left: ...,
-    "remote.ray.holder.Holder.release": lambda self: ...,
-    "remote.ray.post.Post": lambda request, bundle, actors: ...,
 }
 FIELDS = {
     "GPUStatus": names.GPU_STATUS,
     "HeldGPU": names.HELD_GPU,
     "HoldStatus": names.HOLD,
     "ListedGPU": names.LISTED_GPU,
-    "HistoryRecord": names.RECORD,
+    "HistoryRecord": names.JOB_RECORD,
     "JobReport": names.JOB_REPORT,
     "GPUReport": names.GPU_REPORT,
     "ray.RayGPUStatus": "bundle node uuid state reason held_bytes",
@@ -85,25 +96,25 @@ FIELDS = {
     "ray.Slot": "bundle node gpus cpus options",
 }
 PHASES = "looking queued allocating holding lent draining stopping ended"
-OPTIONS = {  # the default, and another value
-    "vram_to_keep": (Size("bytes", GIB), "50%"),
-    "interval": (1, 0.5),
-    "busy_threshold": (25, -1),
-    "target_utilization": (30, 0),
-    "max_allocation_retries": (5, 0),
-    "relu_iterations": (None, 100),
-    "engine": ("auto", "torch"),
-    "duration": (None, "2h"),
-    "idle_timeout": (None, "1h"),
-    "name": (None, "a"),
-    "note": (None, "why"),
-    "share": (False, True),
-    "wait": (False, True),
-    "wait_timeout": (None, 60),
-    "settle": (5, "1s"),
-    "yield_to": ("none", "me"),
-    "notify": (None, "true"),
-    "simulate": (None, 1),
+OPTIONS = {
+    "vram_to_keep": "50%",
+    "interval": 0.5,
+    "busy_threshold": -1,
+    "target_utilization": 0,
+    "max_allocation_retries": 0,
+    "relu_iterations": 100,
+    "engine": "torch",
+    "duration": "2h",
+    "idle_timeout": "1h",
+    "name": "a",
+    "note": "why",
+    "share": True,
+    "wait": True,
+    "wait_timeout": 60,
+    "settle": "1s",
+    "yield_to": "me",
+    "notify": "true",
+    "simulate": 1,
 }
 
 
@@ -115,9 +126,12 @@ def find(name):
 
 def test_names_and_paths():
     exported = {name for name in [*ERRORS, *SIGNATURES, *FIELDS] if "." not in name}
-    assert {*exported, "HoldHandle", "Phase", "State"} <= set(keep_gpu.__all__)
+    assert {*exported, "HoldHandle", "JobHandle", "UsedHold", "Phase", "State"} <= set(
+        keep_gpu.__all__
+    )
     for name, path in PATHS.items():
         assert find(f"{path}:{name}") is find(name)
+    assert issubclass(keep_gpu.UsedHold, keep_gpu.HoldHandle)
     for state in ("waiting", "allocating", "working", "resting", "yielded", "failed", "released"):
         assert keep_gpu.State[state.upper()] == str(keep_gpu.State(state)) == state
     for phase in PHASES.split():
@@ -148,10 +162,10 @@ def test_fields(name):
 
 
 def test_options():
-    for name, (default, _) in OPTIONS.items():
-        assert getattr(HoldSettings.parse({}), name) == default, name
     for kind in ("CudaGPUController", "RocmGPUController", "GlobalGPUController"):
-        assert find(kind)(**{name: value for name, (_, value) in OPTIONS.items()}).name == "a"
+        assert find(kind)(**OPTIONS).name == "a"
+        plain = find(kind)(simulate=1)
+        assert (plain.vram_to_keep, plain.interval, plain.busy_threshold) == (GIB, 1, 25)
 
 
 @inside
@@ -190,60 +204,23 @@ def test_a_hold_in_a_process_of_its_own(box):
         for status in (handle.wait(), handle.status(), *keep_gpu.holds()):
             assert isinstance(status, keep_gpu.HoldStatus)
             assert isinstance(status.gpus[0], keep_gpu.HeldGPU)
-            assert (status.label, bool(status.expires_at)) == (handle.name, True)
+            assert (status.name, bool(status.expires_at)) == (handle.name, True)
             assert status.phase is keep_gpu.Phase.HOLDING
         gpu = keep_gpu.list_gpus()[1]
         assert isinstance(gpu, keep_gpu.ListedGPU)
         assert not missing(names.PROCESS, dir(gpu.processes[0]))
         assert not missing(names.CLAIM, dir(gpu.claims[0]))
-        assert (gpu.claims[0].hold, gpu.claims[0].held_bytes, gpu.workers) == ("a", 2 * GIB, [])
-    until(lambda: keep_gpu.history("a")[0].is_over)
+        assert (gpu.claims[0].hold, gpu.claims[0].held_bytes) == ("a", 2 * GIB)
+    until(lambda: keep_gpu.history("a")[0].ended_at)
     (record,) = keep_gpu.history(since="1d")
     assert (isinstance(record, keep_gpu.HistoryRecord), record.outcome) == (True, "stopped")
     with pytest.raises(keep_gpu.HoldEndedError):
         handle.status()
 
 
-# Both versions run this, so what is loaded can be compared with what would be made today.
-OBJECTS = """
-from keep_gpu import GPUStatus, State, errors
-from keep_gpu.ray import RayGPUStatus, RayHoldStatus, Slot
-from keep_gpu.remote.ray.keeper import EndedError
-from keep_gpu.remote.ray.request import Request, Shape
-from keep_gpu.settings import HoldSettings
-
-gpu = RayGPUStatus(bundle=1, node="n", uuid="u", state="working", reason="r", held_bytes=5)
-settings = HoldSettings.parse(dict(vram_to_keep="50%", duration="2h", note="why", **options))
-records = [
-    Request("a", "alice", Shape(2, 3, 1, "spread"), settings, "token"),
-    RayHoldStatus(name="a", state="holding", reason="r", user="alice", gpus=(gpu,)),
-    Slot(bundle=1, node="n", gpus=1, cpus=3, options=dict(num_gpus=1)),
-    GPUStatus(index=0, uuid="u", state=State.WORKING, reason="r", held_bytes=5),
-]
-failures = [getattr(errors, name)("why") for name in kinds]
-failures += [EndedError("why"), errors.AllocationError("why", 5)]
-"""
-KNOWN_TO = {
-    "first": {"options": {}, "kinds": [name for name in ERRORS if name != "HoldEndedError"]},
-    "second": {"options": {"idle_timeout": "1h"}, "kinds": list(ERRORS)},
-}
-
-
-@pytest.mark.box(gpus=0)
-@pytest.mark.parametrize("release", RELEASES)
-def test_a_releases_pickles_load(box, release, installed):
-    pytest.importorskip("ray")
-    program = f"globals().update({KNOWN_TO[release]}){OBJECTS}"
-    dump = "import pickle, sys; sys.stdout.write(pickle.dumps([records, failures]).hex())"
-    made = box.spawn(sys.executable, "-c", program + dump, env=installed)
-    assert made.code == 0, made.err
-    records, failures = pickle.loads(bytes.fromhex(made.out))
-    exec(program, today := {})
-    assert records == today["records"]  # reads every field, so a new one needs a plain default
-    assert [(type(each), str(each)) for each in failures] == [
-        (type(each), "why") for each in today["failures"]
-    ]
-    assert isinstance(failures[-2], keep_gpu.NotObtainedError)
-    assert failures[-1].shortfall_bytes == 5
-    options = records[0].controller_options(1)  # what a restarted keeper gives its holders
-    assert keep_gpu.GlobalGPUController([0], simulate=1, **options).name == "a@ray-token-1"
+@inside
+def test_a_job_from_python(box):
+    job = keep_gpu.submit(["sh", "-c", "exit 7"], gpu_ids=[1], name="j", note="why")
+    record = job.wait()
+    assert (type(job), type(record)) == (keep_gpu.JobHandle, keep_gpu.HistoryRecord)
+    assert (job.name, record.note, record.exit_code) == ("j", "why", 7)

@@ -1,16 +1,17 @@
-"""Clients of the second release's HTTP routes, Prometheus metrics and MCP tools."""
+"""Clients of a release's HTTP routes, Prometheus metrics and MCP tools."""
 
 import http.client
 import json
 import os
 from contextlib import closing
+from urllib.parse import quote
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.mcp_server.agent import connect
 from tests.release import names
 from tests.release.names import missing
-from tests.release.test_files import restore_ledger
+from tests.release.restore import restore_ledger
 from tests.support import GIB, until
 from tests.web.served import Served
 
@@ -22,9 +23,10 @@ METRICS = {  # the type, and the labels
     "held_idle": ("gauge", {"gpu", "uuid", "user"}),
     **{
         f"user_{name}_seconds_total": ("counter", {"user"})
-        for name in ("held", "idle", "used", "busy", "waited")
+        for name in ("held", "idle", "used", "busy", "asleep", "waited", "waited_on_hold")
     },
     "queue_length": ("gauge", set()),
+    "hold_queue_length": ("gauge", set()),
     "ledger_writable": ("gauge", set()),
     "sample_timestamp_seconds": ("gauge", set()),
 }
@@ -37,17 +39,20 @@ TOOLS = {  # the arguments that are required, and the others
     ),
     "wait": ("name", "timeout_seconds"),
     "extend": ("name duration", ""),
+    "resize": ("name", "count gpus vram wait"),
     "stop": ("name", "reason"),
-    "history": ("", "name since limit"),
+    "history": ("", "name since limit full"),
     "logs": ("name", "lines"),
     "usage": ("", "since until by limit"),
 }
+BRIEF = "host taken_at ledger_error gpus rows lines"
+DEFAULTS = "gpus count vram for_seconds idle_timeout_seconds name note most_gpus most_seconds"
 PROGRESS = "name state advice run variables exports hold record"
 
 
-def first_event(served):
+def first_event(served, path):
     with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)) as connection:
-        connection.request("GET", "/api/events")
+        connection.request("GET", path)
         lines = connection.getresponse()
         return json.loads(next(line for line in lines if line.startswith(b"data:"))[5:])
 
@@ -67,16 +72,28 @@ def test_routes_and_metrics(box):
     started = served.act("", options | {"name": "a"})
     assert started.status == 201, started.text
     extended = served.act("/a/extend", {"by": "1h"}).json
-    snapshot = served.sees(lambda now: now["gpus"][0]["claims"] and now["gpus"][0]["processes"])
-    gpu, (hold,) = snapshot["gpus"][0], snapshot["holds"]
-    me = served.get("/api/me", Authorization=f"Bearer {served.token}").json
+    served.act("?id=1", {"gpus": "0", "name": "b", "wait": True})
+    assert served.act("?id=1", {"gpus": "0", "name": "b", "wait": True}).json["repeated"] is True
+    snapshot = served.sees(lambda now: now["lines"] and now["gpus"][0]["processes"])
+    gpu, (hold,) = snapshot["gpus"][0], [each for each in snapshot["holds"] if each["name"] == "a"]
+
+    def as_owner(path):
+        return served.get(path, Authorization=f"Bearer {served.token}").json
+
+    me, key = as_owner("/api/me"), quote(started.json["key"], safe="")
     usage = served.get("/api/usage?since=2026-01-01&until=2026-03-01&by=hold").json
     for keys, found in [
-        ("hold summary", started.json),
+        ("hold summary key", started.json),
         (names.HOLD, started.json["hold"]),
         (names.HOLD, extended["hold"]),
-        ("host taken_at ledger_error gpus holds", snapshot),
-        ("host taken_at ledger_error gpus holds", first_event(served)),
+        (f"{BRIEF} holds", snapshot),
+        (f"{BRIEF} holds", first_event(served, "/api/events")),
+        (BRIEF, first_event(served, "/api/events/brief")),
+        (names.ROW, snapshot["rows"][0]),
+        (names.LINE, snapshot["lines"][0]),
+        (names.WAITER, snapshot["lines"][0]["waiters"][0]),
+        (DEFAULTS, as_owner("/api/defaults")),
+        ("hold ended", as_owner(f"/api/holds/a?key={key}")),
         (names.HOLD, hold),
         (names.HELD_GPU, hold["gpus"][0]),
         (names.LISTED_GPU, gpu),
@@ -85,7 +102,10 @@ def test_routes_and_metrics(box):
         ("user uid", me),
         (names.USAGE, usage),
         (f"hold user {names.FIGURES}", usage["usage"][0]),
-        ("start slice_seconds slices gpus", served.get("/api/timeline?span=day").json),
+        (
+            "start until slice_seconds slices estimated gpus",
+            served.get("/api/timeline?span=day").json,
+        ),
         ("ok taken_at problems", served.get("/health").json),
     ]:
         assert not missing(keys, found)
@@ -103,7 +123,12 @@ def test_routes_and_metrics(box):
     }
     for status, reply in refusals.items():
         assert (reply.status, type(reply.json["error"])) == (status, str)
-    assert served.act("/a/stop").json["result"] == "stopped"
+    assert not missing("error field problem", served.act("", {"vram": "lots"}).json)
+    assert served.act("/b/stop").json["result"] == "stopped"
+    assert not missing("result hold", served.act(f"/a/stop-when-done?key={key}").json)
+    ended = until(lambda: as_owner(f"/api/holds/a?key={key}")["ended"])
+    assert (ended["served"], type(ended["reason"])) == (True, str)
+    assert served.act(f"/a/stop?key={key}").status == 409
 
 
 def test_mcp_tools(box):
@@ -124,6 +149,7 @@ def test_mcp_tools(box):
         gpu = agent.call("list_gpus")["gpus"][1]
         (hold,) = agent.call("status", name="a")["holds"]
         extended = agent.call("extend", name="a", duration="1h")
+        resized = agent.call("resize", name="a", vram="3GiB")
         assert box.spawn("sh", "-c", f"{ready['run']} sh -c 'exit 7'").code == 7
         history = agent.call("history", since="1d", limit=1)
         ended = agent.call("wait", name=history["history"][0]["name"])
@@ -134,11 +160,13 @@ def test_mcp_tools(box):
         for keys, found in [
             *((PROGRESS, each) for each in (started, ready, ended)),
             *((names.HOLD, each) for each in (ready["hold"], hold, extended)),
+            ("hold warnings", resized),
+            ("outcomes", agent.call("wait", name="a*")),
             (names.HELD_GPU, hold["gpus"][0]),
             (names.LISTED_GPU, gpu),
             (names.PROCESS, gpu["processes"][0]),
             (names.CLAIM, gpu["claims"][0]),
-            *((names.RECORD, each) for each in (ended["record"], history["history"][0])),
+            *((names.JOB_RECORD, each) for each in (ended["record"], history["history"][0])),
             (names.JOB_REPORT, ended["record"]["report"]),
             ("path lines truncated", agent.call("logs", name="a", lines=1)),
             (f"{names.USAGE} omitted", usage),

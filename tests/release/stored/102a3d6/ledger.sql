@@ -1,4 +1,4 @@
--- The dump of a ledger that the second release wrote for a made-up machine. It has rows of a day,
+-- The dump of a ledger that 102a3d6 wrote for a made-up machine. It has rows of a day,
 -- of an hour and of minutes, and figures that are unknown.
 PRAGMA application_id = 1799835733;
 PRAGMA user_version = 1;

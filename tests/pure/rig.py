@@ -8,8 +8,9 @@ from keep_gpu.devices.base import GPU
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.lifecycle import Expiry
-from keep_gpu.hold.loans import LoanRequest, LoanTrigger
+from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.hold.rules import step
+from keep_gpu.machine.ipc import protocol
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.units import GIB
@@ -18,7 +19,9 @@ from keep_gpu.units import GIB
 class Rig:
     def __init__(self, gpus=2, held=True, spare=0, most_asking=1000, **options):
         settings = HoldSettings.parse({"name": "exp", **options})
-        self.book = Book(settings, Expiry(settings.duration), most_asking=most_asking)
+        self.book = Book(
+            settings, Expiry(settings.duration), dedicated=True, most_asking=most_asking
+        )
         self.gpus = [GPU(index, f"GPU-{index}", "card", 80 * GIB) for index in range(gpus + spare)]
         self._first = tuple(self.gpus[:gpus])
         self.now, self.effects, self.replies, self.orders = 0.0, [], {}, {}
@@ -39,6 +42,9 @@ class Rig:
             elif isinstance(effect, m.Order):
                 self.orders[effect.gpu.index] = effect.orders
         return message
+
+    def call(self, request, pid=None):
+        return self.send(m.Call(request, pid, "alice"))
 
     def pass_time(self, seconds):
         """With a step at each deadline that the book names, and at no other time."""
@@ -80,25 +86,28 @@ class Rig:
     # The borrowers, each known by its pid
 
     def ask(self, pid, kind="job", timeout=3600, **wishes):
-        request = LoanRequest(
-            kind=LoanKind(kind), command=pid and f"job {pid}", pid=pid, mark=str(pid), **wishes
+        request = protocol.Lend(
+            LoanKind(kind), pid and f"job {pid}", str(pid), patience_seconds=timeout, **wishes
         )
-        return self.send(m.AskForLoan(request, timeout))
+        return self.call(request, pid)
+
+    def say(self, pid, kind):
+        return self.call(kind(str(pid)), pid)
 
     def start(self, pid, **wishes):
         """Ask, and start the job if it is served."""
         call = self.ask(pid, **wishes)
         self.settle()
         if self.got(call):
-            self.send(m.JobHasStarted(pid, None))
+            self.say(pid, protocol.JobStarted)
         return call
 
     def see(self, pid, trigger, leftovers=""):
-        (loan,) = (each for each in self.book.followed if each.request.pid == pid)
+        (loan,) = (each for each in self.book.followed if each.pid == pid)
         self.send(m.Seen(loan.id, LoanTrigger[trigger], leftovers))
 
     def finish(self, pid):
-        self.send(m.GiveBack(pid, None))
+        self.say(pid, protocol.Return)
         self.see(pid, "GONE")
         self.settle()
 

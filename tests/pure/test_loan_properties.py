@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -11,7 +12,7 @@ from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanTrigger
-from keep_gpu.machine.ipc.protocol import Lent
+from keep_gpu.machine.ipc.protocol import JobStarted, Lent, Resize, Return, Stop
 from keep_gpu.status import Cause, LoanKind, Phase
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig
@@ -55,7 +56,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(count=st.integers(1, 4), among=st.sampled_from([(), ("GPU-1", "GPU-3")]))
     def resize(self, count, among):
-        self.calls.append(self.hold.send(m.Resize(min(count, len(among) or 4), among, wait=True)))
+        self.calls.append(self.hold.call(Resize(min(count, len(among) or 4), among, wait=True)))
 
     @precondition(lambda self: self.hold.count(m.Acquire))
     @rule(full=st.booleans())
@@ -73,18 +74,18 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(pick=PICK)
     def ask_again(self, pick):
         if loan := self.pick(self.hold.book.line.values(), pick):
-            self.calls.append(self.hold.send(m.AskForLoan(loan.request, 20)))
+            self.calls.append(self.hold.call(replace(loan.request, patience_seconds=20), loan.pid))
 
     @rule(pick=PICK)
     def hang_up(self, pick):
         if call := self.pick(self.hold.book.asking.values(), pick):
             self.hold.send(m.HungUp(call))
 
-    @rule(pick=PICK, kind=st.sampled_from([m.JobHasStarted, m.GiveBack]))
+    @rule(pick=PICK, kind=st.sampled_from([JobStarted, Return]))
     def call(self, pick, kind):
         book = self.hold.book
         if loan := self.pick([*book.lent.values(), *book.line.values()], pick):
-            self.calls.append(self.hold.send(kind(loan.request.pid, None)))
+            self.calls.append(self.hold.say(loan.pid, kind))
 
     @rule(pick=PICK, trigger=st.sampled_from(["AWAKE", "GONE", "PAUSED", "LEFT_RUNNING"]))
     def see(self, pick, trigger):
@@ -111,7 +112,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(really=RARELY, drain=st.booleans())
     def end(self, really, drain):
         if really:
-            self.calls.append(self.hold.send(m.End(STOPPED, drain)))
+            self.calls.append(self.hold.call(Stop() if drain else m.End(STOPPED, drain=False)))
 
     @invariant()
     def a_gpu_keeps_exactly_the_memory_that_no_loan_covers(self):
@@ -162,14 +163,14 @@ class AnyOrder(RuleBasedStateMachine):
     def teardown(self):
         """Draining ends once the jobs have, and by then every call has had its reply."""
         hold = self.hold
-        hold.send(m.End(STOPPED))
+        hold.call(m.End(STOPPED))
         for loan in hold.book.followed:
             hold.send(m.Seen(loan.id, LoanTrigger.GONE))
         hold.settle()
         assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
         assert hold.count(m.Unclaim) == self.claims
         hold.send(m.Unclaimed())
-        assert isinstance(hold.effects[-1], events.Ended)
+        assert hold.count(events.Ended) == 1
         assert [call for call in self.calls if call not in hold.replies] == []
 
 

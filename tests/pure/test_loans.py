@@ -1,7 +1,5 @@
 """Inputs in and effects out: loans, their line, draining and a hold's time."""
 
-from pathlib import Path
-
 import pytest
 
 from keep_gpu import (
@@ -16,6 +14,7 @@ from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.machine.ipc.protocol import Backlog, Extend, JobStarted, Return, Stop, StopResult
 from keep_gpu.status import Cause
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig
@@ -57,7 +56,7 @@ def test_the_next_job_is_told_once_the_one_before_has_started(how):
     first, second = hold.ask(1, count=1), hold.ask(2, count=1, timeout=0)
     hold.settle()
     assert (hold.got(first), second in hold.replies) == ([0], False)
-    hold.send(m.JobHasStarted(1, "1")) if how == "it starts" else hold.pass_time(5)
+    hold.say(1, JobStarted) if how == "it starts" else hold.pass_time(5)
     hold.settle()
     assert hold.got(second) == [1]
 
@@ -68,10 +67,10 @@ def test_a_borrower_that_drops_out_holds_nobody_up(fate):
     hold.start(1)
     second = hold.ask(2, timeout=0 if fate in ("is killed", "stops asking") else 3600)
     third = hold.ask(3)
-    hold.send(m.GiveBack(1, None))
+    hold.say(1, Return)
     hold.see(1, "GONE")
     hold.pass_time(4)
-    assert [loan.request.pid for loan in hold.book.line.values()][-1] == 3
+    assert [loan.pid for loan in hold.book.line.values()][-1] == 3
     if fate == "is paused":
         hold.obey(0)
     {
@@ -103,7 +102,7 @@ def test_a_pause_of_the_hold_costs_nobody_their_place():
     hold.ask(2), hold.ask(3)
     hold.now += 60  # with no step on the way
     hold.ask(3), hold.ask(2)
-    assert [loan.request.pid for loan in hold.book.line.values()] == [2, 3]
+    assert [loan.pid for loan in hold.book.line.values()] == [2, 3]
 
 
 def test_a_job_whose_memory_is_not_free_yet_does_not_start_after_the_end():
@@ -116,7 +115,7 @@ def test_a_job_whose_memory_is_not_free_yet_does_not_start_after_the_end():
 def test_a_loan_lasts_while_the_job_has_processes_and_says_which():
     hold = Rig(1)
     hold.start(1)
-    returned = hold.send(m.GiveBack(1, None))
+    returned = hold.say(1, Return)
     assert returned not in hold.replies
     hold.see(1, "LEFT_RUNNING", "sleep (pid 7)")
     hold.settle()
@@ -133,7 +132,7 @@ def test_a_block_overlaps_a_job_and_keeps_the_next_one_off():
     hold.settle()
     hold.finish(1)
     assert (hold.got(block), hold.got(job), hold.kept) == ([0, 1], [], [])
-    hold.send(m.GiveBack(None, "None"))
+    hold.say(None, Return)
     hold.settle()
     assert (hold.got(job), hold.kept) == ([0], [1])
 
@@ -189,11 +188,11 @@ def test_draining_lets_idle_gpus_go_refuses_the_line_and_ends_with_the_job(endin
     hold = Rig(duration=60)
     hold.start(1, count=1)
     waiting = hold.ask(2, count=2)
-    hold.send(m.End(STOPPED)) if ending == "stop" else hold.pass_time(60)
+    hold.call(m.End(STOPPED)) if ending == "stop" else hold.pass_time(60)
     hold.settle()
     assert (hold.book.life.phase, hold.count(events.Draining)) == (Phase.DRAINING, 1)
     assert [each.gpu.index for each in hold.effects if isinstance(each, m.Unclaim)] == [1]
-    for call in (waiting, hold.ask(3), hold.send(m.AddTime(60, None))):
+    for call in (waiting, hold.ask(3), hold.call(Extend(60, None))):
         assert isinstance(hold.replies[call], HoldEndedError)
     hold.finish(1)
     assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
@@ -202,7 +201,7 @@ def test_draining_lets_idle_gpus_go_refuses_the_line_and_ends_with_the_job(endin
 def test_each_claim_goes_with_its_own_controller_and_after_the_turn_has_ended():
     hold = Rig()
     hold.effects.clear()
-    hold.send(m.End(STOPPED))
+    hold.call(m.End(STOPPED))
     hold.obey(1)
     errands = [each for each in hold.effects if isinstance(each, m.Errand)]
     assert errands == [m.EndTurn(("GPU-0", "GPU-1")), m.Unclaim(hold.gpus[1])]
@@ -232,9 +231,9 @@ def test_idle_time_is_what_every_gpu_has_been_seen_unused_for():
 
 
 def test_time_is_added_within_the_limit_and_the_end_is_announced_once():
-    hold, limit = Rig(duration=600), Limit(1200, "max-duration", Path("limits.toml"))
-    assert isinstance(hold.replies[hold.send(m.AddTime(601, limit))], NotPermittedError)
-    assert hold.replies[hold.send(m.AddTime(600, limit))] is None
+    hold, limit = Rig(duration=600), Limit(1200, "max-duration", "limits.toml")
+    assert isinstance(hold.replies[hold.call(Extend(601, limit))], NotPermittedError)
+    assert hold.replies[hold.call(Extend(600, limit))] is None
     hold.pass_time(1199)
     assert (hold.count(events.Expiring), hold.book.life.ending) == (1, None)
     hold.pass_time(1)
@@ -244,15 +243,16 @@ def test_time_is_added_within_the_limit_and_the_end_is_announced_once():
 def test_a_hold_that_is_to_end_when_done_waits_for_jobs_that_it_has_only_been_told_of():
     hold = Rig(gpus=1)
     hold.start(1)
-    hold.send(m.SetBacklog(1))
-    hold.send(m.EndWhenDone(STOPPED))
+    hold.call(Backlog(1))
+    stop = hold.call(Stop(when_done=True))
+    assert hold.replies[stop].result is StopResult.DRAINING
     hold.finish(1)
     assert hold.book.life.ending is None
     hold.start(2, spooled=True)
-    hold.send(m.SetBacklog(0))
+    hold.call(Backlog(0))
     assert hold.book.life.ending is None
     hold.finish(2)
-    assert hold.book.life.ending == STOPPED
+    assert hold.book.life.ending == Ending(Cause.STOPPED, "stopped by alice")
 
 
 def test_the_jobs_that_a_hold_leaves_are_counted_once_and_stay_counted():
@@ -260,9 +260,9 @@ def test_the_jobs_that_a_hold_leaves_are_counted_once_and_stay_counted():
     hold.start(1)
     hold.ask(2, spooled=True)
     hold.ask(3)
-    hold.send(m.SetBacklog(30))
-    hold.send(m.End(STOPPED))
-    hold.send(m.SetBacklog(0))
+    hold.call(Backlog(30))
+    hold.call(m.End(STOPPED))
+    hold.call(Backlog(0))
     assert hold.book.waiting_jobs == 31
 
 
@@ -276,3 +276,18 @@ def test_an_open_ended_loan_keeps_its_turn_when_its_need_changes():
     larger = hold.ask(1, "borrow", open_ended=True, need_bytes=30 * GIB)
     hold.settle()
     assert (hold.got(larger), hold.got(job), hold.orders[0].loan.lent_bytes) == ([0], [], 31 * GIB)
+
+
+@pytest.mark.parametrize("driver", ["lets go", "hangs"])
+def test_a_stop_is_answered_once_the_memory_is_free_or_with_the_gpu_that_is_stuck(driver):
+    hold = Rig()
+    stop = hold.call(Stop())
+    hold.obey(0)
+    assert stop not in hold.replies
+    if driver == "hangs":
+        hold.pass_time(30)
+        assert str(hold.replies[stop]).startswith("GPU 1: not released after 25 s")
+    else:
+        hold.obey(1)
+        hold.send(m.Unclaimed())
+        assert hold.replies[stop].result is StopResult.STOPPED

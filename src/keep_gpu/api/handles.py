@@ -19,14 +19,14 @@ from keep_gpu.hold.log import log
 from keep_gpu.jobs import resizing
 from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
-from keep_gpu.machine.holds import HoldClient, StopResult
+from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports import history as records
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import HoldOptions, HoldSettings
-from keep_gpu.status import HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import marks
 from keep_gpu.system.text import plural
 from keep_gpu.units import (
@@ -122,7 +122,7 @@ class HoldHandle:
 
     def stop(self, reason: str | None = None) -> bool:
         """End the hold. True once it is free; False if it is lent, and ends with that work."""
-        return self._hold.stop(reason) is StopResult.STOPPED
+        return self._hold.stop(protocol.Stop(reason)) is protocol.StopResult.STOPPED
 
     @contextmanager
     def borrow(
@@ -144,12 +144,12 @@ class HoldHandle:
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
         uuids = borrowing.uuids_of(hold.status, wanted.gpu_ids)
         request = protocol.Lend(
+            LoanKind.BORROW,
             f"a block of pid {os.getpid()}",
             mark,
             0,
             uuids,
             wanted.count,
-            in_process=True,
             need_bytes=parse_need(need),
         )
         try:

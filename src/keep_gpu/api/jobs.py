@@ -16,6 +16,7 @@ from keep_gpu.errors import HoldEndedError, SettingsError
 from keep_gpu.jobs.job import job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.machine import holds
+from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports.following import Followed
 from keep_gpu.reports.history import HistoryRecord
@@ -50,7 +51,7 @@ class JobHandle:
     def stop(self, reason: str | None = None) -> None:
         """Cancel it, whether it waits or runs."""
         with suppress(HoldEndedError):
-            holds.find(self._status).stop(reason)
+            holds.find(self._status).stop(Stop(reason))
 
 
 def submit(

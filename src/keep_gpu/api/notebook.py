@@ -30,7 +30,7 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.reports.following import follow
 from keep_gpu.settings import HoldOptions, HoldSettings
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.status import HoldStatus, LoanKind, Phase
 from keep_gpu.system import marks
 from keep_gpu.system.text import first_line, plural, printable
 from keep_gpu.units import MIB, Size, format_bytes
@@ -66,12 +66,11 @@ class UsedHold(HoldHandle):
                 undo.callback(self.give_back)
                 earlier = self._loan
                 self._loan = request = protocol.Lend(
+                    LoanKind.BORROW,
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
-                    target=0,
                     uuids=uuids or borrowing.uuids_of(status, settings.gpu_ids),
                     count=settings.count,
-                    in_process=True,
                     need_bytes=need_bytes,
                     open_ended=True,
                 )
@@ -219,7 +218,8 @@ def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> HoldClient:
         follow([hold.status.name])[0].wait()  # it raises the reason, from the history
         raise
     except BaseException:
-        hold.stop("keep_gpu.use() gave up waiting")  # or it would take GPUs that nobody expects
+        # Otherwise it would take GPUs that nobody expects.
+        hold.stop(protocol.Stop("keep_gpu.use() gave up waiting"))
         raise
 
 

@@ -13,7 +13,6 @@ from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Undo, Variables
 from keep_gpu.machine import holds
-from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.system import processes, shell
 from keep_gpu.system.best_effort import best_effort
@@ -89,7 +88,7 @@ def command(
 def _leave(name: str | None) -> Variables:
     undo = Undo.find()
     if name and not (undo and undo.hold == name):  # the room was made elsewhere
-        holds.find(name, own=True).ask(protocol.MakeRoom(None), protocol.Done)
+        workspace.give_room_back(holds.find(name, own=True))
         return {}
     if not undo:
         output.say("There is no `keep-gpu env` to undo here. Leave a `keep-gpu shell` with `exit`.")

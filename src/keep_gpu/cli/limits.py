@@ -52,4 +52,4 @@ def _record(rule: limits.Limit | None) -> dict[str, object] | None:
     if rule is None or not rule.is_finite:
         return None
     unit = "gpus" if rule.key == limits.GPUS_KEY else "seconds"
-    return {unit: rule.value, "file": str(rule.file), "table": rule.table}
+    return {unit: rule.value, "file": rule.file, "table": rule.table}

@@ -9,7 +9,7 @@ from keep_gpu.cli import output
 from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import holds, snapshot
-from keep_gpu.machine.holds import StopResult
+from keep_gpu.machine.ipc.protocol import Stop, StopResult
 from keep_gpu.parsers import checked
 from keep_gpu.reports.following import where_it_is
 from keep_gpu.status import HoldStatus, Phase, State
@@ -68,21 +68,19 @@ def command(
         found, missing = holds.find_each(names)
     else:
         found = [hold for hold in holds.find_all() if hold.is_own]
+    request = Stop(reason, bool(names) or when_done or bool(seconds), when_done, seconds)
+    if request.is_for_later and not one_name:
+        if jobs := sum(hold.status.for_job for hold in found):
+            output.say(f"Left {plural(jobs, 'job')} alone: this is for holds.")
+        found = [hold for hold in found if not hold.status.for_job]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
-    if when_done or seconds:
-        only_holds = [hold for hold in found if one_name or not hold.status.for_job]
-        if len(only_holds) < len(found):
-            output.say(
-                f"Left {plural(len(found) - len(only_holds), 'job')} alone: this is for holds."
-            )
-        results = [(hold.status, _stop_later(hold, seconds, reason)) for hold in only_holds]
-    elif one_name:
-        results = [(found[0].status, found[0].stop(reason))]
+    if one_name and not request.is_for_later:
+        results = [(found[0].status, found[0].stop(request))]
     else:
-        results = list(holds.stop_each(found, reason, by_name=bool(names)))
+        results = list(holds.stop_each(found, request))
     if everything and not results:
         output.say("You have no holds.")
-    report: dict[str, Any] = {each.name.lower(): [] for each in StopResult}
+    report: dict[str, Any] = {each.value: [] for each in StopResult}
     for error in map(where_it_is, missing):
         complain(error)
         report["error"] = output.error_record(error)
@@ -92,9 +90,9 @@ def command(
             complain(result)
             report["error"] = output.error_record(result)
             continue
-        output.say(_sentence(status, result, when_done, seconds))
+        output.say(_sentence(status, result, request))
         if as_json:
-            report[result.name.lower()].append(asdict(_afterwards(listed[place], result)))
+            report[result.value].append(asdict(_afterwards(listed[place], result)))
     left = sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results)
     if everything and left:
         output.say(f"That leaves {plural(left, 'job')} not run. {_WAY_BACK}")
@@ -103,20 +101,11 @@ def command(
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
 
 
-def _stop_later(
-    hold: holds.HoldClient, seconds: float | None, reason: str | None
-) -> StopResult | KeepGPUError:
-    """One that refuses does not spare the others."""
-    try:
-        return hold.stop_in(seconds, reason) if seconds else hold.stop_when_done(reason)
-    except KeepGPUError as error:
-        return error
-
-
-def _sentence(hold: HoldStatus, result: StopResult, when_done: bool, seconds: float | None) -> str:
-    if seconds:
+def _sentence(hold: HoldStatus, result: StopResult, request: Stop) -> str:
+    if result is StopResult.SCHEDULED:
+        seconds = request.in_seconds or 0
         return f"{hold.label} ends within {format_duration(seconds)}. Its owner has been told."
-    if when_done and result is StopResult.DRAINING:
+    if request.when_done and result is StopResult.DRAINING:
         return f"{hold.label} will end once its jobs have."
     text = _SENTENCES[result].format(hold.label)
     if waiting := hold.waiting_jobs:

@@ -66,7 +66,7 @@ class Acquisition:
                 if self._growth:
                     self._tell(m.Acquiring(self._growth, error=failure))
                 else:
-                    self._tell(m.End(Ending.of(failure), drain=False))
+                    self._tell(m.Call(m.End(Ending.of(failure), drain=False)))
             errand = self._errands.get(self._look_at - time.monotonic())
         self._withdraw()
         if self._server:

@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keep_gpu.control.controller import Orders, Report
+from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
-from keep_gpu.hold.messages import Acquire, AskForLoan, Call, Resize
+from keep_gpu.hold.messages import Acquire, Call
+from keep_gpu.machine.ipc.protocol import Lend, Resize, Stop
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Asked, LoanKind
-from keep_gpu.units import Size
+from keep_gpu.units import Size, format_duration
 
 
 class Visit(NamedTuple):
@@ -28,6 +30,7 @@ class Book:
     settings: HoldSettings
     expiry: Expiry
     for_job: bool = False
+    dedicated: bool = False  # its process does nothing else
     most_asking: float = math.inf  # how far back in line a request may wait for its answer
     life: Lifecycle = field(default_factory=Lifecycle)
     yields_to_owner: bool = False
@@ -43,7 +46,7 @@ class Book:
     leaving: frozenset[str] = frozenset()
     added: frozenset[str] = frozenset()  # all that have ever joined
     # A resize that is under way
-    goal: Resize | None = None
+    goal: Call[Resize] | None = None
     goal_is_answered: bool = False
     acquiring: Acquire | None = None
     waiting_for_more: str | None = None  # why, while it has a place in the queue
@@ -53,9 +56,11 @@ class Book:
     last_loan_id: int = 0
     line: dict[int, Loan] = field(default_factory=dict)  # those that are waiting
     lent: dict[int, Loan] = field(default_factory=dict)  # those that cover GPUs
-    asking: dict[int, AskForLoan] = field(default_factory=dict)  # the calls that await a loan
+    asking: dict[int, Call[Lend]] = field(default_factory=dict)  # the calls that await a loan
     # Calls that are answered once these GPUs have obeyed.
-    awaiting: dict[Call, tuple[str, ...]] = field(default_factory=dict)
+    awaiting: dict[Call[Any], tuple[str, ...]] = field(default_factory=dict)
+    # Those that are answered once the hold has ended, or has failed to by this time.
+    stops: dict[Call[Stop], float] = field(default_factory=dict)
 
     def copy(self) -> "Book":
         tables = {name: each.copy() for name, each in vars(self).items() if isinstance(each, dict)}
@@ -85,7 +90,7 @@ class Book:
     @property
     def size_to_join(self) -> Size:
         """For new GPUs. The others get a resize's size only once it is sure not to be refused."""
-        pending = self.goal.size if self.goal and not self.goal_is_answered else None
+        pending = self.goal.request.size if self.goal and not self.goal_is_answered else None
         return pending or self.settings.vram_to_keep
 
     def delaying(self, uuid: str) -> list[Loan]:
@@ -136,7 +141,23 @@ class Book:
         """The loans whose processes matter. The first in line does if it is not asking."""
         first = next(iter(self.line.values()), None)
         absent = [first] if first and first.id not in self.asking else []
-        return tuple(loan for loan in (*self.lent.values(), *absent) if loan.request.pid)
+        return tuple(loan for loan in (*self.lent.values(), *absent) if loan.pid)
+
+    @property
+    def has_given_masks(self) -> bool:
+        shells = [loan for loan in self.lent.values() if loan.request.kind is LoanKind.SHELL]
+        return self.yields_to_owner or bool(shells)
+
+    def check_not_ending(self) -> None:
+        if refusal := self.life.refusal(self.name):
+            raise refusal
+
+    def release_timeout(self, seconds: float) -> ReleaseTimeoutError:
+        stuck = ", ".join(str(each.gpu) for each in self.active) or self.name
+        return ReleaseTimeoutError(
+            f"{stuck}: not released after {format_duration(seconds)}; the driver is busy or "
+            "hung, and the memory is freed when it returns or the process exits"
+        )
 
     def loan(self, loan_id: int) -> Loan | None:
         return self.lent.get(loan_id) or self.line.get(loan_id)
@@ -152,6 +173,7 @@ class Book:
     def next_deadline(self, now: float) -> float:
         """When the passing of time alone calls for the next step."""
         times = [loan.deadline for loans in (self.line, self.lent) for loan in loans.values()]
+        times += self.stops.values()
         if not self.life.ending:
             times += self.expiry.notice_at, self.expiry.deadline
             times += [self.due_stop.at] if self.due_stop else []

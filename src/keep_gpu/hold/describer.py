@@ -112,7 +112,7 @@ class Describer:
             if due and due.at <= book.expiry.deadline
             else None,
             for_job=book.for_job,
-            waiting_pids=tuple(loan.request.pid or os.getpid() for loan in book.line.values()),
+            waiting_pids=tuple(loan.pid or os.getpid() for loan in book.line.values()),
             simulated=self._candidates[0].simulated,
             gpus=tuple(self._as_seen_by_all(book, each) for each in self.reports(book)),
             version=__version__,

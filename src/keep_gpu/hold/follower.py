@@ -54,7 +54,7 @@ class _Borrower:
             return Seen(loan.id, LoanTrigger.PAUSED if runner.stopped else LoanTrigger.AWAKE)
         if runner and loan.phase is not LoanPhase.LINGERING:
             return None
-        may_linger = loan.request.may_linger and loan.phase not in BEFORE_GRANT
+        may_linger = loan.may_linger and loan.phase not in BEFORE_GRANT
         if may_linger and (left := self._leftovers.look(runner)):
             return None if left == loan.leftovers else Seen(loan.id, LoanTrigger.LEFT_RUNNING, left)
         return Seen(loan.id, LoanTrigger.GONE)
@@ -84,6 +84,6 @@ class Follower:
             for loan in loans:
                 with suppress(OSError):
                     if loan.id not in borrowers:
-                        borrowers[loan.id] = _Borrower(loan.request.pid or 0, loan.request.mark)
+                        borrowers[loan.id] = _Borrower(loan.pid or 0, loan.request.mark)
                     if seen := borrowers[loan.id].look(loan):
                         self._tell(seen)

@@ -20,8 +20,9 @@ from keep_gpu.hold.describer import Describer, ForJob
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
-from keep_gpu.hold.loans import LoanRequest
 from keep_gpu.machine.admission import claims, limits
+from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
 from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.registration import new_name
@@ -31,7 +32,6 @@ from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process
-from keep_gpu.units import format_duration
 
 RELEASE_SECONDS = 10.0
 
@@ -55,7 +55,9 @@ class Hold:
         self.dedicated, self.command = dedicated, job.command if job else None
         self._settings = settings = replace(settings, name=self.name)
         for_job = job is not None
-        self._book = Book(settings, Expiry(settings.duration), for_job, most_unanswered())
+        self._book = Book(
+            settings, Expiry(settings.duration), for_job, dedicated, most_unanswered()
+        )
         self._inputs: Mailbox[m.Input] = Mailbox()
         self._changed = threading.Condition()  # notified of each new phase
         self._coordinator = Coordinator(settings, backend, dedicated, self._inputs.put)
@@ -119,12 +121,6 @@ class Hold:
         return admission.wants() if admission else Wanted()
 
     @property
-    def has_given_masks(self) -> bool:
-        book = self._book
-        shells = [loan for loan in book.lent.values() if loan.request.kind is LoanKind.SHELL]
-        return book.yields_to_owner or bool(shells)
-
-    @property
     def notify_command(self) -> str | None:
         return self._settings.notify
 
@@ -153,19 +149,15 @@ class Hold:
 
     def wait_until_ended(self, timeout: float) -> None:
         if not self._wait_until(lambda: self.phase is Phase.ENDED, timeout):
-            stuck = ", ".join(str(each.gpu) for each in self._book.active) or self.name
-            raise ReleaseTimeoutError(
-                f"{stuck}: not released after {format_duration(timeout)}; the driver is busy or "
-                "hung, and the memory is freed when it returns or the process exits"
-            )
+            raise self._book.release_timeout(timeout)
 
     # Steering
 
-    def ask(self, call: m.Call) -> futures.Future[Any]:
+    def ask(self, call: m.Call[Any]) -> futures.Future[Any]:
         """Post a call. Cancelling the future of a request for a loan gives up its place."""
 
         def on_done(future: futures.Future[Any]) -> None:
-            if future.cancelled() and isinstance(call, m.AskForLoan):
+            if future.cancelled() and isinstance(call.request, protocol.Lend):
                 self._inputs.put(m.HungUp(call))
 
         call.future.add_done_callback(on_done)
@@ -176,12 +168,12 @@ class Hold:
 
     def end(self, ending: Ending, drain: bool = True) -> None:
         """Begin to end. With `drain`, a hold that is lent goes on until its loans are over."""
-        self.ask(m.End(ending, drain)).result()
+        self.ask(m.Call(m.End(ending, drain))).result()
 
     def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
         """End at once, and return when the memory is free. Raises `ReleaseTimeoutError`."""
         deadline = time.monotonic() + timeout
-        self.ask(m.End(ending, drain=False))
+        self.ask(m.Call(m.End(ending, drain=False)))
         self.wait_until_ended(timeout)
         self.wait_for_subscribers(deadline - time.monotonic())
 
@@ -200,15 +192,16 @@ class Hold:
                 raise report.error
 
     def check_not_ending(self) -> None:
-        if refusal := self._book.life.refusal(self.name):
-            raise refusal
+        self._book.check_not_ending()
 
-    def extend(self, seconds: float) -> None:
+    def extend(self, seconds: float, callers_limit: Limit | None = None) -> None:
         """Raises `NotPermittedError` beyond the limit, which the admin may have changed since."""
-        self.ask(m.AddTime(seconds, limits.current().duration)).result()
+        known = filter(None, [limits.current().duration, callers_limit])
+        limit = min(known, key=lambda each: each.value, default=None)
+        self.ask(m.Call(protocol.Extend(seconds, limit))).result()
 
     def expire_within(self, seconds: float) -> None:
-        self.ask(m.CapTime(seconds)).result()
+        self.ask(m.Call(m.CapTime(seconds))).result()
 
     def end_with(self, process: Process) -> None:
         def follow() -> None:
@@ -227,25 +220,25 @@ class Hold:
     def lend_to_own_job(self) -> tuple[LentGPU, ...]:
         """Return once the memory is free. The loan lasts until the hold ends."""
         target = self._settings.target_utilization
-        return self._lend(LoanRequest(kind=LoanKind.JOB, command=self.command, target=target))
+        return self._lend(protocol.Lend(LoanKind.JOB, self.command, "own", target))
 
     def close_context(self, uuid: str) -> None:
         """On a GPU that is lent to its own job. The GPU stays claimed."""
-        self.ask(m.CloseContext(None, None, uuid)).result(_OBEY_SECONDS)
+        self.ask(m.Call(protocol.Vacate("own", uuid))).result(_OBEY_SECONDS)
 
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        request, pid = LoanRequest(kind=LoanKind.BLOCK), os.getpid()
+        request, pid = protocol.Lend(LoanKind.BLOCK), os.getpid()
         try:
             self._lend(request)
             yield
         finally:
             if os.getpid() == pid:  # a child that was forked in the block has no hold
-                futures.wait([self.ask(m.GiveBack(None, request.mark))], _OBEY_SECONDS)
+                futures.wait([self.ask(m.Call(protocol.Return(request.mark)))], _OBEY_SECONDS)
 
-    def _lend(self, request: LoanRequest) -> tuple[LentGPU, ...]:
-        reply = self.ask(m.AskForLoan(request, _OBEY_SECONDS))
+    def _lend(self, request: protocol.Lend) -> tuple[LentGPU, ...]:
+        reply = self.ask(m.Call(replace(request, patience_seconds=_OBEY_SECONDS)))
         if not futures.wait([reply], _OBEY_SECONDS).done:
             raise ReleaseTimeoutError(f"{self.name} could not free its memory in time")
         return tuple(reply.result().gpus)
@@ -270,7 +263,8 @@ class Hold:
             book, effects = rules.step(before, message, now)
         except Exception as error:  # a bug, which must not leave the GPUs held
             failure = as_our_error(error)
-            book, effects = rules.step(before, m.End(Ending.of(failure), drain=False), now)
+            abort = m.Call(m.End(Ending.of(failure), drain=False))
+            book, effects = rules.step(before, abort, now)
             effects += [m.Reply(message, failure)] if isinstance(message, m.Call) else []
         self._describer.note_times(before, book)
         self._book = book

@@ -10,9 +10,16 @@ from typing import Any
 from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.events import LoanEnded, LoanStarted
-from keep_gpu.hold.loans import BEFORE_GRANT, TRANSITIONS, Loan, LoanTrigger, choose_gpus
-from keep_gpu.hold.messages import AskForLoan, CloseContext, Effect, GiveBack, LoanCall, Reply
-from keep_gpu.machine.ipc.protocol import Lent, LentGPU
+from keep_gpu.hold.loans import (
+    BEFORE_GRANT,
+    TRANSITIONS,
+    Loan,
+    LoanTrigger,
+    bytes_taken,
+    choose_gpus,
+)
+from keep_gpu.hold.messages import Call, Effect, Reply
+from keep_gpu.machine.ipc.protocol import JobStarted, Lend, Lent, LentGPU, Return, Vacate
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.system.text import plural
 
@@ -28,13 +35,12 @@ class Lending:
 
     # Inputs
 
-    def ask(self, call: AskForLoan) -> None:
+    def ask(self, call: Call[Lend]) -> None:
         book, request = self._book, call.request
-        if refusal := book.life.refusal(book.name):
-            raise refusal
+        book.check_not_ending()
         find = self._loans_of if request.open_ended else self._in_line
-        earlier = find(request.pid, request.mark)
-        loan = Loan(earlier[0].id if earlier else book.last_loan_id + 1, request)
+        earlier = find(call.pid, request.mark)
+        loan = Loan(earlier[0].id if earlier else book.last_loan_id + 1, request, call.pid)
         if loan.id in book.lent:  # it has a new need, and keeps its turn
             if isinstance(chosen := self._choose(loan), NeverFitsError):
                 raise chosen
@@ -44,45 +50,44 @@ class Lending:
         self._answer(loan, NotObtainedError("it has asked again"))
         book.line[loan.id], book.asking[loan.id] = loan, call
         # Each call that waits keeps a descriptor open, so those far back must ask again instead.
-        timeout = call.timeout if self._ahead_of(loan) < book.most_asking else 0
+        timeout = request.patience_seconds if self._ahead_of(loan) < book.most_asking else 0
         book.line[loan.id] = loan = replace(loan, deadline=self._now + timeout)
         if isinstance(chosen := self._choose(loan), NeverFitsError):
             self.move(loan, LoanTrigger.GIVEN_UP, chosen)
 
-    def hang_up(self, call: AskForLoan) -> None:
-        for loan in self._loans_of(call.request.pid, call.request.mark):
+    def hang_up(self, call: Call[Lend]) -> None:
+        for loan in self._loans_of(call.pid, call.request.mark):
             if self._book.asking.get(loan.id) is call:
                 self.move(loan, LoanTrigger.GIVEN_UP)
 
-    def job_has_started(self, call: LoanCall) -> None:
-        self.move(self._lent_to(call), LoanTrigger.STARTED)
+    def job_has_started(self, call: Call[JobStarted]) -> None:
+        self.move(self._lent_to(call.pid, call.request.mark), LoanTrigger.STARTED)
 
-    def close_context(self, call: CloseContext) -> None:
-        loan = self._lent_to(call)
-        self._book.lent[loan.id] = replace(loan, vacated=loan.vacated | {call.uuid})
-        self._book.awaiting[call] = (call.uuid,)
+    def vacate(self, call: Call[Vacate]) -> None:
+        loan, uuid = self._lent_to(call.pid, call.request.mark), call.request.uuid
+        self._book.lent[loan.id] = replace(loan, vacated=loan.vacated | {uuid})
+        self._book.awaiting[call] = (uuid,)
 
-    def give_back(self, call: GiveBack) -> None:
-        loans = self._loans_of(call.pid, call.mark)
+    def give_back(self, call: Call[Return]) -> None:
+        """Answered after one attempt to take the memory back, or once it is known to stay lent."""
+        self._book.awaiting[call] = self.end_loan_of(call.pid, call.request.mark)
+
+    def end_loan_of(self, pid: int | None, mark: str) -> tuple[str, ...]:
+        """Returns the GPUs that it had."""
+        loans = self._loans_of(pid, mark)
         for loan in loans:
-            self.move(loan, LoanTrigger.RETURNED if loan.request.may_linger else LoanTrigger.GONE)
-        self._book.awaiting[call] = tuple(uuid for loan in loans for uuid in loan.uuids)
+            self.move(loan, LoanTrigger.RETURNED if loan.may_linger else LoanTrigger.GONE)
+        return tuple(uuid for loan in loans for uuid in loan.uuids)
 
-    def end_loan_of(self, pid: int | None, mark: str) -> None:
-        for loan in [loan for loan in self._book.lent.values() if _is_of(loan, pid, mark)]:
-            self.move(loan, LoanTrigger.GONE)
+    def _loans_of(self, pid: int | None, mark: str) -> list[Loan]:
+        return _of(self._book.lent, pid, mark) or self._in_line(pid, mark)
 
-    def _loans_of(self, pid: int | None, mark: str | None) -> list[Loan]:
-        lent = [loan for loan in self._book.lent.values() if _is_of(loan, pid, mark)]
-        return lent if lent and mark else lent + self._in_line(pid, mark)
+    def _in_line(self, pid: int | None, mark: str) -> list[Loan]:
+        return _of(self._book.line, pid, mark)
 
-    def _in_line(self, pid: int | None, mark: str | None) -> list[Loan]:
-        return [loan for loan in self._book.line.values() if _is_of(loan, pid, mark)]
-
-    def _lent_to(self, call: LoanCall) -> Loan:
-        for loan in self._book.lent.values():
-            if _is_of(loan, call.pid, call.mark):
-                return loan
+    def _lent_to(self, pid: int | None, mark: str) -> Loan:
+        for loan in _of(self._book.lent, pid, mark):
+            return loan
         raise SettingsError(f"{self._book.name} is not lent to this process")
 
     # The table
@@ -102,14 +107,14 @@ class Lending:
                 del book.lent[loan.id]
                 moved = replace(moved, uuids=(), deadline=self._now)  # it is told, and asks again
                 book.line = dict(sorted({**book.line, loan.id: moved}.items()))
-            case LoanPhase.CHECKING if loan.request.pid is None:
+            case LoanPhase.CHECKING if loan.pid is None:
                 self.move(moved, LoanTrigger.AWAKE)
             case LoanPhase.GRANTED:
                 self._effects.append(LoanStarted(moved.status))
                 self._answer(
                     moved, Lent(tuple(self._describe(moved, each) for each in moved.uuids))
                 )
-                if loan.request.kind is not LoanKind.JOB or loan.request.pid is None:
+                if loan.request.kind is not LoanKind.JOB or loan.pid is None:
                     self.move(moved, LoanTrigger.STARTED)
             case LoanPhase.OVER:
                 del book.lent[loan.id]
@@ -124,7 +129,7 @@ class Lending:
 
     def _describe(self, loan: Loan, uuid: str) -> LentGPU:
         report = self._book.reports[uuid]
-        closes = report.closes_context and loan.request.bytes_of(report.gpu) == math.inf
+        closes = report.closes_context and bytes_taken(loan.request, report.gpu) == math.inf
         is_new = uuid in self._book.added
         return LentGPU(uuid, report.context_bytes or 0, closes, report.status.held_bytes, is_new)
 
@@ -169,7 +174,7 @@ class Lending:
             return NotObtainedError(f"{book.name} has no GPUs yet")
         try:
             lent = list(book.lent.values())
-            return choose_gpus(loan.request, book.lendable, lent, book.settings)
+            return choose_gpus(loan, book.lendable, lent, book.settings)
         except NotObtainedError as error:
             return error
 
@@ -199,5 +204,5 @@ class Lending:
                 earlier_is_starting |= self._now < loan.deadline
 
 
-def _is_of(loan: Loan, pid: int | None, mark: str | None) -> bool:
-    return loan.request.pid == pid and mark in (None, loan.request.mark)
+def _of(loans: dict[int, Loan], pid: int | None, mark: str) -> list[Loan]:
+    return [loan for loan in loans.values() if loan.pid == pid and loan.request.mark == mark]

@@ -14,16 +14,16 @@ A trigger that a phase does not list is news that has come too late, and changes
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from keep_gpu.control.controller import Report
 from keep_gpu.control.policy import LoanTerms
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import NeverFitsError, NotObtainedError
+from keep_gpu.machine.ipc.protocol import Lend
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
-from keep_gpu.system import marks
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import GIB, format_bytes
 
@@ -58,42 +58,26 @@ TRANSITIONS: dict[LoanPhase, dict[LoanTrigger, LoanPhase]] = {
 BEFORE_GRANT = (_P.WAITING, _P.FREEING, _P.CHECKING)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoanRequest:
-    kind: LoanKind
-    command: str | None = None
-    pid: int | None = None  # None: the hold's own process, which need not be followed
-    mark: str = field(default_factory=marks.new_mark)  # with the pid, it names the request
-    target: float = 0  # utilization to keep up meanwhile
-    uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
-    count: int | None = None  # None: all of those
-    spooled: bool = False  # it is counted in the hold's backlog
-    need_bytes: int | None = None
-    open_ended: bool = False  # it keeps the hold neither from ending nor from being idle
-
-    def bytes_of(self, gpu: GPU) -> float:
-        """What it takes of this GPU. One that admits a single process cannot be divided."""
-        whole = self.need_bytes is None or gpu.exclusive
-        return math.inf if whole else (self.need_bytes or 0) + _BORROWERS_CONTEXT_BYTES
-
-    @property
-    def waits_its_turn(self) -> bool:
-        return self.kind in (LoanKind.JOB, LoanKind.BORROW)
-
-    @property
-    def may_linger(self) -> bool:
-        return self.pid is not None and self.kind in (LoanKind.JOB, LoanKind.SHELL)
+def bytes_taken(request: Lend, gpu: GPU) -> float:
+    """What a loan takes of this GPU. One that admits a single process cannot be divided."""
+    whole = request.need_bytes is None or gpu.exclusive
+    return math.inf if whole else (request.need_bytes or 0) + _BORROWERS_CONTEXT_BYTES
 
 
 @dataclass(frozen=True)
 class Loan:
     id: int  # in the order of arrival
-    request: LoanRequest
+    request: Lend
+    pid: int | None  # None: there is no process to follow
     phase: LoanPhase = LoanPhase.WAITING
     deadline: float = math.inf  # of its wait; after its turn, of the next job's wait for its start
     uuids: tuple[str, ...] = ()
     vacated: frozenset[str] = frozenset()  # the GPUs on which our context may close
     leftovers: str = ""  # the processes that it lingers for, once the follower has looked
+
+    @property
+    def may_linger(self) -> bool:
+        return self.pid is not None and self.request.kind in (LoanKind.JOB, LoanKind.SHELL)
 
     @property
     def borrower(self) -> str:
@@ -115,7 +99,7 @@ class Loan:
             id=self.id,
             kind=request.kind,
             phase=self.phase,
-            pid=request.pid,
+            pid=self.pid,
             command=request.command and printable(request.command, 200),
             uuids=self.uuids,
             need_bytes=request.need_bytes,
@@ -140,7 +124,7 @@ def terms_for(gpu: GPU, loans: Sequence[Loan], ending: bool) -> LoanTerms | None
         ids=frozenset(each.id for each in covering),
         for_shell=all(each.kind is LoanKind.SHELL for each in requests),
         open_ended=all(each.open_ended for each in requests),
-        borrowers=frozenset(each.pid for each in requests if each.need_bytes),
+        borrowers=frozenset(each.pid for each in covering if each.request.need_bytes),
     )
 
 
@@ -149,20 +133,20 @@ def _covering(gpu: GPU, loans: Sequence[Loan]) -> list[Loan]:
 
 
 def _lent_bytes(gpu: GPU, loans: Sequence[Loan]) -> float:
-    return sum(loan.request.bytes_of(gpu) for loan in _covering(gpu, loans))
+    return sum(bytes_taken(loan.request, gpu) for loan in _covering(gpu, loans))
 
 
 def choose_gpus(
-    request: LoanRequest,
+    asking: Loan,
     reports: Mapping[str, Report],
     loans: Sequence[Loan],
     settings: HoldSettings,
 ) -> tuple[str, ...]:
-    """The GPUs that a request could have now, beside these loans.
+    """The GPUs that a loan could have now, beside these others.
 
     Raises `NeverFitsError` if waiting cannot help, and otherwise `NotObtainedError`.
     """
-    name = settings.name
+    name, request = settings.name, asking.request
     if strange := [uuid for uuid in request.uuids if uuid not in reports]:
         raise NeverFitsError(f"{name} does not hold {strange[0]}")
     asked = [reports[uuid] for uuid in request.uuids or reports]
@@ -186,7 +170,7 @@ def choose_gpus(
         borrowers = f"{len(in_the_way)} jobs" if in_the_way[1:] else in_the_way[0].borrower
         raise NotObtainedError(f"{name} is already lent to {borrowers}")
     obstacles = {
-        each.gpu: None if settings.share else _process_in_the_way(each, request) for each in free
+        each.gpu: None if settings.share else _process_in_the_way(each, asking) for each in free
     }
     if len(clear := [gpu for gpu, process in obstacles.items() if not process]) < count:
         process = next(filter(None, obstacles.values()))
@@ -201,9 +185,7 @@ def _jobs(loans: Sequence[Loan]) -> list[Loan]:
     return [loan for loan in loans if loan.request.kind is not LoanKind.SHELL]
 
 
-def _fits(
-    request: LoanRequest, report: Report, loans: Sequence[Loan], settings: HoldSettings
-) -> bool:
+def _fits(request: Lend, report: Report, loans: Sequence[Loan], settings: HoldSettings) -> bool:
     gpu, jobs = report.gpu, _jobs(loans)
     if not _covering(gpu, jobs):
         return True
@@ -212,13 +194,13 @@ def _fits(
     if settings.share:
         room = settings.vram_to_keep.on(gpu.total_bytes, room)
     shells = [loan for loan in loans if loan not in jobs and loan.request.need_bytes]
-    return _lent_bytes(gpu, jobs + shells) + request.bytes_of(gpu) <= room
+    return _lent_bytes(gpu, jobs + shells) + bytes_taken(request, gpu) <= room
 
 
-def _process_in_the_way(report: Report, request: LoanRequest) -> str | None:
+def _process_in_the_way(report: Report, loan: Loan) -> str | None:
     """Who is in a job's way. The owner's own program is, if the choice of GPUs is left to us."""
     if report.status.held_bytes:
         return None
     # A notebook keeps its context between two loans, and is not in its own way.
-    programs = [pid for pid in report.yielded_to if request.count and pid != request.pid]
+    programs = [pid for pid in report.yielded_to if loan.request.count and pid != loan.pid]
     return report.other_users_process or next((f"pid {pid or '?'}" for pid in programs), None)

@@ -2,103 +2,43 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.events import Event, Queued, Remark
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.hold.loans import Loan, LoanRequest, LoanTrigger
-from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.hold.loans import Loan, LoanTrigger
+from keep_gpu.machine.ipc.protocol import Lend, Resize
 from keep_gpu.units import Size
 
-# Inputs that get exactly one `Reply`
+R = TypeVar("R", covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Call(Generic[R]):
+    """A request and who has sent it. It gets exactly one `Reply`."""
+
+    request: R
+    pid: int | None = None  # None: the hold's own process, which need not be followed
+    user: str = ""
+    by_admin: bool = False
     future: Future[Any] = field(default_factory=Future, init=False, repr=False)
 
 
-@dataclass(frozen=True, eq=False)
-class AskForLoan(Call):
-    """Answered once the memory is free. After a refusal, asking again soon keeps its place."""
-
-    request: LoanRequest
-    timeout: float = 0  # for its turn
+# Requests that only the hold's own process makes. `protocol` has the others.
 
 
-@dataclass(frozen=True, eq=False)
-class LoanCall(Call):
-    pid: int | None
-    mark: str | None  # None: any loan of that process
-
-
-@dataclass(frozen=True, eq=False)
-class JobHasStarted(LoanCall):
-    pass
-
-
-@dataclass(frozen=True, eq=False)
-class CloseContext(LoanCall):
-    uuid: str
-
-
-@dataclass(frozen=True, eq=False)
-class GiveBack(LoanCall):
-    """Answered after one attempt to take the memory back, or once it is known to stay lent."""
-
-
-@dataclass(frozen=True, eq=False)
-class End(Call):
+@dataclass(frozen=True)
+class End:
     ending: Ending
     drain: bool = True
 
 
-@dataclass(frozen=True, eq=False)
-class EndWhenDone(Call):
-    ending: Ending
-
-
-@dataclass(frozen=True, eq=False)
-class EndIn(Call):
+@dataclass(frozen=True)
+class CapTime:
     seconds: float
-    ending: Ending
-    by_admin: bool
-
-
-@dataclass(frozen=True, eq=False)
-class SetBacklog(Call):
-    count: int
-
-
-@dataclass(frozen=True, eq=False)
-class AddTime(Call):
-    seconds: float
-    limit: Limit | None
-
-
-@dataclass(frozen=True, eq=False)
-class CapTime(Call):
-    seconds: float
-
-
-@dataclass(frozen=True, eq=False)
-class StartYielding(Call):
-    """To the owner's programs. Answered once every controller watches for them."""
-
-    replaces: str = ""  # the mark of a loan of the hold's own, which ends with this
-
-
-@dataclass(frozen=True, eq=False)
-class Resize(Call):
-    """Answered once the hold has its new GPUs and size, or its place in the queue for them."""
-
-    count: int | None = None  # None: only the size changes
-    among: tuple[str, ...] = ()  # the UUIDs of the GPUs to choose from; none: any
-    size: Size | None = None
-    wait: bool = False
 
 
 # Inputs that only tell
@@ -125,7 +65,7 @@ class Unclaimed:
 
 @dataclass(frozen=True)
 class HungUp:
-    call: AskForLoan
+    call: Call[Lend]
 
 
 @dataclass(frozen=True)
@@ -138,14 +78,16 @@ class Seen:
 
 
 # `None` is the passing of time.
-Input = Call | Queued | Claimed | Acquiring | Unclaimed | Report | Remark | HungUp | Seen | None
+Input = (
+    Call[Any] | Queued | Claimed | Acquiring | Unclaimed | Report | Remark | HungUp | Seen | None
+)
 
 # Effects
 
 
 @dataclass(frozen=True)
 class Reply:
-    call: Call
+    call: Call[Any]
     answer: Any = None  # an exception is raised in the caller
 
 

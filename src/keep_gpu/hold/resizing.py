@@ -12,6 +12,7 @@ from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, Sett
 from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
+from keep_gpu.machine.ipc.protocol import Resize
 from keep_gpu.status import State
 from keep_gpu.system.text import first_line, plural
 from keep_gpu.units import Size
@@ -23,18 +24,21 @@ class Resizing:
 
     # Inputs
 
-    def ask(self, call: m.Resize) -> None:
-        book = self._book
-        if refusal := book.life.refusal(book.name):
-            raise refusal
+    def ask(self, call: m.Call[Resize]) -> None:
+        book, wanted = self._book, call.request
+        if not book.dedicated:
+            raise SettingsError(
+                f"{book.name} lives in a program, which has chosen its GPUs and size"
+            )
+        book.check_not_ending()
         if not book.was_held:
             raise NotObtainedError(f"{book.name} has no GPUs yet; stop it, and start it anew")
-        if call.size:
-            self._check_size(call.size, call.among)
-        if call.count and min(call.count, len(self._staying(call.among))) < len(book.active):
+        if wanted.size:
+            self._check_size(wanted.size, wanted.among)
+        if wanted.count and min(wanted.count, len(self._staying(wanted.among))) < len(book.active):
             self._check_can_give_back()
-        if call.count is None:
-            self._set_size(call)
+        if wanted.count is None:
+            self._set_size(wanted)
             book.awaiting[call] = tuple(book.reports)
         else:
             self._give_up(NotObtainedError("a later resize has taken this one's place"))
@@ -76,7 +80,7 @@ class Resizing:
         if uuid in book.joining:  # then none of them joins
             book.leaving, book.joining = book.leaving | book.joining, frozenset()
             may_pass = isinstance(error, NotObtainedError) and not isinstance(error, NeverFitsError)
-            if may_pass and book.goal and book.goal.wait:
+            if may_pass and book.goal and book.goal.request.wait:
                 book.waiting_for_more = "more GPUs wanted: their memory was not to be had"
                 self._accept(book.goal)
             elif error:
@@ -106,12 +110,12 @@ class Resizing:
             return
         if book.joining:
             self._let_join()
-        if (goal := book.goal) is None or goal.count is None:
+        if (call := book.goal) is None or (goal := call.request).count is None:
             return
         staying = self._staying(goal.among)
         if len(staying) >= goal.count:
             self._keep(sorted(staying, key=self._use_of, reverse=True)[: goal.count])
-            self._accept(goal)
+            self._accept(call)
             self._give_up(None)
         elif book.acquiring is None and not self._being_freed():
             lacking, is_retry = goal.count - len(staying), book.waiting_for_more is not None
@@ -151,14 +155,14 @@ class Resizing:
             self._forget(report.gpu.uuid)
         book.leaving = frozenset(book.reports) - {each.gpu.uuid for each in kept}
 
-    def _set_size(self, call: m.Resize) -> None:
-        if call.size:
-            self._book.settings = replace(self._book.settings, vram_to_keep=call.size)
+    def _set_size(self, wanted: Resize) -> None:
+        if wanted.size:
+            self._book.settings = replace(self._book.settings, vram_to_keep=wanted.size)
 
-    def _accept(self, goal: m.Resize) -> None:
+    def _accept(self, goal: m.Call[Resize]) -> None:
         book = self._book
         if not book.goal_is_answered:
-            self._set_size(goal)
+            self._set_size(goal.request)
             book.awaiting[goal], book.goal_is_answered = tuple(book.reports), True
 
     def _fail(self, error: KeepGPUError) -> None:
@@ -167,7 +171,7 @@ class Resizing:
             self._effects.append(
                 events.Remark(f"{self._book.name} cannot grow: {first_line(error)}")
             )
-        self._give_up(error)
+        self._give_up(type(error)(first_line(error)))  # admission's advice is for a new hold
 
     def _give_up(self, error: KeepGPUError | None) -> None:
         """Have no goal, and no place in the queue."""

@@ -7,6 +7,7 @@ holds after any input: a GPU is ordered to keep exactly the memory that no loan 
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.errors import (
@@ -25,9 +26,12 @@ from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger, notice_after
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
 from keep_gpu.machine.admission import limits
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.machine.ipc.protocol import Stopped, StopResult
 from keep_gpu.status import Cause, LoanPhase, Phase, State
 from keep_gpu.units import format_duration
 
+STOP_SECONDS = 25  # less than a client waits for its reply
 _AWAY_SECONDS = 600  # another user who has been away for this long is news again
 _SAME_PROGRAM_SECONDS = 5
 
@@ -65,8 +69,6 @@ class _Step:
                 book.reports = {gpu.uuid: Report.first(gpu) for gpu in gpus}
             case m.Acquiring():
                 self._resizing.hear(message)
-            case m.Resize():
-                self._resizing.ask(message)
             case Report():
                 self._take_report(message)
             case events.Remark(text) if text not in book.remarks:  # each GPU may say the same
@@ -80,40 +82,40 @@ class _Step:
                 lending.move(loan, trigger, leftovers=leftovers)
             case m.HungUp(call):
                 lending.hang_up(call)
-            case m.AskForLoan():
-                lending.ask(message)
-            case m.CloseContext():
-                lending.close_context(message)
-            case m.GiveBack():
-                lending.give_back(message)
-            case m.StartYielding():
-                self._start_yielding(message)
             case m.Call():
                 self._obey(message)
-                self.effects.append(m.Reply(message))
 
-    def _obey(self, call: m.Call) -> None:
-        """A call that is done with at once."""
+    def _obey(self, call: m.Call[Any]) -> None:
+        """These are answered later, by whatever part of a step sees them through."""
+        match call.request:
+            case protocol.Lend():
+                self._lending.ask(call)
+            case protocol.Vacate():
+                self._lending.vacate(call)
+            case protocol.Return():
+                self._lending.give_back(call)
+            case protocol.Resize():
+                self._resizing.ask(call)
+            case protocol.YieldToOwner():
+                self._start_yielding(call)
+            case protocol.Stop():
+                self._stop(call)
+            case _:
+                self._obey_at_once(call)
+                self.effects.append(m.Reply(call))
+
+    def _obey_at_once(self, call: m.Call[Any]) -> None:
         book = self.book
-        match call:
-            case m.JobHasStarted():
+        match call.request:
+            case protocol.JobStarted():
                 self._lending.job_has_started(call)
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
-            case m.EndWhenDone(ending):
-                book.when_done = ending
-            case m.EndIn(seconds, ending, by_admin):
-                if refusal := book.life.refusal(book.name):
-                    raise refusal
-                if (due := book.due_stop) and due.by_admin and not by_admin:
-                    raise NotPermittedError(self._is_due(due))
-                book.due_stop = DueStop(self._now + seconds, ending, by_admin)
-                self.effects.append(events.StopIsDue(seconds, ending))
-            case m.SetBacklog(count) if not book.life.ending:
+            case protocol.Backlog(count):
+                book.check_not_ending()
                 book.backlog = count
-            case m.AddTime(seconds, limit):
-                if refusal := book.life.refusal(book.name):
-                    raise refusal
+            case protocol.Extend(seconds, limit):
+                book.check_not_ending()
                 extended = book.expiry.extended(seconds, self._now)
                 if book.due_stop and extended.deadline > book.due_stop.at:
                     raise NotPermittedError(self._is_due(book.due_stop))
@@ -122,16 +124,34 @@ class _Step:
                 book.expiry = extended
             case m.CapTime(seconds):
                 book.expiry = book.expiry.capped(seconds, self._now)
+            case request:
+                raise SettingsError(f"a hold does not take the order {request.op!r}")
+
+    def _stop(self, call: m.Call[protocol.Stop]) -> None:
+        book, stop = self.book, call.request
+        ending = Ending(Cause.STOPPED, stop.words(call.user), by_name=stop.by_name)
+        if stop.in_seconds:
+            book.check_not_ending()
+            if (due := book.due_stop) and due.by_admin and not call.by_admin:
+                raise NotPermittedError(self._is_due(due))
+            book.due_stop = DueStop(self._now + stop.in_seconds, ending, call.by_admin)
+            self.effects.append(events.StopIsDue(stop.in_seconds, ending))
+            self.effects.append(m.Reply(call, Stopped(StopResult.SCHEDULED)))
+            return
+        if stop.when_done:
+            book.when_done = ending
+        else:
+            self._end(ending, Trigger.END)
+        book.stops[call] = self._now + STOP_SECONDS
 
     def _is_due(self, due: DueStop) -> str:
         who = "root" if due.by_admin else "`keep-gpu stop --in`"
         left = format_duration(due.at - self._now)
         return f"{self.book.name} is to be stopped in {left}, and only {who} can change that"
 
-    def _start_yielding(self, call: m.StartYielding) -> None:
+    def _start_yielding(self, call: m.Call[protocol.YieldToOwner]) -> None:
         book = self.book
-        if refusal := book.life.refusal(book.name):
-            raise refusal
+        book.check_not_ending()
         if not book.was_held:
             raise NotObtainedError(f"{book.name} has no GPUs yet")
         for report in book.active:
@@ -142,7 +162,7 @@ class _Step:
             if report.why_blind and book.settings.yield_to == "none":
                 raise SettingsError(report.why_blind)
         book.yields_to_owner = True
-        self._lending.end_loan_of(None, call.replaces)
+        self._lending.end_loan_of(None, protocol.STANDING_ROOM)
         book.awaiting[call] = tuple(book.reports)
 
     def _take_report(self, report: Report) -> None:
@@ -203,6 +223,7 @@ class _Step:
         self._lending.hand_over()
         self._resizing.announce()
         self._answer_awaiting()
+        self._answer_stops()
         if book.followed != before.followed:
             self.effects.append(m.Follow(book.followed))
         if _is_emptied(book) and not _is_emptied(before):
@@ -295,7 +316,24 @@ class _Step:
         for call, uuids in list(book.awaiting.items()):
             if book.has_obeyed(uuids) and unsettled.isdisjoint(uuids):
                 del book.awaiting[call]
-                self.effects.append(m.Reply(call))
+                is_resize = isinstance(call.request, protocol.Resize)
+                answer = protocol.Resized(book.has_given_masks) if is_resize else None
+                self.effects.append(m.Reply(call, answer))
+
+    def _answer_stops(self) -> None:
+        book = self.book
+        for call, deadline in list(book.stops.items()):
+            answer: Stopped | KeepGPUError
+            if book.life.phase is Phase.ENDED:
+                answer = Stopped(exiting=book.dedicated)
+            elif not (book.life.is_stopping or book.for_job):
+                answer = Stopped(StopResult.DRAINING)
+            elif self._now >= deadline:
+                answer = book.release_timeout(STOP_SECONDS)
+            else:
+                continue
+            del book.stops[call]
+            self.effects.append(m.Reply(call, answer))
 
 
 def _visits(report: Report) -> list[Visit]:

@@ -15,6 +15,7 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import requests
 from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
 from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.job import Job
 from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
@@ -23,7 +24,7 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import Cause, HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
@@ -45,6 +46,7 @@ class BorrowedHold:
         lender, settings = hold.status, job.settings
         borrowing.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         self._request = protocol.Lend(
+            LoanKind.JOB,
             job.command,
             job.mark,
             settings.target_utilization,
@@ -135,7 +137,7 @@ class BorrowedHold:
         self._hold.ask(protocol.JobStarted(self._job.mark), protocol.Done)
 
     def vacate(self, uuid: str) -> None:
-        self._hold.ask(protocol.Vacate(uuid), protocol.Done)
+        self._hold.ask(protocol.Vacate(self._job.mark, uuid), protocol.Done)
 
     def end(self, left_running: bool) -> None:
         """The hold itself follows whatever was left running."""
@@ -148,7 +150,7 @@ class BorrowedHold:
             self._server.close()
             self._events.join()
 
-    def _obey(self, peer: Peer, request: protocol.SocketRequest) -> Future[protocol.Stopped]:
+    def _obey(self, peer: Peer, request: protocol.Request) -> Future[protocol.Stopped]:
         if not isinstance(request, protocol.Stop):
             raise requests.not_for_a_job(self._job.name, request)
         return in_thread(lambda: self._stop(peer, request))
@@ -156,7 +158,7 @@ class BorrowedHold:
     def _stop(self, peer: Peer, request: protocol.Stop) -> protocol.Stopped:
         self.stop = requests.stop_ending(peer, request)
         self._on_stop()
-        if not self._ended.wait(requests.STOP_SECONDS):
+        if not self._ended.wait(STOP_SECONDS):
             raise KeepGPUError(f"{self._job.name} has had TERM, and is still ending")
         return protocol.Stopped(exiting=True)
 

@@ -71,7 +71,8 @@ class Job:
 
     @property
     def allowed_seconds(self) -> float | None:
-        return min(filter(None, [self.timeout, self.limit and self.limit.value]), default=None)
+        longest = self.limit.value if self.limit else None
+        return min(filter(None, [self.timeout, longest]), default=None)
 
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""

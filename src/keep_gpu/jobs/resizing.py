@@ -57,7 +57,7 @@ def resize(
     request = protocol.Resize(
         count or len(named) or None,
         tuple(gpu.uuid for gpu in named),
-        size.as_text() if vram else None,
+        size if vram else None,
         wait,
     )
     waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
 from keep_gpu.devices.detect import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
@@ -12,7 +12,7 @@ from keep_gpu.errors import HoldEndedError, NotObtainedError, SettingsError, Una
 from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, LoanKind
 from keep_gpu.system import apart, processes
 from keep_gpu.system.records import read_record
 
@@ -21,6 +21,9 @@ Variables = dict[str, str | None]  # None: unset it
 UNDO_VARIABLE = "_KEEP_GPU_UNDO"
 HOOKS_VARIABLE = "_KEEP_GPU_HOOKS"
 
+_ROOM = protocol.Lend(
+    LoanKind.SHELL, "its owner's programs", protocol.STANDING_ROOM, open_ended=True
+)
 _OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
 
 
@@ -69,7 +72,7 @@ def enter(
     status = hold.answering().status
     found = variables(status, style)
     if need_bytes:
-        hold.ask(protocol.MakeRoom(need_bytes), protocol.Done)
+        hold.ask(replace(_ROOM, need_bytes=need_bytes), protocol.Lent)
         return found
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)
@@ -79,6 +82,10 @@ def enter(
             f"Add --need SIZE, or use `keep-gpu shell {status.name}` or `keep-gpu run`."
         ) from None
     return found
+
+
+def give_room_back(hold: HoldClient) -> None:
+    hold.ask(protocol.Return(_ROOM.mark), protocol.Done)
 
 
 @dataclass(frozen=True)
@@ -106,4 +113,4 @@ class Undo:
         if self.made_room:
             with suppress(HoldEndedError):
                 hold = holds.find(HoldStatus(name=self.hold, pid=self.pid, uid=os.getuid()))
-                hold.ask(protocol.MakeRoom(None), protocol.Done)
+                give_room_back(hold)

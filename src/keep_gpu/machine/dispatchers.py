@@ -28,7 +28,7 @@ def own_name() -> str:
     return f"{zlib.crc32(os.fsencode(spool.folder() / spool.scope())):08x}"
 
 
-def ask_own(request: protocol.SocketRequest, timeout: float) -> protocol.Message | None:
+def ask_own(request: protocol.Request, timeout: float) -> protocol.Message | None:
     """The reply of this user's dispatcher, which is started if need be. `None` if it is late."""
     deadline, owner = time.monotonic() + timeout, sockets.Peer(None, os.geteuid())
     while (left := deadline - time.monotonic()) > 0:

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from fnmatch import fnmatchcase
 
 from keep_gpu import __version__
@@ -20,12 +19,11 @@ from keep_gpu.errors import (
 from keep_gpu.machine import dispatchers, registration, spool
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.ipc import client, protocol, sockets
-from keep_gpu.machine.ipc.protocol import SocketRequest
+from keep_gpu.machine.ipc.protocol import Request, StopResult
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.records import Record
 from keep_gpu.system.text import did_you_mean, is_pattern, printable
-from keep_gpu.units import parse_time
 
 ORDER_SECONDS = 30
 STATUS_SECONDS = 0.7
@@ -43,13 +41,6 @@ class NoAnswerError(KeepGPUError):
 
 class WaitTimeoutError(NotObtainedError):
     """It is still going on."""
-
-
-class StopResult(Enum):
-    STOPPED = auto()
-    DRAINING = auto()  # it ends when its jobs do
-    SCHEDULED = auto()  # it ends at the time that was given
-    LEFT_RUNNING = auto()  # a job, which only a stop by name cancels
 
 
 @dataclass(frozen=True)
@@ -77,9 +68,7 @@ class HoldClient:
     def _who(self) -> str:
         return f"{self.status.label} (pid {self.status.pid or '?'})"
 
-    def ask(
-        self, request: SocketRequest, reply: type[Record], timeout: float = ORDER_SECONDS
-    ) -> Record:
+    def ask(self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS) -> Record:
         """Raises the hold's own error if it refuses."""
         self._check_can_answer()
         message = self._send(request, timeout).message
@@ -105,7 +94,7 @@ class HoldClient:
                 "or end it with kill -KILL"
             )
 
-    def _send(self, request: SocketRequest, timeout: float) -> client.Answer:
+    def _send(self, request: Request, timeout: float) -> client.Answer:
         request = replace(request, job=self.status.id) if self.line else request
         answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
         if answer is None or (answer.hung_up and self._has_gone()):
@@ -165,48 +154,27 @@ class HoldClient:
         return status
 
     def extend(self, seconds: float) -> HoldStatus:
-        if self.is_own:
-            self._check_limit(seconds)
-        return self.ask(protocol.Extend(seconds), HoldStatus)
+        limit = limits.current().duration if self.is_own else None
+        self.ask(protocol.Extend(seconds, limit), protocol.Done)
+        return self.answering().status
 
-    def _check_limit(self, more_seconds: float) -> None:
-        """The hold checks too, but knows only the limits of its own environment."""
-        if limit := limits.current().duration:
-            status, now = self.answering().status, time.time()
-            began = parse_time(status.held_since) if status.held_since else now
-            ends = parse_time(status.expires_at) if status.expires_at else now
-            total = ends - began + more_seconds
-            if total > limit.value + 1:  # those times are in whole seconds
-                limits.within(limit, total, "a hold")
-
-    def stop(self, reason: str | None = None, by_name: bool = True) -> StopResult:
-        """End the hold, and return once its memory is free."""
-        return self._stop(protocol.Stop(reason, by_name))
-
-    def stop_when_done(self, reason: str | None = None) -> StopResult:
-        self._check_can_stop_later("--when-done")
-        return self._stop(protocol.StopWhenDone(reason))
-
-    def stop_in(self, seconds: float, reason: str | None = None) -> StopResult:
-        self._check_can_stop_later("--in")
-        self.ask(protocol.StopIn(seconds, reason), protocol.Done)
-        return StopResult.SCHEDULED
-
-    def _check_can_stop_later(self, flag: str) -> None:
-        if self.status.for_job:
+    def stop(self, request: protocol.Stop) -> StopResult:
+        """Unless that is for later, end it and return once its memory is free."""
+        if request.is_for_later and self.status.for_job:
+            flag = "--when-done" if request.when_done else "--in"
             raise SettingsError(f"{self.status.label} is a job, and {flag} is for holds")
-
-    def _stop(self, request: SocketRequest) -> StopResult:
         process = processes.find(self.status.pid) if self.status.pid else None
         try:
             reply = self.ask(request, protocol.Stopped)
         except HoldEndedError:
+            if request.in_seconds:
+                raise
             return StopResult.STOPPED
         if reply.exiting and process:  # the torch engine's context goes only with its process
             deadline = time.monotonic() + _EXIT_SECONDS
             while not process.has_ended() and time.monotonic() < deadline:
                 time.sleep(0.005)
-        return StopResult.DRAINING if reply.after_job else StopResult.STOPPED
+        return reply.result
 
 
 def not_yours(hold: HoldStatus) -> NotPermittedError:
@@ -388,17 +356,17 @@ def find_each(names: Sequence[str]) -> tuple[list[HoldClient], list[SettingsErro
 
 
 def stop_each(
-    found: Sequence[HoldClient], reason: str | None, by_name: bool
+    found: Sequence[HoldClient], request: protocol.Stop
 ) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
-    """Unless `by_name`, no job that runs is stopped. One that fails does not spare the others."""
+    """Unless it is `by_name`, no job that runs is stopped. One that fails does not spare the others."""
     # Waiters go first, from the back, or each would start in the place of the one before.
     waiting = [hold for hold in reversed(found) if hold.status.phase is Phase.QUEUED]
     for hold in waiting + [hold for hold in found if hold.status.phase is not Phase.QUEUED]:
         result: StopResult | KeepGPUError
         try:
             hold = hold.answering()  # it may be a job, or have started since it was listed
-            spared = hold.status.for_job and hold.status.is_lent and not by_name
-            result = StopResult.LEFT_RUNNING if spared else hold.stop(reason, by_name)
+            spared = hold.status.for_job and hold.status.is_lent and not request.by_name
+            result = StopResult.LEFT_RUNNING if spared else hold.stop(request)
         except HoldEndedError:
             result = StopResult.STOPPED
         except KeepGPUError as error:

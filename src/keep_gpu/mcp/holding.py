@@ -12,7 +12,8 @@ from keep_gpu.hold import background
 from keep_gpu.jobs import resizing
 from keep_gpu.jobs.resizing import ResizeResult
 from keep_gpu.machine import holds, snapshot
-from keep_gpu.machine.holds import StopResult, WaitTimeoutError
+from keep_gpu.machine.holds import WaitTimeoutError
+from keep_gpu.machine.ipc.protocol import Stop, StopResult
 from keep_gpu.machine.registration import new_name
 from keep_gpu.mcp import progress, timeouts
 from keep_gpu.mcp.arguments import GPUs, Name, check, hold_settings, option
@@ -154,7 +155,7 @@ def stop(
     """
     hold = _to_change(name)
     try:
-        result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(reason))
+        result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
     except timeouts.StillRunningError:
         return StopOutcome(hold.status.name, "stopping")
     return StopOutcome(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")

@@ -353,7 +353,7 @@ def _as_listed(job_id: str) -> HoldStatus:
 def _dismiss(job_id: str) -> None:
     """The runner of a job that has been dropped."""
     with suppress(KeepGPUError):
-        holds.find(_as_listed(job_id), spooled=False).stop()
+        holds.find(_as_listed(job_id), spooled=False).stop(protocol.Stop())
 
 
 def _pass_on(source: Future[Any], target: Future[Any]) -> None:

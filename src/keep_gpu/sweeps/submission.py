@@ -96,7 +96,7 @@ def _withdraw(entry: Entry) -> None:
         else:
             with suppress(HoldEndedError):
                 wanted = HoldStatus(name=entry.record.name, uid=os.geteuid(), id=entry.id)
-                holds.find(wanted).stop("its submission was cut short")
+                holds.find(wanted).stop(protocol.Stop("its submission was cut short"))
 
 
 def discard(job_id: str) -> None:

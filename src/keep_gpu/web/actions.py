@@ -17,6 +17,7 @@ from starlette.routing import Route
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import HoldEndedError, NotPermittedError, SettingsError
 from keep_gpu.machine import holds
+from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
@@ -103,10 +104,10 @@ class Actions:
         return await self._once(request, extend)
 
     async def _stop(self, request: Request) -> Response:
-        return await self._once(request, lambda: _stop(request, holds.HoldClient.stop))
+        return await self._once(request, lambda: _stop(request, Stop()))
 
     async def _stop_when_done(self, request: Request) -> Response:
-        return await self._once(request, lambda: _stop(request, holds.HoldClient.stop_when_done))
+        return await self._once(request, lambda: _stop(request, Stop(when_done=True)))
 
     async def _once(
         self, request: Request, action: Callable[[], dict[str, object]], status: int = 200
@@ -147,11 +148,9 @@ def _own_hold(request: Request) -> holds.HoldClient:
     raise HoldEndedError(f"{name} has already ended")
 
 
-def _stop(
-    request: Request, stop: Callable[[holds.HoldClient], holds.StopResult]
-) -> dict[str, object]:
+def _stop(request: Request, stop: Stop) -> dict[str, object]:
     hold = _own_hold(request)
-    return {"result": stop(hold).name.lower(), "hold": hold.status}
+    return {"result": hold.stop(stop).value, "hold": hold.status}
 
 
 async def _fields(request: Request, known: Collection[str]) -> dict[str, object]:

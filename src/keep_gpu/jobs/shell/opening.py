@@ -19,6 +19,7 @@ from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
+from keep_gpu.status import LoanKind
 from keep_gpu.system import marks, processes
 from keep_gpu.system.shell import assignments, multiplexer_advice
 from keep_gpu.units import format_bytes
@@ -85,12 +86,7 @@ def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -
             say(f"You are in {name}. It lends each GPU to your programs when they come to it.")
             return None
     request = protocol.Lend(
-        shell,
-        marks.new_mark(),
-        target=0,
-        for_shell=True,
-        need_bytes=need_bytes,
-        open_ended=bool(need_bytes),
+        LoanKind.SHELL, shell, need_bytes=need_bytes, open_ended=bool(need_bytes)
     )
     borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
     say(done)

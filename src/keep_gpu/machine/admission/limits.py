@@ -6,7 +6,7 @@ import pwd
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from keep_gpu.config import known_keys, read_toml
 from keep_gpu.errors import NotPermittedError, SettingsError
@@ -31,10 +31,11 @@ KEYS = tuple(_PARSERS)
 _NO_LIMIT = "none"
 
 
-class Limit(NamedTuple):
+@dataclass(frozen=True)
+class Limit:
     value: float  # infinite where a file says "none"
     key: str
-    file: Path
+    file: str
     table: str | None = None  # the name in [users.NAME], if it is an exception
 
     @property
@@ -51,7 +52,7 @@ class Limit(NamedTuple):
 
     @property
     def source(self) -> str:
-        return f"{self.file}, [users.{self.table}]" if self.table else str(self.file)
+        return f"{self.file}, [users.{self.table}]" if self.table else self.file
 
     def refusal(self, what: str) -> NotPermittedError:
         rule = f"The rule is {self.key} in {self.file}."
@@ -105,7 +106,7 @@ def rules_for(uid: int) -> dict[str, Limit]:
     for file in files():
         tables = _read(file)
         in_file = {
-            key: Limit(value, key, file, name)
+            key: Limit(value, key, str(file), name)
             for name in (None, str(uid), user_name(uid))
             for key, value in tables.get(name, {}).items()
         }

@@ -11,7 +11,7 @@ from typing import Any
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine.ipc import protocol, sockets
-from keep_gpu.machine.ipc.protocol import Message, SocketRequest
+from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
@@ -44,7 +44,7 @@ class Answer:
 
 
 def ask(
-    names: Iterable[str], request: SocketRequest, timeout: float, only: Peer | None = None
+    names: Iterable[str], request: Request, timeout: float, only: Peer | None = None
 ) -> dict[str, Answer]:
     """Each listener's answer, however partial.
 
@@ -70,7 +70,7 @@ def peers(names: Iterable[str]) -> dict[str, Peer | None]:
 
 
 def _ask_together(
-    names: list[str], request: SocketRequest, timeout: float, only: Peer | None
+    names: list[str], request: Request, timeout: float, only: Peer | None
 ) -> dict[str, Answer]:
     answers, deadline = {name: Answer() for name in names}, time.monotonic() + timeout
     with selectors.PollSelector() as selector, ExitStack() as connections:

@@ -1,5 +1,7 @@
 """Every request that a hold answers, with its reply. Each is one line of JSON.
 
+The record that is sent is also the input of the hold's step. If no reply is named, it is `Done`.
+
 Each message carries the protocol's number, and a hold takes orders only under its own. Looking
 needs none, so that the installs of one machine share its claims and its queue.
 Whatever the other side sends is untrusted.
@@ -7,7 +9,9 @@ Whatever the other side sends is untrusted.
 
 import json
 import socket
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from enum import Enum
 from typing import Any, ClassVar
 
 from keep_gpu.errors import (
@@ -20,10 +24,13 @@ from keep_gpu.errors import (
     SettingsError,
     UnavailableError,
 )
-from keep_gpu.status import Asked, HoldStatus
+from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.settings import OPTIONS
+from keep_gpu.status import Asked, HoldStatus, LoanKind
+from keep_gpu.system.marks import new_mark
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import first_line, printable
-from keep_gpu.units import Timestamp
+from keep_gpu.units import Size, Timestamp, parse_bytes, parse_duration, parse_size
 
 Message = dict[str, Any]
 
@@ -33,7 +40,7 @@ MOST_WAITING = 10_000  # jobs in one spool
 
 
 @dataclass(frozen=True)
-class SocketRequest:
+class Request:
     op: ClassVar[str]
     job: str | None = field(default=None, kw_only=True)  # to a dispatcher: the id of the one meant
 
@@ -41,16 +48,22 @@ class SocketRequest:
         return {"op": self.op, **asdict(self)}
 
 
+def _check(parse: Callable[[object], object], value: object) -> None:
+    """Raises `SettingsError`, so that no step meets a value that no user could have typed."""
+    if value is not None:
+        parse(value)
+
+
 # For anybody
 
 
-class GetStatus(SocketRequest):
+class GetStatus(Request):
     """The reply is a `HoldStatus`."""
 
     op = "status"
 
 
-class GetWanted(SocketRequest):
+class GetWanted(Request):
     """Which GPUs should later waiters leave to this one? The reply is `Wanted`."""
 
     op = "wants"
@@ -63,7 +76,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class ListWaiting(SocketRequest):
+class ListWaiting(Request):
     """To a dispatcher. The reply is `WaitingJobs`, with no jobs if `known_version` is current."""
 
     op = "list_waiting"
@@ -94,54 +107,62 @@ class WaitingJobs:
 
 
 @dataclass(frozen=True)
-class Stop(SocketRequest):
-    """The reply is `Stopped`, once the memory is free."""
+class Stop(Request):
+    """The reply is `Stopped`: once the memory is free, or is known to be freed only later."""
 
     op = "stop"
     reason: str | None = None
     by_name: bool = True  # false: as one of all its owner's
+    when_done: bool = False  # not until no job runs or waits
+    in_seconds: float | None = None  # tell the owner now, and stop after this long
+
+    def __post_init__(self) -> None:
+        _check(parse_duration, self.in_seconds)
+
+    @property
+    def is_for_later(self) -> bool:
+        return self.when_done or self.in_seconds is not None
+
+    def words(self, user: str) -> str:
+        return f"stopped by {user}: {self.reason}" if self.reason else f"stopped by {user}"
 
 
-@dataclass(frozen=True)
-class StopWhenDone(SocketRequest):
-    """End once no job runs or waits. The reply is `Stopped`."""
-
-    op = "stop_when_done"
-    reason: str | None = None
-
-
-@dataclass(frozen=True)
-class StopIn(SocketRequest):
-    """Tell the owner now, and stop after this long. The reply is `Done`."""
-
-    op = "stop_in"
-    seconds: float
-    reason: str | None = None
+class StopResult(str, Enum):
+    STOPPED = "stopped"
+    DRAINING = "draining"  # it ends when its jobs do
+    SCHEDULED = "scheduled"  # it ends at the time that was given
+    LEFT_RUNNING = "left_running"  # a job, which only a stop by name cancels
 
 
 @dataclass(frozen=True)
 class Stopped:
-    after_job: bool = False  # not yet: it is draining
+    result: StopResult = StopResult.STOPPED
     exiting: bool = False  # its process goes with it
 
 
 @dataclass(frozen=True)
-class Extend(SocketRequest):
-    """The reply is a `HoldStatus`."""
-
+class Extend(Request):
     op = "extend"
     seconds: float
+    limit: Limit | None = None  # the caller's, whose environment may name a further limits file
+
+    def __post_init__(self) -> None:
+        _check(parse_duration, self.seconds)
 
 
 @dataclass(frozen=True)
-class Resize(SocketRequest):
+class Resize(Request):
     """The reply is `Resized`, once that is done or the hold has its place in the queue."""
 
     op = "resize"
     count: int | None = None  # None: only the size changes
-    uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: any
-    vram: str | None = None
+    among: tuple[str, ...] = ()  # the UUIDs of the GPUs to choose from; none: any
+    size: Size | None = None
     wait: bool = False
+
+    def __post_init__(self) -> None:
+        _check(OPTIONS["count"].parse, self.count)
+        _check(parse_size, self.size and self.size.as_typed())
 
 
 @dataclass(frozen=True)
@@ -150,21 +171,37 @@ class Resized:
 
 
 @dataclass(frozen=True)
-class Lend(SocketRequest):
-    """The reply is `Lent`, once the memory is free."""
+class Lend(Request):
+    """The reply is `Lent`, once the memory is free. `hold.loans` has the rules for each kind.
+
+    After a refusal, asking again soon keeps its place.
+    """
 
     op = "lend"
-    command: str
-    mark: str  # the value that the job's processes are marked with
-    target: float  # utilization to keep up meanwhile
+    kind: LoanKind
+    command: str | None = None
+    mark: str = field(default_factory=new_mark)  # of its processes. With the pid, it names the loan
+    target: float = 0  # utilization to keep up meanwhile
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
-    patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
-    in_process: bool = False  # the caller does the work itself, and starts no job
-    for_shell: bool = False  # it takes no turn, and jobs may run beside it
-    spooled: bool = False  # it is one of those that `Backlog` counts
     need_bytes: int | None = None  # of each GPU, besides a context. None: all of it
     open_ended: bool = False  # the hold may end, or count as idle, while this loan lasts
+    spooled: bool = False  # it is one of those that `Backlog` counts
+    patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
+
+    def __post_init__(self) -> None:
+        _check(OPTIONS["target_utilization"].parse, self.target)
+        _check(OPTIONS["count"].parse, self.count)
+        _check(parse_bytes, self.need_bytes)
+
+    @property
+    def waits_its_turn(self) -> bool:
+        return self.kind in (LoanKind.JOB, LoanKind.BORROW)
+
+
+# The mark of the loan that `env --need` takes. Its variables go wherever their user takes them, so
+# that loan belongs to no process. It lasts until it is returned, or until `YieldToOwner`.
+STANDING_ROOM = "env"
 
 
 @dataclass(frozen=True)
@@ -182,15 +219,16 @@ class Lent:
 
 
 @dataclass(frozen=True)
-class Vacate(SocketRequest):
+class Vacate(Request):
     """From the borrower: the job shows on this GPU, so the lender's context may close."""
 
     op = "vacate"
+    mark: str
     uuid: str
 
 
 @dataclass(frozen=True)
-class JobStarted(SocketRequest):
+class JobStarted(Request):
     """From the borrower: the next in line may go ahead."""
 
     op = "job_started"
@@ -198,38 +236,30 @@ class JobStarted(SocketRequest):
 
 
 @dataclass(frozen=True)
-class Return(SocketRequest):
+class Return(Request):
     """From the borrower: end the loan once the job's processes have gone, or drop the request."""
 
     op = "return"
-    mark: str | None = None
+    mark: str
 
 
-class YieldToOwner(SocketRequest):
-    """From now on, free a GPU while one of the owner's processes is on it."""
+class YieldToOwner(Request):
+    """From now on, free a GPU while one of the owner's processes is on it.
+
+    The reply comes once every controller watches for them.
+    """
 
     op = "yield_to_owner"
 
 
-@dataclass(frozen=True)
-class MakeRoom(SocketRequest):
-    """Leave this much of each GPU to the owner's programs, in place of any room made before.
-
-    It lasts until the next `MakeRoom` or `YieldToOwner`. The reply comes once the memory is free.
-    """
-
-    op = "make_room"
-    need_bytes: int | None = None  # None: take the room back
-
-
-class EndWithCaller(SocketRequest):
+class EndWithCaller(Request):
     """End when the process that sends this does."""
 
     op = "end_with_caller"
 
 
 @dataclass(frozen=True)
-class Requeue(SocketRequest):
+class Requeue(Request):
     """The owner has had a turn on these GPUs. If you wait for any, go behind other users."""
 
     op = "requeue"
@@ -238,21 +268,21 @@ class Requeue(SocketRequest):
 
 
 @dataclass(frozen=True)
-class Backlog(SocketRequest):
+class Backlog(Request):
     """From the dispatcher: this many jobs wait for the hold, of which it sees only the first."""
 
     op = "backlog"
     count: int
 
 
-class GetListener(SocketRequest):
+class GetListener(Request):
     """The reply is the hold's `Listener`, whose command may be empty."""
 
     op = "get_listener"
 
 
 @dataclass(frozen=True)
-class Submit(SocketRequest):
+class Submit(Request):
     """To a dispatcher: this job is new in the spool. The reply is `Accepted`."""
 
     op = "submit"
@@ -266,13 +296,13 @@ class Accepted:
     warnings: tuple[str, ...] = ()
 
 
-class Wake(SocketRequest):
+class Wake(Request):
     """To a dispatcher: a job has started or ended."""
 
     op = "wake"
 
 
-class Settle(SocketRequest):
+class Settle(Request):
     """To a dispatcher, which replies once no job waits for a hold that has ended."""
 
     op = "settle"
@@ -316,7 +346,7 @@ class Refusal:
         return error
 
 
-_REQUESTS = {kind.op: kind for kind in SocketRequest.__subclasses__()}
+_REQUESTS = {kind.op: kind for kind in Request.__subclasses__()}
 
 
 def is_ours(message: Message) -> bool:
@@ -324,7 +354,7 @@ def is_ours(message: Message) -> bool:
     return message.get("protocol") == NUMBER
 
 
-def read_request(message: Message) -> SocketRequest:
+def read_request(message: Message) -> Request:
     """Raises `SettingsError` for an unknown op, and `ValueError` for nonsense."""
     if kind := _REQUESTS.get(str(message.get("op"))):
         return read_record(kind, message)

@@ -16,7 +16,7 @@ from keep_gpu.devices.base import GPU, Backend, Detail, Reading
 from keep_gpu.devices.detect import find_backend, select
 from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
-from keep_gpu.hold import log
+from keep_gpu.hold import events
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine import snapshot
@@ -150,7 +150,9 @@ def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:
         "note": "keep-gpu doctor, for a few seconds",
     }
     before = free()
-    hold = launch(HoldSettings.parse(options), backend, [gpu], [log.write_briefly], dedicated=True)
+    hold = launch(
+        HoldSettings.parse(options), backend, [gpu], [events.to_log_briefly], dedicated=True
+    )
     try:
         hold.wait_until_held()
         time.sleep(_SETTLE_SECONDS)

@@ -1,11 +1,15 @@
 """What a hold and its GPUs are doing, as the records that the CLI, page and API all show."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
-from keep_gpu.system.text import plural, printable
-from keep_gpu.units import Timestamp, format_bytes, format_duration
+from keep_gpu.system.text import ordinal, plural, printable
+from keep_gpu.units import Timestamp, format_bytes, format_duration, parse_time
 
+_LONGEST_NOTICE_SECONDS = 300
 LONGEST_TEXT = 1000  # of a command or a reason in a status. A longer one ends in "..."
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
 
@@ -194,6 +198,16 @@ class Asked:
         return ", ".join(filter(None, [gpus, self.size, time, "over its limit" * self.over_limit]))
 
 
+class Notice(NamedTuple):
+    fact: object  # it is news again when this changes, and not when only its words do
+    text: str
+
+
+def notice_after(seconds: float) -> float:
+    """How far into this much time its owner is warned of its end."""
+    return seconds - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
+
+
 @dataclass(frozen=True, kw_only=True)
 class HoldStatus:
     """A snapshot of a hold. A waiting one lists every GPU that it could take."""
@@ -280,12 +294,54 @@ class HoldStatus:
         return tuple(gpu for gpu in self.gpus if gpu.state not in out and not gpu.leaving)
 
     @property
-    def taken_notice(self) -> str | None:
-        return "; ".join(filter(None, (gpu.taken_notice for gpu in self.gpus))) or None
+    def trouble(self) -> str | None:
+        """Why its GPUs are less than its owner has asked for, as a clause."""
+        taken = "; ".join(filter(None, (gpu.taken_notice for gpu in self.gpus)))
+        return taken or (self.growth_error and f"it cannot grow: {self.growth_error}")
+
+    @property
+    def notices(self) -> dict[str, Notice]:
+        """What whoever works in the hold should know now, by topic: a GPU's UUID, or `end`."""
+        notices = {
+            gpu.uuid: Notice(
+                frozenset(each.uid for each in gpu.other_users), f"{self.label}: {gpu.taken_notice}"
+            )
+            for gpu in self.gpus
+            if gpu.other_users
+        }
+        if self.phase is Phase.DRAINING:
+            notices["end"] = Notice("draining", self.draining_words)
+        elif self.held_since and self.expires_at:
+            began, ends, now = parse_time(self.held_since), parse_time(self.expires_at), time.time()
+            if (soon := now >= began + notice_after(ends - began)) or self.due_stop:
+                notices["end"] = Notice((soon, self.due_stop), self.expiry_words(ends - now))
+        return notices
+
+    def expiry_words(self, seconds_left: float) -> str:
+        left, jobs = format_duration(seconds_left), plural(self.waiting_jobs, "job")
+        waiting = f", with {jobs} still waiting" if self.waiting_jobs else ""
+        if self.due_stop:
+            return f"in {left}, {self.label} will be {self.due_stop}{waiting}"
+        advice = f"add time with `keep-gpu extend {self.name} 2h`"
+        return f"{self.label} ends in {left}{waiting}; {advice}"
 
     @property
     def ending_words(self) -> str:
         return f"{self.label} {how_it_ended(self.cause, self.reason)}"
+
+    @property
+    def draining_words(self) -> str:
+        return f"{self.ending_words}, and ends when the work on it does"
+
+    def queued_words(self, place: int | None, reason: str = "") -> str:
+        where = f" on {self.borrows_from}" if self.borrows_from else ""
+        text = f"{self.name} is queued{where}" + (f", in {ordinal(place)} place" if place else "")
+        return f"{text}: {reason}." if reason else f"{text}."
+
+    def numbered(self, numbers: Mapping[str, int]) -> "HoldStatus":
+        """With its GPUs as some program counts them. `numbers` are by UUID."""
+        gpus = tuple(replace(gpu, index=numbers.get(gpu.uuid)) for gpu in self.gpus)
+        return replace(self, gpus=gpus)
 
     @property
     def label(self) -> str:

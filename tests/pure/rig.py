@@ -7,6 +7,7 @@ from keep_gpu.control.controller import Report
 from keep_gpu.devices.base import GPU
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
+from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Expiry
 from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.hold.rules import step
@@ -121,4 +122,7 @@ class Rig:
         return [index for index, each in self.orders.items() if not (each.loan or each.stop)]
 
     def count(self, kind):
-        return len([effect for effect in self.effects if isinstance(effect, kind)])
+        """The effects of a class, or the events of a kind."""
+        if isinstance(kind, str):
+            return sum(each.kind == kind for each in self.effects if isinstance(each, Event))
+        return sum(isinstance(each, kind) for each in self.effects)

@@ -8,7 +8,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanTrigger
@@ -170,7 +169,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
         assert hold.count(m.Unclaim) == self.claims
         hold.send(m.Unclaimed())
-        assert hold.count(events.Ended) == 1
+        assert hold.count("ended") == 1
         assert [call for call in self.calls if call not in hold.replies] == []
 
 

@@ -10,7 +10,6 @@ from keep_gpu import (
     Phase,
     State,
 )
-from keep_gpu.hold import events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.admission.limits import Limit
@@ -30,7 +29,7 @@ def test_a_gpu_is_lent_to_one_job_at_a_time_and_goes_straight_to_the_next():
     hold.finish(2)
     assert hold.got(calls[2]) == [1]
     assert all(each.orders.loan for each in hold.effects if isinstance(each, m.Order))
-    assert (hold.count(events.LoanEnded), hold.count(events.LoanStarted)) == (1, 1)
+    assert (hold.count("returned"), hold.count("lent")) == (1, 1)
 
 
 def test_nobody_hears_of_a_loan_before_its_memory_is_free():
@@ -190,7 +189,7 @@ def test_draining_lets_idle_gpus_go_refuses_the_line_and_ends_with_the_job(endin
     waiting = hold.ask(2, count=2)
     hold.call(m.End(STOPPED)) if ending == "stop" else hold.pass_time(60)
     hold.settle()
-    assert (hold.book.life.phase, hold.count(events.Draining)) == (Phase.DRAINING, 1)
+    assert (hold.book.life.phase, hold.count("draining")) == (Phase.DRAINING, 1)
     assert [each.gpu.index for each in hold.effects if isinstance(each, m.Unclaim)] == [1]
     for call in (waiting, hold.ask(3), hold.call(Extend(60, None))):
         assert isinstance(hold.replies[call], HoldEndedError)
@@ -216,7 +215,7 @@ def test_a_start_is_all_or_nothing(wait):
     assert hold.orders[0].stop
     hold.obey(0)
     assert (hold.count(m.QueueAgain), hold.book.life.is_stopping) == (wait, not wait)
-    assert (hold.count(m.Unclaim), hold.count(events.Obtained)) == (0 if wait else 2, 0)
+    assert (hold.count(m.Unclaim), hold.count("obtained")) == (0 if wait else 2, 0)
 
 
 def test_idle_time_is_what_every_gpu_has_been_seen_unused_for():
@@ -225,7 +224,7 @@ def test_idle_time_is_what_every_gpu_has_been_seen_unused_for():
     hold.pass_time(3600)  # with no word from the other GPU
     for unused, warnings in [(29, 0), (30, 1), (59, 1), (0, 1), (45, 2)]:
         hold.obey(1, unused_seconds=unused)
-        assert (hold.count(events.Idle), hold.book.life.ending) == (warnings, None)
+        assert (hold.count("idle"), hold.book.life.ending) == (warnings, None)
     hold.obey(1, unused_seconds=60)
     assert hold.book.life.ending.cause is Cause.IDLE
 
@@ -235,7 +234,7 @@ def test_time_is_added_within_the_limit_and_the_end_is_announced_once():
     assert isinstance(hold.replies[hold.call(Extend(601, limit))], NotPermittedError)
     assert hold.replies[hold.call(Extend(600, limit))] is None
     hold.pass_time(1199)
-    assert (hold.count(events.Expiring), hold.book.life.ending) == (1, None)
+    assert (hold.count("expiring"), hold.book.life.ending) == (1, None)
     hold.pass_time(1)
     assert hold.book.life.ending.cause is Cause.EXPIRED
 

@@ -78,7 +78,7 @@ def test_the_shell_says_once_that_its_card_is_shared(box, two_users, kind):
     box.hold("--gpus", "1", "--name", "exp", user=ALICE)
     shell = Shell(box, kind, "exp", user=ALICE)
     box.job(1, gib=30, user=BOB)
-    shell.says(notice := f"exp's GPU 0 is shared with {BOB}")
+    shell.says(notice := f"exp: GPU 0 is shared with {BOB}")
     steadily(lambda: shell.do("true") and shell.screen.count(notice) == 1)
     watchers_files = f"/proc/{shell.watcher.pid}/fd"
     assert [box.spawn("ls", watchers_files, user=user).code for user in (ALICE, BOB)] == [0, 2]

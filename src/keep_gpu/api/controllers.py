@@ -18,10 +18,10 @@ from keep_gpu.errors import (
     KeepGPUError,
     SettingsError,
 )
+from keep_gpu.hold.events import Recording
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.hold.recording import Recording
 from keep_gpu.parsers import GPUSelector, checked, whole_number
 from keep_gpu.settings import HoldOptions, HoldSettings
 from keep_gpu.status import Cause, GPUStatus, Phase, State

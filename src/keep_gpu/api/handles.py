@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from keep_gpu.devices.base import GPU
@@ -15,7 +14,7 @@ from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
-from keep_gpu.hold.log import log
+from keep_gpu.hold.events import log
 from keep_gpu.jobs import resizing
 from keep_gpu.machine import borrowing, dispatchers, snapshot
 from keep_gpu.machine import holds as finding
@@ -26,7 +25,7 @@ from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports import history as records
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import HoldOptions, HoldSettings
-from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, Phase, State
+from keep_gpu.status import HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import marks
 from keep_gpu.system.text import plural
 from keep_gpu.units import (
@@ -82,13 +81,12 @@ class HoldHandle:
             facts.append(str(Phase.LENT if status.loans else State.YIELDED))
         if status.expires_at:
             facts.append(f"{format_duration(parse_time(status.expires_at) - time.time())} left")
-        return [", ".join(facts), *self._notices(status).values()]
+        visits = (gpu.taken_notice for gpu in self._numbered(status).gpus)
+        return [", ".join(facts), *filter(None, visits)]
 
-    def _notices(self, status: HoldStatus) -> dict[HeldGPU, str]:
-        """Who has come to which GPU. The hold's own numbers need not be this program's."""
-        numbers = {gpu.uuid: gpu.index for gpu in self._gpus}
-        gpus = [replace(gpu, index=numbers.get(gpu.uuid)) for gpu in status.gpus]
-        return {gpu: gpu.taken_notice for gpu in gpus if gpu.taken_notice}
+    def _numbered(self, status: HoldStatus) -> HoldStatus:
+        """The hold's own numbers need not be this program's."""
+        return status.numbered({gpu.uuid: gpu.index for gpu in self._gpus})
 
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""

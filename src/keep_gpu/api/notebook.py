@@ -22,7 +22,7 @@ from keep_gpu.errors import (
     NotObtainedError,
     SettingsError,
 )
-from keep_gpu.hold.log import log
+from keep_gpu.hold.events import log
 from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.holds import HoldClient
@@ -30,7 +30,7 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.reports.following import follow
 from keep_gpu.settings import HoldOptions, HoldSettings
-from keep_gpu.status import HoldStatus, LoanKind, Phase
+from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
 from keep_gpu.system import marks
 from keep_gpu.system.text import first_line, plural, printable
 from keep_gpu.units import MIB, Size, format_bytes
@@ -97,19 +97,17 @@ class UsedHold(HoldHandle):
 
     def _say_news(self) -> None:
         """Say, once each, what has made "cuda" less than this process's own."""
-        news: dict[object, str] = {}
         try:
-            status = self._hold.refresh().status
-            for gpu, notice in self._notices(status).items():
-                users = frozenset(each.uid for each in gpu.other_users)
-                news[gpu.uuid, users] = f"{self.name}: {notice}"
+            notices = self._numbered(self._hold.refresh().status).notices
         except HoldEndedError as ended:
-            news["ended"] = f'{ended}, so anybody may take this "cuda" until you call use() again'
+            text = f'{ended}, so anybody may take this "cuda" until you call use() again'
+            notices = {"end": Notice("ended", text)}
         except KeepGPUError:
             return
-        for key in news.keys() - self._said:
-            log.warning("%s", news[key])
-        self._said.update(news)
+        for topic, (fact, text) in notices.items():
+            if (topic, fact) not in self._said:
+                self._said.add((topic, fact))
+                log.warning("%s", text)
 
 
 # A process starts CUDA once, and its tensors stay where they are. So it keeps its first GPUs.

@@ -136,7 +136,7 @@ def _watch(screen: Callable[[], str]) -> None:
 
 def _state(hold: HoldStatus) -> str:
     if hold.phase is Phase.DRAINING:
-        return f"{hold.ending_words}, and ends when the work on it does"
+        return hold.draining_words
     if hold.is_of_other_version:
         return str(hold.reason)
     word = "running" if hold.for_job and hold.is_lent else hold.phase or UNRESPONSIVE

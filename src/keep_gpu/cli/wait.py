@@ -43,7 +43,7 @@ def command(
         if followed.other_host and (record := followed.record()) and record.kind == "job":
             output.say(is_on(followed.name, followed.other_host))
         result = followed.wait(deadline)
-        if isinstance(result, HoldStatus) and result.taken_notice:
+        if isinstance(result, HoldStatus) and result.trouble:
             result = snapshot.latest(result)  # with the GPUs numbered as the reader counts
         results.append(result)
         output.say(_sentence(result))
@@ -61,9 +61,8 @@ def command(
 
 def _sentence(result: HoldStatus | HistoryRecord) -> str:
     if isinstance(result, HoldStatus):
-        failed = result.growth_error and f"it cannot grow: {result.growth_error}"
-        if notice := result.taken_notice or failed:
-            return f"{result.label} got its GPUs, but {notice}."
+        if result.trouble:
+            return f"{result.label} got its GPUs, but {result.trouble}."
         return f"{result.label} has its GPUs."
     if result.kind == "hold":
         return f"{result.name} got its GPUs, but {how_it_ended(result.outcome, result.reason)}."

@@ -9,7 +9,7 @@ from dataclasses import replace
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.hold import messages as m
-from keep_gpu.hold.events import Queued, Remark
+from keep_gpu.hold.events import remark
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.admission import claims, limits, queue
 from keep_gpu.machine.admission.admission import Admission
@@ -113,7 +113,7 @@ class Acquisition:
             candidates,
             self._server,
             for_job=self._for_job,
-            warn=lambda text: self._tell(Remark(text)),
+            warn=lambda text: self._tell(remark(text)),
         )
         self.admission.join_queue()
         return self.admission
@@ -158,7 +158,7 @@ class Acquisition:
         if self._growth:
             self._tell(m.Acquiring(self._growth, reason=choice.summary))
         else:
-            self._tell(Queued(choice.reason, None if choice.over_limit else choice.ahead + 1))
+            self._tell(m.Blocked(choice.reason, None if choice.over_limit else choice.ahead + 1))
 
     def _withdraw(self) -> None:
         """Stop asking. What has been claimed stays so."""

@@ -14,8 +14,7 @@ from keep_gpu.errors import (
     NotPermittedError,
     UnavailableError,
 )
-from keep_gpu.hold import log
-from keep_gpu.hold.events import Ended, Event, Obtained, Queued
+from keep_gpu.hold.events import Event, log
 from keep_gpu.machine.registration import new_name
 from keep_gpu.reports.history import hold_log
 from keep_gpu.settings import HoldSettings
@@ -42,7 +41,7 @@ def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
     try:
         return await_start(
             detach.Child(f"{__name__}:be_the_hold", name, settings, path, launch),
-            lambda warning: log.log.warning("%s", warning),
+            lambda warning: log.warning("%s", warning),
         )
     except (NotObtainedError, NotPermittedError, UnavailableError):
         if new_log:  # all that it logged has been said, and a retry loop would pile the files up
@@ -68,20 +67,19 @@ def await_start(child: detach.Child, on_warning: Callable[[str], None]) -> Start
 
 def tell_parent(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
     """A subscriber, which sends the warnings, and `Started` for a request that has to wait."""
-    level, text = log.describe(event, hold) or (logging.NOTSET, "")
-    if level >= logging.WARNING:
-        parent.send(text)
-    elif isinstance(event, Queued):
-        parent.send(Started(hold, text, path))
+    if event.level >= logging.WARNING:
+        parent.send(event.text)
+    elif event.kind == "queued":
+        parent.send(Started(hold, event.text, path))
 
 
 def tell_parent_all(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
     """As `tell_parent`, for a hold, which has also started once it has its memory."""
     tell_parent(parent, path, event, hold)
-    if isinstance(event, Obtained):
-        parent.send(Started(hold, log.summary(event, hold), path))
-    elif isinstance(event, Ended):
-        parent.send(event.ending.error or HoldEndedError(hold.ending_words))
+    if event.kind == "obtained":
+        parent.send(Started(hold, event.text, path))
+    elif event.is_last:
+        parent.send(event.error or HoldEndedError(hold.ending_words))
 
 
 def be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:

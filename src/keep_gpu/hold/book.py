@@ -1,6 +1,7 @@
 """All that a hold knows, as one value. `rules.step` makes each book from the one before."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,8 +12,13 @@ from keep_gpu.hold.loans import Loan
 from keep_gpu.hold.messages import Acquire, Call
 from keep_gpu.machine.ipc.protocol import Lend, Resize, Stop
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import Asked, LoanKind
+from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind
+from keep_gpu.system.text import printable
 from keep_gpu.units import Size, format_duration
+
+# So that a status of 64 GPUs, or of hundreds of small jobs, fits in one message.
+_LONGEST_GPU_REASON = 250
+_MOST_LISTED_LOANS = 100
 
 
 class Visit(NamedTuple):
@@ -31,6 +37,7 @@ class Book:
     expiry: Expiry
     for_job: bool = False
     dedicated: bool = False  # its process does nothing else
+    simulated: bool = False
     most_asking: float = math.inf  # how far back in line a request may wait for its answer
     life: Lifecycle = field(default_factory=Lifecycle)
     yields_to_owner: bool = False
@@ -159,6 +166,38 @@ class Book:
             "hung, and the memory is freed when it returns or the process exits"
         )
 
+    def outline(self, reports: Iterable[Report] | None = None) -> HoldStatus:
+        """Its status, as far as that needs neither a clock nor another thread."""
+        ending, due = self.life.ending, self.due_stop
+        commands = (loan.request.command for loan in self.lent.values())
+        return HoldStatus(
+            name=self.name,
+            phase=self.life.phase,
+            reason=_brief(ending.reason if ending else self.waiting_for_more),
+            cause=ending.cause.value if ending else None,
+            note=self.settings.note,
+            command=_brief(next(filter(None, commands), None)),
+            due_stop=_brief(due.ending.reason) if due and due.at <= self.expiry.deadline else None,
+            simulated=self.simulated,
+            gpus=tuple(map(self._as_seen_by_all, reports or self.reports.values())),
+            loans=tuple(loan.status for loan in self.lent.values())[:_MOST_LISTED_LOANS],
+            waiting_jobs=self.waiting_jobs,
+            ends_when_done=self.when_done is not None,
+            growth_error=_brief(self.growth_error),
+        )
+
+    def _as_seen_by_all(self, report: Report) -> HeldGPU:
+        status, uuid = report.status, report.gpu.uuid
+        in_use = report.has_owners_process or any(uuid in each.uuids for each in self.work)
+        return HeldGPU(
+            **vars(replace(status, reason=printable(status.reason, _LONGEST_GPU_REASON))),
+            context_bytes=report.context_bytes,
+            used_by_program=report.used_by_program,
+            leaving=uuid in self.leaving,
+            other_users=report.other_users,
+            taken=bool(report.other_users) and not (status.held_bytes or in_use),
+        )
+
     def loan(self, loan_id: int) -> Loan | None:
         return self.lent.get(loan_id) or self.line.get(loan_id)
 
@@ -178,3 +217,7 @@ class Book:
             times += self.expiry.notice_at, self.expiry.deadline
             times += [self.due_stop.at] if self.due_stop else []
         return min((each for each in times if each > now), default=math.inf)
+
+
+def _brief(text: str | None) -> str | None:
+    return text and printable(text, LONGEST_TEXT)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from keep_gpu.control.controller import GPUController, Orders, Report
 from keep_gpu.devices.base import GPU, Backend
-from keep_gpu.hold.events import Remark
+from keep_gpu.hold.events import Event, remark
 from keep_gpu.settings import HoldSettings
 
 
@@ -15,7 +15,7 @@ class Coordinator:
         settings: HoldSettings,
         backend: Backend,
         dedicated: bool,
-        tell: Callable[[Report | Remark], None],
+        tell: Callable[[Report | Event], None],
     ) -> None:
         self._settings, self._backend, self._dedicated = settings, backend, dedicated
         self._tell = tell
@@ -33,7 +33,7 @@ class Coordinator:
             orders,
             dedicated=self._dedicated,
             on_report=self._tell,
-            on_remark=lambda text: self._tell(Remark(text)),
+            on_remark=lambda text: self._tell(remark(text)),
         )
         controller.start()
 

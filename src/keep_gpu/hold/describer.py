@@ -13,7 +13,6 @@ from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.status import (
-    LONGEST_TEXT,
     UNRESPONSIVE,
     Asked,
     Cause,
@@ -27,9 +26,6 @@ from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, now_text, time_in
 
 _STUCK_SECONDS = 30
-# So that a snapshot of 64 GPUs, or of hundreds of small jobs, fits in one message.
-_LONGEST_GPU_REASON = 250
-_MOST_LISTED_LOANS = 100
 
 
 class ForJob(NamedTuple):
@@ -82,63 +78,40 @@ class Describer:
         return taken or [Report(gpu, blank_status(gpu, *untaken(gpu))) for gpu in self._candidates]
 
     def status(self, book: Book) -> HoldStatus:
-        life, left = book.life, book.seconds_left(time.monotonic())
-        commands = (loan.request.command for loan in book.lent.values())
-        command = next(filter(None, commands), self._job.command if self._job else None)
-        reason = self._acquisition.waiting_for.summary if life.phase is Phase.QUEUED else None
-        reason = reason or book.waiting_for_more
-        if life.ending:
-            reason, left = life.ending.reason, left if life.ending.cause is Cause.EXPIRED else None
-        due = book.due_stop
+        reports, waiting_for = self.reports(book), self._acquisition.waiting_for
+        hold, ending = book.outline(reports), book.life.ending
+        keeps_its_time = ending is None or ending.cause is Cause.EXPIRED
         asked = self._job.asked if self._job and not book.was_held else book.asked
-        return HoldStatus(
-            name=book.name,
+        return replace(
+            hold,
             pid=os.getpid(),
             uid=os.geteuid(),
             user=self._user,
-            phase=life.phase,
-            reason=reason and printable(reason, LONGEST_TEXT),
-            cause=life.ending.cause.value if life.ending else None,
-            note=book.settings.note,
-            command=command and printable(command, LONGEST_TEXT),
+            version=__version__,
+            reason=(hold.phase is Phase.QUEUED and waiting_for.summary) or hold.reason,
+            command=hold.command or (self._job and printable(self._job.command)) or None,
             started_at=self._started_at,
             held_since=self._held_since,
-            expires_at=time_in(left),
+            expires_at=time_in(book.seconds_left(time.monotonic()) if keeps_its_time else None),
             idle_at=time_in(book.idle_seconds_left),
             timeout_at=self._timeout_at,
-            asked=asked
-            and replace(asked, over_limit=bool(self._acquisition.waiting_for.over_limit)),
-            due_stop=printable(due.ending.reason)
-            if due and due.at <= book.expiry.deadline
-            else None,
+            growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
+            asked=asked and replace(asked, over_limit=bool(waiting_for.over_limit)),
             for_job=book.for_job,
             waiting_pids=tuple(loan.pid or os.getpid() for loan in book.line.values()),
-            simulated=self._candidates[0].simulated,
-            gpus=tuple(self._as_seen_by_all(book, each) for each in self.reports(book)),
-            version=__version__,
-            loans=tuple(loan.status for loan in book.lent.values())[:_MOST_LISTED_LOANS],
+            gpus=tuple(
+                self._completed(book, *each) for each in zip(hold.gpus, reports, strict=True)
+            ),
             id=self._job.id if self._job else None,
-            waiting_jobs=book.waiting_jobs,
-            ends_when_done=book.when_done is not None,
-            growth_error=book.growth_error and printable(book.growth_error, LONGEST_TEXT),
-            growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
         )
 
-    def _as_seen_by_all(self, book: Book, report: Report) -> HeldGPU:
-        gpu, status, size = report.gpu, report.status, book.settings.vram_to_keep
-        in_use = report.has_owners_process or any(gpu.uuid in each.uuids for each in book.work)
-        held = HeldGPU(
-            **vars(status),
-            # Of `all`, a job is promised the whole card.
-            promised_bytes=size.on(gpu.total_bytes, gpu.total_bytes) if self._job else None,
-            context_bytes=report.context_bytes,
-            used_by_program=report.used_by_program,
-            leaving=gpu.uuid in book.leaving,
-            other_users=report.other_users,
-            taken=bool(report.other_users) and not (status.held_bytes or in_use),
-        )
+    def _completed(self, book: Book, held: HeldGPU, report: Report) -> HeldGPU:
+        gpu = report.gpu
+        if self._job:  # of `all`, a job is promised the whole card
+            promised = book.settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
+            held = replace(held, promised_bytes=promised)
         # A guest's threads also stand still while its program keeps the GIL.
         stuck = self._dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
-        if stuck and status.state.holds_memory:
+        if stuck and report.status.state.holds_memory:
             return replace(held, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
-        return replace(held, reason=printable(status.reason, _LONGEST_GPU_REASON))
+        return held

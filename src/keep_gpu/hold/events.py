@@ -1,140 +1,57 @@
 """What happens to a hold, and how its subscribers hear of it without ever holding it up."""
 
+import logging
+import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
 
-from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.status import GPUStatus, HoldStatus, LoanStatus
+from keep_gpu.reports import history
+from keep_gpu.reports.report import GPUReport
+from keep_gpu.status import HoldStatus
 from keep_gpu.system.best_effort import best_effort
 from keep_gpu.system.mailbox import Mailbox
-from keep_gpu.units import Size
+from keep_gpu.system.notify import Notifier
+from keep_gpu.units import now_text
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = 1000  # a subscriber that is stuck for days loses the oldest events
 _FINISH_SECONDS = 1.5  # a stalled terminal must not keep a process from exiting
 
-
-class Launched:
-    """Always the first event."""
-
-
-@dataclass(frozen=True)
-class Queued:
-    """The hold has to wait, or what it waits for has changed."""
-
-    reason: str
-    place: int | None = None
+# `--notify` hears of these, under the same names. `gave_up` is the end of one that got no GPUs.
+Notified = Literal["obtained", "lost", "taken", "resized", "expiring", "idle", "gave_up", "ended"]
+Kind = Notified | Literal["queued", "gpu", "remark", "lent", "returned", "draining"]
 
 
-@dataclass(frozen=True)
-class Obtained:
-    gpus: tuple[GPU, ...]
-    size: Size
-    seconds_left: float | None
-    idle_timeout: float | None = None
-
-
-@dataclass(frozen=True)
-class GPUChanged:
-    """A new state, or a failed attempt to reserve."""
-
-    gpu: GPU
-    before: GPUStatus
-    status: GPUStatus
-    error: KeepGPUError | None
-
-
-@dataclass(frozen=True)
-class Remark:
-    """Something that the owner should know."""
-
+class Event(NamedTuple):
+    kind: Kind
     text: str
+    level: int = logging.INFO  # in the log. A steady hold is quiet
+    uuids: tuple[str, ...] = ()  # the GPUs concerned; none: all
+    error: KeepGPUError | None = None
+
+    @property
+    def is_last(self) -> bool:
+        """Then the memory is free."""
+        return self.kind in ("gave_up", "ended")
 
 
-@dataclass(frozen=True)
-class Lost:
-    """Some of the GPUs that were held have failed."""
-
-    uuids: tuple[str, ...]
-
-
-class Resized:
-    """The hold has other GPUs now, or another size."""
-
-
-class Taken:
-    """Another user's process has come to one of the GPUs."""
-
-
-@dataclass(frozen=True)
-class LoanStarted:
-    """The borrower has been told that the memory is free."""
-
-    loan: LoanStatus
-
-
-@dataclass(frozen=True)
-class LoanEnded:
-    """For each loan that has started, unless the hold stops first."""
-
-    loan: LoanStatus
-
-
-class Expiring:
-    """The time will soon be up."""
-
-
-@dataclass(frozen=True)
-class StopIsDue:
-    seconds_left: float
-    ending: Ending
-
-
-@dataclass(frozen=True)
-class Idle:
-    """It will end unless its owner uses it within this time."""
-
-    seconds_left: float
-
-
-@dataclass(frozen=True)
-class Draining:
-    ending: Ending
-
-
-@dataclass(frozen=True)
-class Ended:
-    """Always the last event. The memory is free."""
-
-    ending: Ending
-
-
-Event = (
-    Launched
-    | Queued
-    | Obtained
-    | GPUChanged
-    | Remark
-    | Lost
-    | Resized
-    | Taken
-    | LoanStarted
-    | LoanEnded
-    | Expiring
-    | StopIsDue
-    | Idle
-    | Draining
-    | Ended
-)
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
 Gate = Callable[[Subscriber], Subscriber]  # goes before the log, the history and --notify
 
 
 def no_gate(subscriber: Subscriber) -> Subscriber:
     return subscriber
+
+
+def remark(text: str) -> Event:
+    """Something that the owner should know."""
+    return Event("remark", text, logging.WARNING)
 
 
 class EventBus:
@@ -158,7 +75,7 @@ class EventBus:
             backlog.put((event, hold))
 
     def join(self) -> None:
-        """After `Ended`, wait until the subscribers have dealt with it."""
+        """After the last event, wait until the subscribers have dealt with it."""
         began = time.monotonic()
         for thread, timeout in self._timeouts.items():
             thread.join(max(0.0, began + timeout - time.monotonic()))
@@ -168,5 +85,68 @@ def _deliver(backlog: Mailbox[tuple[Event, HoldStatus]], subscriber: Subscriber)
     while item := backlog.get():
         with best_effort("a subscriber to the hold's events"):
             subscriber(*item)
-        if isinstance(item[0], Ended):
+        if item[0].is_last:
             return
+
+
+# Subscribers
+
+
+def to_log(event: Event, hold: HoldStatus) -> None:
+    is_traced = event.error is not None and log.isEnabledFor(logging.DEBUG)
+    log.log(event.level, "%s", event.text, exc_info=event.error if is_traced else None)
+
+
+def to_log_briefly(event: Event, hold: HoldStatus) -> None:
+    """For a hold that is only the means to something else: just waits and warnings."""
+    is_routine = event.level < logging.WARNING and event.kind != "queued"
+    to_log(event._replace(level=logging.DEBUG) if is_routine else event, hold)
+
+
+def to_command(command: str, event: Event, hold: HoldStatus) -> None:
+    """For `--notify`."""
+    if event.kind in get_args(Notified):
+        gpus = tuple(gpu for gpu in hold.gpus if gpu.uuid in event.uuids or not event.uuids)
+        details = asdict(replace(hold, gpus=gpus, cause=hold.cause if event.is_last else None))
+        del details["state"]  # the event says what has become of the hold
+        Notifier(command).send(event.kind, details | {"message": event.text})
+
+
+class Recording:
+    """Keeps the hold's record in the history."""
+
+    def __init__(self, log: Path | None = None) -> None:
+        self._log = log
+        self._writer: history.HistoryWriter | None = None
+
+    def __call__(self, event: Event, hold: HoldStatus) -> None:
+        if event.kind == "queued" and not self._writer:
+            self._update(hold)
+        elif event.kind in ("obtained", "resized"):
+            gpus = dict(self._writer.record.gpus) if self._writer else {}  # also those given back
+            for gpu in hold.gpus:
+                earlier = gpus.get(str(gpu.index), GPUReport())
+                most = max(earlier.keeper_bytes, gpu.held_bytes or 0)
+                gpus[str(gpu.index)] = GPUReport(uuid=gpu.uuid, keeper_bytes=most)
+            self._update(hold, outcome=history.RUNNING, started_at=hold.held_since, gpus=gpus)
+        # One that is refused at once leaves no record, or a retry loop would fill the history.
+        elif event.is_last and (self._writer or not event.error):
+            code = event.error.exit_code if event.error else 0
+            self._update(
+                hold, outcome=hold.cause, reason=hold.reason, exit_code=code, ended_at=now_text()
+            )
+
+    def _update(self, hold: HoldStatus, **changes: Any) -> None:
+        if self._writer is None:
+            record = history.HistoryRecord(
+                name=hold.name,
+                kind="hold",
+                note=hold.note,
+                host=socket.gethostname(),
+                queued_at=hold.started_at or now_text(),
+                outcome=history.QUEUED,
+                simulated=hold.simulated,
+                log=str(self._log) if self._log else None,
+            )
+            self._writer = history.HistoryWriter(history.new_id(hold.name), record)
+        self._writer.update(**changes)

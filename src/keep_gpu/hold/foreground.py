@@ -6,12 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from keep_gpu.errors import ReleaseTimeoutError
-from keep_gpu.hold import log
-from keep_gpu.hold.events import Gate, Subscriber, no_gate
+from keep_gpu.hold import events
+from keep_gpu.hold.events import Gate, Recording, Subscriber, no_gate
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.hold.recording import Recording
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause, Phase
 from keep_gpu.system import signals
@@ -35,7 +34,7 @@ def hold_until_it_ends(
     this process's stderr goes, for the history to tell.
     """
     with suppress(signals.Interrupted), signals.deferred():
-        everyone: list[Subscriber] = [gate(log.write), *subscribers, lambda *_: signals.wake()]
+        everyone: list[Subscriber] = [gate(events.to_log), *subscribers, lambda *_: signals.wake()]
         hold = signals.in_background(
             lambda: launch_dedicated(settings, everyone, recording=Recording(log_file), gate=gate)
         )

@@ -11,8 +11,8 @@ from typing import Any
 
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
-from keep_gpu.hold import events, rules
 from keep_gpu.hold import messages as m
+from keep_gpu.hold import rules
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
@@ -56,7 +56,12 @@ class Hold:
         self._settings = settings = replace(settings, name=self.name)
         for_job = job is not None
         self._book = Book(
-            settings, Expiry(settings.duration), for_job, dedicated, most_unanswered()
+            settings,
+            Expiry(settings.duration),
+            for_job,
+            dedicated,
+            candidates[0].simulated,
+            most_unanswered(),
         )
         self._inputs: Mailbox[m.Input] = Mailbox()
         self._changed = threading.Condition()  # notified of each new phase
@@ -71,7 +76,6 @@ class Hold:
         """`server` has the hold's name, and will have its ticket and claims."""
         self._server, self._bus = server, bus
         self._thread = threading.Thread(target=self._run, name="keep-gpu-hold", daemon=True)
-        bus.publish(events.Launched(), self.snapshot())
         self._follower.start()
         self._thread.start()
         self._acquisition.start(server)

@@ -12,12 +12,11 @@ from contextlib import suppress
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Backend
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
-from keep_gpu.hold import log, notifications, requests
+from keep_gpu.hold import events, requests
 from keep_gpu.hold.describer import ForJob
-from keep_gpu.hold.events import EventBus, Gate, Subscriber, no_gate
+from keep_gpu.hold.events import EventBus, Gate, Recording, Subscriber, no_gate
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.hold.recording import Recording
 from keep_gpu.machine import holds, registration, spool
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
@@ -42,7 +41,7 @@ def launch(
     settings: HoldSettings,
     backend: Backend,
     gpus: Sequence[GPU],
-    subscribers: Iterable[Subscriber] = (log.write,),
+    subscribers: Iterable[Subscriber] = (events.to_log,),
     *,
     dedicated: bool = False,
     job: ForJob | None = None,
@@ -60,7 +59,7 @@ def launch(
     for subscriber in subscribers:
         bus.subscribe(subscriber)
     if settings.notify:
-        bus.subscribe(gate(functools.partial(notifications.send, settings.notify)))
+        bus.subscribe(gate(functools.partial(events.to_command, settings.notify)))
     if recording:
         bus.subscribe(gate(recording), _RECORD_SECONDS)
     hold.start(server, bus)

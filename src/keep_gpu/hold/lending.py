@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, SettingsError
+from keep_gpu.hold import announcements
 from keep_gpu.hold.book import Book
-from keep_gpu.hold.events import LoanEnded, LoanStarted
 from keep_gpu.hold.loans import (
     BEFORE_GRANT,
     TRANSITIONS,
@@ -110,7 +110,7 @@ class Lending:
             case LoanPhase.CHECKING if loan.pid is None:
                 self.move(moved, LoanTrigger.AWAKE)
             case LoanPhase.GRANTED:
-                self._effects.append(LoanStarted(moved.status))
+                self._effects.append(announcements.lent(book, moved))
                 self._answer(
                     moved, Lent(tuple(self._describe(moved, each) for each in moved.uuids))
                 )
@@ -121,7 +121,7 @@ class Lending:
                 absent = NotObtainedError(f"{book.name} has passed over a borrower that was absent")
                 self._answer(loan, refusal or absent)
                 if loan.phase not in BEFORE_GRANT:
-                    self._effects.append(LoanEnded(moved.status))
+                    self._effects.append(announcements.returned(book, moved))
 
     def _answer(self, loan: Loan, answer: Lent | KeepGPUError) -> None:
         if call := self._book.asking.pop(loan.id, None):

@@ -10,10 +10,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.status import Cause, Phase, how_it_ended
+from keep_gpu.status import Cause, Phase, how_it_ended, notice_after
 from keep_gpu.system.text import first_line
-
-_LONGEST_NOTICE_SECONDS = 300
 
 
 class Trigger(Enum):
@@ -89,11 +87,6 @@ class Lifecycle:
         if self.ending is None:
             return None
         return HoldEndedError(f"{hold_name} {how_it_ended(self.ending.cause, self.ending.reason)}")
-
-
-def notice_after(seconds: float) -> float:
-    """How far into this much time its owner is warned of its end."""
-    return seconds - min(_LONGEST_NOTICE_SECONDS, seconds / 2)
 
 
 @dataclass(frozen=True)

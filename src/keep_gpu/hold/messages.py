@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from keep_gpu.control.controller import Orders, Report
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.hold.events import Event, Queued, Remark
+from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanTrigger
 from keep_gpu.machine.ipc.protocol import Lend, Resize
@@ -45,6 +45,14 @@ class CapTime:
 
 
 @dataclass(frozen=True)
+class Blocked:
+    """The hold has to wait for its first GPUs, or what it waits for has changed."""
+
+    reason: str
+    place: int | None = None
+
+
+@dataclass(frozen=True)
 class Claimed:
     gpus: tuple[GPU, ...]
 
@@ -77,9 +85,9 @@ class Seen:
     leftovers: str = ""
 
 
-# `None` is the passing of time.
+# An `Event` is another thread's remark, and `None` is the passing of time.
 Input = (
-    Call[Any] | Queued | Claimed | Acquiring | Unclaimed | Report | Remark | HungUp | Seen | None
+    Call[Any] | Blocked | Claimed | Acquiring | Unclaimed | Report | Event | HungUp | Seen | None
 )
 
 # Effects

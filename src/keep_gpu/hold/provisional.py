@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.background import Started, tell_parent_all
-from keep_gpu.hold.events import Ended, Event, Subscriber
+from keep_gpu.hold.events import Event, Subscriber
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.registration import new_name
 from keep_gpu.reports.history import hold_log
@@ -84,9 +84,9 @@ def be_it(settings: HoldSettings, parent: detach.Parent) -> None:
         return hear
 
     def tell(event: Event, status: HoldStatus) -> None:
-        if isinstance(event, Ended):
+        if event.is_last:
             decided.set()
-        if isinstance(event, Ended) and event.ending.cause is Cause.STOPPED:
+        if event.is_last and status.cause == Cause.STOPPED:
             parent.send(Stopped(status.ending_words))
         tell_parent_all(parent, path, event, status)
 

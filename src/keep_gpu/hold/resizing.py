@@ -9,7 +9,7 @@ from dataclasses import replace
 from keep_gpu.control.controller import Report
 from keep_gpu.control.reservation import NOT_ALL_OF_THE_SYSTEM, check_fit
 from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, SettingsError
-from keep_gpu.hold import events
+from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
 from keep_gpu.machine.ipc.protocol import Resize
@@ -71,7 +71,8 @@ class Resizing:
         else:
             book.waiting_for_more = f"{plural(news.errand.count, 'more GPU')} wanted: {news.reason}"
             book.leaving = frozenset(self._being_freed())
-            self._effects.append(events.Queued(book.waiting_for_more))
+            words = book.outline().queued_words(None, book.waiting_for_more)
+            self._effects.append(events.Event("queued", words))
             self._accept(goal)
 
     def forget_if_unwanted(self, report: Report) -> bool:
@@ -169,7 +170,7 @@ class Resizing:
         if self._book.goal and self._book.goal_is_answered:  # it was queued, so nobody is asking
             self._book.growth_error = first_line(error)
             self._effects.append(
-                events.Remark(f"{self._book.name} cannot grow: {first_line(error)}")
+                events.remark(f"{self._book.name} cannot grow: {first_line(error)}")
             )
         self._give_up(type(error)(first_line(error)))  # admission's advice is for a new hold
 
@@ -189,5 +190,5 @@ class Resizing:
         settled = not (book.joining or book.life.ending) and book.has_obeyed(tuple(book.reports))
         if book.was_held and shape != book.announced and settled:
             if book.announced:
-                self._effects.append(events.Resized())
+                self._effects.append(announcements.resized(book))
             book.announced = shape

@@ -18,17 +18,17 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.hold import events
+from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
 from keep_gpu.hold.lending import Lending
-from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger, notice_after
+from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Stopped, StopResult
-from keep_gpu.status import Cause, LoanPhase, Phase, State
+from keep_gpu.status import Cause, LoanPhase, Phase, State, notice_after
 from keep_gpu.units import format_duration
 
 STOP_SECONDS = 25  # less than a client waits for its reply
@@ -61,9 +61,10 @@ class _Step:
         """Raises the refusal of a call, and then has changed nothing."""
         book, lending = self.book, self._lending
         match message:
-            case events.Queued() if not book.life.is_stopping:
+            case m.Blocked(reason, place) if not book.life.is_stopping:
                 self._advance(Trigger.BLOCKED)
-                self.effects.append(message)
+                words = book.outline().queued_words(place, reason)
+                self.effects.append(events.Event("queued", words))
             case m.Claimed(gpus) if not book.life.is_stopping:
                 self._advance(Trigger.CLAIMED)
                 book.reports = {gpu.uuid: Report.first(gpu) for gpu in gpus}
@@ -71,13 +72,12 @@ class _Step:
                 self._resizing.hear(message)
             case Report():
                 self._take_report(message)
-            case events.Remark(text) if text not in book.remarks:  # each GPU may say the same
+            case events.Event(text=text) if text not in book.remarks:  # each GPU may say the same
                 book.remarks |= {text}
                 self.effects.append(message)
             case m.Unclaimed():
                 self._advance(Trigger.FREED)
-                assert book.life.ending
-                self.effects.append(events.Ended(book.life.ending))
+                self.effects.append(announcements.ended(book))
             case m.Seen(loan_id, trigger, leftovers) if loan := book.loan(loan_id):
                 lending.move(loan, trigger, leftovers=leftovers)
             case m.HungUp(call):
@@ -135,7 +135,7 @@ class _Step:
             if (due := book.due_stop) and due.by_admin and not call.by_admin:
                 raise NotPermittedError(self._is_due(due))
             book.due_stop = DueStop(self._now + stop.in_seconds, ending, call.by_admin)
-            self.effects.append(events.StopIsDue(stop.in_seconds, ending))
+            self.effects.append(announcements.stop_is_due(book, stop.in_seconds, ending.reason))
             self.effects.append(m.Reply(call, Stopped(StopResult.SCHEDULED)))
             return
         if stop.when_done:
@@ -171,7 +171,7 @@ class _Step:
         before = earlier.status
         self._notice_other_users(earlier, report)
         if status.state is not before.state or status.attempts > before.attempts:
-            self.effects.append(events.GPUChanged(report.gpu, before, status, report.error))
+            self.effects.append(announcements.gpu_changed(book, before, report))
         if status.state.ended:
             # A start that may queue again keeps its claims until it is back at its place.
             if book.was_held or book.life.is_stopping or not book.settings.wait:
@@ -180,7 +180,7 @@ class _Step:
             self._lending.requeue_from(uuid)
             unwanted = self._resizing.forget_if_unwanted(report)
             if report.error and book.was_held and not (unwanted or book.life.is_stopping):
-                self.effects.append(events.Lost((uuid,)))
+                self.effects.append(announcements.lost(book, report))
 
     def _notice_other_users(self, before: Report, report: Report) -> None:
         """Tell of each visit once, however many programs it has."""
@@ -196,7 +196,7 @@ class _Step:
             for each in new
         ):
             told_of |= {each._replace(uuid=""): now for each in new}
-            self.effects.append(events.Taken())
+            self.effects.append(announcements.taken(self.book))
 
     # Deriving the rest
 
@@ -244,29 +244,23 @@ class _Step:
                 self._end(Ending.of(error), Trigger.ABORT)
 
     def _begin_holding(self) -> None:
-        book, settings = self.book, self.book.settings
+        book = self.book
         self._advance(Trigger.RESERVED)
         book.expiry = book.expiry.started(self._now)
         for report in book.active:
             if report.gpu.exclusive and not book.for_job:
                 how_long = "during the hold" if report.closes_context else "until this one exits"
                 text = f"is in exclusive-process mode: no other process can start on it {how_long}"
-                self.effects.append(events.Remark(f"{report.gpu} {text}"))
-        gpus = tuple(report.gpu for report in book.active)
-        self.effects += [
-            m.EndTurn(tuple(book.reports)),
-            events.Obtained(
-                gpus, settings.vram_to_keep, book.expiry.duration, settings.idle_timeout
-            ),
-        ]
+                self.effects.append(events.remark(f"{report.gpu} {text}"))
+        self.effects += [m.EndTurn(tuple(book.reports)), announcements.obtained(book)]
 
     def _keep_time(self) -> None:
         book, timeout, unused = self.book, self.book.settings.idle_timeout, self.book.unused_seconds
         if self._now >= book.expiry.notice_at:
             book.expiry = book.expiry.noticed()
-            self.effects.append(events.Expiring())
+            self.effects.append(announcements.expiring(book, self._now))
         if timeout and self._before.unused_seconds < notice_after(timeout) <= unused:
-            self.effects.append(events.Idle(max(0, timeout - unused)))
+            self.effects.append(announcements.idle(book, max(0, timeout - unused)))
         if self._now >= book.expiry.deadline:
             self._end(Ending(Cause.EXPIRED, "its time is up"), Trigger.END)
         elif timeout and unused >= timeout and not book.work:
@@ -279,7 +273,7 @@ class _Step:
             self.book.backlog = self.book.waiting_jobs
         self._advance(trigger, ending)
         if was_lent and self.book.life.phase is Phase.DRAINING:
-            self.effects.append(events.Draining(ending))
+            self.effects.append(announcements.draining(self.book))
 
     def _advance(self, trigger: Trigger, ending: Ending | None = None) -> None:
         book = self.book

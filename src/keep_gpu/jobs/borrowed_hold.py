@@ -1,6 +1,7 @@
 """A job on one of its owner's holds. It has a name, a place in line and claims of its own."""
 
 import functools
+import logging
 import math
 import os
 import threading
@@ -13,7 +14,7 @@ from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.devices.detect import drop_masks, visible_uuids
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import requests
-from keep_gpu.hold.events import Ended, EventBus, Queued, Subscriber
+from keep_gpu.hold.events import Event, EventBus, Subscriber
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.job import Job
@@ -24,7 +25,7 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
+from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import apart
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
@@ -131,7 +132,8 @@ class BorrowedHold:
             else None
         )
         # That the GPUs are lent to earlier jobs goes without saying.
-        self._events.publish(Queued("" if lender.is_lent else refusal, place), self._status)
+        words = self._status.queued_words(place, "" if lender.is_lent else refusal)
+        self._events.publish(Event("queued", words), self._status)
 
     def job_started(self) -> None:
         self._hold.ask(protocol.JobStarted(self._job.mark), protocol.Done)
@@ -146,7 +148,7 @@ class BorrowedHold:
             borrowing.give_back(self._hold, self._job.mark)
         finally:
             self._ended.set()
-            self._events.publish(Ended(Ending(Cause.RELEASED, "its job has ended")), self._status)
+            self._events.publish(Event("ended", "its job has ended", logging.DEBUG), self._status)
             self._server.close()
             self._events.join()
 

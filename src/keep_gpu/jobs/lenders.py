@@ -7,7 +7,7 @@ from typing import Protocol
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold.describer import ForJob
-from keep_gpu.hold.events import Draining, Ended, Event, Subscriber
+from keep_gpu.hold.events import Event, Subscriber
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.jobs.job import Job
@@ -51,7 +51,7 @@ class OwnHold:
         self, job: Job, subscribers: list[Subscriber], on_stop: Callable[[], None]
     ) -> None:
         def listen(event: Event, status: HoldStatus) -> None:
-            if isinstance(event, Draining | Ended):
+            if event.kind == "draining" or event.is_last:
                 on_stop()
 
         self._job = job

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.hold import log
-from keep_gpu.hold.events import Event, Queued, Subscriber
+from keep_gpu.hold import events
+from keep_gpu.hold.events import Event, Subscriber, log
 from keep_gpu.jobs import checks, notifications, supervision
 from keep_gpu.jobs.borrowed_hold import BorrowedHold
 from keep_gpu.jobs.handover import Handover
@@ -49,7 +49,7 @@ class Run:
         `spooled_on` is the hold that a spooled job was submitted to.
         """
         self._job, self._log_file, self._spooled_on = job, log_file, spooled_on
-        self._subscribers = [self._hear, log.write_briefly, *filter(None, [subscriber])]
+        self._subscribers = [self._hear, events.to_log_briefly, *filter(None, [subscriber])]
         self._descriptors = inherited_descriptors()  # before any driver opens its own
         record = replace(job.to_record(), log=str(log_file) if log_file else None)
         self._writer = history.HistoryWriter(job.id, record)
@@ -113,7 +113,7 @@ class Run:
     # The way
 
     def _hear(self, event: Event, status: HoldStatus) -> None:
-        if isinstance(event, Queued):
+        if event.kind == "queued":
             self._on_queued()
 
     def _not_started(self, outcome: Outcome, exit_code: int, reason: str) -> None:
@@ -134,7 +134,7 @@ class Run:
         except HoldEndedError as error:
             if not (self._job.requeue and self._job.hold) or self._spooled_on:
                 raise
-            log.log.warning("%s; it now waits for the machine", error)
+            log.warning("%s; it now waits for the machine", error)
             self._job = self._job.on_machine()
             self._writer.update(hold=None, options=self._job.to_record().options)
             self._execute(signals.in_background(self._find_lender, CANCELLING))
@@ -151,7 +151,7 @@ class Run:
             self._writer.record = replace(self._job.to_record(), pid=self._writer.record.pid)
             self._listeners += (checks.listener_of(hold),)
             if warning := checks.expiry_warning(self._job, hold.status):
-                log.log.warning("%s", warning)
+                log.warning("%s", warning)
         spooled = self._spooled_on is not None
         return BorrowedHold(self._job, hold, self._subscribers, signals.wake, spooled)
 

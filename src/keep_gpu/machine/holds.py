@@ -367,8 +367,8 @@ def stop_each(
             hold = hold.answering()  # it may be a job, or have started since it was listed
             spared = hold.status.for_job and hold.status.is_lent and not request.by_name
             result = StopResult.LEFT_RUNNING if spared else hold.stop(request)
-        except HoldEndedError:
-            result = StopResult.STOPPED
+        except HoldEndedError as error:
+            result = error if request.in_seconds else StopResult.STOPPED
         except KeepGPUError as error:
             result = error
         yield hold.status, result

@@ -69,8 +69,9 @@ def of_hold(hold: HoldStatus) -> Progress:
         advice = "It has its GPUs, but it is another user's, so you cannot work in it."
         return Progress(name=hold.name, state="ready", advice=advice, hold=hold)
     ready = _ready_for_work(hold)
-    trouble = hold.taken_notice or (hold.growth_error and f"it cannot grow: {hold.growth_error}")
-    return replace(ready, advice=f"Beware: {trouble}. {ready.advice}") if trouble else ready
+    if hold.trouble:
+        return replace(ready, advice=f"Beware: {hold.trouble}. {ready.advice}")
+    return ready
 
 
 def _ready_for_work(hold: HoldStatus) -> Progress:

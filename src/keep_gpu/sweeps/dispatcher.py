@@ -17,7 +17,6 @@ from typing import Any
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.hold.background import Started, await_start
-from keep_gpu.hold.log import queued
 from keep_gpu.hold.requests import not_for_a_job, stop_ending
 from keep_gpu.jobs.checks import is_ending
 from keep_gpu.machine import dispatchers, holds, presence, registration, spool
@@ -173,7 +172,7 @@ class Dispatcher:
     def _queued(self, entry: Entry) -> Accepted:
         status, length = self._lines.status_of(entry.id), self._lines.length_of(entry.line)
         if entry.hold:
-            return Accepted(status, queued(status, length))
+            return Accepted(status, status.queued_words(length))
         return Accepted(
             status, f"{status.name} is queued, behind {plural(length - 1, 'job')} of yours."
         )

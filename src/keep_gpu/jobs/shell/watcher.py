@@ -25,8 +25,6 @@ from keep_gpu.devices.amd.masks import CUDA, HIP
 from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
 from keep_gpu.devices.detect import ENDED_VARIABLE, NO_GPU
 from keep_gpu.errors import HoldEndedError, KeepGPUError
-from keep_gpu.hold.lifecycle import notice_after
-from keep_gpu.hold.log import expiry_notice
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine.holds import HoldClient
@@ -36,7 +34,6 @@ from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import apart, console, detach, marks, processes
 from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural, printable
-from keep_gpu.units import parse_time
 
 _LOOK_SECONDS = 0.25
 _LEAST_PAUSE_SECONDS = 0.01  # should the hold hang up at once
@@ -187,8 +184,7 @@ class _Watcher:
             return
         if status.has_gpus:
             self._follow_gpus(status)
-            self._follow_other_users(status)
-            self._follow_time(status)
+            self._follow_notices(status)
         elif status.phase in (Phase.STOPPING, Phase.ENDED):
             self._end(status.reason)
 
@@ -219,22 +215,14 @@ class _Watcher:
         self.news.set(workspace.present() | found | {HOLD_VARIABLE: self._name})
         self._tell("gpus", uuids, sentence)
 
-    def _follow_other_users(self, status: HoldStatus) -> None:
-        for index, gpu in enumerate(status.usable_gpus):
-            if notice := replace(gpu, index=index).taken_notice:
-                self._tell(
-                    gpu.uuid, {each.uid for each in gpu.other_users}, f"{self._name}'s {notice}"
-                )
-            elif told := self._told.pop(gpu.uuid, None):
-                self.news.put(gpu.uuid, f"say - earlier, but no longer: {told[1]}", new=False)
-
-    def _follow_time(self, status: HoldStatus) -> None:
-        if status.phase is Phase.DRAINING:
-            sentence = f"{status.ending_words}, and ends when the work on it does"
-            self._tell("end", "draining", sentence)
-        elif (soon := _expires_soon(status)) or status.due_stop:
-            self._tell("end", (soon, status.due_stop), expiry_notice(status))
-        else:
+    def _follow_notices(self, status: HoldStatus) -> None:
+        numbers = {gpu.uuid: index for index, gpu in enumerate(status.usable_gpus)}
+        notices = replace(status, gpus=status.usable_gpus).numbered(numbers).notices
+        for topic, notice in notices.items():
+            self._tell(topic, *notice)
+        for uuid in (numbers.keys() & self._told.keys()) - notices.keys():
+            self.news.put(uuid, f"say - earlier, but no longer: {self._told.pop(uuid)[1]}", False)
+        if "end" not in notices:
             self._forget("end")
 
     def _end(self, reason: str | None) -> None:
@@ -244,10 +232,3 @@ class _Watcher:
         self._forget("gpus")
         self._tell("end", "ended", f"{self._name} has ended{f': {reason}' if reason else ''}")
         self._tell("advice", "ended", "new programs here see no GPU; leave this shell with `exit`")
-
-
-def _expires_soon(status: HoldStatus) -> bool:
-    if not (status.held_since and status.expires_at):
-        return False
-    began = parse_time(status.held_since)
-    return time.time() >= began + notice_after(parse_time(status.expires_at) - began)

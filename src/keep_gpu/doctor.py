@@ -24,7 +24,7 @@ from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause
-from keep_gpu.system import apart
+from keep_gpu.system import detach
 from keep_gpu.units import MIB, format_bytes
 
 SIZE_BYTES = 256 * MIB
@@ -121,7 +121,7 @@ def _try_engines(backend: Backend, gpu: GPU, simulate: int | None) -> list[Trial
         partial(_judged, Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts), gpu, simulate)
         for name in backend.engines
     )
-    return [first(), *map(apart.call, others)]
+    return [first(), *map(detach.call, others)]
 
 
 def _judged(trial: Trial, gpu: GPU, simulate: int | None) -> Trial:
@@ -151,7 +151,7 @@ def _try(trial: Trial, backend: Backend, gpu: GPU, monitors: Monitors) -> None:
     }
     before = free()
     hold = launch(
-        HoldSettings.parse(options), backend, [gpu], [events.to_log_briefly], dedicated=True
+        HoldSettings.parse(options), backend, [gpu], events.to_log_briefly, dedicated=True
     )
     try:
         hold.wait_until_held()

@@ -166,7 +166,7 @@ class StartedHold(HoldHandle):
 
     def __enter__(self) -> Self:
         try:
-            self._hold.ask(protocol.EndWithCaller(), protocol.Done)
+            self._hold.ask(protocol.Lease(), protocol.Done)
             self._hold.wait_until_held()
         except BaseException:
             self.stop()

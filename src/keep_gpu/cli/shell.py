@@ -65,6 +65,6 @@ def _start_for_this_process(values: config.Values) -> HoldClient:
         )
     started = background.start(config.settings_from(values))
     hold = holds.find(started.status)
-    hold.ask(protocol.EndWithCaller(), protocol.Done)
+    hold.ask(protocol.Lease(), protocol.Done)
     output.say(f"{started.summary}. It ends with the shell.")
     return hold

@@ -28,7 +28,7 @@ from keep_gpu.ledger import asleep
 from keep_gpu.machine import holds, snapshot
 from keep_gpu.machine.listing import end_of
 from keep_gpu.status import UNRESPONSIVE, HoldStatus, Phase
-from keep_gpu.system import apart
+from keep_gpu.system import detach
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import plural
 
@@ -113,7 +113,7 @@ def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, list[str] 
     if pretend_gpus or not {HOLD_VARIABLE, detect.ENDED_VARIABLE} & os.environ.keys():
         return _backend(pretend_gpus), None
     masks = detect.drop_masks()
-    visible = in_thread(lambda: apart.call(detect.visible_uuids, masks))  # on ROCm, both are slow
+    visible = in_thread(lambda: detach.call(detect.visible_uuids, masks))  # on ROCm, both are slow
     return _backend(None), visible.result()
 
 

@@ -3,30 +3,22 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
-from keep_gpu.errors import (
-    HoldEndedError,
-    KeepGPUError,
-    NotObtainedError,
-    NotPermittedError,
-    UnavailableError,
-)
-from keep_gpu.hold.events import Event, log
+from keep_gpu.errors import NotObtainedError, NotPermittedError, UnavailableError
+from keep_gpu.hold.events import log
 from keep_gpu.machine.registration import new_name
 from keep_gpu.reports.history import hold_log
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import HoldStatus
-from keep_gpu.system import console, detach
+from keep_gpu.system import detach
+from keep_gpu.system.processes import Process
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(NamedTuple):
     status: HoldStatus  # holding, running or queued
     summary: str
-    log: Path
 
 
 def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
@@ -35,59 +27,32 @@ def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
     `variables` are set for the hold alone.
     """
     name = settings.name or new_name()
-    path = hold_log(name)
-    new_log, settings = not path.exists(), replace(settings, name=name)
-    launch = detach.Launch.like_ours()._replace(environment={**os.environ, **variables})
+    new_log = not hold_log(name).exists()
     try:
-        return await_start(
-            detach.Child(f"{__name__}:be_the_hold", name, settings, path, launch),
-            lambda warning: log.warning("%s", warning),
-        )
+        return await_start(spawn(replace(settings, name=name), variables))
     except (NotObtainedError, NotPermittedError, UnavailableError):
         if new_log:  # all that it logged has been said, and a retry loop would pile the files up
-            path.unlink(missing_ok=True)
+            hold_log(name).unlink(missing_ok=True)
         raise
 
 
-def await_start(child: detach.Child, on_warning: Callable[[str], None]) -> Started:
-    """Until it has started, the child sends its warnings. Then it sends `Started`, or its error."""
-    try:
-        while isinstance(message := child.receive(), str):
-            on_warning(message)
-    except BaseException:
-        child.end()
-        raise
-    if isinstance(message, KeepGPUError):
-        child.wait()
-        raise message
-    child.let_go()
-    started: Started = message
-    return started
+def spawn(
+    settings: HoldSettings, variables: Mapping[str, str] = {}, lessee: Process | None = None
+) -> detach.Child:
+    """The child sends each event with the hold's status. `launch` says what a `lessee` is."""
+    name, task = str(settings.name), (settings, lessee)
+    main = "keep_gpu.hold.foreground:hold_in_background"
+    return detach.Child(main, name, task, hold_log(name), {**os.environ, **variables})
 
 
-def tell_parent(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
-    """A subscriber, which sends the warnings, and `Started` for a request that has to wait."""
-    if event.level >= logging.WARNING:
-        parent.send(event.text)
-    elif event.kind == "queued":
-        parent.send(Started(hold, event.text, path))
-
-
-def tell_parent_all(parent: detach.Parent, path: Path, event: Event, hold: HoldStatus) -> None:
-    """As `tell_parent`, for a hold, which has also started once it has its memory."""
-    tell_parent(parent, path, event, hold)
-    if event.kind == "obtained":
-        parent.send(Started(hold, event.text, path))
-    elif event.is_last:
-        parent.send(event.error or HoldEndedError(hold.ending_words))
-
-
-def be_the_hold(settings: HoldSettings, parent: detach.Parent) -> None:
-    from keep_gpu.hold.foreground import hold_until_it_ends  # the parent has no use for it
-
-    path = hold_log(str(settings.name))
-    try:
-        hold_until_it_ends(settings, [partial(tell_parent_all, parent, path)], log_file=path)
-    except Exception as error:
-        parent.send(console.as_our_error(error))
-        raise
+def await_start(
+    child: detach.Child, on_warning: Callable[[str], None] = lambda text: log.warning("%s", text)
+) -> Started:
+    """For a hold's process or a job's. If this raises, that process has ended."""
+    while True:
+        event, status = child.receive()
+        if event.kind in ("queued", "obtained"):
+            child.let_go()
+            return Started(status, event.text)
+        if event.level >= logging.WARNING:
+            on_warning(event.text)

@@ -42,11 +42,6 @@ class Event(NamedTuple):
 
 
 Subscriber = Callable[[Event, HoldStatus], None]  # gets the hold as it was just after the event
-Gate = Callable[[Subscriber], Subscriber]  # goes before the log, the history and --notify
-
-
-def no_gate(subscriber: Subscriber) -> Subscriber:
-    return subscriber
 
 
 def remark(text: str) -> Event:
@@ -61,14 +56,22 @@ class EventBus:
         self._backlogs: dict[threading.Thread, Mailbox[tuple[Event, HoldStatus]]] = {}
         self._timeouts: dict[threading.Thread, float] = {}
 
-    def subscribe(self, subscriber: Subscriber, timeout: float = _FINISH_SECONDS) -> None:
-        """`timeout`: how long `join` waits for it."""
+    def subscribe(
+        self, subscriber: Subscriber, timeout: float = _FINISH_SECONDS, withheld: bool = False
+    ) -> None:
+        """`timeout`: how long `join` waits for it. If it is `withheld`, its events wait."""
         backlog: Mailbox[tuple[Event, HoldStatus]] = Mailbox(_BACKLOG)
         thread = threading.Thread(
             target=_deliver, args=(backlog, subscriber), name="keep-gpu-events", daemon=True
         )
-        thread.start()
         self._backlogs[thread], self._timeouts[thread] = backlog, timeout
+        if not withheld:
+            thread.start()
+
+    def release_withheld(self) -> None:
+        for thread in self._backlogs:
+            if thread.ident is None:
+                thread.start()
 
     def publish(self, event: Event, hold: HoldStatus) -> None:
         for backlog in self._backlogs.values():
@@ -78,7 +81,8 @@ class EventBus:
         """After the last event, wait until the subscribers have dealt with it."""
         began = time.monotonic()
         for thread, timeout in self._timeouts.items():
-            thread.join(max(0.0, began + timeout - time.monotonic()))
+            if thread.is_alive():
+                thread.join(max(0.0, began + timeout - time.monotonic()))
 
 
 def _deliver(backlog: Mailbox[tuple[Event, HoldStatus]], subscriber: Subscriber) -> None:

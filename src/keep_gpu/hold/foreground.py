@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from keep_gpu.errors import ReleaseTimeoutError
-from keep_gpu.hold import events
-from keep_gpu.hold.events import Gate, Recording, Subscriber, no_gate
+from keep_gpu.errors import HoldEndedError, ReleaseTimeoutError
+from keep_gpu.hold.events import Event, Recording, Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.reports.history import hold_log
 from keep_gpu.settings import HoldSettings
-from keep_gpu.status import Cause, Phase
-from keep_gpu.system import signals
+from keep_gpu.status import Cause, HoldStatus, Phase
+from keep_gpu.system import detach, signals
+from keep_gpu.system.processes import Process
 
 _STARTING_RELEASE_SECONDS = 0.5
 _WATCHER_SECONDS = 1
@@ -25,7 +26,7 @@ def hold_until_it_ends(
     watcher: Callable[[Hold], None] | None = None,
     drain: bool = True,
     log_file: Path | None = None,
-    gate: Gate = no_gate,
+    lessee: Process | None = None,
 ) -> None:
     """Return when the hold expires, is stopped or gets a signal. Raise if it fails.
 
@@ -34,9 +35,12 @@ def hold_until_it_ends(
     this process's stderr goes, for the history to tell.
     """
     with suppress(signals.Interrupted), signals.deferred():
-        everyone: list[Subscriber] = [gate(events.to_log), *subscribers, lambda *_: signals.wake()]
+        everyone: list[Subscriber] = [*subscribers, lambda *_: signals.wake()]
+        recording = Recording(log_file)
         hold = signals.in_background(
-            lambda: launch_dedicated(settings, everyone, recording=Recording(log_file), gate=gate)
+            lambda: launch_dedicated(
+                settings, subscribers=everyone, recording=recording, lessee=lessee
+            )
         )
         watching = threading.Thread(target=watcher or _ignore, args=(hold,), daemon=True)
         watching.start()
@@ -44,6 +48,18 @@ def hold_until_it_ends(
             _release(hold, _wait_for_ending(hold, drain))
         finally:
             watching.join(_WATCHER_SECONDS)  # it may be stuck on a stalled terminal
+
+
+def hold_in_background(task: tuple[HoldSettings, Process | None], send: detach.Send) -> None:
+    """The main function of the process that `background` spawns."""
+
+    def tell(event: Event, hold: HoldStatus) -> None:
+        send((event, hold))
+        if event.is_last:
+            send(event.error or HoldEndedError(hold.ending_words))
+
+    settings, lessee = task
+    hold_until_it_ends(settings, [tell], log_file=hold_log(str(settings.name)), lessee=lessee)
 
 
 def _ignore(hold: Hold) -> None:

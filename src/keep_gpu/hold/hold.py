@@ -67,6 +67,7 @@ class Hold:
         self._changed = threading.Condition()  # notified of each new phase
         self._coordinator = Coordinator(settings, backend, dedicated, self._inputs.put)
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
+        self._lessee: Process | None = None
         self._follower = Follower(self._inputs.put)
         self._describer = Describer(
             candidates, job, dedicated, self._coordinator, self._acquisition
@@ -207,15 +208,22 @@ class Hold:
     def expire_within(self, seconds: float) -> None:
         self.ask(m.Call(m.CapTime(seconds))).result()
 
-    def end_with(self, process: Process) -> None:
+    def lease_to(self, process: Process) -> None:
+        """End when that process does, unless `confirm` comes first."""
+
         def follow() -> None:
             while not self._wait_until(lambda: self.ending is not None, LOOK_SECONDS):
-                if process.has_ended():
-                    self.end(
-                        Ending(Cause.RELEASED, "the shell or program that it was for has ended")
-                    )
+                if process.has_ended() and self._lessee is process:
+                    reason = "the shell or program that it was for has ended"
+                    self.end(Ending(Cause.RELEASED, reason))
 
+        self._lessee = process
         best_effort_in_thread("following a process", follow)
+
+    def confirm(self) -> None:
+        self.check_not_ending()
+        self._lessee = None
+        self._bus.release_withheld()
 
     def requeue(self, uuids: Collection[str], at_ns: int) -> None:
         if admission := self._acquisition.admission:

@@ -8,13 +8,14 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Backend
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import events, requests
 from keep_gpu.hold.describer import ForJob
-from keep_gpu.hold.events import EventBus, Gate, Recording, Subscriber, no_gate
+from keep_gpu.hold.events import EventBus, Recording, Subscriber
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine import holds, registration, spool
@@ -22,6 +23,7 @@ from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause
+from keep_gpu.system.processes import Process
 
 _EXIT_SECONDS = 2
 _RECORD_SECONDS = 30  # for a slow disk. A hold whose end is not written reads as lost
@@ -41,14 +43,19 @@ def launch(
     settings: HoldSettings,
     backend: Backend,
     gpus: Sequence[GPU],
-    subscribers: Iterable[Subscriber] = (events.to_log,),
+    to_log: Subscriber = events.to_log,
     *,
+    subscribers: Iterable[Subscriber] = (),
     dedicated: bool = False,
     job: ForJob | None = None,
     recording: Recording | None = None,
-    gate: Gate = no_gate,
+    lessee: Process | None = None,
 ) -> Hold:
-    """Returns at once. Raises if its name is taken, or it asks for more time than is allowed."""
+    """Returns at once. Raises if its name is taken, or it asks for more time than is allowed.
+
+    A hold with a `lessee` is provisional. Until it is confirmed it ends with that process, and it
+    logs, notifies and records nothing.
+    """
     if job is None:  # a job has a limit of its own, which its runner keeps
         settings = limits.current().applied_to(settings)
         if settings.name:
@@ -58,35 +65,22 @@ def launch(
     server, bus = _register(hold), EventBus()
     for subscriber in subscribers:
         bus.subscribe(subscriber)
+    bus.subscribe(to_log, withheld=bool(lessee))
     if settings.notify:
-        bus.subscribe(gate(functools.partial(events.to_command, settings.notify)))
+        bus.subscribe(functools.partial(events.to_command, settings.notify), withheld=bool(lessee))
     if recording:
-        bus.subscribe(gate(recording), _RECORD_SECONDS)
+        bus.subscribe(recording, _RECORD_SECONDS, withheld=bool(lessee))
     hold.start(server, bus)
+    if lessee:
+        hold.lease_to(lessee)
     _started.add(hold)
     return hold
 
 
-def launch_dedicated(
-    settings: HoldSettings,
-    subscribers: Iterable[Subscriber],
-    job: ForJob | None = None,
-    recording: Recording | None = None,
-    gate: Gate = no_gate,
-) -> Hold:
+def launch_dedicated(settings: HoldSettings, **options: Any) -> Hold:
     """For a process that uses the GPUs for nothing else. Finding them can take seconds."""
     backend = detect.find_backend(settings.simulate, dedicated=True, engine=settings.engine)
-    gpus = candidates(settings, backend)
-    return launch(
-        settings,
-        backend,
-        gpus,
-        subscribers,
-        dedicated=True,
-        job=job,
-        recording=recording,
-        gate=gate,
-    )
+    return launch(settings, backend, candidates(settings, backend), dedicated=True, **options)
 
 
 def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:

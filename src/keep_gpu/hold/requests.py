@@ -69,20 +69,23 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
             return Listener(hold.notify_command or "", os.readlink("/proc/self/cwd"))
         case protocol.Extend(seconds, limit):  # it reads the limits file, which may stall
             return in_thread(lambda: hold.extend(seconds, limit))
+        case protocol.Confirm():
+            hold.confirm()
+            return hold.snapshot()
         case protocol.Lend(mark=protocol.STANDING_ROOM) | protocol.Return(protocol.STANDING_ROOM):
             pid = None
-        case protocol.Lend() | protocol.EndWithCaller() if pid is None:
+        case protocol.Lend() | protocol.Lease() if pid is None:
             raise _out_of_sight(hold)
-        case protocol.EndWithCaller():
-            return in_thread(lambda: _end_with(hold, peer.pid or 0))
+        case protocol.Lease():
+            return in_thread(lambda: _lease(hold, peer.pid or 0))
     user, by_admin = processes.user_name(peer.uid), peer.uid != os.geteuid()
     return hold.ask(messages.Call(request, pid, user, by_admin))
 
 
-def _end_with(hold: Hold, pid: int) -> None:
+def _lease(hold: Hold, pid: int) -> None:
     if not (process := processes.find(pid)):
         raise _out_of_sight(hold)
-    hold.end_with(process)
+    hold.lease_to(process)
 
 
 def _out_of_sight(hold: Hold) -> SettingsError:

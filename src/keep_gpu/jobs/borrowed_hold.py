@@ -14,7 +14,7 @@ from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.devices.detect import drop_masks, visible_uuids
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import requests
-from keep_gpu.hold.events import Event, EventBus, Subscriber
+from keep_gpu.hold.events import Event, EventBus, Subscriber, to_log_briefly
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.job import Job
@@ -26,7 +26,7 @@ from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, Phase, State
-from keep_gpu.system import apart
+from keep_gpu.system import detach
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.text import printable
 from keep_gpu.units import now_text, time_in
@@ -79,7 +79,7 @@ class BorrowedHold:
         self._server = Server(requests.responder(self.status, self._obey))
         registration.register(self._server, job.name)
         self._events = EventBus()
-        for subscriber in subscribers:
+        for subscriber in (to_log_briefly, *subscribers):
             self._events.subscribe(subscriber)
 
     @functools.cached_property
@@ -167,5 +167,5 @@ class BorrowedHold:
 
 def _see_past_the_shells_mask(added_uuids: list[str]) -> None:
     """The hold may have grown since the job was submitted. A driver reads the mask only once."""
-    if added_uuids and not {*added_uuids} <= {*apart.call(visible_uuids)}:
+    if added_uuids and not {*added_uuids} <= {*detach.call(visible_uuids)}:
         drop_masks()

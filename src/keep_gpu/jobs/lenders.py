@@ -7,7 +7,7 @@ from typing import Protocol
 from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.hold.describer import ForJob
-from keep_gpu.hold.events import Event, Subscriber
+from keep_gpu.hold.events import Event, Subscriber, to_log_briefly
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.jobs.job import Job
@@ -57,8 +57,9 @@ class OwnHold:
         self._job = job
         self._hold = launch_dedicated(
             job.settings,
-            [*subscribers, listen],
-            ForJob(job.id, job.command, job.queued_at, job.asked),
+            to_log=to_log_briefly,
+            subscribers=[*subscribers, listen],
+            job=ForJob(job.id, job.command, job.queued_at, job.asked),
         )
         self._standby: Standby | None = None
         self.backend = find_backend(job.settings.simulate, dedicated=True)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.hold import events
 from keep_gpu.hold.events import Event, Subscriber, log
 from keep_gpu.jobs import checks, notifications, supervision
 from keep_gpu.jobs.borrowed_hold import BorrowedHold
@@ -49,7 +48,7 @@ class Run:
         `spooled_on` is the hold that a spooled job was submitted to.
         """
         self._job, self._log_file, self._spooled_on = job, log_file, spooled_on
-        self._subscribers = [self._hear, events.to_log_briefly, *filter(None, [subscriber])]
+        self._subscribers = [self._hear, *filter(None, [subscriber])]
         self._descriptors = inherited_descriptors()  # before any driver opens its own
         record = replace(job.to_record(), log=str(log_file) if log_file else None)
         self._writer = history.HistoryWriter(job.id, record)

@@ -36,7 +36,7 @@ class Standby:
                 __name__,
             ],
             cwd="/",
-            env=detach.Launch.like_ours().starting_environment,
+            env=detach.Install().starting(os.environ),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

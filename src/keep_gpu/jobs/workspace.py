@@ -13,7 +13,7 @@ from keep_gpu.machine import borrowing, holds
 from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, LoanKind
-from keep_gpu.system import apart, processes
+from keep_gpu.system import detach, processes
 from keep_gpu.system.records import read_record
 
 Variables = dict[str, str | None]  # None: unset it
@@ -49,7 +49,7 @@ def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:
     try:
         mask = _mask(status, style)
     except (SettingsError, UnavailableError):  # the present mask hides some, as another hold's does
-        found = apart.call(functools.partial(_mask_from_scratch, status, style))
+        found = detach.call(functools.partial(_mask_from_scratch, status, style))
         mask = {name: None for name in MASK_VARIABLES if name in os.environ} | found
     ended = {ENDED_VARIABLE: None} if ENDED_VARIABLE in os.environ else {}
     return mask | {HOLD_VARIABLE: status.name} | ended

@@ -44,7 +44,7 @@ _LINGER_SECONDS = 1  # for the submission that has started us
 _MOST_RUNNERS = 8  # for one job. With the pauses between them, they outlast an upgrade
 
 
-def main(task: None, parent: detach.Parent) -> None:
+def main(task: None, send: detach.Send) -> None:
     os.chdir("/")  # so as to keep nobody's folder in use
     presence.announce()
     while True:
@@ -54,7 +54,7 @@ def main(task: None, parent: detach.Parent) -> None:
         except SettingsError:  # another one was quicker
             return
         finally:
-            parent.send("ready")
+            send("ready")
         dispatcher.serve()
         if not spool.ids(Stage.WAITING):
             return
@@ -302,7 +302,8 @@ class Dispatcher:
             entry.record.name,
             (entry.id, submitter is not None),
             history.job_log(entry.id),
-            detach.Launch(entry.python, entry.python_path, surroundings.environment),
+            surroundings.environment,
+            detach.Install(entry.python, entry.python_path),
         )
         return await_start(child, submitter[1].append if submitter else lambda warning: None)
 

@@ -4,14 +4,13 @@ Until it takes the job from the spool, a runner owns nothing. It may be killed, 
 dispatcher starts another.
 """
 
-import functools
 import os
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError
-from keep_gpu.hold.background import Started, tell_parent
+from keep_gpu.hold.events import Event
 from keep_gpu.jobs.run import Run
 from keep_gpu.machine import dispatchers, spool
 from keep_gpu.machine.spool import Stage
@@ -21,7 +20,7 @@ from keep_gpu.sweeps.entry import Entry, read_entry
 from keep_gpu.system import detach
 
 
-def main(task: tuple[str, bool], parent: detach.Parent) -> NoReturn:
+def main(task: tuple[str, bool], send: detach.Send) -> NoReturn:
     """The task has the job's id, and whether its submitter still waits to hear of a refusal."""
     job_id, submitter_waits = task
     try:
@@ -30,16 +29,16 @@ def main(task: tuple[str, bool], parent: detach.Parent) -> NoReturn:
     except OSError:  # it has another runner, or has been cancelled
         raise SystemExit(0) from None
     with lock:
-        run = _SpooledRun(entry, parent, submitter_waits)
+        run = _SpooledRun(entry, send, submitter_waits)
         run.execute()
         if not run.report.started_at:
-            parent.send(run.error or HoldEndedError(f"{entry.record.name} was cancelled"))
+            send(run.error or HoldEndedError(f"{entry.record.name} was cancelled"))
     dispatchers.wake()
     raise SystemExit(run.conclude() if run.has_taken else 0)
 
 
 class _SpooledRun(Run):
-    def __init__(self, entry: Entry, parent: detach.Parent, submitter_waits: bool) -> None:
+    def __init__(self, entry: Entry, send: detach.Send, submitter_waits: bool) -> None:
         job, log_file = entry.job, history.job_log(entry.id)
         os.umask(job.umask)
         entry.inheritance.apply()
@@ -51,10 +50,12 @@ class _SpooledRun(Run):
             # The dispatcher times the waits of all its jobs, and requeues them.
             replace(job, settings=replace(job.settings, wait_timeout=None)),
             log_file=log_file,
-            subscriber=functools.partial(tell_parent, parent, log_file),
+            subscriber=lambda event, hold: (
+                None if event.kind == "obtained" else send((event, hold))
+            ),
             spooled_on=entry.hold,
         )
-        self._entry, self._parent, self._submitter_waits = entry, parent, submitter_waits
+        self._entry, self._send, self._submitter_waits = entry, send, submitter_waits
         self._log, self.has_taken = log_file, False
         self._listeners = tuple(entry.read_listeners())
 
@@ -78,7 +79,7 @@ class _SpooledRun(Run):
 
     def _on_start(self, status: HoldStatus) -> None:
         where = f" on {status.borrows_from}" if status.borrows_from else ""
-        self._parent.send(Started(status, f"{status.name} is running{where}.", self._log))
+        self._send((Event("obtained", f"{status.name} is running{where}."), status))
         dispatchers.wake()
 
     def _finish(self) -> None:

@@ -1,7 +1,10 @@
-"""Start a process of ours in the background, out of reach of the terminal and of logout.
+"""Run a function of ours in a new process, out of reach of the terminal and of logout.
 
-It is spawned, not forked, so the caller may have threads and a GPU driver loaded. It runs one
-function, which can send messages back for as long as the parent listens.
+It is spawned, not forked, so the caller may have threads and a GPU driver loaded.
+`multiprocessing` would not do, as it runs the main module of a user's program again.
+
+There is one handshake: the function sends messages for as long as the parent listens, and the
+error that it raises is raised in the parent.
 """
 
 import os
@@ -11,13 +14,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, TypeVar
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.system import console, marks, processes, signals
+
+T = TypeVar("T")
+Send = Callable[[object], None]
 
 _MODULE = "keep_gpu.system.detach"
 
@@ -27,21 +34,16 @@ def is_detached(pid: int) -> bool:
     return processes.read(pid, "cmdline").split(b"\0")[1:3] == [b"-m", _MODULE.encode()]
 
 
-class Launch(NamedTuple):
-    """The Python to start, the folders that it imports from, and the environment to run in."""
+@dataclass(frozen=True)
+class Install:
+    """A Python, and the folders that it imports from. By default, this process's own."""
 
-    python: str
-    path: Sequence[str]
-    environment: Mapping[str, str]
+    python: str = sys.executable
+    path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))
 
-    @classmethod
-    def like_ours(cls) -> "Launch":
-        return cls(sys.executable, [os.path.abspath(each) for each in sys.path], dict(os.environ))
-
-    @property
-    def starting_environment(self) -> dict[str, str]:
+    def starting(self, environment: Mapping[str, str]) -> dict[str, str]:
         """For `python -m`, started in `/`. In our own folder, it would import the files there."""
-        return {**self.environment, "PYTHONPATH": os.pathsep.join(self.path)}
+        return {**environment, "PYTHONPATH": os.pathsep.join(self.path)}
 
 
 class Child:
@@ -52,70 +54,56 @@ class Child:
         main: str,
         name: str,
         task: object,
-        log: Path,
-        launch: Launch | None = None,
-        stay: bool = False,
+        log: Path | None,
+        environment: Mapping[str, str] = os.environ,
+        install: Install | None = None,
     ) -> None:
-        """Run `main`, given as `module:function`, with the task and a `Parent` as its arguments.
+        """Run `main`, given as `module:function`, with the task and a `Send` as its arguments.
 
-        Its output is appended to `log`, and `ps` shows `name`. With `stay`, its stdin stays open
-        for `tell`, until `hang_up` or our end.
+        Its output is appended to `log`, or else goes to our stderr. `ps` shows `name`.
         """
-        self._log, launch = log, launch or Launch.like_ours()
-        try:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        except OSError as error:
-            raise SettingsError(
-                f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of "
-                "yours"
-            ) from None
-        try:
+        self._log, install = log, install or Install()
+        with ExitStack() as opened:
             starter = subprocess.Popen(
-                [launch.python, "-m", _MODULE, name],
+                [install.python, "-m", _MODULE, name],
                 cwd="/",
-                env=launch.starting_environment,
+                env=install.starting(environment),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=output,
+                stderr=opened.enter_context(_open(log)) if log else None,
                 start_new_session=True,
             )
-        finally:
-            os.close(output)
         assert starter.stdin is not None
         assert starter.stdout is not None
-        self._messages, self._pipe = starter.stdout, starter.stdin
+        self._messages = starter.stdout
+        self._process: processes.Process | None = None
         # Without its task it leaves again, and of its death `receive` tells.
-        try:
+        with suppress(BrokenPipeError), starter.stdin as pipe:
             starter.wait()
             self._process = processes.find(self.receive())
-            self.tell(
-                pickle.dumps((f"/proc/{os.getpid()}/cwd", dict(launch.environment), main, task))
-            )
-        finally:
-            if not stay:
-                self.hang_up()
-
-    def tell(self, data: bytes) -> None:
-        with suppress(BrokenPipeError):
-            self._pipe.write(data)
-            self._pipe.flush()
-
-    def hang_up(self) -> None:
-        with suppress(BrokenPipeError):
-            self._pipe.close()
+            pickle.dump((f"/proc/{os.getpid()}/cwd", dict(environment), main, task), pipe)
 
     def receive(self) -> Any:
+        """Its next message. If this raises, the child has ended."""
         try:
-            return pickle.load(self._messages)
+            message = pickle.load(self._messages)
         except EOFError:
-            raise KeepGPUError(f"the background process died at once; see {self._log}") from None
+            self.let_go()
+            see = f"; see {self._log}" if self._log else ""
+            raise KeepGPUError(f"a background process of keep-gpu's has died{see}") from None
+        except BaseException:
+            self.terminate()
+            self.wait()
+            raise
+        if isinstance(message, KeepGPUError):
+            self.wait()
+            raise message
+        return message
 
-    def end(self) -> None:
+    def terminate(self) -> None:
         if self._process and not self._process.has_ended():
             with suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGTERM)
-        self.wait()
 
     def wait(self) -> None:
         while self._process and not self._process.has_ended():
@@ -126,22 +114,41 @@ class Child:
         self._messages.close()
 
 
-class Parent:
-    """The child's side."""
+def _open(log: Path) -> IO[bytes]:
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab")
+    except OSError as error:
+        raise SettingsError(
+            f"cannot write the log {log}: {error.strerror}; set XDG_STATE_HOME to a folder of yours"
+        ) from None
 
-    def __init__(self) -> None:
-        self._pipe = os.dup(1)
-        os.dup2(2, 1)
 
-    def send(self, message: object) -> None:
-        with suppress(BrokenPipeError), open(self._pipe, "wb", closefd=False) as pipe:
-            pickle.dump(message, pipe)
+def call(function: Callable[[], T], variables: Mapping[str, str] = {}) -> T:
+    """For what a process can do only once. `variables` are set for the function alone."""
+    child = Child(f"{_MODULE}:_answer", "helper", function, None, {**os.environ, **variables})
+    result: T = child.receive()
+    child.wait()
+    return result
+
+
+def _answer(function: Callable[[], object], send: Send) -> None:
+    try:
+        send(function())
+    except Exception as error:  # it shares its parent's stderr, and the parent will say it
+        send(console.as_our_error(error))
 
 
 def _be_the_child() -> None:
-    parent = Parent()
+    to_parent = os.dup(1)
+    os.dup2(2, 1)
+
+    def send(message: object) -> None:
+        with suppress(BrokenPipeError), open(to_parent, "wb", closefd=False) as pipe:
+            pickle.dump(message, pipe)
+
     if pid := os.fork():  # so that it is nobody's descendant: some programs end all of theirs
-        parent.send(pid)
+        send(pid)
         return
     folder, environment, main, task = pickle.load(sys.stdin.buffer)
     with suppress(OSError):  # as under sudo, where we could read nothing there either
@@ -150,7 +157,11 @@ def _be_the_child() -> None:
     os.environ.update(environment)
     marks.shed()
     signals.interrupt()
-    pkgutil.resolve_name(main)(task, parent)
+    try:
+        pkgutil.resolve_name(main)(task, send)
+    except Exception as error:
+        send(console.as_our_error(error))
+        raise
 
 
 if __name__ == "__main__":

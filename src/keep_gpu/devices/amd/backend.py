@@ -9,7 +9,7 @@ from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.system import apart
+from keep_gpu.system import detach
 from keep_gpu.system.text import first_line
 
 MASKS = (masks.ROCR, masks.HIP, masks.CUDA)
@@ -84,7 +84,7 @@ class AmdBackend(Backend):
 @functools.cache
 def _seen_apart(*masks: str | None) -> list[GPU]:
     """The arguments are the cache's key, as a program may set them before it starts the driver."""
-    return apart.call(_visible_gpus)
+    return detach.call(_visible_gpus)
 
 
 def _visible_gpus() -> list[GPU]:

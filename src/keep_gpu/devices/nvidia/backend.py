@@ -15,7 +15,7 @@ from keep_gpu.devices.nvidia.driver_engine import DriverEngine
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
-from keep_gpu.system import apart
+from keep_gpu.system import detach
 from keep_gpu.system.best_effort import best_effort_in_thread
 from keep_gpu.system.text import first_line
 
@@ -133,7 +133,7 @@ def holding_variables(engine: str) -> dict[str, str]:
 @functools.cache
 def _seen_apart(mask: str | None, order: str | None) -> list[GPU]:
     """The arguments are the cache's key, as a program may set them before it starts the driver."""
-    return apart.call(_visible_gpus, startup.WITHOUT_MPS)
+    return detach.call(_visible_gpus, startup.WITHOUT_MPS)
 
 
 def _visible_gpus() -> list[GPU]:

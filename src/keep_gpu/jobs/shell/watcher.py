@@ -31,7 +31,7 @@ from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import sockets
 from keep_gpu.parsers import parse_name
 from keep_gpu.status import HoldStatus, Phase
-from keep_gpu.system import apart, console, detach, marks, processes
+from keep_gpu.system import detach, marks, processes
 from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural, printable
 
@@ -66,23 +66,20 @@ def start(
         f"watching {name} for shell {shell.pid}",
         Task(shell, hold, style, variables, prompt, kind, terminal, opener),
         Path(os.devnull),
-        detach.Launch.like_ours()._replace(environment=outside),
+        outside,
     )
-    started: Variables | KeepGPUError = child.receive()
-    child.let_go()
-    if isinstance(started, KeepGPUError):
-        raise KeepGPUError(f"this shell cannot follow {name}: {started}")
-    return started
-
-
-def watch(task: Task, parent: detach.Parent) -> None:
-    os.chdir("/")
     try:
-        watcher = _Watcher(task)
-    except OSError as error:
-        parent.send(console.as_our_error(error))
-        return
-    parent.send(watcher.news.address)
+        address: Variables = child.receive()
+    except KeepGPUError as error:
+        raise KeepGPUError(f"this shell cannot follow {name}: {error}") from None
+    child.let_go()
+    return address
+
+
+def watch(task: Task, send: detach.Send) -> None:
+    os.chdir("/")
+    watcher = _Watcher(task)
+    send(watcher.news.address)
     threading.Thread(target=_exit_with, args=(task,), daemon=True).start()
     while True:
         with suppress(OSError, KeepGPUError):  # unknown, so nothing changes
@@ -207,7 +204,7 @@ class _Watcher:
             return
         sentence = f"{self._name} has {plural(len(uuids), 'GPU')} now, which new programs will see"
         try:  # apart, as on ROCm a backend would cost this process half a gigabyte for good
-            found = apart.call(functools.partial(workspace.variables, status, self._task.style))
+            found = detach.call(functools.partial(workspace.variables, status, self._task.style))
         except KeepGPUError as error:
             found = dict(NO_GPU)
             sentence = f"{self._name}'s GPUs have changed, and new programs see none: {error}"

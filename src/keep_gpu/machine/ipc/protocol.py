@@ -252,10 +252,16 @@ class YieldToOwner(Request):
     op = "yield_to_owner"
 
 
-class EndWithCaller(Request):
+class Lease(Request):
     """End when the process that sends this does."""
 
-    op = "end_with_caller"
+    op = "lease"
+
+
+class Confirm(Request):
+    """To a provisional hold: stay, whatever becomes of the lessee. The reply is a `HoldStatus`."""
+
+    op = "confirm"
 
 
 @dataclass(frozen=True)

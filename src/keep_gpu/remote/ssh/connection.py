@@ -119,7 +119,7 @@ class Connection:
 def _open(host: Host) -> subprocess.Popen[bytes]:
     if host.is_this_machine:
         argv = [sys.executable, "-m", "keep_gpu", COMMAND]
-        environment = detach.Launch.like_ours().starting_environment
+        environment = detach.Install().starting(os.environ)
     else:
         remote = f"{host.quoted_program} {COMMAND}"
         argv = ["ssh", "-T", *(f"-o{each}" for each in _OPTIONS), "--", host.name, remote]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import sys
 import threading
@@ -12,11 +13,12 @@ from typing import Any
 from keep_gpu import config
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE
-from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.machine import registration
-from keep_gpu.machine.ipc.protocol import Message, Refusal
-from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, MARK, Hello, Progress, Stage
-from keep_gpu.system import processes
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.machine import holds, registration
+from keep_gpu.machine.ipc.protocol import Confirm, Message, Refusal
+from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, MARK, Hello, Progress
+from keep_gpu.status import Cause, HoldStatus
+from keep_gpu.system import detach, processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
@@ -99,7 +101,8 @@ def _answer_usage(request: Message) -> None:
 
 
 def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
-    from keep_gpu.hold.provisional import Confirmed, News, ProvisionalHold, Stopped
+    from keep_gpu.hold import background
+    from keep_gpu.reports.history import hold_log
 
     if os.environ.pop(HOLD_VARIABLE, None):  # asked directly from a hold's shell
         detect.drop_masks()
@@ -109,23 +112,37 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
         send(Progress("exists"))
         return
 
-    def tell(news: News) -> None:
-        if isinstance(news, KeepGPUError):
-            send_error(news)
-        elif isinstance(news, str):
-            send(Progress(text=news))
-        elif isinstance(news, Stopped):
-            send(Progress("stopped", text=news.words))
-        elif isinstance(news, Confirmed):
-            send(Progress("confirmed", news.status))
-        else:
-            stage: Stage = "granted" if news.status.has_gpus else "queued"
-            send(Progress(stage, news.status, news.summary))
-
-    with closing(ProvisionalHold(config.settings_from(values), tell)) as hold:
-        for request in requests:
-            if request.get("op") == "confirm":
-                hold.confirm()
+    settings = config.settings_from(values)
+    log = hold_log(str(settings.name))
+    new_log = not log.exists()
+    child = background.spawn(settings, lessee=processes.find(os.getpid()))
+    relaying = in_thread(lambda: _relay(child))
+    for request in requests:
+        if request.get("op") == "confirm":
+            with suppress(SettingsError, HoldEndedError):  # then the relay tells how it has ended
+                hold = holds.find(str(settings.name), own=True)
+                send(Progress("confirmed", hold.ask(Confirm(), HoldStatus)))
                 return
-            send(Progress())
+            break
+        send(Progress())
+    else:
         send(Progress("lapsed"))
+    child.terminate()
+    relaying.result()
+    if new_log:
+        log.unlink(missing_ok=True)
+
+
+def _relay(child: detach.Child) -> None:
+    """Pass the provisional hold's events on, until it has ended."""
+    try:
+        while True:
+            event, hold = child.receive()
+            if event.is_last and hold.cause == Cause.STOPPED:
+                send(Progress("stopped", text=hold.ending_words))
+            elif event.kind in ("queued", "obtained"):
+                send(Progress("granted" if hold.has_gpus else "queued", hold, event.text))
+            elif event.level >= logging.WARNING:
+                send(Progress(text=event.text))
+    except KeepGPUError as error:
+        send_error(error)

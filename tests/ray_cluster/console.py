@@ -79,6 +79,16 @@ def step_clock(name, seconds):
     ray.get(ray.get_actor(name, namespace="keep-gpu").__ray_call__.remote(step))
 
 
+def let_pass(name, seconds):
+    """Move on the uptime of an actor's process. Nobody waits, as that may end the actor."""
+
+    def step(_):
+        read = time.clock_gettime
+        time.clock_gettime = lambda clock: read(clock) + seconds
+
+    ray.get_actor(name, namespace="keep-gpu").__ray_call__.remote(step)
+
+
 def node_of(name):
     actor = ray.get_actor(name, namespace="keep-gpu")
     where = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())

@@ -13,7 +13,6 @@ from tests.support import GIB, holds_about, until
 pytestmark = pytest.mark.xdist_group("ray-trouble")
 
 DAY = 86400
-RELEASED_NOTE = {"obtained": True, "expires_at": None, "loan": None, "borrower": None}
 
 
 def holder_of(cluster, gpu):
@@ -32,10 +31,11 @@ def restart_keeper(cluster):
 
 
 def note_of_keeper(cluster):
-    """The key of the one note that the releases keep, NAME/TOKEN."""
-    return cluster.console(
-        "min(internal_kv._internal_kv_list('exp/', namespace='keep-gpu'), key=len).decode()"
-    )
+    """Its key, and what it says."""
+    return cluster.console("""
+        (key,) = internal_kv._internal_kv_list("exp/", namespace="keep-gpu")
+        key.decode(), json.loads(internal_kv._internal_kv_get(key, namespace="keep-gpu"))
+    """)
 
 
 def test_steps_of_the_heads_clock_leave_the_time_that_is_left(cluster):
@@ -46,19 +46,18 @@ def test_steps_of_the_heads_clock_leave_the_time_that_is_left(cluster):
         assert hold, "it has expired"
         assert parse_time(hold["expires_at"]) == pytest.approx(expires_at + step, abs=2)
 
-    # A release, or a keeper on another head, would go by this.
-    read = f"internal_kv._internal_kv_get({note_of_keeper(cluster)!r}, namespace='keep-gpu')"
-    noted = cluster.console(f"json.loads({read})")
-    assert noted == RELEASED_NOTE | {"expires_at": pytest.approx(expires_at + DAY, abs=2)}
+    _, note = note_of_keeper(cluster)  # a keeper on another head would go by this
+    assert note["expires_at"] == pytest.approx(expires_at + DAY, abs=2)
 
     hold = restart_keeper(cluster)  # the clock steps back while there is no keeper
     assert parse_time(hold["expires_at"]) == pytest.approx(expires_at, abs=2)
 
 
-def test_a_keeper_carries_on_from_a_releases_note(cluster):
+def test_a_keeper_on_another_head_goes_by_the_date(cluster):
     cluster.ray("hold", "--name=exp")
-    note = RELEASED_NOTE | {"expires_at": time.time() + 3600}
-    key, text = note_of_keeper(cluster), json.dumps(note)
+    key, note = note_of_keeper(cluster)
+    note |= {"expires_at": time.time() + 3600, "deadline": 1, "node": "the head before"}
+    text = json.dumps(note)
     cluster.console(f"internal_kv._internal_kv_put({key!r}, {text!r}, namespace='keep-gpu')")
     hold = restart_keeper(cluster)
     assert parse_time(hold["expires_at"]) == pytest.approx(note["expires_at"], abs=2)
@@ -130,6 +129,22 @@ def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
     until(lambda: "exp" not in cluster.console("actor_names()"))
     assert "keeper of exp was killed" in cluster.reads("exp", "unresponsive")["reason"]
     cluster.ray("stop", "exp")
+    cluster.becomes_empty()
+
+
+@pytest.mark.parametrize("methods", ["{}", "{'protocol': lambda self: 0}"])
+def test_a_hold_of_another_version_is_listed_refuses_a_loan_and_stops(cluster, methods):
+    cluster.console(f"""
+        ray.util.placement_group([dict(GPU=1)], name="keep-gpu/exp", lifetime="detached")
+        other = ray.remote(type("Keeper", (), {methods}))
+        other.options(name="exp", namespace="keep-gpu", lifetime="detached", num_cpus=0).remote()
+        None
+    """)
+    advice = "another version of keep-gpu; restart the hold, after ending it with `keep-gpu ray"
+    assert advice in cluster.reads("exp", "unresponsive")["reason"]
+    kinds, message = cluster.console("error_of(lambda: borrow('exp'))")
+    assert ("UnavailableError" in kinds, advice in message) == (True, True)
+    cluster.console("keep_gpu.ray.attach('exp').stop()")
     cluster.becomes_empty()
 
 

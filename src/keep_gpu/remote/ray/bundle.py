@@ -17,7 +17,7 @@ from keep_gpu.devices.nvidia.startup import frugal_variables
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.hold.hold import RELEASE_SECONDS
 from keep_gpu.remote.ray import cluster
-from keep_gpu.remote.ray.holder import RESTARTABLE, Holder
+from keep_gpu.remote.ray.holder import Holder
 from keep_gpu.remote.ray.records import UNRESPONSIVE, RayGPUStatus
 from keep_gpu.remote.ray.request import Request
 from keep_gpu.status import GPUStatus, State
@@ -67,7 +67,7 @@ class GPUBundle:
             name = self._prefix + os.urandom(4).hex()
             pin = cluster.in_bundle(group, self.number)
             variables = frugal_variables(self._options["engine"]) | self._lacking
-            options = pin | {"runtime_env": {"env_vars": variables | {RESTARTABLE: "1"}}}
+            options = pin | {"runtime_env": {"env_vars": variables}}
             self._lacking = {}  # a later holder may be on another node
             self._holder = cluster.start_actor(
                 Holder, name, self._options, num_gpus=1, lifetime="detached", **options

@@ -29,8 +29,7 @@ class Delay:
     def of(cls, status: RayHoldStatus, check_fit: Callable[[], Fit]) -> "Delay | None":
         """`None` once the hold has been obtained.
 
-        The keeper may be of another version and gives its verdict only in words, so a pending
-        hold's verdict and reason both come from `check_fit`.
+        A status has no verdict, so a pending hold's verdict and reason both come from `check_fit`.
         """
         if status.state not in _USUAL_SECONDS:
             return None

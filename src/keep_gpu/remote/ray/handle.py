@@ -14,7 +14,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
 from keep_gpu.remote.ray import cluster
 from keep_gpu.remote.ray.connection import connect
-from keep_gpu.remote.ray.keeper import EndedError
+from keep_gpu.remote.ray.keeper import PROTOCOL, EndedError
 from keep_gpu.remote.ray.records import RayHoldStatus, Slot
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import did_you_mean, first_line, printable
@@ -91,9 +91,17 @@ class RayHold:
                 log.warning("%s is %s: %s", self.name, status.state, printable(status.reason))
 
     def _ask(self, method: str, *arguments: object, timeout: float = _ORDER_SECONDS) -> Any:
+        def call(method: str, *arguments: object) -> Any:
+            return ray.get(getattr(self._keeper, method).remote(*arguments), timeout=timeout)
+
         try:
             if self._keeper:
-                return ray.get(getattr(self._keeper, method).remote(*arguments), timeout=timeout)
+                if hasattr(self._keeper, "protocol") and call("protocol") == PROTOCOL:
+                    return call(method, *arguments)
+                raise _NoAnswerError(
+                    f"the keeper of {self.name} runs another version of keep-gpu; restart the "
+                    f"hold, after ending it with `keep-gpu ray stop {self.name}`"
+                )
         except ActorDiedError:
             pass
         except RayTaskError as error:

@@ -1,6 +1,5 @@
 """The actor in a GPU bundle: an ordinary hold, on the one GPU that Ray shows it."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +14,6 @@ from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, State
 from keep_gpu.system.text import first_line
-
-# Set for a holder whose keeper can restart it with other variables, as an older keeper cannot.
-RESTARTABLE = "_KEEP_GPU_RESTARTABLE"
 
 
 class Holder:
@@ -35,8 +31,7 @@ class Holder:
         If it lacks variables for the driver, it returns those instead. Setting one here could
         crash the process, since Ray's own threads read the environment.
         """
-        may_restart = self._hold is None and RESTARTABLE in os.environ
-        if may_restart and (lacking := holding_variables(self._options["engine"])):
+        if self._hold is None and (lacking := holding_variables(self._options["engine"])):
             return lacking
         try:
             hold = self._hold = self._hold or self._launch()

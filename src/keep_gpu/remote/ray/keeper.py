@@ -31,6 +31,8 @@ from keep_gpu.units import format_time
 
 log = logging.getLogger(__name__)
 
+PROTOCOL = 1  # raise it when the keeper's methods change, or the records that they return
+
 _LOOK_SECONDS = 1.0
 _CLOCK_STEP_SECONDS = 1.0  # a smaller one is not worth a new date
 
@@ -41,10 +43,12 @@ class EndedError(NotObtainedError):
 
 @dataclass(frozen=True)
 class _Tenure:
-    """What a restarted keeper cannot find out by looking. Releases fail on any further key."""
+    """What a restarted keeper cannot find out by looking."""
 
     obtained: bool = False  # every GPU has been held, so the hold no longer needs its command
-    expires_at: float | None = None  # the deadline as the wall clock last read it
+    expires_at: float | None = None  # by the wall clock
+    deadline: float = 0  # the same moment by `_uptime`, which means something only on `node`
+    node: str | None = None
     loan: str | None = None  # the borrower's lease
     borrower: str | None = None
 
@@ -59,7 +63,7 @@ class Keeper:
         self._request, self._command_lease = request, command_lease
         self._note = f"{request.name}/{request.token}"
         self._tenure = _Tenure(**json.loads(cluster.read_note(self._note) or "{}"))
-        self._deadline: float | None = None  # in `_uptime`
+        self._node = ray.get_runtime_context().get_node_id()  # a restarted node has a new one
         self._group = cluster.groups().get(request.name) or cluster.create_group(
             request.name, request.shape
         )
@@ -73,6 +77,9 @@ class Keeper:
         threading.Thread(target=self._run, args=(myself,), name="keeper", daemon=True).start()
 
     # For commands and programs
+
+    def protocol(self) -> int:
+        return PROTOCOL
 
     def status(self) -> RayHoldStatus:
         """Take a fresh look and act on it. Once the hold has ended, raises why."""
@@ -124,7 +131,12 @@ class Keeper:
 
     @property
     def _seconds_left(self) -> float | None:
-        return None if self._deadline is None else max(0.0, self._deadline - _uptime())
+        tenure = self._tenure
+        if tenure.expires_at is None:
+            return None
+        if tenure.node == self._node:
+            return max(0.0, tenure.deadline - _uptime())
+        return max(0.0, tenure.expires_at - time.time())
 
     def _look(self) -> RayHoldStatus:
         """Read the cluster, tend the holders and return the status. Raises if the hold must end."""
@@ -148,23 +160,17 @@ class Keeper:
 
     def _check_expiry(self) -> None:
         """End the hold at its deadline. If the wall clock steps, the date moves instead."""
-        if (noted := self._tenure.expires_at) is None:
+        noted, left = self._tenure.expires_at, self._seconds_left
+        if noted is None or left is None:
             return
-        if self._deadline is None:
-            self._deadline = self._deadline_on_this_node(noted - time.time())
-        if (left := self._deadline - _uptime()) <= 0:
+        if not left:
             raise EndedError(f"{self._request.name} has expired")
-        if abs((expires_at := time.time() + left) - noted) > _CLOCK_STEP_SECONDS:
-            self._record(replace(self._tenure, expires_at=expires_at))
+        if self._tenure.node != self._node or abs(time.time() + left - noted) > _CLOCK_STEP_SECONDS:
+            self._record(self._expiring(self._tenure, left))
 
-    def _deadline_on_this_node(self, seconds_left: float) -> float:
-        """The first keeper here sets it for those after it. A restarted node has a new id."""
-        note = f"{self._note}/deadline/{ray.get_runtime_context().get_node_id()}"
-        if earlier := cluster.read_note(note):
-            return float(earlier)
-        deadline = _uptime() + seconds_left
-        cluster.write_note(note, str(deadline))
-        return deadline
+    def _expiring(self, tenure: _Tenure, seconds: float) -> _Tenure:
+        deadline = _uptime() + seconds
+        return replace(tenure, expires_at=time.time() + seconds, deadline=deadline, node=self._node)
 
     def _check_leases(self) -> None:
         tenure = self._tenure
@@ -189,10 +195,8 @@ class Keeper:
         if state == "degraded":
             raise NotObtainedError(reason)
         if state == "holding":
-            duration = self._request.settings.duration
-            expires_at = None if duration is None else time.time() + duration
-            self._record(_Tenure(obtained=True, expires_at=expires_at))
-            self._check_expiry()  # sets the deadline before the wall clock can step
+            tenure, duration = _Tenure(obtained=True), self._request.settings.duration
+            self._record(tenure if duration is None else self._expiring(tenure, duration))
 
     def _record(self, tenure: _Tenure) -> None:
         cluster.write_note(self._note, json.dumps(asdict(tenure)))

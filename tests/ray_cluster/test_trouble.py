@@ -20,8 +20,10 @@ def holder_of(cluster, gpu):
 
 
 def test_a_hold_expires_by_itself_although_the_clock_steps_back(cluster):
-    cluster.ray("hold", "--count=2", "--name=exp", "--for=5s")
-    cluster.console(f"error_of(lambda: step_clock('exp', {-DAY}))")  # too late on a busy machine
+    cluster.ray("hold", "--count=2", "--name=exp", "--for=1h")
+    hold = cluster.console(f"step_clock('exp', {-DAY}); status('exp')")
+    assert parse_time(hold["expires_at"]) == pytest.approx(time.time() + 3600 - DAY, abs=120)
+    cluster.console("let_pass('exp', 3600)")
     cluster.becomes_empty()
 
 

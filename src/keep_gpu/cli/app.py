@@ -46,7 +46,6 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
 # These commands handle signals and choose their own exit code. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
-_ANY_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def run() -> None:
@@ -113,7 +112,6 @@ def _build(arguments: list[str]) -> typer.Typer:
             # Whatever follows the job's program belongs to the job.
             context_settings={"allow_interspersed_args": name != "run"},
         )(command)
-    app.command("service-stop", hidden=True, context_settings=_ANY_ARGUMENTS)(_service_stop)
     app.command("peer", hidden=True)(_peer)
     return app
 
@@ -123,11 +121,6 @@ def _peer() -> None:
     from keep_gpu.remote.ssh import peer
 
     peer.serve()
-
-
-def _service_stop() -> None:
-    """KeepGPU's command."""
-    raise SettingsError("holds need no server here; to end yours, type: keep-gpu stop --all")
 
 
 def _needed(arguments: list[str]) -> Iterable[str]:

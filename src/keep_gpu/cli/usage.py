@@ -154,8 +154,6 @@ def _of_machines(machines: "list[Coverage]", report: "UsageReport") -> Iterator[
             yield f"{each.host} is missing: {each.error}"
         elif (observed := each.observed_seconds or 0) < 0.95 * report.observed_seconds:
             yield f"{each.host} was observed for only {format_duration(observed)}."
-        if not (each.error or each.in_total):
-            yield f"{each.host} has an older keep-gpu, and is in the rows but not in the summary."
 
 
 def _local(moment: str, zone: str = "") -> str:

@@ -8,12 +8,19 @@ from typing import Annotated
 import typer
 
 from keep_gpu import doctor
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table
 from keep_gpu.cli.list_gpus import gpu_table
 from keep_gpu.cli.options import Json, Simulate, simulated_count
+from keep_gpu.cli.table import Column
 from keep_gpu.devices.base import GPU
 from keep_gpu.parsers import checked, parse_gpus
 from keep_gpu.system.text import printable
+
+_TRIAL_COLUMNS = [
+    *map(Column, ["ENGINE", "TAKEN", "RETURNED", "LEFT", "BUSY"]),
+    Column("POWER", least=14),
+    Column("RESULT", least=14, wraps=True),
+]
 
 
 def command(
@@ -65,4 +72,4 @@ def _trials(trials: list[doctor.Trial]) -> str:
         ]
         for trial in trials
     ]
-    return output.table(["ENGINE", "TAKEN", "RETURNED", "LEFT", "BUSY", "POWER", "RESULT"], rows)
+    return table.render(_TRIAL_COLUMNS, rows)

@@ -3,15 +3,13 @@
 import contextlib
 import io
 import json
-import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
-from keep_gpu.cli.table import Cells, Column, render
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.console import complain
@@ -19,8 +17,6 @@ from keep_gpu.system.console import say as say
 from keep_gpu.units import format_bytes
 
 UNKNOWN = "?"
-_LEAST_WIDTH = 14
-_LEAST_NAME_WIDTH = 18
 
 _owes_json = False
 
@@ -93,20 +89,6 @@ def percent(share: float | None) -> str:
 
 def watts(power: float | None) -> str:
     return UNKNOWN if power is None else f"{power:.0f} W"
-
-
-def table(header: Sequence[str], rows: Sequence[Cells], spare: Sequence[str] = ()) -> str:
-    """A table whose last column wraps. If it is too wide, `spare` columns are dropped in order."""
-    columns = [
-        Column(
-            title,
-            least=_LEAST_NAME_WIDTH if place == 0 else _LEAST_WIDTH,
-            importance=spare.index(title) if title in spare else math.inf,
-            wraps=title == header[-1],
-        )
-        for place, title in enumerate(header)
-    ]
-    return render(columns, rows)
 
 
 def on_terminal() -> bool:

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from keep_gpu import config
-from keep_gpu.cli import framework, output
+from keep_gpu.cli import framework, output, table
 from keep_gpu.cli.options import Flags, Json, hold_options
+from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.admission import limits
 from keep_gpu.remote.ray import require_ray
@@ -25,6 +26,16 @@ command = typer.Typer(
 )
 
 _ONE_MACHINE_ONLY = ("gpus", "notify", "simulate", "idle-timeout")
+_COLUMNS = [
+    Column("NAME", least=18),
+    Column("USER", least=14, importance=3),
+    Column("LEFT"),
+    Column("BUNDLE", importance=1),
+    Column("NODE", least=14),
+    Column("STATE"),
+    Column("HELD", importance=2),
+    Column("WHY", least=14, wraps=True),
+]
 
 _Address = Annotated[
     str | None,
@@ -108,9 +119,7 @@ def status(
     if as_json:
         output.print_json({"holds": [asdict(each) for each in holds]})
     elif holds:
-        header = ["NAME", "USER", "LEFT", "BUNDLE", "NODE", "STATE", "HELD", "WHY"]
-        rows = [row for each in holds for row in _rows(each)]
-        output.show(output.table(header, rows, spare=["BUNDLE", "HELD", "USER"]))
+        output.show(table.render(_COLUMNS, [row for each in holds for row in _rows(each)]))
     else:
         output.say("No holds on this cluster.")
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table
 from keep_gpu.cli.options import Hosts, Json, Simulate, simulated_count
+from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.system import files
@@ -23,7 +24,12 @@ if TYPE_CHECKING:
 
 _WHEN = "Such as 7d (ago), today, yesterday, 2026-03-01 or 2026-03-01T14:30."
 _MOST_HOLDS = 20
-_NAMES = {"user": ["USER"], "gpu": ["GPU", "UUID"], "hold": ["HOLD", "USER"], "day": ["DAY"]}
+_NAMES = {
+    "user": [Column("USER", least=18)],
+    "gpu": [Column("GPU"), Column("UUID", importance=1)],
+    "hold": [Column("HOLD", least=18), Column("USER", least=14)],
+    "day": [Column("DAY")],
+}
 
 
 def command(
@@ -76,28 +82,27 @@ def command(
 
 def _table(report: "UsageReport") -> str:
     rows = report.usage[:_MOST_HOLDS] if report.by == "hold" else report.usage
-    figures: dict[str, list[float | None]] = {
-        "HELD": [row.held_seconds for row in rows],
-        "IDLE": [row.unused_seconds if report.by == "gpu" else row.idle_seconds for row in rows],
-        "ASLEEP": [row.asleep_seconds for row in rows],
-        "USED": [row.used_seconds for row in rows],
-        "BUSY": [row.busy_seconds for row in rows],
-        "WAITED": [row.waited_seconds for row in rows],
-        "ON OWN HOLD": [row.waited_on_hold_seconds for row in rows],
-        "ENERGY": [row.energy_joules for row in rows],
-        "UNKNOWN": [row.unknown_seconds for row in rows],
+    idle = [row.unused_seconds if report.by == "gpu" else row.idle_seconds for row in rows]
+    figures: dict[Column, list[float | None]] = {
+        Column("HELD"): [row.held_seconds for row in rows],
+        Column("IDLE"): idle,
+        Column("ASLEEP"): [row.asleep_seconds for row in rows],
+        Column("USED", importance=6): [row.used_seconds for row in rows],
+        Column("BUSY", importance=4): [row.busy_seconds for row in rows],
+        Column("WAITED"): [row.waited_seconds for row in rows],
+        Column("ON OWN HOLD", importance=2): [row.waited_on_hold_seconds for row in rows],
+        Column("ENERGY", importance=3): [row.energy_joules for row in rows],
+        Column("UNKNOWN", importance=5): [row.unknown_seconds for row in rows],
     }
-    columns = {
-        title: map(_energy if title == "ENERGY" else _time, column)
-        for title, column in figures.items()
-        if any(column) or title not in ("ON OWN HOLD", "UNKNOWN")
+    shown = {
+        column: map(_energy if column.title == "ENERGY" else _time, values)
+        for column, values in figures.items()
+        if any(values) or column.title not in ("ON OWN HOLD", "UNKNOWN")
     }
     lines = [
-        [*_names(row, report.by), *cells]
-        for row, *cells in zip(rows, *columns.values(), strict=True)
+        [*_names(row, report.by), *cells] for row, *cells in zip(rows, *shown.values(), strict=True)
     ]
-    spare = ["UUID", "ON OWN HOLD", "ENERGY", "BUSY", "UNKNOWN", "USED"]
-    text = output.table([*_NAMES[report.by], *columns], lines, spare)
+    text = table.render([*_NAMES[report.by], *shown], lines)
     more = len(report.usage) - len(rows)
     return f"{text}\nand {more:,} more, which --csv and --json list" if more else text
 

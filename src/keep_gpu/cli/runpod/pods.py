@@ -4,12 +4,22 @@ from typing import Annotated
 
 import typer
 
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
+from keep_gpu.cli.table import Column
 from keep_gpu.remote.runpod.pods import Pod, total_price
 from keep_gpu.remote.runpod.termination import Termination
 from keep_gpu.system.text import plural
+
+_POD_COLUMNS = [
+    Column("ID", least=18),
+    Column("NAME", least=14),
+    Column("STATUS"),
+    Column("GPU", least=14),
+    Column("CLOUD", importance=1),
+    Column("PRICE"),
+]
 
 
 def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
@@ -20,8 +30,7 @@ def pods(as_json: Json = False, env_file: shared.EnvFile = None) -> None:
     if as_json:
         output.print_json({"pods": [pod.as_json() for pod in found], "price_per_hour": total})
     elif found:
-        header = ["ID", "NAME", "STATUS", "GPU", "CLOUD", "PRICE"]
-        output.show(output.table(header, [_row(pod) for pod in found], spare=["CLOUD"]))
+        output.show(table.render(_POD_COLUMNS, [_row(pod) for pod in found]))
         output.show(f"{plural(len(found), 'pod')}, {shared.price(total)} in all")
     else:
         output.show("The account has no pods.")

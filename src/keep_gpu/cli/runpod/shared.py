@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keep_gpu.cli import output
+from keep_gpu.cli import output, table
+from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.parsers import checked, one_of, whole_number
 from keep_gpu.remote.runpod.money import format_price, parse_price
@@ -93,7 +94,7 @@ def price(dollars: float | None) -> str:
 
 
 def offer_table(offers: Sequence[Offer], count: int) -> str:
-    header = ["GPU", "MEMORY", "STOCK", "CLOUD", "PRICE" if count == 1 else f"PRICE OF {count}"]
+    titles = ["MEMORY", "STOCK", "CLOUD", "PRICE" if count == 1 else f"PRICE OF {count}"]
     rows = [
         [
             offer.gpu_type.name,
@@ -104,7 +105,7 @@ def offer_table(offers: Sequence[Offer], count: int) -> str:
         ]
         for offer in offers
     ]
-    return output.table(header, rows)
+    return table.render([Column("GPU", least=18), *map(Column, titles)], rows)
 
 
 def offers_json(offers: Sequence[Offer]) -> dict[str, object]:

@@ -28,13 +28,18 @@ def load(monkeypatch, runpod, tmp_path):
     ("text", "encoding"),
     [
         ("RUNPOD_API_KEY={}", "utf-8-sig"),
-        ("RUNPOD_API_KEY={}\r\n", "utf-16"),
-        ("# café\r\nA=1\r\nexport RUNPOD_API_KEY='{}'\r\n", "cp1252"),
+        ("# café\r\nA=1\r\nexport RUNPOD_API_KEY='{}'\r\n", "utf-8"),
         ('A=1\r  RUNPOD_API_KEY = " {}\u00a0"  # mine\r', "utf-8"),
     ],
 )
 def test_env_files_as_people_save_them(load, text, encoding):
     assert load(text.format(KEY).encode(encoding)).key == KEY
+
+
+def test_a_file_in_another_encoding_is_refused(load):
+    with pytest.raises(SettingsError, match="UTF-8") as caught:
+        load(f"# café\nRUNPOD_API_KEY={KEY}".encode("cp1252"))
+    assert KEY not in str(caught.value)
 
 
 @pytest.mark.parametrize("text", ["", "{}", "RUNPOD_API_KEY=", 'RUNPOD_API_KEY="{}'])

@@ -82,7 +82,14 @@ def test_prices(text):
     assert format_price(parse_price(text)) == "$0.60/h"
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1", "0,60", "nan", "inf", "60c"])
+def test_a_price_has_cents_and_only_the_further_places_that_it_needs():
+    shown = [format_price(dollars) for dollars in (10, 0.6, 0.125, 0.1005)]
+    assert shown == ["$10.00/h", "$0.60/h", "$0.125/h", "$0.1005/h"]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "0", "-1", "0,60", "nan", "inf", "60c", "0_60", "6e1", "0.6.0"]
+)
 def test_bad_prices(text):
     with pytest.raises(SettingsError, match="not a price"):
         parse_price(text)

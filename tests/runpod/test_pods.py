@@ -38,6 +38,19 @@ def test_json_has_no_variables_and_an_unknown_cost_is_not_zero(runpod, run):
     assert json.loads(run("pods", "--json").out) == {"pods": [pod], "price_per_hour": None}
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("2026-03-13T21:00:00Z", "2026-03-13T21:00:00Z"),
+        ("2026-03-13T21:00:00.123456789Z", "2026-03-13T21:00:00Z"),
+        ("last week", None),
+    ],
+)
+def test_the_time_of_creation(runpod, client, given, shown):
+    runpod.add_pod("job", createdAt=given)
+    assert client.pod("pod1").created_at == shown
+
+
 @pytest.mark.parametrize("cursor", ["again", None])
 def test_pages_that_lead_nowhere_are_an_error(runpod, client, cursor):
     page = Reply(200, {"pods": [], "pagination": {"hasNextPage": True, "nextCursor": cursor}})

@@ -1,6 +1,5 @@
 """The API key and the address to send it to, from the environment or a dotenv file."""
 
-import codecs
 import io
 import ipaddress
 import logging
@@ -90,11 +89,4 @@ def _checked_url(url: str) -> str:
 
 
 def _read(path: Path) -> Mapping[str, str | None]:
-    try:
-        data = files.absolute(path).read_bytes()
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Our two values are ASCII, so a comment in some other encoding does no harm.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)
+    return dotenv_values(stream=io.StringIO(files.read_text(path)), interpolate=False)

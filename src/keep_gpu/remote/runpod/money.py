@@ -1,11 +1,11 @@
 """Hourly prices in US dollars, as people type and read them."""
 
+import contextlib
 import re
 
 from keep_gpu.errors import SettingsError
 
 _PLACES = 4
-_PRICE = re.compile(r"\$?\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(?:/\s*(?:h|hr|hour))?", re.ASCII)
 
 
 def rounded(dollars: float) -> float:
@@ -14,14 +14,16 @@ def rounded(dollars: float) -> float:
 
 
 def parse_price(value: str) -> float:
-    match = _PRICE.fullmatch(value.strip().lower())
-    if not match or not float(match[1]):
-        raise SettingsError(
-            f"{value!r} is not a price above zero; write US dollars an hour with a point, like 0.60"
-        )
-    return float(match[1])
+    # Only digits and points reach `float`, which would read 0_60 as a cap of 60 dollars.
+    if match := re.fullmatch(r"\s*\$?\s*([\d.]+)\s*(/\s*(h|hr|hour))?\s*", value.lower()):
+        with contextlib.suppress(ValueError):
+            if 0 < (dollars := float(match[1])) < 10**6:
+                return dollars
+    raise SettingsError(
+        f"{value!r} is not a price above zero; write US dollars an hour with a point, like 0.60"
+    )
 
 
 def format_price(dollars: float) -> str:
-    whole, _, decimals = f"{dollars:.{_PLACES}f}".partition(".")
-    return f"${whole}.{decimals.rstrip('0'):0<2}/h"
+    """With cents, and up to two more places if they are needed."""
+    return f"${dollars:.{_PLACES}f}".removesuffix("0").removesuffix("0") + "/h"

@@ -129,8 +129,7 @@ def _word(record: object, key: str) -> str | None:
 
 
 def _time(record: object, key: str) -> str | None:
-    text = (_optional(record, key, str) or "").replace("Z", "+00:00")
+    whole_seconds = re.sub(r"\.\d+", "", _optional(record, key, str) or "")
     with contextlib.suppress(ValueError):
-        # Python 3.10 reads only some lengths of fraction, and we show whole seconds.
-        return format_time(datetime.fromisoformat(re.sub(r"\.\d+", "", text)).timestamp())
+        return format_time(datetime.strptime(whole_seconds, "%Y-%m-%dT%H:%M:%S%z").timestamp())
     return None

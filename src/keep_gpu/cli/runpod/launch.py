@@ -59,7 +59,9 @@ def launch(
     wanted = shared.parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     request = _parse_request(name, image, disk, command, env or [])
     seconds = checked("--interval", parse_seconds, interval)
-    wait_seconds = _parse_wait(wait, wait_timeout)
+    wait_seconds = math.inf if wait else None
+    if wait_timeout is not None:
+        wait_seconds = checked("--wait-timeout", parse_seconds, wait_timeout)
     client = shared.connect(env_file)
     if not (yes or dry_run):
         shared.require_terminal("spend money")
@@ -85,13 +87,6 @@ def launch(
             output.print_json({"pod": pod.as_json()})
         else:
             output.show(_summary(pod))
-
-
-def _parse_wait(wait: bool, wait_timeout: str | None) -> float | None:
-    if wait_timeout is not None:
-        seconds: float = checked("--wait-timeout", parse_seconds, wait_timeout)
-        return seconds
-    return math.inf if wait else None
 
 
 def _parse_request(

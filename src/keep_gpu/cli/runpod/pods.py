@@ -1,5 +1,6 @@
 """`keep-gpu runpod pods` and `keep-gpu runpod terminate`"""
 
+import re
 from typing import Annotated
 
 import typer
@@ -8,10 +9,12 @@ from keep_gpu.cli import output, table
 from keep_gpu.cli.options import Json
 from keep_gpu.cli.runpod import shared
 from keep_gpu.cli.table import Column
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.remote.runpod.errors import RefusedError
 from keep_gpu.remote.runpod.pods import Pod, total_price
-from keep_gpu.remote.runpod.termination import Termination
 from keep_gpu.system.text import plural
 
+_WHERE_TO_LOOK = "`keep-gpu runpod pods` lists the ids"
 _POD_COLUMNS = [
     Column("ID", least=18),
     Column("NAME", least=14),
@@ -47,10 +50,19 @@ def terminate(
     env_file: shared.EnvFile = None,
 ) -> None:
     """End a pod and its billing, and delete its disk."""
-    termination = Termination(shared.connect(env_file), pod_id)
+    client = shared.connect(env_file)
+    quoted = repr(client.account.redact(pod_id))  # the key may be pasted by mistake
+    if not re.fullmatch(r"[\w-]+", pod_id, re.ASCII):
+        raise SettingsError(f"{quoted} is not a pod's id; {_WHERE_TO_LOOK}")
     if not yes:
         shared.require_terminal("terminate")
-    termination.run(
-        approve=lambda pod: yes or shared.confirmed(f"Terminate pod {pod} and delete its disk?")
-    )
+    try:
+        pod = client.persist(lambda: client.pod(pod_id))
+        if not (yes or shared.confirmed(f"Terminate pod {pod} and delete its disk?")):
+            raise KeepGPUError("not confirmed, so the pod was left as it is")
+        client.terminate(pod_id)
+    except RefusedError as error:
+        if error.status == 404:
+            raise KeepGPUError(f"the account has no pod {quoted}; {_WHERE_TO_LOOK}") from None
+        raise
     output.show(f"Pod {pod_id} is terminated.")

@@ -1,5 +1,6 @@
 """The options, the connection and the question that the RunPod commands share."""
 
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +55,7 @@ def parse_wanted(
         count=checked("--count", whole_number(1, 1024), count),
         gpu_types=tuple(gpu_types or ()),
         min_vram_bytes=0 if min_vram is None else checked("--min-vram", parse_bytes, min_vram),
-        max_price=None if max_price is None else checked("--max-price", parse_price, max_price),
+        max_price=math.inf if max_price is None else checked("--max-price", parse_price, max_price),
         clouds=CLOUDS if cloud == "any" else (cloud,),
         min_cuda=None if min_cuda is None else checked("--min-cuda", parse_cuda_version, min_cuda),
     )

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -14,7 +14,7 @@ from keep_gpu.cli.runpod import shared
 from keep_gpu.errors import NotObtainedError
 from keep_gpu.parsers import checked
 from keep_gpu.remote.runpod.offers import Offer, changes
-from keep_gpu.remote.runpod.stock import Stock, Survey, announced
+from keep_gpu.remote.runpod.stock import Stock, Survey
 from keep_gpu.system.notify import Notifier
 from keep_gpu.units import format_duration, parse_seconds
 
@@ -45,12 +45,7 @@ def watch(
     wanted = shared.parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     seconds = checked("--interval", parse_seconds, interval)
     stock = Stock(shared.connect(env_file), wanted)
-
-    def announce(offers: Sequence[Offer]) -> None:
-        message = f"RunPod has {', '.join(map(str, offers))}"
-        Notifier(notify).send("available", shared.offers_json(offers) | {"message": message})
-
-    surveys = announced([stock.look()] if once else stock.watch(seconds), announce)
+    surveys = _announced([stock.look()] if once else stock.watch(seconds), Notifier(notify))
     if once:
         _print_once(next(surveys).offers, wanted.count, as_json)
         return
@@ -61,6 +56,17 @@ def watch(
                     show(_screen(survey, wanted.count, seconds))
         else:
             _print_changes(surveys, as_json)
+
+
+def _announced(surveys: Iterable[Survey], notifier: Notifier) -> Iterator[Survey]:
+    """Pass the surveys on, and announce the offers that the survey before did not have."""
+    before: list[Offer] = []
+    for survey in surveys:
+        if new := [offer for what, offer in changes(before, survey.offers) if what == "available"]:
+            message = f"RunPod has {', '.join(map(str, new))}"
+            notifier.send("available", shared.offers_json(new) | {"message": message})
+        before = survey.offers
+        yield survey
 
 
 def _print_once(offers: list[Offer], count: int, as_json: bool) -> None:

@@ -41,12 +41,9 @@ class Launch:
         wait_seconds: float | None = None,
     ) -> None:
         """With `wait_seconds`, which may be infinite, it looks for stock every `interval`."""
-        if wanted.max_price is None:
-            raise SettingsError("a launch needs a price cap")
         self._client = client
         self._request = request
         self._wanted = wanted
-        self._max_price = wanted.max_price
         self._stock = Stock(client, wanted)
         self._interval = interval
         self._wait_seconds = wait_seconds
@@ -213,11 +210,11 @@ class Launch:
         return pod
 
     def _enforce_cap(self, pod: Pod) -> None:
-        if pod.price_per_hour is None or pod.price_per_hour <= self._max_price:
+        if pod.price_per_hour is None or pod.price_per_hour <= self._wanted.max_price:
             return
         excess = (
             f"pod {printable(pod.id)} costs {format_price(pod.price_per_hour)}, "
-            f"above the cap of {format_price(self._max_price)}"
+            f"above the cap of {format_price(self._wanted.max_price)}"
         )
         try:
             self._client.terminate(pod.id)

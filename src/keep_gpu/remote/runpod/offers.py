@@ -1,5 +1,6 @@
 """What is in stock, which of it is wanted, and in what order to try it. No I/O."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class OfferFilter:
     count: int = 1
     gpu_types: tuple[str, ...] = ()  # as typed; none means any
     min_vram_bytes: int = 0
-    max_price: float | None = None
+    max_price: float = math.inf
     clouds: tuple[str, ...] = CLOUDS
     min_cuda: str | None = None  # of the machine's driver; RunPod applies it, not `select`
 
@@ -80,7 +81,7 @@ class OfferFilter:
             for offer in offers
             if (not self.gpu_types or offer.gpu_type in named)
             and offer.vram_bytes >= self.min_vram_bytes
-            and (self.max_price is None or offer.price_per_hour <= self.max_price)
+            and offer.price_per_hour <= self.max_price
         )
         return sorted(passing, key=lambda offer: (offer.price_per_hour, offer.key))
 

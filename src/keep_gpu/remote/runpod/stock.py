@@ -3,13 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from keep_gpu.remote.runpod.errors import BadReplyError, TemporaryError
-from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer, OfferFilter, changes
+from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer, OfferFilter
 
 if TYPE_CHECKING:
     from keep_gpu.remote.runpod.client import Client
@@ -84,15 +84,3 @@ class Stock:
             self._wanted.check_spelling(self._known)
         offers = (offer for catalog in self._catalogs.values() for offer in catalog.offers)
         return Survey(self._wanted.select(offers, self._known), silent)
-
-
-def announced(
-    surveys: Iterable[Survey], announce: Callable[[list[Offer]], None]
-) -> Iterator[Survey]:
-    """Pass the surveys on, and announce the offers that the survey before did not have."""
-    before: list[Offer] = []
-    for survey in surveys:
-        if new := [offer for what, offer in changes(before, survey.offers) if what == "available"]:
-            announce(new)
-        before = survey.offers
-        yield survey

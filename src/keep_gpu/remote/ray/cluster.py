@@ -18,10 +18,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from keep_gpu.errors import KeepGPUError, UnavailableError
 from keep_gpu.remote.ray import compat
+from keep_gpu.remote.ray.compat import NAMESPACE
 from keep_gpu.remote.ray.fit import Node, Resources
 from keep_gpu.remote.ray.request import Shape
-
-NAMESPACE = "keep-gpu"
 
 Actor = Any  # a handle, whose methods Ray makes at run time
 
@@ -32,40 +31,39 @@ _HEAD = "node:__internal_head__"  # a resource that only the head has
 # Nodes
 
 
-def _living() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-
-
-def node_names() -> dict[str, str]:
-    return _names(_living())
-
-
-def _names(living: list[dict[str, Any]]) -> dict[str, str]:
-    """Each node's name, by its id: the `--node-name` given to `ray start`, or else the host's.
+def _living() -> list[tuple[str, dict[str, Any]]]:
+    """Each with its name: the `--node-name` given to `ray start`, or else the host's.
 
     Nodes that have the same name get the start of their id added.
     """
-    names = {
-        node["NodeID"]: node["NodeManagerHostname"]
+    living = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    names = [
+        node["NodeManagerHostname"]
         if node["NodeName"] == node["NodeManagerAddress"]
         else node["NodeName"]
         for node in living
-    }
-    uses = Counter(names.values())
-    return {key: f"{name}/{key[:6]}" if uses[name] > 1 else name for key, name in names.items()}
+    ]
+    uses = Counter(names)
+    return [
+        (f"{name}/{node['NodeID'][:6]}" if uses[name] > 1 else name, node)
+        for name, node in zip(names, living, strict=True)
+    ]
+
+
+def node_names() -> dict[str, str]:
+    """By the node's id."""
+    return {node["NodeID"]: name for name, node in _living()}
 
 
 def nodes() -> list[Node]:
-    living = _living()
-    names = _names(living)
     free = compat.free_resources()
     return [
         Node(
-            name=names[node["NodeID"]],
+            name=name,
             total=_resources(node["Resources"]),
             free=None if free is None else _resources(free.get(node["NodeID"], {})),
         )
-        for node in living
+        for name, node in _living()
     ]
 
 
@@ -74,9 +72,7 @@ def _resources(amounts: dict[str, float]) -> Resources:
 
 
 def head_name() -> str:
-    living = _living()
-    names = _names(living)
-    return next((names[node["NodeID"]] for node in living if _HEAD in node["Resources"]), "?")
+    return next((name for name, node in _living() if _HEAD in node["Resources"]), "?")
 
 
 # Actors
@@ -181,17 +177,6 @@ def placement(group: PlacementGroup) -> tuple[str, dict[int, str]]:
     return table.get("state", "REMOVED"), table.get("bundles_to_node_id", {})
 
 
-# Notes, which outlive an actor's process
-
-
-def write_note(name: str, text: str) -> None:
-    compat.store_put(NAMESPACE, name, text)
-
-
-def read_note(name: str) -> bytes | None:
-    return compat.store_get(NAMESPACE, name)
-
-
 # Whole holds
 
 
@@ -207,4 +192,4 @@ def clear(hold: str) -> None:
             ray.kill(holder)
     if group := groups().get(hold):
         ray.util.remove_placement_group(group)
-    compat.store_discard(NAMESPACE, f"{hold}/")
+    compat.discard_notes(f"{hold}/")

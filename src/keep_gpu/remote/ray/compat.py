@@ -14,6 +14,8 @@ from keep_gpu.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
+NAMESPACE = "keep-gpu"  # of our actors and notes
+
 _KV = "ray.experimental.internal_kv"
 _TOKEN_SETUP = "ray._private.authentication.authentication_token_setup"
 
@@ -79,7 +81,7 @@ def free_resources() -> dict[str, dict[str, float]] | None:
     return dict(per_node())
 
 
-# The cluster's key-value store
+# Notes in the cluster's key-value store, which outlive an actor's process
 
 
 def require_store() -> None:
@@ -88,20 +90,20 @@ def require_store() -> None:
     _store_call("_internal_kv_get")
 
 
-def store_put(namespace: str, key: str, value: str) -> None:
-    _store_call("_internal_kv_put")(key, value, namespace=namespace)
+def write_note(name: str, text: str) -> None:
+    _store_call("_internal_kv_put")(name, text, namespace=NAMESPACE)
 
 
-def store_get(namespace: str, key: str) -> bytes | None:
-    value: bytes | None = _store_call("_internal_kv_get")(key, namespace=namespace)
-    return value
+def read_note(name: str) -> bytes | None:
+    text: bytes | None = _store_call("_internal_kv_get")(name, namespace=NAMESPACE)
+    return text
 
 
-def store_discard(namespace: str, prefix: str) -> None:
-    """Delete the keys with this prefix. If this Ray cannot, they stay, and do no harm."""
+def discard_notes(prefix: str) -> None:
+    """If this Ray cannot delete them, they stay, and do no harm."""
     delete = _find(_KV, "_internal_kv_del")
     if delete is not None:
-        delete(prefix, del_by_prefix=True, namespace=namespace)
+        delete(prefix, del_by_prefix=True, namespace=NAMESPACE)
 
 
 def _store_call(name: str) -> Any:

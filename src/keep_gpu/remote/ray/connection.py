@@ -10,7 +10,7 @@ from ray.exceptions import AuthenticationError, RayError, RuntimeEnvSetupError
 
 from keep_gpu.errors import NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.remote.ray import compat
-from keep_gpu.remote.ray.cluster import NAMESPACE
+from keep_gpu.remote.ray.compat import NAMESPACE
 from keep_gpu.system.text import first_line
 
 _AUTO = "auto"  # Ray's word for the cluster on this machine

@@ -11,10 +11,10 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError, UnavailableError
 from keep_gpu.remote.ray import cluster
 from keep_gpu.remote.ray.connection import connect
-from keep_gpu.remote.ray.keeper import PROTOCOL, EndedError
+from keep_gpu.remote.ray.keeper import PROTOCOL
 from keep_gpu.remote.ray.records import RayHoldStatus, Slot
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import did_you_mean, first_line, printable
@@ -75,7 +75,7 @@ class RayHold:
         try:
             self._ask("stop")
             cleared = True
-        except EndedError:
+        except HoldEndedError:
             return
         except _NoAnswerError:
             cleared = False
@@ -85,7 +85,7 @@ class RayHold:
             cluster.clear(self.name)
 
     def _see_holders_back(self) -> None:
-        with suppress(EndedError):
+        with suppress(HoldEndedError):
             _until(lambda: self.status().state not in ("lent", "allocating"), _RETURN_SECONDS)
             if (status := self.status()).state != "holding":
                 log.warning("%s is %s: %s", self.name, status.state, printable(status.reason))
@@ -114,7 +114,7 @@ class RayHold:
             raise _NoAnswerError(
                 f"the keeper of {self.name} was killed; end it with `keep-gpu ray stop {self.name}`"
             )
-        raise EndedError(f"{self.name} has ended")
+        raise HoldEndedError(f"{self.name} has ended")
 
 
 class _NoAnswerError(UnavailableError):

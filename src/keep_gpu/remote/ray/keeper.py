@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, replace
 
 import ray
 
-from keep_gpu.errors import KeepGPUError, NotObtainedError
-from keep_gpu.remote.ray import cluster
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
+from keep_gpu.remote.ray import cluster, compat
 from keep_gpu.remote.ray.bundle import GPUBundle, dismiss, hear_from
 from keep_gpu.remote.ray.fit import fit
 from keep_gpu.remote.ray.records import (
@@ -35,10 +35,6 @@ PROTOCOL = 1  # raise it when the keeper's methods change, or the records that t
 
 _LOOK_SECONDS = 1.0
 _CLOCK_STEP_SECONDS = 1.0  # a smaller one is not worth a new date
-
-
-class EndedError(NotObtainedError):
-    """The hold expired or was stopped."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class Keeper:
     def __init__(self, request: Request, command_lease: str) -> None:
         self._request, self._command_lease = request, command_lease
         self._note = f"{request.name}/{request.token}"
-        self._tenure = _Tenure(**json.loads(cluster.read_note(self._note) or "{}"))
+        self._tenure = _Tenure(**json.loads(compat.read_note(self._note) or "{}"))
         self._node = ray.get_runtime_context().get_node_id()  # a restarted node has a new one
         self._group = cluster.groups().get(request.name) or cluster.create_group(
             request.name, request.shape
@@ -94,7 +90,7 @@ class Keeper:
 
     def stop(self) -> None:
         with self._lock:
-            self._ending = self._ending or EndedError(f"{self._request.name} was stopped")
+            self._ending = self._ending or HoldEndedError(f"{self._request.name} was stopped")
             self._clear()
 
     def lend(self, lease: str, borrower: str) -> list[Slot]:
@@ -144,7 +140,7 @@ class Keeper:
         self._check_leases()
         group_state, node_ids = cluster.placement(self._group)
         if group_state == "REMOVED":
-            raise EndedError(f"the placement group of {self._request.name} was removed")
+            raise HoldEndedError(f"the placement group of {self._request.name} was removed")
         if group_state != "CREATED" and not (self._nodes or self._tenure.obtained):
             return self._pending()
         names = cluster.node_names()
@@ -164,7 +160,7 @@ class Keeper:
         if noted is None or left is None:
             return
         if not left:
-            raise EndedError(f"{self._request.name} has expired")
+            raise HoldEndedError(f"{self._request.name} has expired")
         if self._tenure.node != self._node or abs(time.time() + left - noted) > _CLOCK_STEP_SECONDS:
             self._record(self._expiring(self._tenure, left))
 
@@ -175,7 +171,7 @@ class Keeper:
     def _check_leases(self) -> None:
         tenure = self._tenure
         if not tenure.obtained and self._command_lease not in cluster.actor_names():
-            raise EndedError(f"the command that asked for {self._request.name} has gone")
+            raise HoldEndedError(f"the command that asked for {self._request.name} has gone")
         if tenure.loan and tenure.loan not in cluster.actor_names():
             self._record(replace(tenure, loan=None, borrower=None))
 
@@ -199,7 +195,7 @@ class Keeper:
             self._record(tenure if duration is None else self._expiring(tenure, duration))
 
     def _record(self, tenure: _Tenure) -> None:
-        cluster.write_note(self._note, json.dumps(asdict(tenure)))
+        compat.write_note(self._note, json.dumps(asdict(tenure)))
         self._tenure = tenure
 
     def _clear(self) -> None:

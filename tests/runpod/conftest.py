@@ -1,35 +1,51 @@
 """The real command and the real client, always pointed at the fake."""
 
+import gc
+import importlib
+import multiprocessing
 import os
 import pty
 import socket
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 
 import pytest
 
+from keep_gpu.__main__ import main
 from tests.runpod.fake import KEY, FakeRunPod
 from tests.support import until
 
 PATIENCE_SECONDS = 60
 
 
+def _become_the_command(arguments, env, *streams):
+    gc.freeze()  # or each collection would copy the test process's memory
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+    sys.stdin, sys.stdout, sys.stderr = (os.fdopen(*each) for each in enumerate("rww"))
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = ["keep-gpu", "runpod", *map(str, arguments)]
+    main()
+
+
 class Command:
-    """A running `keep-gpu runpod`. On a terminal, all that it prints is in `out`."""
+    """A running `keep-gpu runpod`. On a terminal, all that it prints is in `out`.
+
+    It is forked, as a new Python would spend most of a test on imports.
+    """
 
     def __init__(self, arguments, env, terminal):
         self._captured = {"out": b"", "err": b""}
         (out, stdout), (err, stderr) = pty.openpty() if terminal else os.pipe(), os.pipe()
         self._keyboard = out
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "keep_gpu", "runpod", *map(str, arguments)],
-            stdin=stdout if terminal else subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stdout if terminal else stderr,
-            env=env,
-        )
+        with open(os.devnull) as nothing:
+            streams = [stdout] * 3 if terminal else [nothing.fileno(), stdout, stderr]
+            self.process = multiprocessing.get_context("fork").Process(
+                target=_become_the_command, args=(arguments, env, *streams)
+            )
+            self.process.start()
         os.close(stdout)
         os.close(stderr)
         self._readers = [
@@ -64,8 +80,10 @@ class Command:
 
     def finish(self, signal=None):
         if signal:
-            self.process.send_signal(signal)
-        self.code = self.process.wait(PATIENCE_SECONDS)
+            os.kill(self.process.pid, signal)
+        self.process.join(PATIENCE_SECONDS)
+        self.code = self.process.exitcode
+        assert self.code is not None, self.out + self.err
         for reader in self._readers:
             reader.join(PATIENCE_SECONDS)
         assert KEY not in self.out + self.err  # so every test checks it
@@ -84,6 +102,8 @@ def runpod():
 @pytest.fixture
 def start(runpod):
     """Start the command. Keywords in capitals set variables, or with `None` unset them."""
+    for name in ("httpcore", "keep_gpu.cli.app", "keep_gpu.cli.runpod"):  # once, before any fork
+        importlib.import_module(name)
     started = []
 
     def start(*arguments, terminal=False, **variables):
@@ -102,7 +122,7 @@ def start(runpod):
     yield start
     for command in started:
         command.process.kill()
-        command.process.wait()
+        command.process.join()
 
 
 @pytest.fixture

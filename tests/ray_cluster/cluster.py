@@ -153,6 +153,10 @@ class Cluster(Box):
         """Run `keep-gpu ray` to its end."""
         return self.run("ray", *arguments, **options)
 
+    def hold_exp(self, *options):
+        """Run `keep-gpu ray hold --name exp` in the console, which saves starting Ray once more."""
+        self.console(f"hold('--name=exp', *{options!r})")
+
     def discoverable(self):
         """Record the head as `ray start` does, and return the variables that make Ray look for it.
 

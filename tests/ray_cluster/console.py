@@ -15,6 +15,7 @@ import ray
 from ray.experimental import internal_kv
 
 import keep_gpu
+from keep_gpu.cli.ray import command
 
 others = []
 loan = contextlib.ExitStack()  # keeps a `with` block open from one call to the next
@@ -41,6 +42,10 @@ def node_names():
 
 def living_nodes():
     return list(node_names().values())
+
+
+def hold(*options):
+    command(["hold", *options], standalone_mode=False)
 
 
 def status(name):

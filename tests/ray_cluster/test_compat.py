@@ -32,7 +32,7 @@ def remove_the_note(cluster):
 
 
 def test_a_hold_is_listed_and_stopped_without_any_of_them(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     cluster.console("""
         keeper = ray.get_actor("exp", namespace="keep-gpu")
         ray.get(keeper.__ray_call__.remote(lambda _: delattr(internal_kv, "_internal_kv_del")))
@@ -46,7 +46,7 @@ def test_a_hold_is_listed_and_stopped_without_any_of_them(cluster):
 
 
 def test_a_hold_without_its_keeper_is_stopped_without_any_of_them(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     cluster.console("ray.kill(ray.get_actor('exp', namespace='keep-gpu'))")
     cluster.reads("exp", "unresponsive")
     run_without(ALL, cluster, "stop", "exp")

@@ -46,7 +46,7 @@ def test_a_hold_outlives_its_command_is_listed_and_stops(cluster):
 def test_a_holder_is_started_with_the_drivers_variables_and_keeps_out_of_mps(cluster):
     server = mps_server(cluster)
     try:
-        cluster.ray("hold", "--name=exp")
+        cluster.hold_exp()
         processes = [each for gpu in (0, 1) for each in cluster.gpu(gpu)["processes"]]
         (holder,) = [each for each in processes if not each["mps_server"]]
         assert (holder["boost"], holder["connections"]) == (False, 1)

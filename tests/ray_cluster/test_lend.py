@@ -10,7 +10,7 @@ pytestmark = pytest.mark.xdist_group("ray-hold")
 
 
 def test_a_block_gets_the_memory_and_the_holders_return(cluster):
-    cluster.ray("hold", "--count=2", "--vram=70GiB", "--name=exp")
+    cluster.hold_exp("--count=2", "--vram=70GiB")
     cluster.console("slots = borrow('exp')")
     assert not any(cluster.used())
     hold = cluster.console("status('exp')")
@@ -40,7 +40,7 @@ def test_a_block_gets_the_memory_and_the_holders_return(cluster):
 
 def test_cpu_actors_never_take_the_cpu_that_a_gpu_actor_needs(cluster):
     """Unpinned and started in this order, the last of these actors would wait for ever."""
-    cluster.ray("hold", "--count=2", "--cpu-bundles=2", "--name=exp")
+    cluster.hold_exp("--count=2", "--cpu-bundles=2")
     shapes = cluster.console("slots = borrow('exp'); [(slot.gpus, slot.cpus) for slot in slots]")
     assert shapes == [[0, 1], [0, 1], [1, 1], [1, 1]]
     for _ in range(2):
@@ -59,7 +59,7 @@ def test_cpu_actors_never_take_the_cpu_that_a_gpu_actor_needs(cluster):
 
 
 def test_the_holders_return_when_the_borrower_dies(cluster):
-    cluster.ray("hold", "--count=2", "--name=exp", "--strategy=strict-spread", "--cpus-per-gpu=0")
+    cluster.hold_exp("--count=2", "--strategy=strict-spread", "--cpus-per-gpu=0")
     borrower = cluster.open_console()
     borrower("""
         slots = borrow("exp")
@@ -73,7 +73,7 @@ def test_the_holders_return_when_the_borrower_dies(cluster):
 
 
 def test_a_lent_hold_can_be_stopped(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     cluster.console("""
         worker = Worker.options(**borrow("exp")[0].options).remote()
         ray.get(worker.place.remote())
@@ -89,7 +89,7 @@ def test_the_manuals_release_to_a_library_with_its_own_group(cluster):
     (recipe,) = [
         code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "fit()" in code
     ]
-    cluster.ray("hold", "--count=2", "--name=exp")
+    cluster.hold_exp("--count=2")
     cluster.console("""
         class trainer:
             def fit():

@@ -22,7 +22,7 @@ def test_the_token_file_is_enough_for_the_cluster_on_this_machine(cluster):
 
 
 def test_the_token_file_is_enough_from_python(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     program = "import keep_gpu; print(keep_gpu.ray.attach('exp').status().state)"
     done = cluster.spawn(sys.executable, "-c", program)
     assert (done.code, done.out) == (0, "holding\n"), done.err

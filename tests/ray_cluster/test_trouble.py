@@ -20,7 +20,7 @@ def holder_of(cluster, gpu):
 
 
 def test_a_hold_expires_by_itself_although_the_clock_steps_back(cluster):
-    cluster.ray("hold", "--count=2", "--name=exp", "--for=1h")
+    cluster.hold_exp("--count=2", "--for=1h")
     hold = cluster.console(f"step_clock('exp', {-DAY}); status('exp')")
     assert parse_time(hold["expires_at"]) == pytest.approx(time.time() + 3600 - DAY, abs=120)
     cluster.console("let_pass('exp', 3600)")
@@ -41,7 +41,7 @@ def note_of_keeper(cluster):
 
 
 def test_steps_of_the_heads_clock_leave_the_time_that_is_left(cluster):
-    cluster.ray("hold", "--name=exp", "--for=1h")
+    cluster.hold_exp("--for=1h")
     expires_at = parse_time(cluster.console("status('exp')")["expires_at"])
     for step in (-DAY, DAY):
         hold = cluster.console(f"step_clock('exp', {step}); status('exp')")
@@ -56,7 +56,7 @@ def test_steps_of_the_heads_clock_leave_the_time_that_is_left(cluster):
 
 
 def test_a_keeper_on_another_head_goes_by_the_date(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     key, note = note_of_keeper(cluster)
     note |= {"expires_at": time.time() + 3600, "deadline": 1, "node": "the head before"}
     text = json.dumps(note)
@@ -99,7 +99,7 @@ def test_a_killed_holder_is_replaced_and_a_killed_keeper_carries_on(cluster):
 
 
 def test_a_gpu_that_is_stopped_on_its_own_machine_stays_free_until_a_loan_ends(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     cluster.run("stop", *cluster.holds())
     assert "stopped by" in cluster.reads("exp", "degraded")["reason"]
     assert not any(cluster.used())
@@ -108,7 +108,7 @@ def test_a_gpu_that_is_stopped_on_its_own_machine_stays_free_until_a_loan_ends(c
 
 
 def test_it_expires_on_time_although_lent_restarted_and_short_of_a_node(cluster):
-    cluster.ray("hold", "--count=2", "--name=exp", "--for=12s")
+    cluster.hold_exp("--count=2", "--for=12s")
     expires_at, keeper = cluster.console(
         "borrow('exp'); status('exp')['expires_at'], pid_of('exp')"
     )
@@ -126,7 +126,7 @@ def test_it_expires_on_time_although_lent_restarted_and_short_of_a_node(cluster)
 
 
 def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
-    cluster.ray("hold", "--name=exp")
+    cluster.hold_exp()
     cluster.console("ray.kill(ray.get_actor('exp', namespace='keep-gpu'))")
     until(lambda: "exp" not in cluster.console("actor_names()"))
     assert "keeper of exp was killed" in cluster.reads("exp", "unresponsive")["reason"]
@@ -152,7 +152,7 @@ def test_a_hold_of_another_version_is_listed_refuses_a_loan_and_stops(cluster, m
 
 def test_every_holder_knows_the_expiry_and_none_moves_it(cluster):
     """That is what frees the memory on time if the keeper is gone."""
-    cluster.ray("hold", "--name=exp", "--for=1h")
+    cluster.hold_exp("--for=1h")
     expires_at = parse_time(cluster.console("status('exp')")["expires_at"])
     for step in ("None", "borrow('exp'); loan.close()"):
         cluster.console(step)

@@ -60,6 +60,20 @@ def test_imports_go_in_no_circle():
     assert order.index("keep_gpu.hold.hold") < order.index("keep_gpu.hold.requests")
 
 
+def test_the_help_loads_no_extra():
+    program = """
+import sys
+from keep_gpu.cli.app import run
+try:
+    run()
+finally:
+    assert not {"ray", "httpx", "dotenv"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert {"ray", "runpod"} <= set(done.stdout.split())
+
+
 def test_importing_the_package_disturbs_nothing():
     program = """
 import inspect, logging, os, sys, threading

@@ -18,14 +18,10 @@ def test_without_the_extra_commands_say_how_to_install_it(make_box, command):
 
 
 def test_without_the_extra_python_says_so_too(make_box):
-    done = make_box(0).spawn(sys.executable, "-c", WITHOUT_RAY + "import keep_gpu; keep_gpu.ray")
+    program = WITHOUT_RAY + "import keep_gpu; keep_gpu.ray.attach('exp')"
+    done = make_box(0).spawn(sys.executable, "-c", program)
     assert done.code == 1
     assert "UnavailableError: Ray is not installed" in done.err
-
-
-def test_loading_the_commands_does_not_load_ray(make_box):
-    check = "import sys, keep_gpu.cli.ray; sys.exit('ray' in sys.modules)"
-    assert make_box(0).spawn(sys.executable, "-c", check).code == 0
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.admission import limits
-from keep_gpu.remote.ray import require_ray
+from keep_gpu.ray import require_ray
 from keep_gpu.remote.ray.records import RayHoldStatus
 from keep_gpu.remote.ray.request import STRATEGIES, Shape
 from keep_gpu.system import signals

@@ -17,12 +17,13 @@ LAYERS = [
     "machine",
     "reports ledger",
     "hold",
-    "service remote ray",
+    "service remote",
     "jobs",
     "sweeps",
     "api doctor single_gpu_controller global_gpu_controller",
     "web mcp",
     "cli __main__",
+    "ray",
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 

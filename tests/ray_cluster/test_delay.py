@@ -1,9 +1,7 @@
 """What is news to someone who waits for a hold. These need no Ray."""
 
-from keep_gpu.remote.ray.delay import Delay
-from keep_gpu.remote.ray.fit import Node, Resources, fit
-from keep_gpu.remote.ray.records import RayGPUStatus, RayHoldStatus
-from keep_gpu.remote.ray.request import Shape
+from keep_gpu.ray.fit import Delay, Node, Resources, fit
+from keep_gpu.ray.ray_records import RayGPUStatus, RayHoldStatus, Shape
 
 
 def delay(state, *, reason="in the keeper's words", gpus=(), free=None):

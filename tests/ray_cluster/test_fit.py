@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from keep_gpu.remote.ray.fit import Node, Resources, Verdict, fit
-from keep_gpu.remote.ray.request import STRATEGIES, Request, Shape
+from keep_gpu.ray.fit import Node, Resources, Verdict, fit
+from keep_gpu.ray.ray_records import STRATEGIES, Request, Shape
 from keep_gpu.settings import HoldSettings
 
 

@@ -44,6 +44,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},
 }
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
+_OTHER_HOMES = {"ray": "ray.ray_commands"}  # the rest are in `cli`
 # These commands handle signals and choose their own exit code. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
 
@@ -99,7 +100,8 @@ def _build(arguments: list[str]) -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     for name in _needed(arguments):
         section = COMMANDS[name]
-        command = import_module(f"keep_gpu.cli.{name.replace('-', '_')}").command
+        module = _OTHER_HOMES.get(name, f"cli.{name.replace('-', '_')}")
+        command = import_module(f"keep_gpu.{module}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=section)
             continue

@@ -1,13 +1,14 @@
-"""Whether a hold fits a cluster, and if not, why. Pure: the nodes are given.
+"""Whether a hold fits a cluster, why it is not held yet, and when that is worth telling. Pure.
 
 Ray's own verdict is no use here: it is the same for a cluster that is too small and a busy one.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 
-from keep_gpu.remote.ray.request import Shape
+from keep_gpu.ray.ray_records import HoldState, RayHoldStatus, Shape
+from keep_gpu.status import State
 from keep_gpu.system.text import plural
 
 _MOST_NODES_NAMED = 8
@@ -148,3 +149,43 @@ def _listing(lines: list[str]) -> str:
     if (more := len(lines) - _MOST_NODES_NAMED) > 0:
         lines = [*lines[:_MOST_NODES_NAMED], f"and {more} more"]
     return "; ".join(lines) or "no node has a GPU or a CPU"
+
+
+# How long each state on the way to a hold normally lasts. Ray's view of what is free lags, so even
+# a refusal takes a moment.
+_USUAL_SECONDS = {"pending": 2, "allocating": 10, "unresponsive": 0}
+_PLACING_SECONDS = 15  # for a pending group that may well fit
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Delays are equal if their cause is.
+
+    The reason is left out of that: it has amounts, which change all the time on a busy cluster.
+    """
+
+    state: HoldState
+    reason: str = field(compare=False)
+    verdict: Verdict | None = None  # while pending
+    late_bundles: tuple[int, ...] = ()  # while allocating
+
+    @classmethod
+    def of(cls, status: RayHoldStatus, check_fit: Callable[[], Fit]) -> "Delay | None":
+        """`None` once the hold has been obtained.
+
+        A status has no verdict, so a pending hold's verdict and reason both come from `check_fit`.
+        """
+        if status.state not in _USUAL_SECONDS:
+            return None
+        if status.state == "pending":
+            outlook = check_fit()
+            return cls(status.state, outlook.reason, verdict=outlook.verdict)
+        late = tuple(gpu.bundle for gpu in status.gpus if gpu.state == State.ALLOCATING)
+        return cls(status.state, status.reason, late_bundles=late)
+
+    @property
+    def usual_seconds(self) -> float:
+        """For this long in its state, the delay is neither news nor a reason to give up."""
+        if self.verdict in (Verdict.FITS, Verdict.UNKNOWN):
+            return _PLACING_SECONDS
+        return _USUAL_SECONDS[self.state]

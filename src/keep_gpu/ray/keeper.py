@@ -14,22 +14,23 @@ from dataclasses import asdict, dataclass, replace
 import ray
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.remote.ray import cluster, compat
-from keep_gpu.remote.ray.bundle import GPUBundle, dismiss, hear_from
-from keep_gpu.remote.ray.fit import fit
-from keep_gpu.remote.ray.records import (
+from keep_gpu.ray import cluster, internals
+from keep_gpu.ray.fit import fit
+from keep_gpu.ray.holder import GPUBundle, dismiss, hear_from
+from keep_gpu.ray.ray_records import (
     MISSING,
     HoldState,
     RayGPUStatus,
     RayHoldStatus,
+    Request,
     Slot,
     summarize,
 )
-from keep_gpu.remote.ray.request import Request
 from keep_gpu.status import State
 from keep_gpu.units import format_time
 
 log = logging.getLogger(__name__)
+
 
 PROTOCOL = 1  # raise it when the keeper's methods change, or the records that they return
 
@@ -58,7 +59,7 @@ class Keeper:
     def __init__(self, request: Request, command_lease: str) -> None:
         self._request, self._command_lease = request, command_lease
         self._note = f"{request.name}/{request.token}"
-        self._tenure = _Tenure(**json.loads(compat.read_note(self._note) or "{}"))
+        self._tenure = _Tenure(**json.loads(internals.read_note(self._note) or "{}"))
         self._node = ray.get_runtime_context().get_node_id()  # a restarted node has a new one
         self._group = cluster.groups().get(request.name) or cluster.create_group(
             request.name, request.shape
@@ -195,7 +196,7 @@ class Keeper:
             self._record(tenure if duration is None else self._expiring(tenure, duration))
 
     def _record(self, tenure: _Tenure) -> None:
-        compat.write_note(self._note, json.dumps(asdict(tenure)))
+        internals.write_note(self._note, json.dumps(asdict(tenure)))
         self._tenure = tenure
 
     def _clear(self) -> None:

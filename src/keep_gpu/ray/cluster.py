@@ -1,32 +1,135 @@
-"""What we keep in Ray and read from it: nodes, named actors, placement groups and notes.
+"""The cluster: joining it, and its nodes, named actors and placement groups.
 
-For a hold NAME these are the keeper `NAME`, other actors and notes under `NAME/`, and the group
+A hold NAME has the keeper `NAME`, other actors and notes under `NAME/`, and the group
 `keep-gpu/NAME`. A hold's name has no slash, so they cannot collide.
 """
 
 import functools
+import logging
 import os
+import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import AuthenticationError, RayError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from keep_gpu.errors import KeepGPUError, UnavailableError
-from keep_gpu.remote.ray import compat
-from keep_gpu.remote.ray.compat import NAMESPACE
-from keep_gpu.remote.ray.fit import Node, Resources
-from keep_gpu.remote.ray.request import Shape
+from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.ray import internals
+from keep_gpu.ray.fit import Node, Resources
+from keep_gpu.ray.internals import NAMESPACE
+from keep_gpu.ray.ray_records import Shape
+from keep_gpu.system.text import first_line
 
 Actor = Any  # a handle, whose methods Ray makes at run time
 
 # Ray lists the groups of all namespaces without saying whose they are, so ours carry a prefix.
 _GROUP_PREFIX = f"{NAMESPACE}/"
 _HEAD = "node:__internal_head__"  # a resource that only the head has
+
+_AUTO = "auto"  # Ray's word for the cluster on this machine
+_KNOCK_SECONDS = 4
+_ADVICE = "give the head's HOST:PORT as the address, or in RAY_ADDRESS"
+
+# The head speaks gRPC, so it answers HTTP/2's greeting with a frame of type SETTINGS.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_SETTINGS_FRAME = b"\x04"
+
+
+# Joining, or saying within seconds why not. Ray itself would retry for minutes.
+
+
+def connect(address: str | None, *, dedicated: bool = False) -> None:
+    """Never starts a cluster. `dedicated`: this process runs no Ray work of its own."""
+    if ray.is_initialized():
+        return
+    address = _resolve(address)
+    if address != _AUTO:
+        _knock(address)
+    quiet: dict[str, Any] = {
+        "namespace": NAMESPACE,
+        "log_to_driver": False,
+        "logging_level": logging.ERROR,
+    }
+    if dedicated:  # `ray.init` does this too, but the steps before it also log
+        logging.getLogger("ray").setLevel(logging.ERROR)
+    try:
+        internals.use_token_if_present()
+        if address != _AUTO:
+            _check_membership(address)
+        ray.init(address, **(quiet if dedicated else {}))
+    except AuthenticationError:
+        raise NotPermittedError(
+            f"the Ray cluster at {address} does not let you in; put its token in ~/.ray/auth_token "
+            "or RAY_AUTH_TOKEN, or if it has none, set RAY_AUTH_MODE=disabled"
+        ) from None
+    except (OSError, RayError, RuntimeError, ValueError) as error:
+        raise UnavailableError(
+            f"cannot join the Ray cluster at {address}: {_cause(error)}"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RuntimeEnvSetupError) and error.error_message:
+        return error.error_message.partition("\n")[0]  # its own first line names no cause
+    return first_line(error)
+
+
+def _resolve(address: str | None) -> str:
+    """The head's HOST:PORT, or `auto` if only `ray.init` can find it."""
+    for given in (address, os.environ.get("RAY_ADDRESS")):
+        if given and given != _AUTO:
+            return given
+    try:
+        return internals.local_address() or _AUTO
+    except ConnectionError:
+        raise UnavailableError(f"no Ray cluster is running on this machine; {_ADVICE}") from None
+
+
+def _knock(address: str) -> None:
+    """Raise unless a gRPC server answers there. Behind TLS, an open port has to do."""
+    try:
+        with socket.create_connection(_split(address), _KNOCK_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+                return
+            head.sendall(_GREETING)
+            with head.makefile("rb") as reply:
+                if reply.read(4)[3:] == _SETTINGS_FRAME:
+                    return
+        cause = "something else listens there"
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    raise UnavailableError(f"no Ray cluster answers at {address}: {cause}; {_ADVICE}")
+
+
+def _check_membership(address: str) -> None:
+    """Ray joins through a node's local socket, and aborts the process if that is not there."""
+    try:
+        sockets = internals.node_sockets(address, _KNOCK_SECONDS)
+    except AuthenticationError:
+        raise
+    except RayError as error:
+        raise UnavailableError(f"{address} does not answer as Ray's head; {_ADVICE}") from error
+    if sockets is not None and not any(map(os.path.exists, sockets)):
+        raise UnavailableError(
+            f"this machine is not a node of the Ray cluster at {address}; run keep-gpu on one, or "
+            f"join with: ray start --address {address} --num-cpus 0 --num-gpus 0"
+        )
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise SettingsError(
+            f"{address!r} is not the address of a Ray head; write it like head-node:6379, and "
+            "run keep-gpu on one of the cluster's nodes"
+        )
+    return host.strip("[]"), int(port)
+
 
 # Nodes
 
@@ -56,7 +159,7 @@ def node_names() -> dict[str, str]:
 
 
 def nodes() -> list[Node]:
-    free = compat.free_resources()
+    free = internals.free_resources()
     return [
         Node(
             name=name,
@@ -192,4 +295,4 @@ def clear(hold: str) -> None:
             ray.kill(holder)
     if group := groups().get(hold):
         ray.util.remove_placement_group(group)
-    compat.discard_notes(f"{hold}/")
+    internals.discard_notes(f"{hold}/")

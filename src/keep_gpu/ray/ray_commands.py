@@ -14,8 +14,7 @@ from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.admission import limits
 from keep_gpu.ray import require_ray
-from keep_gpu.remote.ray.records import RayHoldStatus
-from keep_gpu.remote.ray.request import STRATEGIES, Shape
+from keep_gpu.ray.ray_records import STRATEGIES, RayHoldStatus, Shape
 from keep_gpu.system import signals
 from keep_gpu.units import format_duration, parse_time
 
@@ -55,7 +54,7 @@ def _connect(address: str | None) -> None:
         os.getcwd()
     except FileNotFoundError:  # Ray cannot join from a folder that has been deleted
         os.chdir("/")
-    from keep_gpu.remote.ray.connection import connect
+    from keep_gpu.ray.cluster import connect
 
     connect(address, dedicated=True)
     signals.interrupt()  # Ray has just taken SIGTERM for itself
@@ -91,7 +90,7 @@ def hold(
     settings = limits.current().applied_to(config.settings_from(values))
     shape = Shape.parse(settings.count or 1, cpus_per_gpu, cpu_bundles, strategy)
     _connect(address)
-    from keep_gpu.remote.ray.obtain import obtain
+    from keep_gpu.ray.ray_hold import obtain
 
     try:
         held = obtain(shape, settings)
@@ -113,7 +112,7 @@ def status(
 ) -> None:
     """List the cluster's holds."""
     _connect(address)
-    from keep_gpu.remote.ray.handle import attach, statuses
+    from keep_gpu.ray.ray_hold import attach, statuses
 
     holds = statuses() if name is None else [attach(name).status()]
     if as_json:
@@ -130,7 +129,7 @@ def stop(
 ) -> None:
     """End a hold and any work in its slots, and return once its memory is free."""
     _connect(address)
-    from keep_gpu.remote.ray.handle import attach
+    from keep_gpu.ray.ray_hold import attach
 
     attach(name).stop()
     output.say(f"Stopped {name}.")

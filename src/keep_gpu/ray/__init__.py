@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from keep_gpu.errors import UnavailableError
-from keep_gpu.remote.ray.records import RayGPUStatus, RayHoldStatus, Slot
+from keep_gpu.ray.ray_records import RayGPUStatus, RayHoldStatus, Slot
 
 if TYPE_CHECKING:
-    from keep_gpu.remote.ray.handle import RayHold, attach
+    from keep_gpu.ray.ray_hold import RayHold, attach
 
 __all__ = ["RayGPUStatus", "RayHold", "RayHoldStatus", "Slot", "attach"]
 
@@ -33,9 +33,9 @@ if not TYPE_CHECKING:
         if name not in ("RayHold", "attach"):
             raise AttributeError(f"module 'keep_gpu.ray' has no attribute {name!r}")
         require_ray()
-        from keep_gpu.remote.ray import handle
+        from keep_gpu.ray import ray_hold
 
-        return getattr(handle, name)
+        return getattr(ray_hold, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

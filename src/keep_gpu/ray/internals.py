@@ -14,6 +14,7 @@ from keep_gpu.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
+
 NAMESPACE = "keep-gpu"  # of our actors and notes
 
 _KV = "ray.experimental.internal_kv"

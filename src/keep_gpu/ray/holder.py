@@ -1,6 +1,7 @@
-"""The keeper's side of one GPU bundle: start its holder, hear from it, and replace it if it fails.
+"""One GPU of a hold: the `Holder` actor in its bundle, and the keeper's `GPUBundle` for it.
 
-Nothing here waits long for a holder, which may be starting, hung or on a dead node.
+A holder is an ordinary hold, on the one GPU that Ray shows it. The keeper never waits long for
+one, since it may be starting, hung or on a dead node.
 """
 
 import os
@@ -13,15 +14,74 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 
+from keep_gpu.devices.detect import find_backend
+from keep_gpu.devices.nvidia.backend import holding_variables
 from keep_gpu.devices.nvidia.startup import frugal_variables
-from keep_gpu.errors import KeepGPUError
-from keep_gpu.hold.hold import RELEASE_SECONDS
-from keep_gpu.remote.ray import cluster
-from keep_gpu.remote.ray.holder import Holder
-from keep_gpu.remote.ray.records import UNRESPONSIVE, RayGPUStatus
-from keep_gpu.remote.ray.request import Request
-from keep_gpu.status import GPUStatus, State
+from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
+from keep_gpu.hold.launch import candidates, launch
+from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.ray import cluster
+from keep_gpu.ray.ray_records import UNRESPONSIVE, RayGPUStatus, Request
+from keep_gpu.settings import HoldSettings
+from keep_gpu.status import Cause, GPUStatus, State
 from keep_gpu.system.text import first_line
+
+
+class Holder:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._hold: Hold | None = None
+        self._expiring = False
+
+    def keep(self, seconds_left: float | None) -> GPUStatus | KeepGPUError | dict[str, str]:
+        """Begin at the first call, and at each one say how it is going.
+
+        With the expiry, the machine's own `keep-gpu status` shows it, and the memory is freed on
+        time even if the keeper is gone.
+
+        If it lacks variables for the driver, it returns those instead. Setting one here could
+        crash the process, since Ray's own threads read the environment.
+        """
+        if self._hold is None and (lacking := holding_variables(self._options["engine"])):
+            return lacking
+        try:
+            hold = self._hold = self._hold or self._launch()
+        except KeepGPUError as error:
+            return _for_ray(error)
+        # Set the expiry only now, as the hold's clock starts when it has its memory.
+        if seconds_left and hold.was_held and not self._expiring:
+            self._expiring = True
+            hold.expire_within(seconds_left)
+        (status,) = hold.statuses()
+        if status.state is State.FAILED:
+            return _for_ray(hold.failure or KeepGPUError(status.reason))
+        return status
+
+    def release(self) -> None:
+        if self._hold:
+            self._hold.release(Ending(Cause.RELEASED, "released by its Ray hold"))
+
+    def _launch(self) -> Hold:
+        settings = HoldSettings.parse({**self._options, "gpu_ids": [0]})
+        backend = find_backend(dedicated=True, engine=settings.engine)
+        if (visible := len(backend.gpus())) > 1:
+            raise UnavailableError(
+                f"Ray shows this holder {visible} GPUs instead of its own; start Ray on that node "
+                "without RAY_EXPERIMENTAL_NOSET_*_VISIBLE_DEVICES"
+            )
+        (gpu,) = candidates(settings, backend)
+        as_on_its_node = replace(gpu, shown_as=str(ray.get_gpu_ids()[0]))
+        return launch(settings, backend, [as_on_its_node], dedicated=True)
+
+
+def _for_ray(error: KeepGPUError) -> KeepGPUError:
+    """The error without the advice on its later lines, which does not apply on Ray."""
+    message = first_line(error)
+    if type(error) is NotObtainedError:
+        message += "\nRay does not know of that work, so cannot wait for it. --share holds anyway."
+    return type(error)(message)
+
 
 _ANSWER_SECONDS = 0.3
 _SILENCE_SECONDS = 10

@@ -1,1 +1,0 @@
-"""Holds on a Ray cluster."""

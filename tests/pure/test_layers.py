@@ -23,7 +23,7 @@ LAYERS = [
     "api doctor single_gpu_controller global_gpu_controller",
     "web mcp",
     "cli __main__",
-    "ray",
+    "ray runpod",
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -102,8 +102,8 @@ def runpod():
 @pytest.fixture
 def start(runpod):
     """Start the command. Keywords in capitals set variables, or with `None` unset them."""
-    for name in ("httpcore", "keep_gpu.cli.app", "keep_gpu.cli.runpod"):  # once, before any fork
-        importlib.import_module(name)
+    for name in ("httpcore", "keep_gpu.cli.app", "keep_gpu.runpod.runpod_commands"):
+        importlib.import_module(name)  # once, before any fork
     started = []
 
     def start(*arguments, terminal=False, **variables):
@@ -132,8 +132,7 @@ def run(start):
 
 @pytest.fixture
 def make_client(runpod):
-    from keep_gpu.remote.runpod.account import Account
-    from keep_gpu.remote.runpod.client import Client
+    from keep_gpu.runpod.rest import Account, Client
 
     return lambda url=runpod.url, **options: Client(Account(KEY, url), **options)
 

@@ -12,7 +12,7 @@ from tests.runpod.fake import KEY, Reply, problem
 
 @pytest.fixture
 def load(monkeypatch, runpod, tmp_path):
-    from keep_gpu.remote.runpod.account import Account
+    from keep_gpu.runpod.rest import Account
 
     monkeypatch.setenv("RUNPOD_API_KEY", "another-account")
     monkeypatch.setenv("RUNPOD_API_BASE_URL", runpod.url)

@@ -3,9 +3,9 @@
 import pytest
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError
-from keep_gpu.remote.runpod.launch import Launch, accounted_for
-from keep_gpu.remote.runpod.offers import OfferFilter
-from keep_gpu.remote.runpod.pods import PodRequest
+from keep_gpu.runpod.offers import OfferFilter
+from keep_gpu.runpod.payloads import PodRequest
+from keep_gpu.runpod.renting import Launch, accounted_for
 from tests.runpod.fake import problem
 
 HOW_TO_END = "keep-gpu runpod terminate pod1"

@@ -4,10 +4,9 @@ import signal
 import pytest
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.remote.runpod.launch import Launch
-from keep_gpu.remote.runpod.offers import OfferFilter
-from keep_gpu.remote.runpod.pods import PodRequest
-from keep_gpu.remote.runpod.stock import Stock
+from keep_gpu.runpod.offers import OfferFilter
+from keep_gpu.runpod.payloads import PodRequest
+from keep_gpu.runpod.renting import Launch, Stock
 from tests.runpod.fake import DROP, HANG, HTML, KEY, NO_CAPACITY, Done, Reply, problem
 from tests.support import until
 

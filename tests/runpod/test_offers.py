@@ -3,10 +3,9 @@
 import pytest
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.remote.runpod.errors import BadReplyError
-from keep_gpu.remote.runpod.money import format_price, parse_price
-from keep_gpu.remote.runpod.offers import OfferFilter
-from keep_gpu.remote.runpod.stock import Stock
+from keep_gpu.runpod.offers import OfferFilter, format_price, parse_price
+from keep_gpu.runpod.payloads import BadReplyError
+from keep_gpu.runpod.renting import Stock
 from keep_gpu.units import GIB
 from tests.runpod.fake import TYPES, Reply
 

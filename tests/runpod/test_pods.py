@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from keep_gpu.remote.runpod.errors import BadReplyError
+from keep_gpu.runpod.payloads import BadReplyError
 from tests.runpod.fake import DROP, Done, Reply, problem
 
 

@@ -5,9 +5,9 @@ from email.utils import formatdate
 
 import pytest
 
-from keep_gpu.remote.runpod.errors import TemporaryError
-from keep_gpu.remote.runpod.offers import OfferFilter
-from keep_gpu.remote.runpod.stock import Stock
+from keep_gpu.runpod.offers import OfferFilter
+from keep_gpu.runpod.payloads import TemporaryError
+from keep_gpu.runpod.renting import Stock
 from tests.runpod.fake import DROP, HANG, HTML, Reply, problem
 from tests.support import until
 

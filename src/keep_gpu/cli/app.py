@@ -44,7 +44,8 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},
 }
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
-_OTHER_HOMES = {"ray": "ray.ray_commands"}  # the rest are in `cli`
+# These packages bring their own commands. The others are in `cli`.
+_OTHER_HOMES = {"ray": "ray.ray_commands", "runpod": "runpod.runpod_commands"}
 # These commands handle signals and choose their own exit code. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
 

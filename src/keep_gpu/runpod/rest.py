@@ -1,26 +1,108 @@
-"""The one doorway to RunPod. Neither the key nor an httpx error gets past it."""
+"""The one doorway to RunPod, and its key. Neither the key nor an httpx error gets past it."""
 
+import io
+import ipaddress
 import logging
 import math
+import os
+import re
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import httpx
+from dotenv import dotenv_values
 
 from keep_gpu import __version__
 from keep_gpu.errors import SettingsError
-from keep_gpu.remote.runpod import replies
-from keep_gpu.remote.runpod.account import Account
-from keep_gpu.remote.runpod.errors import BadReplyError, RefusedError, TemporaryError
-from keep_gpu.remote.runpod.offers import Catalog, Offer, OfferFilter
-from keep_gpu.remote.runpod.pods import Pod, PodRequest
+from keep_gpu.runpod import payloads
+from keep_gpu.runpod.offers import Catalog, Offer, OfferFilter
+from keep_gpu.runpod.payloads import BadReplyError, Pod, PodRequest, RefusedError, TemporaryError
+from keep_gpu.system import files
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.units import format_duration
 
 log = logging.getLogger(__name__)
+
+
+KEY_VARIABLE = "RUNPOD_API_KEY"
+URL_VARIABLE = "RUNPOD_API_BASE_URL"
+DEFAULT_URL = "https://api.runpod.io"
+
+_SHORTEST_SECRET = 6  # anything shorter is a placeholder, and hiding it would garble plain words
+
+
+@dataclass(frozen=True)
+class Account:
+    key: str = field(repr=False)
+    base_url: str
+    key_source: str = KEY_VARIABLE
+
+    @classmethod
+    def load(cls, env_file: Path | None = None) -> "Account":
+        """A file that is named must hold the key: falling back could bill another account."""
+        values = _read(env_file) if env_file else os.environ
+        source = f"{KEY_VARIABLE} in {env_file}" if env_file else KEY_VARIABLE
+        key = (values.get(KEY_VARIABLE) or "").strip()
+        if not key:
+            raise SettingsError(
+                f"{env_file} gives no key; it needs a line {KEY_VARIABLE}=your-key"
+                if env_file
+                else f"no RunPod API key; set {KEY_VARIABLE}, or name a file with --env-file"
+            )
+        # Checked here because the HTTP library would quote the header that it rejects.
+        if stray := re.search(r"[^A-Za-z0-9._~+/=-]", key):
+            raise SettingsError(
+                f"{source} is not a key: character {stray.start() + 1} is a space, line break, "
+                "quotation mark or other sign that keys do not have; copy the key again"
+            )
+        url = values.get(URL_VARIABLE) or os.environ.get(URL_VARIABLE) or DEFAULT_URL
+        account = cls(key, _checked_url(url), source)
+        if urlsplit(account.base_url).scheme == "http" and not account.is_local:
+            log.warning("%s is plain http, so the key travels unencrypted", URL_VARIABLE)
+        return account
+
+    @property
+    def is_local(self) -> bool:
+        host = urlsplit(self.base_url).hostname or ""
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.key, "[key]") if len(self.key) >= _SHORTEST_SECRET else text
+
+    def redact_log(self, logger: logging.Logger) -> None:
+        """Keep the key out of all that this logger writes from now on."""
+
+        def hide_key(record: logging.LogRecord) -> bool:
+            record.msg, record.args = self.redact(record.getMessage()), ()
+            return True
+
+        logger.addFilter(hide_key)
+
+
+def _checked_url(url: str) -> str:
+    url = url.strip().rstrip("/").removesuffix("/v2")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[^!-~]|[@?#]", url):
+        # Not repeated in the message: it may hold a password, or be the key in the wrong variable.
+        raise SettingsError(f"{URL_VARIABLE} is not a scheme and a host, like {DEFAULT_URL}")
+    return url
+
+
+def _read(path: Path) -> Mapping[str, str | None]:
+    return dotenv_values(stream=io.StringIO(files.read_text(path)), interpolate=False)
+
 
 T = TypeVar("T")
 
@@ -65,14 +147,14 @@ class Client:
         }
         if wanted.min_cuda:
             query["minCudaVersion"] = wanted.min_cuda
-        return replies.catalog(self._request("GET", "/catalog/gpus", query), cloud, wanted.count)
+        return payloads.catalog(self._request("GET", "/catalog/gpus", query), cloud, wanted.count)
 
     def create(self, request: PodRequest, offer: Offer, wanted: OfferFilter) -> Pod:
         """Not idempotent. `Launch` is the safe way to call it."""
-        return replies.pod(self._request("POST", "/pods", body=request.body(offer, wanted)))
+        return payloads.pod(self._request("POST", "/pods", body=request.body(offer, wanted)))
 
     def pod(self, pod_id: str) -> Pod:
-        return replies.pod(self._request("GET", _pod_path(pod_id)))
+        return payloads.pod(self._request("GET", _pod_path(pod_id)))
 
     def pods(self) -> list[Pod]:
         """Every pod that is billed to the account, so members of clusters too."""
@@ -80,7 +162,7 @@ class Client:
         query = {"includeClusterPods": "true"}
         cursors = set()
         while True:
-            page, cursor = replies.pod_page(self._request("GET", "/pods", query))
+            page, cursor = payloads.pod_page(self._request("GET", "/pods", query))
             pods |= {pod.id: pod for pod in page}
             if cursor is None:
                 return list(pods.values())
@@ -150,7 +232,7 @@ class Client:
 
     def _failure(self, response: httpx.Response, reply: object) -> TemporaryError | RefusedError:
         status = response.status_code
-        said = "its reply is not JSON" if reply is None else replies.problem(reply)
+        said = "its reply is not JSON" if reply is None else payloads.problem(reply)
         message = f"RunPod answered {status}: {said}"
         if status == 401:
             return RefusedError(

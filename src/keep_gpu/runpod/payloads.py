@@ -1,18 +1,131 @@
-"""RunPod's JSON as our records. Its field names and spellings stop here. No I/O."""
+"""What is sent to RunPod and what comes back, as our records and errors. No I/O.
+
+The field names and spellings of its replies stop here.
+"""
 
 import contextlib
 import math
 import re
+import secrets
 import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
-from keep_gpu.remote.runpod.errors import BadReplyError
-from keep_gpu.remote.runpod.money import rounded
-from keep_gpu.remote.runpod.offers import Catalog, GPUType, Offer
-from keep_gpu.remote.runpod.pods import Pod
+from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.runpod.offers import Catalog, GPUType, Offer, OfferFilter, format_price, rounded
 from keep_gpu.system.text import printable
 from keep_gpu.units import GIB, format_time
+
+
+class RequestError(KeepGPUError):
+    """A request failed. If `maybe_done`, RunPod may have carried it out all the same."""
+
+    maybe_done = True
+
+
+class TemporaryError(RequestError, UnavailableError):
+    """No usable answer came, but one may come later."""
+
+    def __init__(self, message: str, *, maybe_done: bool) -> None:
+        super().__init__(message)
+        self.maybe_done = maybe_done
+
+
+class BadReplyError(RequestError, UnavailableError):
+    """RunPod reported success, in a shape that its specification does not allow."""
+
+
+class RefusedError(RequestError):
+    """RunPod said no."""
+
+    maybe_done = False
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+        if status in (401, 403):
+            self.exit_code = NotPermittedError.exit_code
+        elif status in (400, 413, 422):
+            self.exit_code = SettingsError.exit_code
+
+    @property
+    def for_capacity(self) -> bool:
+        # An invalid request gets a 400 too, and only this phrase tells the two apart.
+        return self.status == 400 and "no longer any instances available" in str(self).lower()
+
+
+def unique_name(stem: str) -> str:
+    """Creation has no idempotency key, so only the name can identify a pod whose reply was lost."""
+    return f"{stem}-{secrets.token_hex(5)}"
+
+
+@dataclass(frozen=True)
+class PodRequest:
+    name: str
+    image: str
+    disk_gb: int
+    command: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
+
+    def body(self, offer: Offer, wanted: OfferFilter) -> dict[str, object]:
+        gpu: dict[str, object] = {"id": offer.gpu_type.id, "count": wanted.count}
+        if wanted.min_cuda:
+            gpu["minCudaVersion"] = wanted.min_cuda
+        return {
+            "name": self.name,
+            "image": self.image,
+            "gpu": gpu,
+            "cloud": offer.cloud.upper(),
+            "disk": self.disk_gb,
+            "startSsh": True,
+            "ports": ["22/tcp"],  # without it there is a shell, but no scp or rsync
+            **({"args": self.command} if self.command else {}),
+            **({"env": dict(self.env)} if self.env else {}),
+        }
+
+
+@dataclass(frozen=True)
+class Pod:
+    """All fields but the last are the keys of its JSON. What RunPod did not say is `None`."""
+
+    id: str
+    name: str | None
+    status: str | None
+    gpu_type: str | None
+    gpu_count: int | None
+    cloud: str | None
+    price_per_hour: float | None
+    created_at: str | None
+    ssh_command: str | None
+    container_up: bool | None = None
+
+    @property
+    def progress(self) -> str:
+        """Its status, except that RunPod may call a pod running while its image downloads."""
+        if self.status == "running" and self.container_up is False:
+            return "waiting for its container"
+        return self.status or "in an unknown state"
+
+    @property
+    def how_to_end(self) -> str:
+        return printable(shlex.join(["keep-gpu", "runpod", "terminate", self.id]))
+
+    def as_json(self) -> dict[str, object]:
+        return {key: value for key, value in asdict(self).items() if key != "container_up"}
+
+    def __str__(self) -> str:
+        price = None if self.price_per_hour is None else format_price(self.price_per_hour)
+        facts = ", ".join(fact for fact in (self.name, self.status, price) if fact)
+        return printable(f"{self.id} ({facts})")
+
+
+def total_price(pods: Iterable[Pod]) -> float | None:
+    """What the pods cost an hour together, unless one's cost is unknown."""
+    prices = [pod.price_per_hour for pod in pods]
+    return None if None in prices else rounded(sum(filter(None, prices)))
+
 
 T = TypeVar("T")
 

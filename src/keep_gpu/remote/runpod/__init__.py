@@ -1,4 +1,0 @@
-"""Watch RunPod for GPUs and launch a pod, through its REST v2 API.
-
-Only `client` and `account` need the `runpod` extra, so the command's help works without it.
-"""

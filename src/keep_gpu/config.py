@@ -1,4 +1,4 @@
-"""The hold options by their public names, read from flags, variables and a TOML file."""
+"""The options by their public names, read from flags, variables and a TOML file."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import checked
@@ -17,10 +18,11 @@ log = logging.getLogger(__name__)
 
 Values = dict[str, object]  # by option key, checked but still as the user wrote them
 
-FLAGS = {setting: option for setting, option in OPTIONS.items() if option.keys}
-
+FLAGS = {name: option for name, option in OPTIONS.items() if option.keys}
+# Variables and files describe holds. A job's own options are only ever typed.
+HOLD_FLAGS = {name: FLAGS[name] for name in FLAGS if name in HoldSettings.__dataclass_fields__}
 _BY_KEY = {key: option for option in FLAGS.values() for key in option.keys}
-_SETTING = {option.key: setting for setting, option in FLAGS.items()}
+_SETTING = {option.key: name for name, option in FLAGS.items()}
 
 
 def gather(
@@ -47,7 +49,16 @@ def _default_file() -> Path | None:
 
 
 def settings_from(values: Mapping[str, object]) -> HoldSettings:
-    return HoldSettings.parse({_SETTING[key]: value for key, value in values.items()})
+    return HoldSettings.parse(by_python_name(values))
+
+
+def by_python_name(values: Mapping[str, object]) -> Values:
+    return {_SETTING[key]: value for key, value in values.items()}
+
+
+def parse_flag(key: str, value: object) -> Any:
+    """One value, by its flag. `None` stays so."""
+    return None if value is None else checked(f"--{key}", _BY_KEY[key].parse, value)
 
 
 def check_flags(flags: Mapping[str, object]) -> Values:
@@ -64,7 +75,7 @@ def _check(label: str, option: Option, value: object) -> object:
 
 
 def _read_environment() -> Values:
-    known = {variable: option for option in FLAGS.values() for variable in option.variables}
+    known = {variable: option for option in HOLD_FLAGS.values() for variable in option.variables}
     values: Values = {}
     for variable, value in os.environ.items():
         if variable in known:
@@ -79,7 +90,7 @@ def read_file(path: Path) -> Values:
     table = read_toml(path)
     for heading in (key for key, value in table.items() if isinstance(value, dict)):
         raise SettingsError(f"{path}: [{heading}]: options go at the top, under no heading")
-    keys = {alias: option.key for alias, option in _BY_KEY.items()}
+    keys = {alias: option.key for option in HOLD_FLAGS.values() for alias in option.keys}
     values: Values = {}
     for key, (label, value) in known_keys(str(path), table, keys).items():
         option = _BY_KEY[key]

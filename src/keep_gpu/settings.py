@@ -1,8 +1,12 @@
-"""What a hold asks for. Each option is declared here, once, for every way of holding."""
+"""What a hold or a job asks for.
 
+Each option is declared here, once. The command, the file, Python, MCP and the page all read that.
+"""
+
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.parsers import (
@@ -18,16 +22,20 @@ from keep_gpu.parsers import (
     whole_number,
 )
 from keep_gpu.system.text import did_you_mean
-from keep_gpu.units import Size, parse_duration, parse_seconds, parse_size
+from keep_gpu.units import Size, parse_bytes, parse_duration, parse_seconds, parse_size
 
 EngineName = Literal["auto", "driver", "torch"]
 YieldTo = Literal["none", "me", "anyone"]
+MaskStyle = Literal["numbers", "uuid", "hip"]
 
 NEVER_BACK_OFF = -1
 MOST_SIMULATED = 64
 
-SECTIONS = ("What to hold", "For how long", "Sharing the machine", "Tuning")
-_WHAT, _TIME, _SHARING, _TUNING = SECTIONS
+SECTIONS = ("The job", "What to hold", "For how long", "Sharing the machine", "Tuning")
+_JOB, _WHAT, _TIME, _SHARING, _TUNING = SECTIONS
+
+
+Settings = TypeVar("Settings", bound="HoldSettings")
 
 
 class Option(NamedTuple):
@@ -49,7 +57,7 @@ class Option(NamedTuple):
 def _option(
     section: str, usage: str, parse: Callable[[Any], Any], help: str, default: str | None = None
 ) -> Any:
-    """A field of `HoldSettings`. `usage` has the flag, any aliases, and the value's name."""
+    """A field of the settings. `usage` has the flag, any aliases, and the value's name."""
     words = usage.split()
     keys = tuple(word.removeprefix("--") for word in words if word.startswith("--"))
     metavar = next((word for word in words if not word.startswith("--")), None)
@@ -185,22 +193,69 @@ class HoldSettings:
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, object]) -> "HoldSettings":
+    def parse(cls: type[Settings], values: Mapping[str, object]) -> Settings:
         """Settings from values as people give them. `None` means the default."""
-        for name in values.keys() - OPTIONS.keys():
-            raise SettingsError(f"there is no setting {name!r}{did_you_mean(name, OPTIONS)}")
+        known = cls.__dataclass_fields__
+        for name in values.keys() - known.keys():
+            raise SettingsError(f"there is no setting {name!r}{did_you_mean(name, known)}")
         parsed = {
-            name: checked(name, OPTIONS[name].parse, value)
-            for name, value in values.items()
-            if value is not None
+            name: parse_option(name, value) for name, value in values.items() if value is not None
         }
         parsed.setdefault("wait", "wait_timeout" in parsed)
         return cls(**parsed)
 
 
-OPTIONS: Mapping[str, Option] = {
-    each.name: each.metadata["option"] for each in fields(HoldSettings)
-}
+@dataclass(frozen=True)
+class JobSettings(HoldSettings):
+    """A target above 0 keeps the job's lender filling its idle phases."""
+
+    hold: str | None = _option(
+        _JOB,
+        "--hold NAME",
+        str,
+        "Borrow from this hold of yours: all its GPUs, or --count or --gpus of them.",
+    )
+    need: int | None = _option(
+        _JOB, "--need SIZE", parse_bytes, "Borrow only this much of each GPU, such as 20GiB."
+    )
+    requeue: bool = _option(
+        _JOB,
+        "--requeue",
+        parse_switch,
+        "If its hold ends first, wait for the machine instead.",
+        default="off",
+    )
+    timeout: float | None = _option(
+        _JOB, "--timeout TIME", parse_seconds, "End the job after this long (exit 124)."
+    )
+    kill_after: float = _option(
+        _JOB,
+        "--kill-after TIME",
+        parse_seconds,
+        "From TERM to KILL, when ending the job.",
+        default="10s",
+    )
+    report: str | None = _option(
+        _JOB, "--report FILE", os.fspath, "Also write the report here, as JSON; - is stdout."
+    )
+    mask: MaskStyle = _option(
+        _JOB,
+        "--mask numbers|uuid|hip",
+        one_of(*get_args(MaskStyle)),
+        "How CUDA_VISIBLE_DEVICES and its kin name the GPUs. On AMD, hip sets only HIP's.",
+        default="numbers",
+    )
+    hold_gpus: int | None = _option(
+        _JOB, "", whole_number(1), "Never typed: how many GPUs its hold has for it."
+    )
+
+
+OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in fields(JobSettings)}
+
+
+def parse_option(name: str, value: object) -> Any:
+    """One value, by the option's Python name. `None` stays so."""
+    return None if value is None else checked(name, OPTIONS[name].parse, value)
 
 
 class HoldOptions(TypedDict, total=False):

@@ -24,14 +24,13 @@ from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports import history as records
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
 from keep_gpu.status import HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import marks
 from keep_gpu.system.text import plural
 from keep_gpu.units import (
     format_bytes,
     format_duration,
-    parse_bytes,
     parse_duration,
     parse_seconds,
     parse_time,
@@ -148,7 +147,7 @@ class HoldHandle:
             0,
             uuids,
             wanted.count,
-            need_bytes=parse_need(need),
+            need_bytes=parse_option("need", need),
         )
         try:
             lent = [
@@ -179,10 +178,6 @@ class StartedHold(HoldHandle):
 
 def _seconds(timeout: str | float | None) -> float:
     return math.inf if timeout is None else float(checked("timeout", parse_seconds, timeout))
-
-
-def parse_need(need: str | int | None) -> int | None:
-    return None if need is None else checked("need", parse_bytes, need)
 
 
 def say_wait(reason: str) -> None:
@@ -235,7 +230,7 @@ def holds() -> list[HoldStatus]:
 def list_gpus(simulate: int | None = None) -> list[ListedGPU]:
     """This program's GPUs, and who is on them. It opens no context."""
     in_users_program.set()
-    count = HoldSettings.parse({"simulate": simulate}).simulate
+    count = parse_option("simulate", simulate)
     return list(snapshot.take(find_backend(count)).gpus)
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu import config
-from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
+from keep_gpu.devices.base import MaskStyle
 from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import HoldEndedError, SettingsError
 from keep_gpu.jobs.job import job_settings, new_job
@@ -20,7 +20,7 @@ from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports.following import Followed
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.settings import HoldOptions, JobSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.sweeps import submission
 from keep_gpu.units import parse_seconds
@@ -28,7 +28,7 @@ from keep_gpu.units import parse_seconds
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_NOT_FOR_JOBS = ("duration", "idle_timeout", "yield_to", "relu_iterations")
+_NOT_FOR_JOBS = ("duration", "idle_timeout", "yield_to", "relu_iterations", "hold_gpus")
 
 
 class JobHandle:
@@ -79,25 +79,15 @@ def submit(
     words = tuple(os.fspath(each) for each in argv)
     if any("\0" in word for word in words):
         raise SettingsError("argv: no argument can contain a NUL")
-    given = {
-        name: value
-        for name, value in {**options, "gpu_ids": gpu_ids, "count": count}.items()
-        if value is not None
-    }
-    parsed = HoldSettings.parse(given)  # so that an error names the argument
+    arguments: dict[str, object] = {"gpu_ids": gpu_ids, "count": count, "hold": hold or None}
+    arguments |= {"need": need, "timeout": timeout, "kill_after": kill_after}
+    arguments |= {"mask": mask, "requeue": requeue}
+    if report is not None:
+        arguments["report"] = ReportFile(os.fspath(report)).check()
+    given = {name: value for name, value in {**options, **arguments}.items() if value is not None}
+    parsed = JobSettings.parse(given)  # so that an error names the argument
     for name in given.keys() & _NOT_FOR_JOBS:
         raise SettingsError(f"{name} is for holds, and not for jobs")
-    values = {config.FLAGS[name].key: getattr(parsed, name) for name in given}
-    hold = hold or os.environ.get(HOLD_VARIABLE)
-    job = new_job(
-        words,
-        job_settings(values, values, hold, queues=True),
-        hold,
-        need=need,
-        timeout=timeout,
-        kill_after=kill_after,
-        mask=mask,
-        report=None if report is None else ReportFile(os.fspath(report)).check(),
-        requeue=requeue,
-    )
+    values: config.Values = {config.FLAGS[name].key: getattr(parsed, name) for name in given}
+    job = new_job(words, job_settings(values, values, queues=True))
     return JobHandle(submission.submit(job, os.environ).status)

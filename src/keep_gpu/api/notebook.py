@@ -29,7 +29,7 @@ from keep_gpu.machine.holds import HoldClient
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.reports.following import follow
-from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
 from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
 from keep_gpu.system import marks
 from keep_gpu.system.text import first_line, plural, printable
@@ -128,7 +128,7 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     are those of `start`, for a hold that does not exist yet. It is safe to call again.
     """
     global _current
-    name, need_bytes = checked("name", parse_name, name), handles.parse_need(need)
+    name, need_bytes = checked("name", parse_name, name), parse_option("need", need)
     asked = {"wait": True, **options, "name": name, "gpu_ids": gpu_ids, "count": count}
     settings, earlier = HoldSettings.parse(asked), _current
     loader.in_users_program.set()

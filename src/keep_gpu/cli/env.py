@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Mask, complete_name, mask_style
+from keep_gpu.cli.options import complete_name, flag
+from keep_gpu.config import parse_flag
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import workspace
@@ -16,16 +17,11 @@ from keep_gpu.machine import holds
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.system import processes, shell
 from keep_gpu.system.best_effort import best_effort
-from keep_gpu.units import parse_bytes
 
 Need = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Free this much of each GPU now. The hold keeps the rest."),
+    str | None, flag("need", "Free this much of each GPU now. The hold keeps the rest.")
 ]
-
-
-def need_bytes(need: str | None) -> int | None:
-    return None if need is None else checked("--need", parse_bytes, need)
+Mask = Annotated[str, flag("mask")]
 
 
 def command(
@@ -58,7 +54,8 @@ def command(
         return
     if name is None:
         raise SettingsError("name one of your holds, or give --unset")
-    style, size, hold = mask_style(mask), need_bytes(need), holds.find(name, own=True)
+    style, size = parse_flag("mask", mask), parse_flag("need", need)
+    hold = holds.find(name, own=True)
     moves = form != "dotenv" and hold.status.name != os.environ.get(HOLD_VARIABLE)
     if moves and workspace.follows_a_hold(os.getppid()):
         raise SettingsError(

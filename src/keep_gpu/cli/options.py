@@ -4,16 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any
 
 import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import SettingsError
-from keep_gpu.parsers import checked, one_of
-from keep_gpu.settings import Option
 
 Command = Callable[..., None]
 
@@ -35,26 +32,29 @@ Simulate = Annotated[
     typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs."),
 ]
 
-Mask = Annotated[
-    str,
-    typer.Option(
-        metavar="numbers|uuid|hip",
-        help="How CUDA_VISIBLE_DEVICES and its kin name the GPUs. On AMD, hip sets only HIP's.",
-    ),
-]
-
 _Config = Annotated[
     str | None,
     typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
 ]
 
 
-def mask_style(mask: str) -> MaskStyle:
-    return cast(MaskStyle, checked("--mask", one_of(*get_args(MaskStyle)), mask))
+def flag(name: str, help: str | None = None) -> Any:
+    """An option of the table, by its Python name. `config.parse_flag` reads its value."""
+    option = config.FLAGS[name]
+    complete = complete_name if name == "hold" else None
+    names = [f"--{key}" for key in option.keys]
+    return typer.Option(
+        *names,
+        metavar=option.metavar,
+        help=help or option.help,
+        show_default=False,
+        autocompletion=complete,
+    )
 
 
 def simulated_count(simulate: str | None) -> int | None:
-    return config.settings_from(config.check_flags({"simulate": simulate})).simulate
+    count: int | None = config.parse_flag("simulate", simulate)
+    return count
 
 
 def name_or_job_id(name: str | None, job_id: str | None) -> str | None:
@@ -101,9 +101,12 @@ class Flags:
         return config.gather(self.typed, self.file)
 
 
-def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def hold_options(
+    without: Collection[str] = (), for_job: bool = False
+) -> Callable[[Command], Command]:
     """Give a command the hold options. It receives them together, as its `flags` argument."""
-    options = {name: option for name, option in config.FLAGS.items() if option.key not in without}
+    table = config.FLAGS if for_job else config.HOLD_FLAGS
+    options = {name: option for name, option in table.items() if option.key not in without}
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
@@ -114,7 +117,7 @@ def hold_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
             command(flags=Flags(typed, Path(config_file) if config_file else None), **arguments)
 
         parameters = [
-            *(_parameter(name, _annotation(option)) for name, option in options.items()),
+            *(_parameter(name, _annotation(name)) for name in options),
             _parameter("config_file", _Config),
             *(
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
@@ -134,10 +137,14 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, kind, default=None, annotation=annotation)
 
 
-def _annotation(option: Option) -> object:
-    shown: dict[str, Any] = {"help": option.help, "rich_help_panel": option.section}
+def _annotation(name: str) -> object:
+    option = config.FLAGS[name]
     if option.metavar is None:
-        flags = f"--{option.key}/--no-{option.key}"
-        return Annotated[bool | None, typer.Option(flags, show_default=False, **shown)]
-    names = [f"--{key}" for key in option.keys]
-    return Annotated[str | None, typer.Option(*names, metavar=option.metavar, **shown)]
+        kind: Any = bool
+        shown = typer.Option(
+            f"--{option.key}/--no-{option.key}", help=option.help, show_default=False
+        )
+    else:
+        kind, shown = str, flag(name)
+    shown.rich_help_panel = option.section
+    return Annotated[kind | None, shown]

@@ -6,15 +6,14 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json, Names, complete_name
+from keep_gpu.cli.options import Json, Names, flag
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.parsers import checked
 from keep_gpu.reports.history import Stored
-from keep_gpu.settings import OPTIONS
 from keep_gpu.sweeps import rerun
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import plural, printable
-from keep_gpu.units import parse_bytes, parse_duration, parse_seconds
+from keep_gpu.units import parse_duration
 
 
 def command(
@@ -29,17 +28,10 @@ def command(
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Only this far back. Default: 7d.")
     ] = None,
-    hold: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Run them on this hold.", autocompletion=complete_name),
-    ] = None,
-    count: Annotated[str | None, typer.Option(metavar="N", help="Give each N GPUs.")] = None,
-    need: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="On a hold, borrow this much of each GPU.")
-    ] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="End each after this long.")
-    ] = None,
+    hold: Annotated[str | None, flag("hold", "Run them on this hold.")] = None,
+    count: Annotated[str | None, flag("count", "Give each N GPUs.")] = None,
+    need: Annotated[str | None, flag("need")] = None,
+    timeout: Annotated[str | None, flag("timeout")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -49,12 +41,8 @@ def command(
     """
     if not (names or failed or unfinished):
         raise SettingsError("say which jobs: give their names, --failed or --unfinished")
-    changes = rerun.Changes(
-        hold,
-        None if count is None else checked("--count", OPTIONS["count"].parse, count),
-        None if timeout is None else checked("--timeout", parse_seconds, timeout),
-        None if need is None else checked("--need", parse_bytes, need),
-    )
+    typed = {"hold": hold, "count": count, "need": need, "timeout": timeout}
+    changes = {key: config.parse_flag(key, value) for key, value in typed.items() if value}
     seconds = None if since is None else checked("--since", parse_duration, since)
     notify = config.settings_from(config.gather({})).notify
     report: dict[str, Any] = {"jobs": []}
@@ -79,7 +67,7 @@ def command(
 
 
 def _queue(
-    past: Stored, changes: rerun.Changes, notify: str | None, dry_run: bool
+    past: Stored, changes: dict[str, Any], notify: str | None, dry_run: bool
 ) -> dict[str, object] | None:
     if reason := rerun.why_not_now(past):
         output.say(f"{past.record.name} is left alone, as {reason}.")
@@ -87,4 +75,4 @@ def _queue(
     job, surroundings = rerun.plan(past, changes, notify)
     if not dry_run:
         rerun.submit_again(past, job, surroundings)
-    return {"name": job.name, "hold": job.hold, "command": job.command}
+    return {"name": job.name, "hold": job.settings.hold, "command": job.command}

@@ -7,7 +7,7 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Json, complete_name
+from keep_gpu.cli.options import Json, complete_name, flag
 from keep_gpu.jobs.resizing import resize
 from keep_gpu.machine import holds
 
@@ -16,11 +16,9 @@ def command(
     name: Annotated[
         str, typer.Argument(help="NAME, or for root USER/NAME.", autocompletion=complete_name)
     ],
-    count: Annotated[str | None, typer.Option(metavar="N", help="Hold this many GPUs.")] = None,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Hold these, or --count of these.")
-    ] = None,
-    vram: Annotated[str | None, typer.Option(metavar="SIZE", help="Memory per GPU.")] = None,
+    count: Annotated[str | None, flag("count", "Hold this many GPUs.")] = None,
+    gpus: Annotated[str | None, flag("gpu_ids", "Hold these, or --count of these.")] = None,
+    vram: Annotated[str | None, flag("vram_to_keep", "Memory per GPU.")] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Queue for more GPUs instead of failing.")
     ] = False,

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from keep_gpu.cli import output
-from keep_gpu.cli.options import Flags, Json, Mask, complete_name, hold_options
-from keep_gpu.devices.base import HOLD_VARIABLE
+from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs.job import Job, job_settings, new_job
 from keep_gpu.jobs.report_file import ReportFile
@@ -17,44 +16,16 @@ from keep_gpu.sweeps import submission
 from keep_gpu.system import signals
 
 
-@hold_options(without={"for", "yield-to", "idle-timeout"})
+@hold_options(without={"for", "yield-to", "idle-timeout"}, for_job=True)
 def command(
     flags: Flags,
     argv: Annotated[
         list[str], typer.Argument(metavar="COMMAND", help="The job and its arguments, after --.")
     ],
-    hold: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            envvar=HOLD_VARIABLE,
-            autocompletion=complete_name,
-            help="Borrow from this hold of yours: all its GPUs, or --count or --gpus of them.",
-        ),
-    ] = None,
-    need: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Borrow only this much of each GPU, such as 20GiB."),
-    ] = None,
     detach: Annotated[
         bool,
         typer.Option("--detach", help="Queue it in the background, with its output in a log."),
     ] = False,
-    requeue: Annotated[
-        bool,
-        typer.Option("--requeue", help="If its hold ends first, wait for the machine instead."),
-    ] = False,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="End the job after this long (exit 124).")
-    ] = None,
-    kill_after: Annotated[
-        str, typer.Option(metavar="TIME", help="From TERM to KILL, when ending the job.")
-    ] = "10s",
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Also write the report here, as JSON; - is stdout."),
-    ] = None,
-    mask: Mask = "numbers",
     as_json: Json = False,
 ) -> None:
     """Run a command on GPUs, and report what it used.
@@ -63,21 +34,11 @@ def command(
     """
     if as_json and not detach:
         raise SettingsError("--json goes with --detach; for the report as JSON, give --report -")
-    report = None if report is None else ReportFile(report).check()
+    if report := flags.typed.get("report"):
+        report = flags.typed["report"] = ReportFile(str(report)).check()
     try:
         signals.interrupt()
-        job = new_job(
-            tuple(argv),
-            job_settings(flags.gather(), flags.typed, hold, queues=detach or requeue),
-            hold,
-            need=need,
-            timeout=timeout,
-            kill_after=kill_after,
-            mask=mask,
-            report=report,
-            requeue=requeue,
-            prefix="--",
-        )
+        job = new_job(tuple(argv), job_settings(flags.gather(), flags.typed, queues=detach))
         if detach:
             return _submit(job, as_json)
         from keep_gpu.jobs.run import Run  # a submission has no use for all that this loads
@@ -87,7 +48,7 @@ def command(
     except signals.Interrupted as signal:
         if report:
             cancelled = JobReport(outcome="cancelled", exit_code=signal.exit_code)
-            ReportFile(report).deliver_unless_a_stream(cancelled)
+            ReportFile(str(report)).deliver_unless_a_stream(cancelled)
         raise SystemExit(signal.exit_code) from None
     try:
         run.execute()

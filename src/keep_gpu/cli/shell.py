@@ -7,8 +7,8 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import output
-from keep_gpu.cli.env import Need, need_bytes
-from keep_gpu.cli.options import Flags, Mask, complete_name, hold_options, mask_style
+from keep_gpu.cli.env import Mask, Need
+from keep_gpu.cli.options import Flags, complete_name, hold_options
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
@@ -36,7 +36,8 @@ def command(
 
     Without NAME, it starts a hold of one GPU, which ends with the shell.
     """
-    style, size, shell = mask_style(mask), need_bytes(need), opening.users_shell()
+    style, size = config.parse_flag("mask", mask), config.parse_flag("need", need)
+    shell = opening.users_shell()
     if hold_name is None:
         hold = _start_for_this_process(flags.gather())
     elif flags.typed:

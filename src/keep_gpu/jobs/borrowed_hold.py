@@ -54,7 +54,7 @@ class BorrowedHold:
             uuids=borrowing.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
             spooled=spooled,
-            need_bytes=job.need,
+            need_bytes=job.settings.need,
         )
         self._status = HoldStatus(
             name=job.name,

@@ -60,8 +60,8 @@ def check_program(
 def check_limits(job: Job) -> None:
     """Raises `NotPermittedError`."""
     if limit := limits.current().job_duration:
-        limits.within(limit, job.timeout, "a timeout")
-        if job.kill_after > _LONGEST_GRACE_SECONDS:
+        limits.within(limit, job.settings.timeout, "a timeout")
+        if job.settings.kill_after > _LONGEST_GRACE_SECONDS:
             most = format_duration(_LONGEST_GRACE_SECONDS)
             raise NotPermittedError(f"under {limit}, --kill-after may be {most} at most")
 
@@ -79,7 +79,7 @@ def check_hold(job: Job, hold: HoldStatus) -> Job:
             f"{gpus} for it; ask for fewer"
         )
     settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
-    return replace(job, settings=settings, hold_gpus=gpus if hold.has_gpus else None)
+    return replace(job, settings=replace(settings, hold_gpus=gpus if hold.has_gpus else None))
 
 
 def is_ending(hold: HoldStatus) -> bool:
@@ -87,10 +87,10 @@ def is_ending(hold: HoldStatus) -> bool:
 
 
 def expiry_warning(job: Job, hold: HoldStatus) -> str | None:
-    if hold.expires_at is None or job.requeue:
+    if hold.expires_at is None or job.settings.requeue:
         return None
     if (left := parse_time(hold.expires_at) - time.time()) >= max(
-        _LITTLE_TIME_SECONDS, job.timeout or 0
+        _LITTLE_TIME_SECONDS, job.settings.timeout or 0
     ):
         return None
     return (

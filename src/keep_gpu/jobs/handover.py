@@ -46,7 +46,7 @@ class Handover:
         gpus = as_seen_here(backend, [each.uuid for each in lent])
         self.kept_bytes = max(each.kept_bytes for each in lent)
         self.card_bytes = min(gpu.total_bytes for gpu in gpus)
-        self._mask = backend.mask(gpus, job.mask)
+        self._mask = backend.mask(gpus, job.settings.mask)
         self._monitors = Monitors(backend, gpus)
         self._strays, self._strays_due = strays.StrayWatch(backend, gpus, _is_job), 0.0
         self._meters: list[Meter] = []
@@ -55,7 +55,10 @@ class Handover:
         for gpu, loan, start in zip(gpus, lent, self._monitors.read(Detail.BASIC), strict=True):
             self._check_exclusive(gpu, loan)
             context_bytes = 0 if gpu.exclusive else loan.context_bytes  # the lender closed it
-            lender_bytes, has_a_part = context_bytes + loan.kept_bytes, bool(job.hold and job.need)
+            lender_bytes, has_a_part = (
+                context_bytes + loan.kept_bytes,
+                bool(job.settings.hold and job.settings.need),
+            )
             self._meters.append(
                 meter := Meter(gpu, start, lender.pid, lender_bytes, _is_job, has_a_part)
             )

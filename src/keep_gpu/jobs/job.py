@@ -6,31 +6,28 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 from keep_gpu import config
-from keep_gpu.devices.base import MaskStyle
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine import spool
 from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.registration import new_name
-from keep_gpu.parsers import checked, one_of
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.settings import OPTIONS, HoldSettings
+from keep_gpu.settings import OPTIONS, JobSettings
 from keep_gpu.status import LONGEST_TEXT, Asked
 from keep_gpu.system import processes
 from keep_gpu.system.text import shortened
-from keep_gpu.units import Size, Timestamp, format_bytes, now_text, parse_bytes, parse_seconds
+from keep_gpu.units import Size, Timestamp, format_bytes, now_text
 
 # On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
 # typed, as a variable or a config file may be there to describe the hold itself.
 _FOR_THE_LOAN = {"count", "gpus", "name", "note"}
 _WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target", "notify"}
-
-_RUN_OPTIONS = ("timeout", "kill_after", "mask", "report", "requeue", "umask", "hold_gpus", "need")
-# A record has the first two apart, and never the command that may contain a secret.
-_NOT_RECORDED = ("name", "note", "notify")
+# A record has the first three apart, and never the command that may contain a secret.
+_NOT_RECORDED = ("name", "note", "hold", "notify")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +35,9 @@ class Job:
     id: str  # of its record
     argv: tuple[str, ...]
     folder: str | None  # None: it was deleted before the job was asked for
-    settings: HoldSettings  # a target above 0 keeps the lender filling idle phases
-    hold: str | None = None  # the name of one to borrow from
-    need: int | None = None  # the bytes to borrow of each of the hold's GPUs. None: all
-    timeout: float | None = None
+    settings: JobSettings
     limit: Limit | None = None  # the admin's on its time. It is never recorded, as it may change
-    kill_after: float = 10
-    mask: MaskStyle = "numbers"
-    report: str | None = None  # the file's absolute path, or -
-    requeue: bool = False
     umask: int = 0o022
-    hold_gpus: int | None = None  # how many its hold had, once that is known
     queued_at: Timestamp = field(default_factory=now_text)
     began: float = field(default_factory=time.monotonic)
 
@@ -66,28 +55,28 @@ class Job:
 
     @property
     def asked(self) -> Asked:
-        asked = asked_for(self.to_record().options, self.hold is not None)
+        asked = asked_for(self.to_record().options, self.settings.hold is not None)
         return replace(asked, seconds=self.allowed_seconds)
 
     @property
     def allowed_seconds(self) -> float | None:
         longest = self.limit.value if self.limit else None
-        return min(filter(None, [self.timeout, longest]), default=None)
+        return min(filter(None, [self.settings.timeout, longest]), default=None)
 
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""
         settings = self.settings
-        count = settings.count or len(settings.gpu_ids or ()) or self.hold_gpus or 1
-        return replace(self, hold=None, settings=replace(settings, count=count, gpu_ids=None))
+        count = settings.count or len(settings.gpu_ids or ()) or settings.hold_gpus or 1
+        return replace(self, settings=replace(settings, hold=None, count=count, gpu_ids=None))
 
     def to_record(self) -> HistoryRecord:
-        defaults = HoldSettings()
+        defaults = JobSettings()
         options = {
             name: _as_typed(value)
             for name, value in vars(self.settings).items()
             if value != getattr(defaults, name) and name not in _NOT_RECORDED
         }
-        options |= {name: getattr(self, name) for name in _RUN_OPTIONS}
+        options["umask"] = self.umask
         return HistoryRecord(
             name=self.name,
             kind="job",
@@ -99,8 +88,8 @@ class Job:
             simulated=bool(self.settings.simulate),
             argv=self.argv,
             folder=self.folder,
-            hold=self.hold,
-            options={name: value for name, value in options.items() if value is not None},
+            hold=self.settings.hold,
+            options=options,
         )
 
     @classmethod
@@ -108,15 +97,19 @@ class Job:
         """Options that only a later release knows are left out."""
         options: Mapping[str, Any] = record.options
         settings = {name: value for name, value in options.items() if name in OPTIONS}
-        settings |= {"name": record.name, "note": record.note, "notify": notify}
+        settings |= {
+            "name": record.name,
+            "note": record.note,
+            "hold": record.hold,
+            "notify": notify,
+        }
         return cls(
             id=record_id,
             argv=record.argv or (),
             folder=record.folder,
-            settings=HoldSettings.parse(settings),
-            hold=record.hold,
+            settings=JobSettings.parse(settings),
             queued_at=record.queued_at,
-            **{name: options[name] for name in _RUN_OPTIONS if name in options},
+            umask=options.get("umask", 0o022),
         )
 
 
@@ -136,27 +129,8 @@ def _as_typed(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
 
-def new_job(
-    argv: tuple[str, ...],
-    settings: HoldSettings,
-    hold: str | None,
-    *,
-    need: object,
-    timeout: object,
-    kill_after: object,
-    mask: object,
-    report: str | None,
-    requeue: bool,
-    prefix: str = "",
-) -> Job:
-    """In this process's folder and with its umask. `prefix` is `--` if the options were flags."""
-
-    def option(name: str, parse: Any, value: object) -> Any:
-        return checked(prefix + name.replace("_", "-") if prefix else name, parse, value)
-
-    if not hold and (requeue or need is not None):
-        name = "requeue" if requeue else "need"
-        raise SettingsError(f"{prefix}{name} is for a job on a hold; name one with {prefix}hold")
+def new_job(argv: tuple[str, ...], settings: JobSettings) -> Job:
+    """In this process's folder and with its umask."""
     try:
         folder: str | None = os.getcwd()
     except FileNotFoundError:
@@ -166,34 +140,33 @@ def new_job(
         argv=argv,
         folder=folder,
         settings=settings,
-        hold=hold or None,
-        need=None if need is None else option("need", parse_bytes, need),
-        timeout=None if timeout is None else option("timeout", parse_seconds, timeout),
-        kill_after=option("kill_after", parse_seconds, kill_after),
-        mask=option("mask", one_of(*get_args(MaskStyle)), mask),
-        report=report,
-        requeue=requeue,
         umask=int(processes.status_field(os.getpid(), "Umask") or "22", 8),  # os.umask() sets it
     )
 
 
-def job_settings(
-    values: config.Values, typed: config.Values, hold: str | None, queues: bool
-) -> HoldSettings:
-    """The job's settings. `typed` are the `values` from flags. `queues`: wait by default."""
-    values = {"target": 0} | values
-    if queues:
+def job_settings(values: config.Values, typed: config.Values, queues: bool) -> JobSettings:
+    """By flag. `typed` are those of the `values` that were given for this job alone.
+
+    `queues`: it waits unless it is told not to.
+    """
+    hold = typed.get("hold", os.environ.get(HOLD_VARIABLE)) or None
+    values = {"target": 0} | values | {"hold": hold}
+    if queues or values.get("requeue"):
         values.setdefault("wait", True)
     if hold:
-        if surplus := sorted(typed.keys() - _WITH_HOLD):
+        of_holds = {option.key for option in config.HOLD_FLAGS.values()}
+        for key in sorted((typed.keys() & of_holds) - _WITH_HOLD):
             raise SettingsError(
-                f"--{surplus[0]} does not go with the hold {hold!r}, which has its own settings"
+                f"--{key} does not go with the hold {hold!r}, which has its own settings"
             )
         values = {
             key: each for key, each in values.items() if key in typed or key not in _FOR_THE_LOAN
         }
-    elif "gpus" not in values:
-        values.setdefault("count", 1)
-    settings = config.settings_from(values)
+    else:
+        for key in filter(values.get, ("requeue", "need")):
+            raise SettingsError(f"--{key} is for a job on a hold; name one with --hold")
+        if "gpus" not in values:
+            values.setdefault("count", 1)
+    settings = JobSettings.parse(config.by_python_name(values))
     name = settings.name or new_name("job")
     return replace(settings, name=name, duration=None, idle_timeout=None, yield_to="none")

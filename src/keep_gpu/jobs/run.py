@@ -131,7 +131,7 @@ class Run:
         try:
             self._execute(signals.in_background(self._find_lender, CANCELLING))
         except HoldEndedError as error:
-            if not (self._job.requeue and self._job.hold) or self._spooled_on:
+            if not (self._job.settings.requeue and self._job.settings.hold) or self._spooled_on:
                 raise
             log.warning("%s; it now waits for the machine", error)
             self._job = self._job.on_machine()
@@ -139,13 +139,13 @@ class Run:
             self._execute(signals.in_background(self._find_lender, CANCELLING))
 
     def _find_lender(self) -> Lender:
-        if not self._job.hold:
+        if not self._job.settings.hold:
             return OwnHold(self._job, self._subscribers, on_stop=signals.wake)
         if self._spooled_on:
             hold = holds.find(self._spooled_on, spooled=False)
             hold = replace(hold, status=hold.wait_until(lambda status: status.phase is not None))
         else:
-            hold = holds.find(self._job.hold, own=True, spooled=False).answering()
+            hold = holds.find(self._job.settings.hold, own=True, spooled=False).answering()
             self._job = checks.check_hold(self._job, hold.status)
             self._writer.record = replace(self._job.to_record(), pid=self._writer.record.pid)
             self._listeners += (checks.listener_of(hold),)
@@ -214,8 +214,8 @@ class Run:
         def deliver() -> None:
             if self.error:
                 console.complain(self.error)
-            if self._job.report:
-                ReportFile(self._job.report).deliver(self.report)
+            if self._job.settings.report:
+                ReportFile(self._job.settings.report).deliver(self.report)
             if self._supervision and not self._supervision.relay.drain():
                 console.say("")  # the job's last line has no end
             hint = self._supervision and self._supervision.hint

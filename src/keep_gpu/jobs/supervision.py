@@ -69,7 +69,9 @@ class Supervision:
         report.exit_code = TIMEOUT_EXIT_CODE if outcome == "timeout" else exit_code
         if outcome:  # leave nothing of a job that was ended from outside
             self._process.terminate()
-            self._wait_for_members(min(self._forced_at, self._ended_at) + self._job.kill_after)
+            self._wait_for_members(
+                min(self._forced_at, self._ended_at) + self._job.settings.kill_after
+            )
             self._process.kill()
         else:
             self._wait_for_members(self._ended_at + _LEFTOVER_SECONDS)
@@ -83,7 +85,7 @@ class Supervision:
     def _wait_for_exit(self) -> int:
         sample_at, timeout_at = self._began, self._began + (self._job.allowed_seconds or math.inf)
         while (exit_code := self._process.exit_code) is None:
-            now, kill_at = time.monotonic(), self._forced_at + self._job.kill_after
+            now, kill_at = time.monotonic(), self._forced_at + self._job.settings.kill_after
             if not self._forced and (now >= timeout_at or self._lender.stop):
                 self._forced = "cancelled" if self._lender.stop else "timeout"
                 self._forced_at = now
@@ -143,15 +145,20 @@ class Supervision:
                 numbers = []
                 report.notes.append(strays.DOUBT)
             diagnosis.record(report, refusals, numbers)
-            if job.hold and job.need and numbers:
+            if job.settings.hold and job.settings.need and numbers:
                 report.notes.append(
                     advice.after_running_out(
-                        job.hold, job.need, handover.kept_bytes, gpus, refusals, handover.card_bytes
+                        job.settings.hold,
+                        job.settings.need,
+                        handover.kept_bytes,
+                        gpus,
+                        refusals,
+                        handover.card_bytes,
                     )
                 )
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
             if job.limit and job.limit.value == job.allowed_seconds:
                 report.notes.append(f"it reached {job.limit}")
-        elif report.outcome == "completed" and job.hold and not job.need:
-            self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)
+        elif report.outcome == "completed" and job.settings.hold and not job.settings.need:
+            self.hint = advice.after_a_small_peak(job.settings.hold, gpus, handover.card_bytes)

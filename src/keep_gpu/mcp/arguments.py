@@ -15,7 +15,7 @@ from keep_gpu.settings import OPTIONS, HoldSettings
 DEFAULT_DURATION_SECONDS = 3600
 
 # Arguments are named as the flags are, since errors advise flags. `for` cannot be a parameter.
-_OPTION_OF = {option.key.replace("-", "_"): option for option in config.FLAGS.values()}
+_OPTION_OF = {option.key.replace("-", "_"): option for option in config.HOLD_FLAGS.values()}
 _OPTION_OF["duration"] = OPTIONS["duration"]
 
 

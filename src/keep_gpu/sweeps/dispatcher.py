@@ -378,7 +378,7 @@ def _why_it_has_ended(hold: HoldStatus) -> str | None:
 
 
 def _is_to_be_requeued(entry: Entry) -> bool:
-    return bool(entry.hold and entry.job.requeue and _why_it_has_ended(entry.hold))
+    return bool(entry.hold and entry.job.settings.requeue and _why_it_has_ended(entry.hold))
 
 
 def _tell(hold: HoldStatus, count: int) -> bool:

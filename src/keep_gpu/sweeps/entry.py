@@ -82,8 +82,8 @@ def read_entry(job_id: str, stage: Stage) -> Entry:
 
 def line_of(job: Job, hold_pid: int | None, environment: Mapping[str, str]) -> str:
     """A hold has one line. For the machine, each different request has its own."""
-    if job.hold:
-        return f"{job.hold}/{hold_pid}"
+    if job.settings.hold:
+        return f"{job.settings.hold}/{hold_pid}"
     request = replace(job.settings, name=None, note=None, notify=None, wait_timeout=None)
     masks = sorted(item for item in environment.items() if item[0].endswith(_MASK_SUFFIXES))
     return f"/{zlib.crc32(ascii((request, masks)).encode()):08x}"

@@ -3,9 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.jobs.checks import is_ending
@@ -63,15 +64,7 @@ def why_not_now(past: Stored) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class Changes:
-    hold: str | None = None
-    count: int | None = None
-    timeout: float | None = None
-    need: int | None = None
-
-
-def plan(past: Stored, changes: Changes, notify: str | None) -> tuple[Job, Surroundings]:
+def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> tuple[Job, Surroundings]:
     """The new job, and what it runs in. `notify` is for one whose own command is gone."""
     if not (past.record.argv and past.record.folder):
         raise SettingsError(
@@ -82,22 +75,14 @@ def plan(past: Stored, changes: Changes, notify: str | None) -> tuple[Job, Surro
         log.warning("%s: its environment is not kept, so it gets this command's", past.record.name)
         surroundings = Surroundings(dict(os.environ), notify)
     job = Job.from_record(history.new_id(past.record.name), past.record, surroundings.notify)
-    hold = changes.hold or (job.hold if job.hold and _takes_jobs(job.hold) else None)
+    former = job.settings.hold
+    hold = changes.get("hold") or (former if former and _takes_jobs(former) else None)
     # Its numbers may have been those of a hold's shell, or of a hold that has other GPUs now.
-    if (job.hold and not hold) or (hold and job.settings.gpu_ids):
+    if (former and not hold) or (hold and job.settings.gpu_ids):
         job = job.on_machine()
-    settings = replace(job.settings, wait=True)
-    if changes.count:
-        settings = replace(settings, count=changes.count, gpu_ids=None)
-    job = replace(
-        job,
-        hold=hold,
-        settings=settings,
-        timeout=changes.timeout or job.timeout,
-        need=changes.need or job.need,
-        queued_at=now_text(),
-    )
-    return job, surroundings.outside_its_hold()
+    gpu_ids = None if "count" in changes else job.settings.gpu_ids
+    settings = replace(job.settings, **{**changes, "hold": hold}, wait=True, gpu_ids=gpu_ids)
+    return replace(job, settings=settings, queued_at=now_text()), surroundings.outside_its_hold()
 
 
 def _takes_jobs(name: str) -> bool:

@@ -30,7 +30,11 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
         raise SettingsError("the folder that you are in has been deleted; change to another")
     checks.check_program(job.argv[0], job.folder, environment)
     checks.check_limits(job)
-    hold = holds.find(job.hold, own=True, spooled=False).answering() if job.hold else None
+    hold = (
+        holds.find(job.settings.hold, own=True, spooled=False).answering()
+        if job.settings.hold
+        else None
+    )
     if hold:
         job = _check_hold(job, hold, environment)
     hold_pid, notify = hold.status.pid if hold else None, job.settings.notify
@@ -57,7 +61,10 @@ def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
 
 def _check_hold(job: Job, hold: HoldClient, environment: Mapping[str, str]) -> Job:
     job = checks.check_hold(job, hold.status)
-    if job.settings.gpu_ids or environment.get(HOLD_VARIABLE, job.hold) != job.hold:
+    if (
+        job.settings.gpu_ids
+        or environment.get(HOLD_VARIABLE, job.settings.hold) != job.settings.hold
+    ):
         from keep_gpu.machine import borrowing  # only these need the driver, which is slow to load
 
         if environment == os.environ:

@@ -134,16 +134,26 @@ def test_a_hold_whose_keeper_is_gone_for_good_can_be_seen_and_stopped(cluster):
     cluster.becomes_empty()
 
 
-@pytest.mark.parametrize("methods", ["{}", "{'protocol': lambda self: 0}"])
-def test_a_hold_of_another_version_is_listed_refuses_a_loan_and_stops(cluster, methods):
+@pytest.mark.parametrize("method", ["status", "protocol"])
+def test_a_hold_of_another_version_is_listed_refuses_a_loan_and_stops(cluster, tmp_path, method):
+    """Its keeper has no protocol number or another one, and a class that we cannot import."""
+    (tmp_path / f"{method}_keeper.py").write_text(f"class Keeper:\n def {method}(self): return 0")
     cluster.console(f"""
         ray.util.placement_group([dict(GPU=1)], name="keep-gpu/exp", lifetime="detached")
-        other = ray.remote(type("Keeper", (), {methods}))
-        other.options(name="exp", namespace="keep-gpu", lifetime="detached", num_cpus=0).remote()
-        None
+        sys.path.append("{tmp_path}")
+        from {method}_keeper import Keeper
+        other = ray.remote(Keeper).options(
+            name="exp",
+            namespace="keep-gpu",
+            lifetime="detached",
+            runtime_env=dict(env_vars=dict(PYTHONPATH="{tmp_path}")),
+        ).remote()
+        ray.get(other.{method}.remote())
     """)
     advice = "another version of keep-gpu; restart the hold, after ending it with `keep-gpu ray"
-    assert advice in cluster.reads("exp", "unresponsive")["reason"]
+    listed = cluster.ray("status", "--json")
+    (hold,) = listed.json["holds"]
+    assert (hold["state"], advice in hold["reason"], listed.err) == ("unresponsive", True, "")
     kinds, message = cluster.console("error_of(lambda: borrow('exp'))")
     assert ("UnavailableError" in kinds, advice in message) == (True, True)
     cluster.console("keep_gpu.ray.attach('exp').stop()")

@@ -55,8 +55,9 @@ def connect(address: str | None, *, dedicated: bool = False) -> None:
         "log_to_driver": False,
         "logging_level": logging.ERROR,
     }
-    if dedicated:  # `ray.init` does this too, but the steps before it also log
-        logging.getLogger("ray").setLevel(logging.ERROR)
+    if dedicated:
+        logging.getLogger("ray").setLevel(logging.ERROR)  # the steps before `ray.init` log too
+        internals.hide_failed_imports()
     try:
         internals.use_token_if_present()
         if address != _AUTO:

@@ -43,6 +43,11 @@ def local_address() -> str | None:
     return str(canonicalize("auto"))
 
 
+def hide_failed_imports() -> None:
+    """Ray logs a traceback on finding an actor of another version, which we report in one line."""
+    logging.getLogger("ray._private.function_manager").setLevel(logging.CRITICAL)
+
+
 def use_token_if_present() -> None:
     """Switch token authentication on if the user has a token and RAY_AUTH_MODE is not set.
 

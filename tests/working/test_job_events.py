@@ -86,6 +86,14 @@ def test_a_job_in_the_foreground_is_heard_of_too(box):
         assert endings(heard(box, file, "job_ended")) == [("j", "failed", 1)]
 
 
+@pytest.mark.parametrize("how", [["--detach"], []], ids=["detached", "in the foreground"])
+def test_a_job_without_a_hold_has_one_ending(box, how):
+    box.run("run", *how, "--notify", "cat >> events", "true")
+    last = ["queue_empty"] if how else []
+    events = heard(box, "events", *last or ["job_ended"])
+    assert [each["event"] for each in events] == ["job_ended", *last]
+
+
 def test_a_named_config_file_replaces_the_default_one(box):
     (config := box.folder / ".config/keep-gpu/config.toml").parent.mkdir(parents=True)
     config.write_text("vram = [")

@@ -26,7 +26,6 @@ from keep_gpu.reports import history as records
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
 from keep_gpu.status import HoldStatus, LoanKind, Phase, State
-from keep_gpu.system import marks
 from keep_gpu.system.text import plural
 from keep_gpu.units import (
     format_bytes,
@@ -137,27 +136,24 @@ class HoldHandle:
         """
         if not self._hold.is_own:
             raise finding.not_yours(self._hold.status)
-        hold, mark = self._hold.answering(), marks.new_mark()
+        hold = self._hold.answering()
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
         uuids = borrowing.uuids_of(hold.status, wanted.gpu_ids)
         request = protocol.Lend(
             LoanKind.BORROW,
             f"a block of pid {os.getpid()}",
-            mark,
-            0,
-            uuids,
-            wanted.count,
+            uuids=uuids,
+            count=wanted.count,
             need_bytes=parse_option("need", need),
         )
+        loan = borrowing.Loan(hold, request)
         try:
-            lent = [
-                gpu.uuid for gpu in borrowing.borrow(hold, request, _seconds(timeout), say_wait)
-            ]
+            lent = [gpu.uuid for gpu in loan.take(_seconds(timeout), say_wait)]
             backend = borrowing.backend_of(hold.status)
             backend.start_driver()
             yield [gpu.index for gpu in borrowing.as_seen_here(backend, lent)]
         finally:
-            borrowing.give_back(hold, mark)
+            loan.give_back()
 
 
 class StartedHold(HoldHandle):

@@ -48,13 +48,13 @@ class UsedHold(HoldHandle):
         super().__init__(hold)
         self._settings, self._gpus = settings, gpus
         self._mark = marks.new_mark()  # a loan replaces an earlier one with the same mark
-        self._loan: protocol.Lend | None = None
+        self._loan: borrowing.Loan | None = None
         self._said: set[object] = set()
 
     def give_back(self) -> None:
         """End the loan. The hold goes on, and takes its memory back as soon as that fits."""
         if self._loan:
-            borrowing.give_back(self._hold, self._mark)
+            self._loan.give_back()
         self._loan = None
 
     def _borrow(self, settings: HoldSettings, need_bytes: int | None) -> None:
@@ -62,10 +62,10 @@ class UsedHold(HoldHandle):
         if not {*uuids} <= {gpu.uuid for gpu in status.gpus}:
             raise SettingsError(f"{status.label} no longer has this process's GPUs; {_RESTART}")
         with ExitStack() as undo:
-            if not self._loan or self._loan.need_bytes != need_bytes:
+            if not self._loan or self._loan.request.need_bytes != need_bytes:
                 undo.callback(self.give_back)
                 earlier = self._loan
-                self._loan = request = protocol.Lend(
+                request = protocol.Lend(
                     LoanKind.BORROW,
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
@@ -74,10 +74,9 @@ class UsedHold(HoldHandle):
                     need_bytes=need_bytes,
                     open_ended=True,
                 )
+                self._loan = borrowing.Loan(self._hold, request)
                 try:
-                    lent = borrowing.borrow(
-                        self._hold, request, _timeout(settings), handles.say_wait
-                    )
+                    lent = self._loan.take(_timeout(settings), handles.say_wait)
                 except NeverFitsError:  # the hold has left the earlier loan as it was
                     self._loan = earlier
                     undo.pop_all()
@@ -89,7 +88,8 @@ class UsedHold(HoldHandle):
     def _describe(self, status: HoldStatus) -> list[str]:
         parts = super()._describe(status)
         if self._loan:
-            share = format_bytes(self._loan.need_bytes) if self._loan.need_bytes else "all"
+            need = self._loan.request.need_bytes
+            share = format_bytes(need) if need else "all"
             devices = ", ".join(f"cuda:{gpu.index}" for gpu in self._gpus)
             total = format_bytes(sum(gpu.total_bytes for gpu in self._gpus))
             parts.insert(1, f"this process has {share} of {devices} ({total})")

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from keep_gpu import __version__
 from keep_gpu.control.controller import Report, blank_status
@@ -14,7 +13,6 @@ from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
 from keep_gpu.status import (
     UNRESPONSIVE,
-    Asked,
     Cause,
     HeldGPU,
     HoldStatus,
@@ -22,19 +20,9 @@ from keep_gpu.status import (
     State,
 )
 from keep_gpu.system.processes import user_name
-from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, now_text, time_in
 
 _STUCK_SECONDS = 30
-
-
-class ForJob(NamedTuple):
-    """The job that a hold is made for."""
-
-    id: str
-    command: str
-    queued_at: Timestamp
-    asked: Asked
 
 
 class Describer:
@@ -43,23 +31,19 @@ class Describer:
     def __init__(
         self,
         candidates: Sequence[GPU],
-        job: ForJob | None,
-        dedicated: bool,
         coordinator: Coordinator,
         acquisition: Acquisition,
     ) -> None:
-        self._candidates, self._job, self._dedicated = candidates, job, dedicated
+        self._candidates = candidates
         self._coordinator, self._acquisition = coordinator, acquisition
-        self._user, self._started_at = user_name(os.geteuid()), job.queued_at if job else now_text()
+        self._user, self._started_at = user_name(os.geteuid()), now_text()
         self._held_since: Timestamp | None = None
         self._growing_since: Timestamp | None = None
-        self._timeout_at: Timestamp | None = None
 
     def note_times(self, before: Book, book: Book) -> None:
         """For each step, before anybody sees its book."""
         if book.was_held and not before.was_held:
             self._held_since = now_text()
-            self._timeout_at = time_in(self._job.asked.seconds if self._job else None)
         if book.goal is not before.goal:
             self._growing_since = now_text()
 
@@ -81,7 +65,7 @@ class Describer:
         reports, waiting_for = self.reports(book), self._acquisition.waiting_for
         hold, ending = book.outline(reports), book.life.ending
         keeps_its_time = ending is None or ending.cause is Cause.EXPIRED
-        asked = self._job.asked if self._job and not book.was_held else book.asked
+        asked = book.asked
         return replace(
             hold,
             pid=os.getpid(),
@@ -89,29 +73,25 @@ class Describer:
             user=self._user,
             version=__version__,
             reason=(hold.phase is Phase.QUEUED and waiting_for.summary) or hold.reason,
-            command=hold.command or (self._job and printable(self._job.command)) or None,
             started_at=self._started_at,
             held_since=self._held_since,
             expires_at=time_in(book.seconds_left(time.monotonic()) if keeps_its_time else None),
             idle_at=time_in(book.idle_seconds_left),
-            timeout_at=self._timeout_at,
             growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
             asked=asked and replace(asked, over_limit=bool(waiting_for.over_limit)),
-            for_job=book.for_job,
             waiting_pids=tuple(loan.pid or os.getpid() for loan in book.line.values()),
             gpus=tuple(
                 self._completed(book, *each) for each in zip(hold.gpus, reports, strict=True)
             ),
-            id=self._job.id if self._job else None,
         )
 
     def _completed(self, book: Book, held: HeldGPU, report: Report) -> HeldGPU:
         gpu = report.gpu
-        if self._job:  # of `all`, a job is promised the whole card
+        if book.for_job:  # of `all`, a job is promised the whole card
             promised = book.settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
             held = replace(held, promised_bytes=promised)
         # A guest's threads also stand still while its program keeps the GIL.
-        stuck = self._dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
+        stuck = book.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
         if stuck and report.status.state.holds_memory:
             return replace(held, state=UNRESPONSIVE, reason="its thread is stuck in the driver")
         return held

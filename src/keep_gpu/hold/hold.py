@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
@@ -16,15 +16,17 @@ from keep_gpu.hold import rules
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.hold.describer import Describer, ForJob
+from keep_gpu.hold.describer import Describer
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
 from keep_gpu.machine.admission import claims, limits
 from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.machine.borrowing import Loan
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import LentGPU, Wanted
+from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server, most_unanswered
+from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.machine.registration import new_name
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, HoldStatus, LoanKind, Phase, State
@@ -32,10 +34,19 @@ from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process
+from keep_gpu.system.records import Record
 
 RELEASE_SECONDS = 10.0
 
 _OBEY_SECONDS = 20
+
+
+class ForJob(Protocol):
+    """The job that a hold is made for. The machine knows the two as one, by the job's name."""
+
+    def describe(self, hold: HoldStatus) -> HoldStatus: ...
+
+    def obey(self, peer: Peer, request: protocol.Request) -> Any: ...
 
 
 class Hold:
@@ -52,7 +63,7 @@ class Hold:
     ) -> None:
         """`dedicated`: this process does nothing else."""
         self.name = settings.name or new_name()
-        self.dedicated, self.command = dedicated, job.command if job else None
+        self.job = job
         self._settings = settings = replace(settings, name=self.name)
         for_job = job is not None
         self._book = Book(
@@ -69,9 +80,7 @@ class Hold:
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._lessee: Process | None = None
         self._follower = Follower(self._inputs.put)
-        self._describer = Describer(
-            candidates, job, dedicated, self._coordinator, self._acquisition
-        )
+        self._describer = Describer(candidates, self._coordinator, self._acquisition)
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
@@ -113,7 +122,8 @@ class Hold:
         return [each.status for each in self._describer.reports(self._book)]
 
     def snapshot(self) -> HoldStatus:
-        return self._describer.status(self._book)
+        status = self._describer.status(self._book)
+        return self.job.describe(status) if self.job else status
 
     def is_stuck(self, seconds: float) -> bool:
         """Whether all its GPUs should have been heard from this long ago."""
@@ -158,8 +168,8 @@ class Hold:
 
     # Steering
 
-    def ask(self, call: m.Call[Any]) -> futures.Future[Any]:
-        """Post a call. Cancelling the future of a request for a loan gives up its place."""
+    def post(self, call: m.Call[Any]) -> futures.Future[Any]:
+        """Cancelling the future of a request for a loan gives up its place."""
 
         def on_done(future: futures.Future[Any]) -> None:
             if future.cancelled() and isinstance(call.request, protocol.Lend):
@@ -171,14 +181,21 @@ class Hold:
             self._carry_out(rules.step(self._book, call, time.monotonic())[1])
         return call.future
 
+    def ask(self, request: object, reply: type[Record], timeout: float = _OBEY_SECONDS) -> Record:
+        """As another process would, for this one. Only a driver that hangs keeps the reply back."""
+        future: futures.Future[Record] = self.post(m.Call(request))
+        if not futures.wait([future], min(timeout, _OBEY_SECONDS)).done:
+            raise ReleaseTimeoutError(f"{self.name} could not free its memory in time")
+        return future.result()
+
     def end(self, ending: Ending, drain: bool = True) -> None:
         """Begin to end. With `drain`, a hold that is lent goes on until its loans are over."""
-        self.ask(m.Call(m.End(ending, drain))).result()
+        self.post(m.Call(m.End(ending, drain))).result()
 
     def release(self, ending: Ending, timeout: float = RELEASE_SECONDS) -> None:
         """End at once, and return when the memory is free. Raises `ReleaseTimeoutError`."""
         deadline = time.monotonic() + timeout
-        self.ask(m.Call(m.End(ending, drain=False)))
+        self.post(m.Call(m.End(ending, drain=False)))
         self.wait_until_ended(timeout)
         self.wait_for_subscribers(deadline - time.monotonic())
 
@@ -203,10 +220,10 @@ class Hold:
         """Raises `NotPermittedError` beyond the limit, which the admin may have changed since."""
         known = filter(None, [limits.current().duration, callers_limit])
         limit = min(known, key=lambda each: each.value, default=None)
-        self.ask(m.Call(protocol.Extend(seconds, limit))).result()
+        self.post(m.Call(protocol.Extend(seconds, limit))).result()
 
     def expire_within(self, seconds: float) -> None:
-        self.ask(m.Call(m.CapTime(seconds))).result()
+        self.post(m.Call(m.CapTime(seconds))).result()
 
     def lease_to(self, process: Process) -> None:
         """End when that process does, unless `confirm` comes first."""
@@ -229,31 +246,17 @@ class Hold:
         if admission := self._acquisition.admission:
             admission.requeue(uuids, at_ns)
 
-    def lend_to_own_job(self) -> tuple[LentGPU, ...]:
-        """Return once the memory is free. The loan lasts until the hold ends."""
-        target = self._settings.target_utilization
-        return self._lend(protocol.Lend(LoanKind.JOB, self.command, "own", target))
-
-    def close_context(self, uuid: str) -> None:
-        """On a GPU that is lent to its own job. The GPU stays claimed."""
-        self.ask(m.Call(protocol.Vacate("own", uuid))).result(_OBEY_SECONDS)
-
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        request, pid = protocol.Lend(LoanKind.BLOCK), os.getpid()
+        loan, pid = Loan(self, protocol.Lend(LoanKind.BLOCK)), os.getpid()
         try:
-            self._lend(request)
+            loan.take(wait_seconds=0)
             yield
         finally:
             if os.getpid() == pid:  # a child that was forked in the block has no hold
-                futures.wait([self.ask(m.Call(protocol.Return(request.mark)))], _OBEY_SECONDS)
-
-    def _lend(self, request: protocol.Lend) -> tuple[LentGPU, ...]:
-        reply = self.ask(m.Call(replace(request, patience_seconds=_OBEY_SECONDS)))
-        if not futures.wait([reply], _OBEY_SECONDS).done:
-            raise ReleaseTimeoutError(f"{self.name} could not free its memory in time")
-        return tuple(reply.result().gpus)
+                with suppress(ReleaseTimeoutError):  # it goes on trying to take its memory back
+                    loan.give_back()
 
     # The hold's thread
 

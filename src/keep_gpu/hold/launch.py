@@ -14,9 +14,8 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Backend
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.hold import events, requests
-from keep_gpu.hold.describer import ForJob
 from keep_gpu.hold.events import EventBus, Recording, Subscriber
-from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
+from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine import holds, registration, spool
 from keep_gpu.machine.admission import limits

@@ -52,7 +52,6 @@ class Ending:
     cause: Cause
     reason: str
     error: KeepGPUError | None = None
-    by_name: bool = True  # false for a stop of all its owner's
 
     @classmethod
     def of(cls, error: KeepGPUError) -> "Ending":

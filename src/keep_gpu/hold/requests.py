@@ -5,16 +5,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.errors import SettingsError
 from keep_gpu.hold import messages
 from keep_gpu.hold.hold import Hold
-from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.holds import not_yours, other_version
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.server import Respond
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import Cause, HoldStatus
+from keep_gpu.status import HoldStatus
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener
@@ -45,26 +44,13 @@ def responder_for(hold: Hold) -> Respond:
     return responder(hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
-def stop_ending(peer: Peer, request: protocol.Stop) -> Ending:
-    words = request.words(processes.user_name(peer.uid))
-    return Ending(Cause.STOPPED, words, by_name=request.by_name)
-
-
-def not_for_a_job(name: str, request: Request) -> KeepGPUError:
-    if isinstance(request, protocol.Extend):
-        return SettingsError(f"{name} lasts as long as its job, and has no expiry to move")
-    if isinstance(request, protocol.Resize):
-        return SettingsError(f"{name} is a job, and only a hold can be resized")
-    return NotObtainedError(f"{name} belongs to another job")
-
-
 def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
     pid = peer.pid
     match request:
         case protocol.Requeue(uuids, at_ns):
             return hold.requeue(uuids, at_ns)
-        case _ if hold.command and not isinstance(request, protocol.Stop):
-            raise not_for_a_job(hold.name, request)
+        case _ if hold.job:
+            return hold.job.obey(peer, request)
         case protocol.GetListener():
             return Listener(hold.notify_command or "", os.readlink("/proc/self/cwd"))
         case protocol.Extend(seconds, limit):  # it reads the limits file, which may stall
@@ -79,7 +65,7 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
         case protocol.Lease():
             return in_thread(lambda: _lease(hold, peer.pid or 0))
     user, by_admin = processes.user_name(peer.uid), peer.uid != os.geteuid()
-    return hold.ask(messages.Call(request, pid, user, by_admin))
+    return hold.post(messages.Call(request, pid, user, by_admin))
 
 
 def _lease(hold: Hold, pid: int) -> None:

@@ -129,7 +129,7 @@ class _Step:
 
     def _stop(self, call: m.Call[protocol.Stop]) -> None:
         book, stop = self.book, call.request
-        ending = Ending(Cause.STOPPED, stop.words(call.user), by_name=stop.by_name)
+        ending = Ending(Cause.STOPPED, stop.words(call.user))
         if stop.in_seconds:
             book.check_not_ending()
             if (due := book.due_stop) and due.by_admin and not call.by_admin:
@@ -320,7 +320,7 @@ class _Step:
             answer: Stopped | KeepGPUError
             if book.life.phase is Phase.ENDED:
                 answer = Stopped(exiting=book.dedicated)
-            elif not (book.life.is_stopping or book.for_job):
+            elif not book.life.is_stopping:
                 answer = Stopped(StopResult.DRAINING)
             elif self._now >= deadline:
                 answer = book.release_timeout(STOP_SECONDS)

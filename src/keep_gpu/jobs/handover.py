@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Detail
 from keep_gpu.devices.monitor import Monitors
-from keep_gpu.errors import NotObtainedError, SettingsError
+from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import strays
+from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.job import Job
-from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.borrowing import as_seen_here
@@ -38,11 +38,9 @@ def _is_job(pid: int) -> bool:
 
 
 class Handover:
-    def __init__(self, job: Job, lender: Lender, lent: Sequence[LentGPU]) -> None:
-        if not lent:
-            raise NotObtainedError("the hold ended before it could lend its GPUs")
-        self._lender, self._lender_works = lender, bool(job.settings.target_utilization)
-        self._backend = backend = lender.backend
+    def __init__(self, job: Job, borrower: Borrower, lent: Sequence[LentGPU]) -> None:
+        self._borrower, self._lender_works = borrower, bool(job.settings.target_utilization)
+        self._backend = backend = borrower.backend
         gpus = as_seen_here(backend, [each.uuid for each in lent])
         self.kept_bytes = max(each.kept_bytes for each in lent)
         self.card_bytes = min(gpu.total_bytes for gpu in gpus)
@@ -60,7 +58,7 @@ class Handover:
                 bool(job.settings.hold and job.settings.need),
             )
             self._meters.append(
-                meter := Meter(gpu, start, lender.pid, lender_bytes, _is_job, has_a_part)
+                meter := Meter(gpu, start, borrower.lender_pid, lender_bytes, _is_job, has_a_part)
             )
             if loan.closes_context and not (gpu.exclusive or self._lender_works):
                 self._to_vacate.append(meter)
@@ -77,7 +75,9 @@ class Handover:
 
     def environment(self) -> dict[str, str]:
         """The job's whole environment. A `run` in it must not queue for the hold that it is on."""
-        changes = self._mask | granted_by(self._lender.pid, os.getpid()) | {HOLD_VARIABLE: None}
+        changes = (
+            self._mask | granted_by(self._borrower.lender_pid, os.getpid()) | {HOLD_VARIABLE: None}
+        )
         return processes.environment_with(changes)
 
     @property
@@ -114,7 +114,7 @@ class Handover:
         return _ARRIVAL_SECONDS if arriving else _SAMPLE_SECONDS
 
     def _vacate(self, meter: Meter) -> None:
-        self._lender.vacate(meter.gpu.uuid)
+        self._borrower.loan.vacate(meter.gpu.uuid)
         self._vacated.append(meter)
 
     def account(self, report: JobReport) -> list[str]:

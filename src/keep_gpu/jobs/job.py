@@ -12,14 +12,13 @@ from keep_gpu import config
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine import spool
-from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.machine.registration import new_name
 from keep_gpu.reports import history
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.settings import OPTIONS, JobSettings
-from keep_gpu.status import LONGEST_TEXT, Asked
+from keep_gpu.status import LONGEST_TEXT, Asked, HoldStatus
 from keep_gpu.system import processes
-from keep_gpu.system.text import shortened
+from keep_gpu.system.text import printable, shortened
 from keep_gpu.units import Size, Timestamp, format_bytes, now_text
 
 # On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
@@ -36,7 +35,6 @@ class Job:
     argv: tuple[str, ...]
     folder: str | None  # None: it was deleted before the job was asked for
     settings: JobSettings
-    limit: Limit | None = None  # the admin's on its time. It is never recorded, as it may change
     umask: int = 0o022
     queued_at: Timestamp = field(default_factory=now_text)
     began: float = field(default_factory=time.monotonic)
@@ -53,15 +51,22 @@ class Job:
     def mark(self) -> str:
         return spool.mark_of(self.id)
 
-    @property
-    def asked(self) -> Asked:
+    def describe(self, gpus: HoldStatus, **more: Any) -> HoldStatus:
+        """Its status, from that of the GPUs that it has or waits for."""
         asked = asked_for(self.to_record().options, self.settings.hold is not None)
-        return replace(asked, seconds=self.allowed_seconds)
-
-    @property
-    def allowed_seconds(self) -> float | None:
-        longest = self.limit.value if self.limit else None
-        return min(filter(None, [self.settings.timeout, longest]), default=None)
+        asked = replace(asked, over_limit=bool(gpus.asked and gpus.asked.over_limit))
+        return replace(
+            gpus,
+            id=self.id,
+            name=self.name,
+            note=self.settings.note,
+            command=printable(self.command),
+            started_at=self.queued_at,
+            for_job=True,
+            borrows_from=self.settings.hold,
+            asked=None if gpus.held_since else asked,
+            **more,
+        )
 
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""

@@ -1,6 +1,7 @@
 """One job's whole way: wait, hand over, run, take back, and record."""
 
 import logging
+import math
 import signal
 import time
 from contextlib import closing, suppress
@@ -10,10 +11,9 @@ from pathlib import Path
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
 from keep_gpu.hold.events import Event, Subscriber, log
 from keep_gpu.jobs import checks, notifications, supervision
-from keep_gpu.jobs.borrowed_hold import BorrowedHold
+from keep_gpu.jobs.borrower import Borrower, OnHold, OnPrivateHold
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
-from keep_gpu.jobs.lenders import Lender, OwnHold
 from keep_gpu.jobs.process import CANCELLING, inherited_descriptors
 from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.supervision import Supervision
@@ -48,7 +48,7 @@ class Run:
         `spooled_on` is the hold that a spooled job was submitted to.
         """
         self._job, self._log_file, self._spooled_on = job, log_file, spooled_on
-        self._subscribers = [self._hear, *filter(None, [subscriber])]
+        self._subscriber = subscriber
         self._descriptors = inherited_descriptors()  # before any driver opens its own
         record = replace(job.to_record(), log=str(log_file) if log_file else None)
         self._writer = history.HistoryWriter(job.id, record)
@@ -114,6 +114,8 @@ class Run:
     def _hear(self, event: Event, status: HoldStatus) -> None:
         if event.kind == "queued":
             self._on_queued()
+        if self._subscriber:
+            self._subscriber(event, status)
 
     def _not_started(self, outcome: Outcome, exit_code: int, reason: str) -> None:
         report = self.report
@@ -127,20 +129,28 @@ class Run:
         if self._log_file is None:  # a spooled job was checked at its submission
             checks.check_program(self._job.argv[0])
             checks.check_limits(self._job)
-        self._job = replace(self._job, limit=limits.current().job_duration)
+        limit, timeout = limits.current().job_duration, self._job.settings.timeout
+        self._limit = limit if limit and limit.value <= (timeout or math.inf) else None
         try:
-            self._execute(signals.in_background(self._find_lender, CANCELLING))
+            self._execute(signals.in_background(self._new_borrower, CANCELLING))
         except HoldEndedError as error:
             if not (self._job.settings.requeue and self._job.settings.hold) or self._spooled_on:
                 raise
             log.warning("%s; it now waits for the machine", error)
             self._job = self._job.on_machine()
             self._writer.update(hold=None, options=self._job.to_record().options)
-            self._execute(signals.in_background(self._find_lender, CANCELLING))
+            self._execute(signals.in_background(self._new_borrower, CANCELLING))
 
-    def _find_lender(self) -> Lender:
+    @property
+    def _limited(self) -> Job:
+        """The job under the admin's limit. That is never recorded, as it may change."""
+        if self._limit is None:
+            return self._job
+        return replace(self._job, settings=replace(self._job.settings, timeout=self._limit.value))
+
+    def _new_borrower(self) -> Borrower:
         if not self._job.settings.hold:
-            return OwnHold(self._job, self._subscribers, on_stop=signals.wake)
+            return OnPrivateHold(self._limited, self._hear, signals.wake)
         if self._spooled_on:
             hold = holds.find(self._spooled_on, spooled=False)
             hold = replace(hold, status=hold.wait_until(lambda status: status.phase is not None))
@@ -152,24 +162,26 @@ class Run:
             if warning := checks.expiry_warning(self._job, hold.status):
                 log.warning("%s", warning)
         spooled = self._spooled_on is not None
-        return BorrowedHold(self._job, hold, self._subscribers, signals.wake, spooled)
+        return OnHold(self._limited, self._hear, signals.wake, hold, spooled)
 
-    def _execute(self, lender: Lender) -> None:
+    def _execute(self, borrower: Borrower) -> None:
         try:
-            handover = self._wait_for_gpus(lender)
-            self._supervision = job = Supervision(self._job, lender, handover, self.report)
+            handover = self._wait_for_gpus(borrower)
+            self._supervision = job = Supervision(
+                self._limited, borrower, handover, self.report, self._limit
+            )
             with closing(job):
                 signals.pause(0, CANCELLING)
                 self._before_start()
                 self.report.waited_seconds = round(time.monotonic() - self._job.began, 3)
                 job.start(self._descriptors, relay_stdout=self._log_file is not None)
                 telling = best_effort_in_thread(
-                    "telling of the job's start", lambda: self._tell_start(lender)
+                    "telling of the job's start", lambda: self._tell_start(borrower)
                 )
                 job.supervise()
             telling.join(_TELLING_SECONDS)
         finally:
-            if stop := lender.stop:
+            if stop := borrower.stop:
                 self._reason = stop.reason
                 self._cause = outcomes.BY_NAME if stop.by_name else outcomes.BY_STOP_ALL
                 self.report.notes.append(stop.reason)
@@ -177,21 +189,21 @@ class Run:
             # If a signal cuts the wait for this short, our exit ends the hand-over just as well.
             try:
                 with best_effort("ending the hand-over"):
-                    signals.in_background(lambda: lender.end(left_running), CANCELLING)
+                    signals.in_background(lambda: borrower.end(left_running), CANCELLING)
             except signals.Interrupted:
                 self._signalled_late = True
         with best_effort("the report"):
             job.account()
         self._reason = self._reason or next(iter(self.report.notes), None)
 
-    def _wait_for_gpus(self, lender: Lender) -> Handover:
+    def _wait_for_gpus(self, borrower: Borrower) -> Handover:
         def check_not_stopped() -> None:
-            if lender.stop:
+            if borrower.stop:
                 raise signals.Interrupted(signal.SIGTERM)
 
         try:
             return signals.in_background(
-                lambda: Handover(self._job, lender, lender.borrow()),
+                lambda: Handover(self._job, borrower, borrower.borrow()),
                 CANCELLING,
                 on_wake=check_not_stopped,
             )
@@ -199,10 +211,10 @@ class Run:
             check_not_stopped()
             raise
 
-    def _tell_start(self, lender: Lender) -> None:
+    def _tell_start(self, borrower: Borrower) -> None:
         # The lender may have ended or may hang, which the job need not mind.
-        best_effort_in_thread("telling the lender", lender.job_started, logging.DEBUG)
-        status = lender.status()
+        best_effort_in_thread("telling the lender", borrower.loan.job_has_started, logging.DEBUG)
+        status = borrower.status()
         self._writer.update(
             outcome=history.RUNNING, started_at=self.report.started_at, simulated=status.simulated
         )

@@ -6,13 +6,14 @@ import signal
 import time
 
 from keep_gpu.jobs import advice, strays
+from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job import Job
-from keep_gpu.jobs.lenders import Lender
 from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
+from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
@@ -30,12 +31,21 @@ _INTERRUPT_SECONDS = 60
 class Supervision:
     """Watches over a running job. Use it on the main thread, as it handles signals."""
 
-    def __init__(self, job: Job, lender: Lender, handover: Handover, report: JobReport) -> None:
-        self._job, self._lender, self._handover, self._report = job, lender, handover, report
+    def __init__(
+        self,
+        job: Job,
+        borrower: Borrower,
+        handover: Handover,
+        report: JobReport,
+        limit: Limit | None,
+    ) -> None:
+        """`limit` is the admin's, if that is what the job's timeout comes from."""
+        self._limit = limit
+        self._job, self._borrower, self._handover, self._report = job, borrower, handover, report
         self._watch = OomWatch()
         self.relay = relay = Relay(lambda data: self._watch.feed(data, time.monotonic()))
         self._process = JobProcess(
-            helpers=lambda: {relay.helper_pid, *lender.helper_pids, *notify.running.copy()}
+            helpers=lambda: {relay.helper_pid, *borrower.helper_pids, *notify.running.copy()}
         )
         self.left_running = False
         self._forced: Outcome | None = None
@@ -83,11 +93,11 @@ class Supervision:
             )
 
     def _wait_for_exit(self) -> int:
-        sample_at, timeout_at = self._began, self._began + (self._job.allowed_seconds or math.inf)
+        sample_at, timeout_at = self._began, self._began + (self._job.settings.timeout or math.inf)
         while (exit_code := self._process.exit_code) is None:
             now, kill_at = time.monotonic(), self._forced_at + self._job.settings.kill_after
-            if not self._forced and (now >= timeout_at or self._lender.stop):
-                self._forced = "cancelled" if self._lender.stop else "timeout"
+            if not self._forced and (now >= timeout_at or self._borrower.stop):
+                self._forced = "cancelled" if self._borrower.stop else "timeout"
                 self._forced_at = now
                 self._process.terminate()
             elif now >= kill_at:
@@ -158,7 +168,7 @@ class Supervision:
                 )
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
-            if job.limit and job.limit.value == job.allowed_seconds:
-                report.notes.append(f"it reached {job.limit}")
+            if self._limit:
+                report.notes.append(f"it reached {self._limit}")
         elif report.outcome == "completed" and job.settings.hold and not job.settings.need:
             self.hint = advice.after_a_small_peak(job.settings.hold, gpus, handover.card_bytes)

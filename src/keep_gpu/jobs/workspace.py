@@ -72,7 +72,7 @@ def enter(
     status = hold.answering().status
     found = variables(status, style)
     if need_bytes:
-        hold.ask(replace(_ROOM, need_bytes=need_bytes), protocol.Lent)
+        borrowing.Loan(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
         return found
     try:
         hold.ask(protocol.YieldToOwner(), protocol.Done)
@@ -85,7 +85,7 @@ def enter(
 
 
 def give_room_back(hold: HoldClient) -> None:
-    hold.ask(protocol.Return(_ROOM.mark), protocol.Done)
+    borrowing.Loan(hold, _ROOM).give_back()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.devices.detect import find_backend, select
@@ -15,12 +16,13 @@ from keep_gpu.errors import (
     SettingsError,
 )
 from keep_gpu.machine import holds
-from keep_gpu.machine.holds import HoldClient, NoAnswerError
+from keep_gpu.machine.holds import NoAnswerError
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.settings import MOST_SIMULATED
 from keep_gpu.status import HoldStatus
+from keep_gpu.system.records import Record
 from keep_gpu.units import format_duration
 
 # A hold answers at the borrower's turn, unless its line is very long.
@@ -61,44 +63,61 @@ def as_seen_here(backend: Backend, uuids: Sequence[str]) -> list[GPU]:
     return [visible[uuid] for uuid in uuids]
 
 
-def borrow(
-    hold: HoldClient,
-    request: protocol.Lend,
-    wait_seconds: float,
-    on_queued: Callable[[str], None] = lambda reason: None,
-) -> tuple[LentGPU, ...]:
-    """Return once the memory is free. `on_queued` hears why, the first time that it has to wait."""
-    deadline, queued = time.monotonic() + (wait_seconds or math.inf), False
-    while True:
-        asked_at = time.monotonic()
-        left = max(0.0, deadline - asked_at)
-        asking = replace(request, patience_seconds=min(left, _LONGEST_ASK_SECONDS) if queued else 0)
-        # One that may wait outlasts any silence. If it hung up, it could miss its own loan.
-        timeout = left + _ANSWER_SECONDS if wait_seconds else holds.ORDER_SECONDS
-        try:
-            return hold.ask(asking, protocol.Lent, timeout).gpus
-        except (HoldEndedError, NeverFitsError):
-            raise
-        except (NotObtainedError, NoAnswerError) as refusal:
-            if time.monotonic() >= deadline:
-                waited = format_duration(wait_seconds)
-                raise NotObtainedError(f"gave up after waiting {waited}: {refusal}") from None
-            if not wait_seconds and isinstance(refusal, NoAnswerError):
+class Lender(Protocol):
+    """A hold, in another process or in this one."""
+
+    def ask(
+        self, request: protocol.Request, reply: type[Record], timeout: float = ...
+    ) -> Record: ...
+
+
+class Loan(NamedTuple):
+    """The borrower's side of one loan."""
+
+    hold: Lender
+    request: protocol.Lend
+
+    def take(
+        self, wait_seconds: float, on_queued: Callable[[str], None] = lambda reason: None
+    ) -> tuple[LentGPU, ...]:
+        """Return once the memory is free. `on_queued` hears why, when it first has to wait."""
+        deadline, queued = time.monotonic() + (wait_seconds or math.inf), False
+        while True:
+            asked_at = time.monotonic()
+            left = max(0.0, deadline - asked_at)
+            patience = min(left, _LONGEST_ASK_SECONDS) if queued else 0
+            # One that may wait outlasts any silence. If it hung up, it could miss its own loan.
+            timeout = left + _ANSWER_SECONDS if wait_seconds else holds.ORDER_SECONDS
+            try:
+                asking = replace(self.request, patience_seconds=patience)
+                return self.hold.ask(asking, protocol.Lent, timeout).gpus
+            except (HoldEndedError, NeverFitsError):
                 raise
-            if not wait_seconds:
-                raise NotObtainedError(str(refusal)).advising(
-                    python="Pass wait=True to queue.", flags="Add --wait to queue."
-                ) from None
-            if queued:
-                time.sleep(
-                    max(0.0, min(asked_at + _ASK_AGAIN_SECONDS, deadline) - time.monotonic())
-                )
-            else:
-                on_queued(str(refusal))
-                queued = True
+            except (NotObtainedError, NoAnswerError) as refusal:
+                if time.monotonic() >= deadline:
+                    waited = format_duration(wait_seconds)
+                    raise NotObtainedError(f"gave up after waiting {waited}: {refusal}") from None
+                if not wait_seconds and isinstance(refusal, NoAnswerError):
+                    raise
+                if not wait_seconds:
+                    raise NotObtainedError(str(refusal)).advising(
+                        python="Pass wait=True to queue.", flags="Add --wait to queue."
+                    ) from None
+                if queued:
+                    again_at = min(asked_at + _ASK_AGAIN_SECONDS, deadline)
+                    time.sleep(max(0.0, again_at - time.monotonic()))
+                else:
+                    on_queued(str(refusal))
+                    queued = True
 
+    def job_has_started(self) -> None:
+        self.hold.ask(protocol.JobStarted(self.request.mark), protocol.Done)
 
-def give_back(hold: HoldClient, mark: str) -> None:
-    """End the loan, or leave the line for it."""
-    with suppress(HoldEndedError):
-        hold.ask(protocol.Return(mark), protocol.Done, _RETURN_SECONDS)
+    def vacate(self, uuid: str) -> None:
+        """Close the lender's context on this GPU, which stays claimed."""
+        self.hold.ask(protocol.Vacate(self.request.mark, uuid), protocol.Done)
+
+    def give_back(self) -> None:
+        """End the loan, or leave the line for it."""
+        with suppress(HoldEndedError):
+            self.hold.ask(protocol.Return(self.request.mark), protocol.Done, _RETURN_SECONDS)

@@ -185,6 +185,18 @@ def not_yours(hold: HoldStatus) -> NotPermittedError:
     )
 
 
+def not_for_a_job(name: str, request: Request) -> KeepGPUError:
+    match request:
+        case protocol.Stop(when_done=when_done):
+            flag = "--when-done" if when_done else "--in"
+            return SettingsError(f"{name} is a job, and {flag} is for holds")
+        case protocol.Extend():
+            return SettingsError(f"{name} lasts as long as its job, and has no expiry to move")
+        case protocol.Resize():
+            return SettingsError(f"{name} is a job, and only a hold can be resized")
+    return NotObtainedError(f"{name} belongs to another job")
+
+
 def other_version(hold: HoldStatus) -> KeepGPUError:
     return KeepGPUError(
         f"{hold.label} runs another version of keep-gpu ({printable(hold.version or '?', 20)})\n"

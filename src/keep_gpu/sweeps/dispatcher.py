@@ -17,9 +17,9 @@ from typing import Any
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
 from keep_gpu.hold.background import Started, await_start
-from keep_gpu.hold.requests import not_for_a_job, stop_ending
 from keep_gpu.jobs.checks import is_ending
 from keep_gpu.machine import dispatchers, holds, presence, registration, spool
+from keep_gpu.machine.holds import not_for_a_job
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Accepted, Message
 from keep_gpu.machine.ipc.server import Server
@@ -34,6 +34,7 @@ from keep_gpu.sweeps.tally import Tally
 from keep_gpu.system import detach
 from keep_gpu.system.best_effort import best_effort, in_thread
 from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration
 
@@ -192,7 +193,7 @@ class Dispatcher:
         job_id = request.job or ""
         if entry := self._lines.get(job_id):
             cause = outcomes.BY_NAME if request.by_name else outcomes.BY_STOP_ALL
-            self._drop(entry, stop_ending(peer, request).reason, "cancelled", 143, cause)
+            self._drop(entry, request.words(user_name(peer.uid)), "cancelled", 143, cause)
             self._tell_holds()  # as the caller may stop the hold next, and say what that leaves
 
         def stop_its_runner() -> protocol.Stopped:

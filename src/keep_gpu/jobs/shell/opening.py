@@ -88,7 +88,7 @@ def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -
     request = protocol.Lend(
         LoanKind.SHELL, shell, need_bytes=need_bytes, open_ended=bool(need_bytes)
     )
-    borrowing.borrow(hold, request, math.inf, lambda reason: say(f"waiting: {reason}"))
+    borrowing.Loan(hold, request).take(math.inf, lambda reason: say(f"waiting: {reason}"))
     say(done)
     return request.mark
 

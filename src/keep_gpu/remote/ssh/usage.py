@@ -36,7 +36,6 @@ class Coverage:
     error: str | None  # why it is missing
     observed_seconds: float | None = None
     unobserved_seconds: float | None = None
-    in_total: bool = False  # whether it is in the summary
 
 
 def report(
@@ -64,7 +63,7 @@ def report(
         else:
             parts.append(part)
             seen = part.observed_seconds, part.unobserved_seconds
-            coverage.append(Coverage(answer.host.name, None, *seen, in_total=True))
+            coverage.append(Coverage(answer.host.name, None, *seen))
     if not parts:
         causes = [f"  {each.host}: {each.error}" for each in coverage]
         raise UnavailableError("\n".join(["no machine has given its usage:", *causes]))

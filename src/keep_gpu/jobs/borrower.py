@@ -1,0 +1,238 @@
+"""A job as the machine knows it: its name, its place in line, and the loan of its GPUs.
+
+It borrows from one of its owner's holds, or from a private hold in its own process.
+"""
+
+import functools
+import logging
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from keep_gpu import __version__
+from keep_gpu.devices.base import HOLD_VARIABLE, Backend
+from keep_gpu.devices.detect import drop_masks, find_backend, visible_uuids
+from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu.hold import events, requests
+from keep_gpu.hold.events import Event, EventBus, Subscriber
+from keep_gpu.hold.launch import launch_dedicated
+from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.hold.rules import STOP_SECONDS
+from keep_gpu.jobs.job import Job
+from keep_gpu.jobs.standby import Standby
+from keep_gpu.machine import borrowing, registration
+from keep_gpu.machine.admission import claims
+from keep_gpu.machine.holds import HoldClient, not_for_a_job
+from keep_gpu.machine.ipc import protocol
+from keep_gpu.machine.ipc.protocol import LentGPU, Stopped, StopResult
+from keep_gpu.machine.ipc.server import Server
+from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
+from keep_gpu.system import detach
+from keep_gpu.system.best_effort import in_thread
+from keep_gpu.system.processes import user_name
+from keep_gpu.units import Timestamp, now_text, time_in
+
+
+class Cancellation(NamedTuple):
+    reason: str
+    by_name: bool
+
+
+class Borrower(ABC):
+    """The job is listed on the machine as soon as this is made."""
+
+    loan: borrowing.Loan
+    lender_pid: int
+
+    def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
+        self._job, self._on_stop = job, on_stop
+        self._subscribers: list[Subscriber] = [subscriber, self._hear]
+        self._request = protocol.Lend(
+            LoanKind.JOB, job.command, job.mark, job.settings.target_utilization
+        )
+        self._timeout_at: Timestamp | None = None
+        self._has_gpus, self._jobs_behind = False, 0
+        self._ended = threading.Event()
+        self.stop: Cancellation | None = None  # set by `keep-gpu stop`
+        self.helper_pids: set[int] = set()  # our own child processes, which are no part of the job
+
+    @property
+    @abstractmethod
+    def backend(self) -> Backend: ...
+
+    @abstractmethod
+    def status(self) -> HoldStatus: ...
+
+    def borrow(self) -> tuple[LentGPU, ...]:
+        """Wait for the GPUs, and return once their memory is free."""
+        lent = self._take()
+        self._has_gpus, self._timeout_at = True, time_in(self._job.settings.timeout)
+        return lent
+
+    @abstractmethod
+    def _take(self) -> tuple[LentGPU, ...]: ...
+
+    @abstractmethod
+    def end(self, left_running: bool) -> None:
+        """Give the GPUs back, even during `borrow`. `left_running`: the job still has processes."""
+
+    def describe(self, hold: HoldStatus) -> HoldStatus:
+        """The job's status, from that of its GPUs."""
+        waiting_jobs = 0 if self._has_gpus else self._jobs_behind
+        return self._job.describe(hold, timeout_at=self._timeout_at, waiting_jobs=waiting_jobs)
+
+    def obey(self, peer: Peer, request: protocol.Request) -> Any:
+        match request:
+            case protocol.Backlog(count):
+                self._jobs_behind = count
+                return None
+            case protocol.Stop(by_name=False) if self._has_gpus:
+                return Stopped(StopResult.LEFT_RUNNING)
+            case protocol.Stop() if not request.is_for_later:
+                self.stop = Cancellation(request.words(user_name(peer.uid)), request.by_name)
+                self._on_stop()
+                return in_thread(self._await_end)
+        raise not_for_a_job(self._job.name, request)
+
+    def _await_end(self) -> Stopped:
+        if not self._ended.wait(STOP_SECONDS):
+            raise KeepGPUError(f"{self._job.name} has had TERM, and is still ending")
+        return Stopped(exiting=True)
+
+    def _hear(self, event: Event, status: HoldStatus) -> None:
+        if event.is_last:
+            self._ended.set()
+
+
+class OnPrivateHold(Borrower):
+    """The hold lives in the job's process: a process of its own would make `run` much slower."""
+
+    def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
+        super().__init__(job, subscriber, on_stop)
+        self._hold = launch_dedicated(
+            replace(job.settings, notify=None),
+            to_log=events.to_log_briefly,
+            subscribers=[*self._subscribers, self._notify_of_trouble],
+            job=self,
+        )
+        self._standby: Standby | None = None
+        self.loan, self.lender_pid = borrowing.Loan(self._hold, self._request), os.getpid()
+
+    @property
+    def backend(self) -> Backend:
+        return find_backend(self._job.settings.simulate, dedicated=True)
+
+    def _notify_of_trouble(self, event: Event, status: HoldStatus) -> None:
+        """The hold's start and end are the job's own, and a job has one ending."""
+        if self._job.settings.notify and event.kind in ("taken", "lost"):
+            events.to_command(self._job.settings.notify, event, status)
+
+    def status(self) -> HoldStatus:
+        return self._hold.snapshot()
+
+    def _take(self) -> tuple[LentGPU, ...]:
+        self._hold.wait_until_held()
+        lent = self.loan.take(wait_seconds=0)
+        if descriptors := self._hold.claim_descriptors():
+            self._standby = Standby(self.status(), self._job.mark, descriptors)
+            self.helper_pids = {self._standby.pid}
+        return lent
+
+    def end(self, left_running: bool) -> None:
+        if self._standby and not left_running:
+            self._standby.dismiss()
+        self._hold.release(Ending(Cause.RELEASED, "its job has ended"))
+
+
+class OnHold(Borrower):
+    """For `run --hold`. The job has a name and claims of its own."""
+
+    def __init__(
+        self,
+        job: Job,
+        subscriber: Subscriber,
+        on_stop: Callable[[], None],
+        hold: HoldClient,
+        spooled: bool,
+    ) -> None:
+        super().__init__(job, subscriber, on_stop)
+        self._hold, lender, settings = hold, hold.status, job.settings
+        borrowing.check_visible(lender, os.environ.get(HOLD_VARIABLE))
+        request = replace(
+            self._request,
+            uuids=borrowing.uuids_of(lender, settings.gpu_ids),
+            count=settings.count,
+            need_bytes=settings.need,
+            spooled=spooled,
+        )
+        self.loan, self.lender_pid = borrowing.Loan(hold, request), lender.pid or 0
+        self._gpus = HoldStatus(
+            pid=os.getpid(),
+            uid=lender.uid,
+            user=lender.user,
+            phase=Phase.LOOKING,
+            simulated=lender.simulated,
+            version=__version__,
+        )
+        self._server = Server(requests.responder(self.status, self.obey))
+        registration.register(self._server, job.name)
+        self._events = EventBus()
+        for each in (events.to_log_briefly, *self._subscribers):
+            self._events.subscribe(each)
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        """Loaded late: on ROCm, a backend would cost each waiting job half a gigabyte."""
+        return borrowing.backend_of(self._hold.status)
+
+    def status(self) -> HoldStatus:
+        return self.describe(self._gpus)
+
+    def _take(self) -> tuple[LentGPU, ...]:
+        settings = self._job.settings
+        wait_seconds = (settings.wait_timeout or math.inf) if settings.wait else 0
+        try:
+            lent = self.loan.take(wait_seconds, self._on_queued)
+        except HoldEndedError as error:
+            raise HoldEndedError(f"its hold {error}") from None
+        if os.environ.get(HOLD_VARIABLE) == settings.hold:
+            _see_past_the_shells_mask([gpu.uuid for gpu in lent if gpu.is_new])
+        reason, simulated = f"borrowed from {settings.hold}", self._gpus.simulated
+        borrowed = HeldGPU(state=State.YIELDED, reason=reason, held_bytes=0, simulated=simulated)
+        gpus = tuple(replace(borrowed, uuid=gpu.uuid) for gpu in lent)
+        self._gpus = replace(
+            self._gpus, phase=Phase.LENT, reason=None, held_since=now_text(), gpus=gpus
+        )
+        for gpu in lent:  # the job keeps its GPUs even if the hold is ended at once, or killed
+            claims.add(self._server, gpu.uuid)
+        return lent
+
+    def _on_queued(self, refusal: str) -> None:
+        reason = f"waiting for its turn on {self._job.settings.hold}"
+        self._gpus = replace(self._gpus, phase=Phase.QUEUED, reason=reason)
+        lender, pid = self._hold.refresh().status, os.getpid()
+        place = lender.waiting_pids.index(pid) + 1 if pid in lender.waiting_pids else None
+        # That the GPUs are lent to earlier jobs goes without saying.
+        words = self.status().queued_words(place, "" if lender.is_lent else refusal)
+        self._events.publish(Event("queued", words), self.status())
+
+    def end(self, left_running: bool) -> None:
+        """The hold itself follows whatever was left running."""
+        self._server.drop_all()
+        try:
+            self.loan.give_back()
+        finally:
+            self._events.publish(Event("ended", "its job has ended", logging.DEBUG), self.status())
+            self._server.close()
+            self._events.join()
+
+
+def _see_past_the_shells_mask(added_uuids: list[str]) -> None:
+    """The hold may have grown since the job was submitted. A driver reads the mask only once."""
+    if added_uuids and not {*added_uuids} <= {*detach.call(visible_uuids)}:
+        drop_masks()

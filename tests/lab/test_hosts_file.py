@@ -25,7 +25,7 @@ def file(tmp_path, monkeypatch):
     [
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace("   ", "\t").encode("utf-16"),
+        CLEAN.replace("   ", "\t").encode(),
         CLEAN.replace("   ", "\N{NO-BREAK SPACE}").replace("gpu1", "  gpu1 \ngpu1").encode(),
         CLEAN.replace("~/my venv/bin/keep-gpu", '"$HOME/my venv/bin/keep-gpu"').encode(),
     ],
@@ -34,6 +34,13 @@ def test_a_file_reads_the_same_however_it_was_saved(file, saved):
     file.write_bytes(saved)
     assert hosts.named("all") == HOSTS
     assert hosts.named("gpu9, alice@gpu2.example.org,gpu9") == [Host("gpu9"), HOSTS[1]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "latin-1"])
+def test_another_encoding_is_refused(file, encoding):
+    file.write_text("# café\ngpu1" if encoding == "latin-1" else CLEAN, encoding)
+    with pytest.raises(SettingsError, match="hosts is not UTF-8 text; save it as UTF-8"):
+        hosts.named("all")
 
 
 def test_the_users_file_comes_before_the_systems(file):

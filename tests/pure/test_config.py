@@ -25,7 +25,7 @@ def read(tmp_path, monkeypatch):
     [
         PLAIN,
         PLAIN.encode("utf-8-sig"),
-        PLAIN.encode("utf-16"),
+        PLAIN.replace("\n", "\r"),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("busy-threshold", "busy_threshold"),
         PLAIN.replace("busy-threshold = 40", 'util-threshold = "40%"'),
@@ -62,7 +62,15 @@ def test_flags_beat_variables_which_beat_the_file(read, monkeypatch):
         ("vram = 20GiB", "not valid TOML"),
         ("[hold]\ncount = 1", "under no heading"),
         ("max_retries = 1\nmax-retries = 2", "set twice"),
-        (b'note = "\xe9"', "save it as UTF-8"),
+        *[
+            (text.encode(encoding), "is not UTF-8 text; save it as UTF-8")
+            for text, encoding in [
+                ('note = "é"', "latin-1"),
+                ("count = 1", "utf-16"),
+                ("count = 1", "utf-16-le"),
+                ("count = 1", "utf-16-be"),
+            ]
+        ],
     ],
 )
 def test_a_mistake_names_the_file_and_the_cause(read, data, words):

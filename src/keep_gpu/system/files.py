@@ -1,6 +1,5 @@
 """Where our files go, and how one is replaced."""
 
-import codecs
 import os
 from pathlib import Path
 
@@ -33,16 +32,16 @@ def folder_of_host() -> Path:
 
 
 def read_text(path: Path) -> str:
-    """A file that a user wrote, as any editor saves it. Raises `SettingsError`."""
+    """A file that a user wrote. Raises `SettingsError`."""
     try:
-        data = absolute(path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = absolute(path).read_text(encoding="utf-8-sig")
+        if "\0" in text:  # UTF-16 without a byte order mark decodes, with these between its letters
+            raise UnicodeError
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return text
 
 
 def draft_of(path: Path) -> Path:

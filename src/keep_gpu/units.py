@@ -106,14 +106,12 @@ def _bytes_in(value: str) -> int:
     if not match:
         raise SettingsError(f"{value!r} is not a size; write it like 20GiB or 512MiB")
     number, prefix, suffix, plain = match.groups()
-    whole, _, decimals = number.partition(".")
-    if not prefix and not plain and float(number) and (decimals or float(number) < MIB):
+    if not prefix and not plain and float(number) and ("." in number or float(number) < MIB):
         raise SettingsError(
             f"{value!r} is ambiguous without a unit: write {number}GiB, {number}MiB or {number}B"
         )
     scale: int = (1000 if suffix == "b" else 1024) ** ("kmgtp".index(prefix) + 1) if prefix else 1
-    divisor: int = 10 ** len(decimals)
-    return int(whole + decimals) * scale // divisor
+    return round(float(number) * scale)
 
 
 def parse_duration(value: object, *, bare_seconds: bool = False) -> float:
@@ -207,6 +205,7 @@ def now_text() -> Timestamp:
 @functools.lru_cache(maxsize=16)  # a record has the same few times over and over
 def parse_time(text: str) -> float:
     """The reverse of `format_time`. Raises `ValueError`."""
-    if not re.fullmatch(r"\d{4}(-\d\d){2}T(\d\d:){2}\d\dZ", text):
+    seconds = datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+    if format_time(seconds) != text:  # times are compared and shown as text, so they have one form
         raise ValueError(f"{text!r} is not a time in UTC")
-    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+    return seconds

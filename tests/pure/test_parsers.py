@@ -6,7 +6,7 @@ from keep_gpu import SettingsError
 from keep_gpu.parsers import parse_gpus
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system.text import printable
-from keep_gpu.units import format_duration, parse_bytes, parse_duration, parse_size
+from keep_gpu.units import format_duration, parse_bytes, parse_duration, parse_size, parse_time
 from tests.support import GIB, MIB
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -20,6 +20,7 @@ seeded = hypothesis.settings(derandomize=True, deadline=None, database=None, max
         *[(text, 20 * GIB) for text in ["20GiB", "20G", "20Gi", "20g", "20 gib", " 20\xa0GIB "]],
         *[(text, 20 * 10**9) for text in ["20 GB", "20Gb", "20gb"]],
         ("1.5gb", 1_500_000_000),
+        ("1.001kB", 1001),  # as floats, the product is a little less
         (".5GiB", 512 * MIB),
         ("1073741824", GIB),
         ("20B", 20),
@@ -139,6 +140,13 @@ def test_any_text_parses_to_something_positive_or_is_refused(text):
         assert parse_duration(text) > 0
     with contextlib.suppress(SettingsError):
         assert parse_gpus(text) != ()
+
+
+def test_a_records_time_has_one_form():
+    assert parse_time("2026-03-01T00:00:01Z") == 1772323201
+    for text in ["2026-03-01", "2026-03-01T00:00:01", "2026-03-01\x1b00:00:01Z"]:
+        with pytest.raises(ValueError, match="not a time in UTC"):
+            parse_time(text)
 
 
 def test_text_is_shown_without_its_controls():

@@ -273,19 +273,20 @@ def test_bad_requests_name_their_cause(box, path):
     ("text", "seconds"),
     [
         ("2026-03-01T00:00z", 0),
-        ("2026-03-01T01+01", 0),
+        ("2026-03-01T01:00+01:00", 0),
         ("2026-03-01 05:30:00 +0530", 0),
-        ("2026-02-28T2030-03:30", 0),
-        ("2026-02-28T24:00Z", 0),
-        ("2026-03-01T00:00:01,5Z", 1.5),
-        ("2026-03-01T00:00:01.250000000Z", 1.25),
+        ("2026-02-28T20:30-03:30", 0),
+        ("2026-03-01Z", 0),
+        ("2026-03-01-01:00", 3600),
+        ("2026-03-01T00:00:01.5Z", 1.5),
+        ("2026-03-01T00:00:01.250Z", 1.25),
     ],
 )
 def test_iso_times_mean_the_same_on_every_python(text, seconds):
     assert period.parse_moment(text, 0) == 1772323200 + seconds
 
 
-@pytest.mark.parametrize("clock", ["24:01", "12:60", "1", "12:00+25", "12:00Z1"])
+@pytest.mark.parametrize("clock", ["24:00", "24:01", "12:60", "1", "12:00+25", "12:00Z1"])
 def test_impossible_times_are_refused(clock):
     with pytest.raises(SettingsError, match="is not a time"):
         period.parse_moment(f"2026-03-01T{clock}", 0)

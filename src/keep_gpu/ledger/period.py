@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
@@ -13,13 +14,12 @@ from keep_gpu.units import format_time, parse_duration
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 
-# What `fromisoformat` takes depends on Python's version, so it gets these parts in one plain form.
-_ISO_TIME = re.compile(
-    r"""(\d{4}-\d\d-\d\d)
-    (?: \D (\d\d) (?: :?(\d\d) (?: :?(\d\d) (?:[.,](\d+))? )? )? )?
-    \ ? (?: (Z) | ([+-]\d\d) (?: :?(\d\d) (?: :?(\d\d) )? )? )?""",
-    re.ASCII | re.IGNORECASE | re.VERBOSE,
-)
+# For `strptime`. Which zones and fractions `fromisoformat` takes depends on Python's version.
+_FORMS = [
+    f"%Y-%m-%d{clock}{zone}"
+    for clock in ("", "T%H:%M", "T%H:%M:%S", "T%H:%M:%S.%f")
+    for zone in ("", "%z")
+]
 
 
 class Period(NamedTuple):
@@ -82,22 +82,11 @@ def parse_moment(text: str, now: float, *, end: bool = False) -> float:
             return now - parse_duration(text.removesuffix(" ago"))
         except SettingsError as error:
             raise SettingsError(f"{error}; or give today, yesterday or 2026-03-01") from None
-    try:
-        moment = _parse_iso(text, False).timestamp()
-        if end and moment < now:  # a later day may be the calendar's last
-            moment = _parse_iso(text, True).timestamp()
-        format_time(moment)  # the first and the last year may not exist in UTC
-    except (ValueError, OverflowError):
-        raise SettingsError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T14:30") from None
-    return moment
-
-
-def _parse_iso(text: str, end: bool) -> datetime:
-    if not (match := _ISO_TIME.fullmatch(text)):
-        raise ValueError(text)
-    day, hour, minute, second, fraction, _, *offset = match.groups("00")
-    zone = "+00:00" if match[6] else ":".join(offset) if match[7] else ""
-    clock = f"{hour}:{minute}:{second}.{fraction:0<6.6}"
-    if clock == "24:00:00.000000" or (end and not match[2]):
-        return datetime.fromisoformat(f"{day}T00:00{zone}") + timedelta(days=1)
-    return datetime.fromisoformat(f"{day}T{clock}{zone}")
+    for form in _FORMS:
+        with suppress(ValueError, OverflowError):
+            moment = datetime.strptime(text.upper().replace(" ", "T", 1).replace(" ", ""), form)
+            if end and "T" not in form and moment.timestamp() < now:  # a later day may be the last
+                moment += timedelta(days=1)
+            format_time(moment.timestamp())  # the first and the last year may not exist in UTC
+            return moment.timestamp()
+    raise SettingsError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T14:30+01:00")

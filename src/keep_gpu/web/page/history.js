@@ -13,6 +13,7 @@ let due = 0;
 let asking = 0; // counts the questions, so that a late answer does not replace a later one's
 
 const chosen = (name) => document.querySelector(`input[name=${name}]:checked`).value;
+const dayAfter = (day) => new Date(Date.parse(day) + 86_400_000).toJSON()?.slice(0, 10);
 
 export function enableHistory() {
   byId("history").addEventListener("change", show);
@@ -26,7 +27,7 @@ export function refreshHistory(listed, atOnce) {
 async function show() {
   byId("dates").hidden = Boolean(chosen("period"));
   const [first, last] = [byId("since").value, byId("until").value];
-  const dates = { since: first, until: last ? `${last}T24:00` : "now" };
+  const dates = { since: first, until: last ? `${dayAfter(last)}T00:00` : "now" };
   const period = chosen("period") || new URLSearchParams(dates);
   const question = ++asking;
   due = performance.now() + REFRESH_MS;

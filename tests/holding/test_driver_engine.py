@@ -48,10 +48,17 @@ def test_nvidia_needs_neither_torch_nor_amds_library(box, arguments):
 
 @pytest.mark.box(amd=True)
 def test_amd_loads_no_nvidia_library_of_ours_and_refuses_the_driver_engine(box):
-    done = box.run("--engine", "driver", env={"PYTHONPROFILEIMPORTTIME": "1"}, expect=2)
+    # Torch imports pynvml itself, so the list of imports cannot tell.
+    program = """
+import keep_gpu.__main__, keep_gpu.devices.nvidia.nvml as nvml
+class Telling:
+    def __getattr__(self, name):
+        print("NVML was asked for", name, flush=True)
+nvml.pynvml = Telling()
+keep_gpu.__main__.main()"""
+    done = box.spawn(sys.executable, "-c", program, "--engine", "driver")
+    assert (done.code, done.out) == (2, "")
     assert "the driver engine is for NVIDIA" in done.err
-    assert "keep_gpu.devices.amd.backend" in done.err
-    assert "keep_gpu.devices.nvidia.nvml" not in done.err
 
 
 @pytest.mark.box(torch=True)
@@ -86,8 +93,8 @@ def test_an_exclusive_card_shares_its_one_context_with_the_host(box):
 def test_auto_falls_back_to_torch_and_says_why_once(box):
     # Text that is not PTX is refused as a missing JIT compiler refuses everything.
     program = """
-import pathlib, keep_gpu.__main__, keep_gpu.devices.nvidia.driver_engine as engine
-engine.PTX_PATH = pathlib.Path("/proc/version")
+import keep_gpu.__main__, keep_gpu.devices.nvidia.driver_engine as engine
+engine.PTX = b"no kernel"
 keep_gpu.__main__.main()"""
     strict = box.spawn(sys.executable, "-c", program, "--engine", "driver")
     assert (strict.code, box.used()) == (1, [0, 0])

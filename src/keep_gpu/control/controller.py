@@ -15,6 +15,7 @@ from keep_gpu.control.pacer import Pacer, cycle_seconds
 from keep_gpu.control.policy import Facts, LoanTerms, Plan, Step
 from keep_gpu.control.remarks import Remarks
 from keep_gpu.control.reservation import Reservation
+from keep_gpu.devices import detect
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
 from keep_gpu.settings import HoldSettings
@@ -22,6 +23,8 @@ from keep_gpu.status import GPUStatus, OtherUser, State
 from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.text import first_line
 from keep_gpu.units import Size
+
+detect.preload()  # whatever can wait for GPUs imports this module first
 
 # Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
 _IDLE_LOOK_SECONDS = 1

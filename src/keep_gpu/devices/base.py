@@ -1,11 +1,13 @@
 """What every vendor and engine provides. Their libraries' errors and sentinels never get out."""
 
+import functools
+import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from keep_gpu.errors import DeviceError
 from keep_gpu.settings import HoldSettings
@@ -102,6 +104,16 @@ class Reading(NamedTuple):
 
 
 Reader = Callable[[Detail], Reading]
+
+
+class Library:
+    """A vendor's Python module, imported at first use, so that ours can be loaded without it."""
+
+    def __init__(self, name: str) -> None:
+        self._module = functools.cache(lambda: importlib.import_module(name))
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._module(), attribute)
 
 
 class OutOfMemoryError(DeviceError):

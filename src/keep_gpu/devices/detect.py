@@ -4,22 +4,37 @@ import functools
 import os
 from collections.abc import Sequence
 
-from keep_gpu.devices.amd import backend as amd
-from keep_gpu.devices.amd import masks
+from keep_gpu.devices.amd.masks import MASKS, OPENCL
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.devices.nvidia.backend import NvidiaBackend
 from keep_gpu.devices.simulated import SimulatedBackend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.parsers import GPUSelector
 
-ENDED_VARIABLE = "_KEEP_GPU_ENDED"  # takes its place in a shell whose hold has ended
-MASK_VARIABLES = (*amd.MASKS, masks.OPENCL, "CUDA_DEVICE_ORDER")
+ENDED_VARIABLE = "_KEEP_GPU_ENDED"  # replaces `HOLD_VARIABLE` in a shell whose hold has ended
+MASK_VARIABLES = (*MASKS, OPENCL, "CUDA_DEVICE_ORDER")
 # Not empty: some releases of HIP ignore an empty mask, and then show every GPU.
-NO_GPU = dict.fromkeys(amd.MASKS, "-1")
+NO_GPU = dict.fromkeys(MASKS, "-1")
 
 nvidia_backend = functools.cache(NvidiaBackend)
-amd_backend = functools.cache(amd.AmdBackend)
 simulated_backend = functools.cache(SimulatedBackend)
+
+
+@functools.cache
+def amd_backend() -> Backend:
+    from keep_gpu.devices.amd.backend import AmdBackend
+
+    return AmdBackend()
+
+
+def preload() -> None:
+    """Load all of our code for GPUs that would otherwise be read at first use, but no library.
+
+    A process that waits for its turn needs this, as an upgrade may replace the files meanwhile.
+    """
+    import keep_gpu.devices.amd.backend
+    import keep_gpu.devices.nvidia.driver_engine
+    import keep_gpu.devices.pytorch.engine  # noqa: F401
 
 
 def find_backend(
@@ -42,7 +57,9 @@ def find_backend(
         raise UnavailableError(
             f"{ended} has ended, so this shell sees no GPU; leave it with `exit`"
         )
-    if amd.is_installed() and not os.path.exists("/dev/nvidiactl"):
+    from keep_gpu.devices.amd.backend import is_installed
+
+    if is_installed() and not os.path.exists("/dev/nvidiactl"):
         del causes[0]
     raise UnavailableError(f"no usable GPU: {'; '.join(causes)}").advising(
         python="To try keep-gpu without one, pass simulate=2.",
@@ -79,7 +96,7 @@ def _find(gpus: Sequence[GPU], selector: GPUSelector) -> GPU:
         raise SettingsError(f"{selector!r} fits {' and '.join(map(str, found))}; give more of it")
     if not found:
         visible = "only GPU 0 is" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1} are"
-        under = "".join(f" under {v}={os.environ[v]!r}" for v in amd.MASKS if v in os.environ)
+        under = "".join(f" under {v}={os.environ[v]!r}" for v in MASKS if v in os.environ)
         how = " (simulated)" if gpus[0].simulated else under
         raise SettingsError(f"there is no GPU {selector}: {visible} visible{how}")
     return found[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tomli_w
 
-from keep_gpu.devices.amd.backend import MASKS
+from keep_gpu.devices.amd.masks import MASKS
 from keep_gpu.ledger.locations import SYSTEM_FOLDER
 from keep_gpu.system import files
 

@@ -19,7 +19,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from keep_gpu.devices.amd.backend import MASKS
+from keep_gpu.devices.amd.masks import MASKS
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.ledger.choosing import ledger_to_write

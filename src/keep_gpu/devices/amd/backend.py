@@ -4,15 +4,16 @@ import functools
 import os
 from collections.abc import Sequence
 
-from keep_gpu.devices.amd import hip, identity, masks, smi_library
+from keep_gpu.devices.amd import hip, identity, masks, smi, smi_library
 from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
+from keep_gpu.devices.pytorch.engine import TorchEngine
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system import detach
 from keep_gpu.system.text import first_line
 
-MASKS = (masks.ROCR, masks.HIP, masks.CUDA)
+MASKS = masks.MASKS
 
 
 def is_installed() -> bool:
@@ -62,13 +63,9 @@ class AmdBackend(Backend):
         )
 
     def reader(self, gpu: GPU) -> Reader:
-        from keep_gpu.devices.amd import smi
-
         return functools.partial(smi.read, gpu)
 
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
-        from keep_gpu.devices.pytorch.engine import TorchEngine
-
         hip.relax_capture_mode()
         return TorchEngine(gpu, settings.relu_iterations, hip.private_stream())
 
@@ -104,8 +101,6 @@ def _rocr_knows(gpu: GPU) -> bool:
 
     ROCr refuses a UUID that partitions share, and only SMI sees partitions that a mask hides.
     """
-    from keep_gpu.devices.amd import smi
-
     slot = identity.slot_of(gpu.pci_address or "")
     on_its_card = [each for each in smi.addresses() if identity.slot_of(each) == slot]
     return gpu.uuid.startswith("GPU-") and len(on_its_card) == 1

@@ -14,6 +14,7 @@ ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 CUDA = "CUDA_VISIBLE_DEVICES"
 OPENCL = "GPU_DEVICE_ORDINAL"  # HIP ignores it, but its numbers too count from ROCr's mask
+MASKS = (ROCR, HIP, CUDA)
 
 
 def for_job(

@@ -1,4 +1,4 @@
-"""AMD's telemetry, through pyrsmi and around its traps. Importing this module loads pyrsmi."""
+"""AMD's telemetry, through pyrsmi and around its traps."""
 
 import contextlib
 import ctypes
@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from pyrsmi import rocml
-
 from keep_gpu.devices.amd import processes, smi_library
-from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+from keep_gpu.devices.base import GPU, Detail, GPUProcess, Library, Reading
 from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.system.text import first_line
+
+rocml = Library("pyrsmi.rocml")
 
 _NO_READING = 0xFFFF
 _ADDRESS_TIMEOUT_SECONDS = 0.5
@@ -70,13 +70,15 @@ def _start() -> str | None:
 
     It is never shut down: that would invalidate the host program's handles too.
     """
+    from pyrsmi import rocml  # the module itself, to set its attributes
+
     # It calls `logging.error` and the like, which would configure the host's root logger.
     rocml.logging = logging.Logger("pyrsmi", level=logging.CRITICAL + 1)
     # It wants a descriptor behind sys.stderr, to blank it for the whole process for a moment.
     rocml._suppress_stderr = contextlib.nullcontext
     try:
         with contextlib.redirect_stdout(_Muted()), _without_a_broken_package():
-            _load_library()
+            _load_library(rocml)
             rocml.smi_initialize()
     except Exception as error:
         return f"AMD SMI does not start: {first_line(error)}"
@@ -101,7 +103,7 @@ def _without_a_broken_package() -> Iterator[None]:
         yield
 
 
-def _load_library() -> None:
+def _load_library(rocml: Any) -> None:
     try:
         rocml.rocm_lib = rocml.rocm_lib or smi_library.load()
     except OSError:

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
 from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.devices.nvidia import cuda_driver as cu
-from keep_gpu.devices.nvidia import startup
-from keep_gpu.devices.nvidia.driver_engine import DriverEngine
+from keep_gpu.devices.nvidia import nvml, startup
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import UnavailableError
 from keep_gpu.settings import HoldSettings
@@ -52,11 +51,12 @@ class NvidiaBackend(Backend):
             return [_describe(index) for index in range(cu.get("cuDeviceGetCount"))]
 
     def reader(self, gpu: GPU) -> Reader:
-        from keep_gpu.devices.nvidia.nvml import NvmlReader
-
-        return NvmlReader(gpu)
+        return nvml.NvmlReader(gpu)
 
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
+        from keep_gpu.devices.nvidia.driver_engine import DriverEngine
+        from keep_gpu.devices.pytorch.engine import TorchEngine
+
         remark = None
         if settings.engine != "torch":
             try:
@@ -69,8 +69,6 @@ class NvidiaBackend(Backend):
                     "torch engine by name, to be sure of the steady clocks that it needs"
                 )
         load_torch("CUDA")
-        from keep_gpu.devices.pytorch.engine import TorchEngine
-
         cu.relax_capture_mode()
         engine = TorchEngine(gpu, settings.relu_iterations, _private_stream())
         engine.remark = remark
@@ -104,13 +102,11 @@ class NvidiaBackend(Backend):
         return [gpu for gpu in self._inventory if gpu.uuid not in visible]
 
     def versions(self) -> dict[str, str | None]:
-        from keep_gpu.devices.nvidia.nvml import driver_version
-
         major, minor = divmod(cu.get("cuDriverGetVersion"), 1000)
-        return {"nvidia_driver": driver_version(), "cuda_driver": f"{major}.{minor // 10}"}
+        return {"nvidia_driver": nvml.driver_version(), "cuda_driver": f"{major}.{minor // 10}"}
 
     def advice(self) -> list[str]:
-        driver = self.versions()["nvidia_driver"]
+        driver = nvml.driver_version()
         if driver and tuple(map(int, re.findall(r"\d+", driver))) < startup.FIRST_FRUGAL_DRIVER:
             return [
                 f"Driver {driver} raises the clocks for any context, which costs an H100 about "
@@ -141,10 +137,9 @@ def _visible_gpus() -> list[GPU]:
 
 
 def _list_machine() -> list[GPU]:
-    from keep_gpu.devices.nvidia.nvml import inventory
-
     found: list[GPU] = []
-    best_effort_in_thread("listing the GPUs", lambda: found.extend(inventory())).join(HUNG_SECONDS)
+    listing = best_effort_in_thread("listing the GPUs", lambda: found.extend(nvml.inventory()))
+    listing.join(HUNG_SECONDS)
     return found.copy()
 
 

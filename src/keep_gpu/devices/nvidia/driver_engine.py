@@ -11,6 +11,7 @@ from keep_gpu.devices.nvidia import cuda_driver as cu
 from keep_gpu.errors import NotObtainedError
 
 PTX_PATH = Path(__file__).with_name("relu.ptx")
+PTX = PTX_PATH.read_bytes()  # now, as the install may have changed by a waiter's turn
 
 _Values = c_float * len(SEED_VALUES)
 
@@ -60,7 +61,7 @@ class DriverEngine(Engine):
                     cu.call("cuCtxSetLimit", limit, 0)
 
     def _prepare_kernel(self) -> None:
-        module = cu.get("cuModuleLoadData", PTX_PATH.read_bytes())
+        module = cu.get("cuModuleLoadData", PTX)
         self._at_close("cuModuleUnload", module)
         self._kernel = cu.get("cuModuleGetFunction", module, b"keep_gpu_relu")
         self._values = c_uint64(cu.get("cuMemAlloc_v2", ctypes.sizeof(_Values)))

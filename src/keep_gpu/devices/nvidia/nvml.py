@@ -1,4 +1,4 @@
-"""NVIDIA's telemetry. Importing this module loads nvidia-ml-py."""
+"""NVIDIA's telemetry, through nvidia-ml-py."""
 
 import functools
 import itertools
@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-import pynvml
-
-from keep_gpu.devices.base import GPU, Detail, GPUProcess, Reading
+from keep_gpu.devices.base import GPU, Detail, GPUProcess, Library, Reading
 from keep_gpu.devices.nvidia import residents
 
-MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
+pynvml = Library("pynvml")
 
-_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_MISMATCH = "the NVIDIA driver and its library differ in version; reboot or reload the driver"
+
 _SHORTEST_SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 0.15, 1.2
 
 
@@ -37,6 +36,7 @@ class NvmlReader:
         self._gpu = gpu
         self._handle: Any = None
         self._last_error: Any = None
+        self._lost = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
     def __call__(self, detail: Detail) -> Reading:
         try:
@@ -44,10 +44,10 @@ class NvmlReader:
                 self._handle = self._find()
             return self._read(detail)
         except pynvml.NVMLError as error:
-            if error.value in _LOST:
+            if error.value in self._lost:
                 return Reading(error=f"the GPU is lost (NVML: {error})", lost=True)
             if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-                return Reading(error=f"NVML does not start: {MISMATCH}")
+                return Reading(error=f"NVML does not start: {_MISMATCH}")
             return Reading(error=f"NVML failed: {error}")
 
     def _find(self) -> Any:
@@ -108,7 +108,7 @@ class NvmlReader:
         try:
             return function(self._handle)
         except pynvml.NVMLError as error:
-            if error.value in _LOST:
+            if error.value in self._lost:
                 raise
             self._last_error = error  # cards refuse one figure in many ways, and give the others
             return None

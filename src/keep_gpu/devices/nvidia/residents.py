@@ -1,8 +1,4 @@
-"""Desktops and MPS servers, which NVML lists as compute processes although they are not work.
-
-A waiting job of an older release loads this file only at its turn, perhaps after an upgrade. So it
-must import no name that those releases lack.
-"""
+"""Desktops and MPS servers, which NVML lists as compute processes although they are not work."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The torch engine, for ROCm and as NVIDIA's fallback. Importing this module loads torch."""
+"""The torch engine, for ROCm and as NVIDIA's fallback."""
 
 import ctypes
 import math
@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
-
-from keep_gpu.devices.base import GPU, SEED_VALUES, Engine, OutOfMemoryError
+from keep_gpu.devices.base import GPU, SEED_VALUES, Engine, Library, OutOfMemoryError
 from keep_gpu.devices.pytorch.loader import release_of
 from keep_gpu.errors import DeviceError, NotObtainedError
 from keep_gpu.system.text import first_line
 from keep_gpu.units import MIB
 
-_cuda: Any = torch.cuda  # much of it is untyped
+torch, _cuda = Library("torch"), Library("torch.cuda")
 
 # A launch must be long, or launching would take a core. Rather than sweep the reservation, it
 # sweeps rows that overlap within 1 MiB: ReLU twice is ReLU once, so overlaps do no harm.
@@ -60,7 +58,7 @@ class _Memory:
 
     def __init__(self, gpu: GPU, sizes: list[int]) -> None:
         self._pool = _cuda.MemPool() if _pools_work() else None
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[Any] = []
         try:
             with _cuda.use_mem_pool(self._pool) if self._pool else nullcontext():
                 for size in sizes:
@@ -107,7 +105,7 @@ class TorchEngine(Engine):
             self._floats()[: len(SEED_VALUES)] = torch.tensor(SEED_VALUES, device="cpu")
             self._undo = undo.pop_all()
 
-    def _floats(self) -> torch.Tensor:
+    def _floats(self) -> Any:
         return self._scratch.tensors[0].view(torch.float32)
 
     def free_bytes(self) -> int:

@@ -224,9 +224,8 @@ def _program_works(hold: HoldStatus, load: float | None, surplus_bytes: int) -> 
     held = hold.gpus[0]
     if hold.for_job:  # a job has a process of its own on the GPU, unless that is a pretend one
         return hold.simulated and hold.is_lent
-    in_a_block = any(loan.kind is LoanKind.BLOCK for loan in hold.loans)
-    if in_a_block or (hold.is_lent and not hold.command and held.state == State.YIELDED):
-        return True  # older releases list no loans
+    if any(loan.kind is LoanKind.BLOCK for loan in hold.loans):
+        return True
     if held.used_by_program is not None:
         return held.used_by_program
     at_work = _is_work(load, [hold]) or surplus_bytes > LARGEST_CONTEXT_BYTES

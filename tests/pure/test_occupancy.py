@@ -6,7 +6,7 @@ import pytest
 
 from keep_gpu.devices.base import GPU, GPUProcess, Reading
 from keep_gpu.occupancy import view
-from keep_gpu.status import HeldGPU, HoldStatus, Phase
+from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, LoanPhase, LoanStatus, Phase
 from keep_gpu.system.processes import Identity
 from tests.support import CONTEXT, GIB
 
@@ -35,6 +35,7 @@ def reading(utilization, sizes, **changes):
 
 
 LENT = {"own": 0, "other": 30, "state": "yielded", "held": 0, "phase": Phase.LENT}
+BLOCK = (LoanStatus(id=1, kind=LoanKind.BLOCK, phase=LoanPhase.RUNNING),)
 CASES = {
     "only our batches": (reading(32, {HOLD: KEPT}), hold(), ("idle", 0, True)),
     "batches just begun": (reading(30, {HOLD: KEPT}), hold(own=0), ("idle", 0, True)),
@@ -42,7 +43,11 @@ CASES = {
     "sleeping job": (reading(30, {HOLD: KEPT, JOB: GIB}), hold(), ("used", 0, False)),
     "guest's kernels": (reading(90, {HOLD: KEPT}), hold(0, 90, "resting"), ("used", 90, False)),
     "guest's tensors": (reading(30, {HOLD: KEPT + 9 * GIB}), hold(), ("used", 0, False)),
-    "inside released()": (reading(0, {HOLD: GIB}), hold(**LENT), ("used", 0, False)),
+    "inside released()": (
+        reading(0, {HOLD: GIB}),
+        hold(**LENT, loans=BLOCK),
+        ("used", 0, False),
+    ),
     "lent, job not there yet": (
         reading(30, {HOLD: CONTEXT}),
         replace(hold(**LENT), command="train"),

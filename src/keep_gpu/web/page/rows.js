@@ -63,7 +63,7 @@ export function end(row, machine) {
     jobs: "ends after its jobs",
     "no end": "no end",
   };
-  return texts[row.ends_by] ?? (left ? texts.expiry : "end unknown");
+  return texts[row.ends_by] ?? "end unknown";
 }
 
 export const ownWords = (note, command) => [

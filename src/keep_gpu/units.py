@@ -21,11 +21,12 @@ ALL_MARGIN_BYTES = 512 * MIB
 _LARGEST_BYTES = 2**63
 _LONGEST_SECONDS = 3650 * 86400
 
+# `re` compiles these at first use, which most commands never come to. `(?a)` means ASCII digits.
 _NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
-_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(ib|i|b)?|(b|bytes?))?", re.ASCII)
-_PERCENT = re.compile(rf"({_NUMBER})\s*%", re.ASCII)
-_SPAN = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*", re.ASCII)
-_CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}):([0-5]\d):([0-5]\d)", re.ASCII)
+_SIZE = rf"(?a)({_NUMBER})\s*(?:([kmgtp])(ib|i|b)?|(b|bytes?))?"
+_PERCENT = rf"(?a)({_NUMBER})\s*%"
+_SPAN = rf"(?a)({_NUMBER})\s*([a-z]+)\s*"
+_CLOCK = r"(?a)(?:(\d{1,9})-)?(\d{1,9}):([0-5]\d):([0-5]\d)"
 _SECONDS_IN = {
     word: seconds
     for words, seconds in [
@@ -77,7 +78,7 @@ def parse_size(value: object) -> Size:
     text = _tidy(value) if isinstance(value, str) else ""
     if text == "all":
         return Size("all")
-    if match := _PERCENT.fullmatch(text):
+    if match := re.fullmatch(_PERCENT, text):
         if not 0 < float(match[1]) <= 100:
             raise SettingsError(f"{value!r} is not a share above 0% and up to 100%")
         return Size("percent", float(match[1]))
@@ -102,7 +103,7 @@ def parse_bytes(value: object) -> int:
 def _bytes_in(value: str) -> int:
     text = _tidy(value)
     _refuse_comma(value)
-    match = _SIZE.fullmatch(text)
+    match = re.fullmatch(_SIZE, text)
     if not match:
         raise SettingsError(f"{value!r} is not a size; write it like 20GiB or 512MiB")
     number, prefix, suffix, plain = match.groups()
@@ -144,15 +145,15 @@ def _seconds_in(value: str, bare_seconds: bool) -> float:
         raise SettingsError(
             f"{value!r} is ambiguous without a unit: write {text}s, {text}m or {text}h"
         )
-    if clock := _CLOCK.fullmatch(text):
+    if clock := re.fullmatch(_CLOCK, text):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     if re.fullmatch(r"\d+:\d\d", text):
         raise SettingsError(
             f"{value!r} is ambiguous: write {text}:00 for hours, or 00:{text.zfill(5)} for minutes"
         )
-    spans = _SPAN.findall(text)
-    if not spans or _SPAN.sub("", text) or any(unit not in _SECONDS_IN for _, unit in spans):
+    spans = re.findall(_SPAN, text)
+    if not spans or re.sub(_SPAN, "", text) or any(unit not in _SECONDS_IN for _, unit in spans):
         raise SettingsError(f"{value!r} is not a duration; write it like 90m, 1h30m or 01:30:00")
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in spans)
 

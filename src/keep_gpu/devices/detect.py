@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Sequence
 
-from keep_gpu.devices.amd.masks import MASKS, OPENCL
+from keep_gpu.devices.amd.masks import MASKS, OPENCL, in_force
 from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.devices.nvidia.backend import NvidiaBackend
 from keep_gpu.devices.simulated import SimulatedBackend
@@ -96,7 +96,7 @@ def _find(gpus: Sequence[GPU], selector: GPUSelector) -> GPU:
         raise SettingsError(f"{selector!r} fits {' and '.join(map(str, found))}; give more of it")
     if not found:
         visible = "only GPU 0 is" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1} are"
-        under = "".join(f" under {v}={os.environ[v]!r}" for v in MASKS if v in os.environ)
+        under = f" under {in_force()}" if in_force() else ""
         how = " (simulated)" if gpus[0].simulated else under
         raise SettingsError(f"there is no GPU {selector}: {visible} visible{how}")
     return found[0]

@@ -113,14 +113,9 @@ class SimulatedBackend(Backend):
 
     def gpus(self) -> list[GPU]:
         # The uid keeps one user's pretend holds out of another's way.
+        prefix = f"{PRETEND_PREFIX}{os.getuid()}"
         return [
-            GPU(
-                index,
-                f"{PRETEND_PREFIX}{os.getuid()}-{index}",
-                "Simulated GPU",
-                TOTAL_BYTES,
-                simulated=True,
-            )
+            GPU(index, f"{prefix}-{index}", "Simulated GPU", TOTAL_BYTES, simulated=True)
             for index in range(len(self._cards))
         ]
 

@@ -28,7 +28,7 @@ def of_all_machines(top: Path) -> list[Path]:
 
 def for_this_machine(top: Path) -> Path:
     """In place of the user's default ledger, if that is another machine's."""
-    unclaimed = not os.path.islink(_link(top))  # older releases make no link
+    unclaimed = not os.path.islink(_link(top))  # a ledger that an older release wrote has no link
     fallback = top if unclaimed else folder_of_host() / top.name
     return next(filter(is_ours, of_all_machines(top)), fallback)
 

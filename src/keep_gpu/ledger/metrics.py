@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -46,10 +45,8 @@ _OF_USERS = {
 
 def render(sample: Sample, accept: str) -> tuple[bytes, str]:
     """The body and its content type, in the format that an Accept header asks for."""
-    registry = CollectorRegistry()
-    registry.register(_SampleCollector(sample))
     encode, content_type = choose_encoder(accept)
-    return encode(registry), content_type
+    return encode(_SampleCollector(sample)), content_type
 
 
 class _SampleCollector(Collector):

@@ -104,7 +104,7 @@ class Ledger:
     def write(self) -> None:
         self._written_at = self._now
         try:
-            if not _is_at(_lock_path(self.path), os.fstat(self._lock)):  # it has been deleted
+            if not _is_at(self._lock, _lock_path(self.path)):  # it has been deleted
                 stale, self._lock = self._lock, _lock(self.path)
                 os.close(stale)
             if self.error is None and not (self.path.exists() and self.path.stat().st_size):
@@ -190,21 +190,13 @@ def _values(bucket: int, account: TallyKey, row: _Unwritten) -> tuple[object, ..
     scaled = (None if amount is None else round(amount * SCALE) for amount in amounts)
     first = round(row.first)
     last = max(round(row.last), first + 1)
-    return (
-        account.view.value,
-        bucket,
-        account.gpu,
-        account.user,
-        account.hold,
-        first,
-        last,
-        *scaled,
-    )
+    view, *whose = account
+    return view.value, bucket, *whose, first, last, *scaled
 
 
-def _is_at(path: Path, file: os.stat_result) -> bool:
+def _is_at(descriptor: int, path: Path) -> bool:
     try:
-        return os.path.samestat(path.stat(), file)
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
     except FileNotFoundError:
         return False
 

@@ -4,9 +4,6 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator
 
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-
 from keep_gpu.ledger.recorder import Sample
 from keep_gpu.units import format_time
 from keep_gpu.web.replies import encode
@@ -42,11 +39,7 @@ class Live:
             self._encoded[brief] = sample, encode(whole)
         return self._encoded[brief][1]
 
-    async def brief_events(self, request: Request) -> Response:
-        unbuffered = {"x-accel-buffering": "no"}  # for nginx
-        return StreamingResponse(self.events(brief=True), 200, unbuffered, "text/event-stream")
-
-    async def events(self, brief: bool = False) -> AsyncIterator[bytes]:
+    async def events(self, brief: bool) -> AsyncIterator[bytes]:
         """Server-sent events. A slow viewer skips samples, and so has no backlog."""
         self._loop = asyncio.get_running_loop()
         self._viewers += 1

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.routing import Mount, Route
+from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
@@ -101,7 +101,6 @@ def _listen(host: str, port: int) -> socket.socket:
 def _app(settings: ServeSettings, live: Live, actions: Actions, loopback: bool) -> ASGIApp:
     routes = [
         *Views(live, settings.ledger).routes(),
-        Route("/api/events/brief", live.brief_events),
         *actions.routes(),
         Mount("/", StaticFiles(directory=_PAGE, html=True)),
     ]

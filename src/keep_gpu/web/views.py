@@ -34,6 +34,7 @@ class Views:
         return [
             Route("/api/snapshot", self._snapshot),
             Route("/api/events", self._events),
+            Route("/api/events/brief", self._events),
             Route("/api/usage", self._usage),
             Route("/api/timeline", self._timeline),
             Route("/health", self._health),
@@ -45,7 +46,8 @@ class Views:
 
     async def _events(self, request: Request) -> Response:
         unbuffered = {"x-accel-buffering": "no"}  # for nginx
-        return StreamingResponse(self._live.events(), 200, unbuffered, "text/event-stream")
+        events = self._live.events(brief=request.url.path.endswith("/brief"))
+        return StreamingResponse(events, 200, unbuffered, "text/event-stream")
 
     async def _usage(self, request: Request) -> Response:
         asked = _parameters(request, ("since", "until", "by"))

@@ -89,8 +89,8 @@ def _visible_gpus() -> list[GPU]:
 
 
 def _why_none(cause: str) -> str:
-    if in_force := [f"{name}={os.environ[name]!r}" for name in MASKS if name in os.environ]:
-        return f"no AMD GPU is visible under {' and '.join(in_force)} ({cause})"
+    if in_force := masks.in_force():
+        return f"no AMD GPU is visible under {in_force} ({cause})"
     if os.path.exists("/dev/kfd") and not os.access("/dev/kfd", os.R_OK | os.W_OK):
         return "no permission for /dev/kfd; join the group that owns it (render or video)"
     return f"ROCm finds no AMD GPU ({cause})"

@@ -13,7 +13,7 @@ def identify(torch_uuid: str, pci_address: str) -> str:
     """
     if _is_later_partition(pci_address):
         return pci_address
-    return _rocr_id(torch_uuid) or f"{slot_of(pci_address)}.0"  # as in the first release
+    return _rocr_id(torch_uuid) or f"{slot_of(pci_address)}.0"
 
 
 def slot_of(pci_address: str) -> str:

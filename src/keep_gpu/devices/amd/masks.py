@@ -17,6 +17,11 @@ OPENCL = "GPU_DEVICE_ORDINAL"  # HIP ignores it, but its numbers too count from 
 MASKS = (ROCR, HIP, CUDA)
 
 
+def in_force() -> str:
+    """For messages: the masks that are set, or nothing."""
+    return " and ".join(f"{name}={os.environ[name]!r}" for name in MASKS if name in os.environ)
+
+
 def for_job(
     gpus: Sequence[GPU], visible_count: int, by_uuid: bool, rocr_knows: Callable[[GPU], bool]
 ) -> dict[str, str | None]:

@@ -99,7 +99,7 @@ def find(transcript: Transcript) -> list[Finding]:
 
 def _matches(text: str) -> Iterator[tuple[Kind, re.Match[str]]]:
     """In order. Of wordings that overlap, the one that begins first, then the table's first."""
-    every = [(each.kind, found) for each in words.WORDINGS for found in each.pattern.finditer(text)]
+    every = [(kind, found) for kind, wording in words.WORDINGS for found in wording.finditer(text)]
     reached = 0
     for kind, found in sorted(every, key=lambda each: each[1].start()):
         if found.start() >= reached:

@@ -5,8 +5,6 @@ that a search takes linear time. Where wordings overlap the first counts, which 
 the beginning of an "out of memory" that would otherwise be read as an error of its own.
 """
 
-import re
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from keep_gpu.jobs.oom.transcript import pattern
@@ -18,12 +16,6 @@ class Kind(Enum):
     RETRY = auto()  # the library tries again, and often succeeds
     STATUS = auto()  # the runtime's own words, which it also uses for pinned host memory
     BARE = auto()  # any program may say it, so its message must also name a GPU
-
-
-@dataclass(frozen=True)
-class Wording:
-    kind: Kind
-    pattern: re.Pattern[str]
 
 
 # A program's own words for a GPU whose memory is too small.
@@ -120,7 +112,7 @@ _TABLE = (
     (Kind.ERROR, rf"Error: {_TOO_SMALL}"),  # an exception does not carry on
     (Kind.ERROR, rf"(?:Error|ERROR|error): [\w-]{{0,40}}?(?i:{_NEEDS_VRAM})"),
 )
-WORDINGS = tuple(Wording(kind, pattern(text)) for kind, text in _TABLE)
+WORDINGS = tuple((kind, pattern(text)) for kind, text in _TABLE)
 
 # What else in its message changes the meaning of a wording.
 NAMES_A_GPU = pattern(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.devices.amd import processes
+from keep_gpu.devices.amd import smi
 from keep_gpu.devices.amd.masks import CUDA, HIP, OPENCL, ROCR
 from keep_gpu.devices.base import Detail
 from keep_gpu.devices.detect import find_backend
@@ -233,7 +233,7 @@ def test_a_processs_memory_is_taken_from_the_figures_that_it_has(
     vram, gtt, in_all, integrated, sizes
 ):
     listed = {"pid": 7, "mem": in_all, "memory_usage": {"vram_mem": vram, "gtt_mem": gtt}}
-    assert [each.used_bytes for each in processes.users([listed], integrated)] == sizes
+    assert [each.used_bytes for each in smi.users_in([listed], integrated)] == sizes
 
 
 @pytest.mark.parametrize("average", [False, True])

@@ -34,7 +34,7 @@ def preload() -> None:
     """
     import keep_gpu.devices.amd.backend
     import keep_gpu.devices.nvidia.driver_engine
-    import keep_gpu.devices.pytorch.engine  # noqa: F401
+    import keep_gpu.devices.torch_engine  # noqa: F401
 
 
 def find_backend(

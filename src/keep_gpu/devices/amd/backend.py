@@ -2,12 +2,15 @@
 
 import functools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
 
-from keep_gpu.devices.amd import hip, identity, masks, smi, smi_library
+from keep_gpu.devices.amd import masks, smi
 from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
-from keep_gpu.devices.pytorch.engine import TorchEngine
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
+from keep_gpu.devices.torch_engine import TorchEngine
 from keep_gpu.errors import DeviceError, UnavailableError
 from keep_gpu.settings import HoldSettings
 from keep_gpu.system import detach
@@ -18,7 +21,7 @@ MASKS = masks.MASKS
 
 def is_installed() -> bool:
     """Whether this looks like an AMD machine, judged without loading anything."""
-    return os.path.exists("/dev/kfd") or bool(smi_library.installed())
+    return os.path.exists("/dev/kfd") or bool(smi.installed_libraries())
 
 
 class AmdBackend(Backend):
@@ -50,12 +53,12 @@ class AmdBackend(Backend):
     def _describe(self, index: int) -> GPU:
         try:
             card = self._torch.cuda.get_device_properties(index)
-            address = hip.pci_address(index)
+            address = _pci_address(index)
         except (RuntimeError, DeviceError) as error:
             return GPU(index, f"unknown-{index}", "unknown", 0, error=first_line(error))
         return GPU(
             index=index,
-            uuid=identity.identify(str(getattr(card, "uuid", "")), address),
+            uuid=_identify(str(getattr(card, "uuid", "")), address),
             name=card.name,
             total_bytes=card.total_memory,
             pci_address=address,
@@ -66,8 +69,8 @@ class AmdBackend(Backend):
         return functools.partial(smi.read, gpu)
 
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
-        hip.relax_capture_mode()
-        return TorchEngine(gpu, settings.relu_iterations, hip.private_stream())
+        _relax_capture_mode()
+        return TorchEngine(gpu, settings.relu_iterations, _private_stream())
 
     def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
         if style == "hip":
@@ -101,6 +104,82 @@ def _rocr_knows(gpu: GPU) -> bool:
 
     ROCr refuses a UUID that partitions share, and only SMI sees partitions that a mask hides.
     """
-    slot = identity.slot_of(gpu.pci_address or "")
-    on_its_card = [each for each in smi.addresses() if identity.slot_of(each) == slot]
+    slot = _slot_of(gpu.pci_address or "")
+    on_its_card = [each for each in smi.addresses() if _slot_of(each) == slot]
     return gpu.uuid.startswith("GPU-") and len(on_its_card) == 1
+
+
+# Calls to the HIP runtime that torch has loaded, for what torch does not expose.
+
+_CAPTURE_MODE_RELAXED = 2
+_STREAM_NON_BLOCKING = 1
+
+
+def _pci_address(index: int) -> str:
+    """The address with its PCI function, which tells partitions apart and which torch omits."""
+    text = create_string_buffer(32)
+    _call_hip("DeviceGetPCIBusId", text, len(text), index)
+    return text.value.decode().lower()
+
+
+def _relax_capture_mode() -> None:
+    """Keep this thread's allocations and waits from spoiling another's graph capture."""
+    _call_hip("ThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
+
+
+@contextmanager
+def _private_stream() -> Iterator[int]:
+    stream = c_void_p()
+    _call_hip("StreamCreateWithFlags", byref(stream), c_uint(_STREAM_NON_BLOCKING))
+    try:
+        yield stream.value or 0
+    finally:
+        _call_hip("StreamDestroy", stream)
+
+
+def _call_hip(name: str, *arguments: object) -> None:
+    loaded = CDLL(None)
+    if not (
+        function := getattr(loaded, f"hip{name}", None) or getattr(loaded, f"cuda{name}", None)
+    ):
+        # Torch did not load it globally, but the lookup also follows its module's dependencies.
+        function = getattr(CDLL(load_torch("ROCm")._C.__file__), f"hip{name}")
+    if status := function(*arguments):
+        raise DeviceError(f"hip{name} failed with error {status}")
+
+
+# What an AMD GPU is called in claims, alike under every mask and in every release.
+
+_PCI_DEVICES = "/sys/bus/pci/drivers/amdgpu"
+
+
+def _identify(torch_uuid: str, pci_address: str) -> str:
+    """A card and its first partition go by ROCr's id, and later partitions by their address.
+
+    Partitions may share their card's id, and a mask can hide whether they do.
+    """
+    if _is_later_partition(pci_address):
+        return pci_address
+    return _rocr_id(torch_uuid) or f"{_slot_of(pci_address)}.0"
+
+
+def _slot_of(pci_address: str) -> str:
+    """The address without its function. A card's partitions have it in common."""
+    return pci_address.partition(".")[0]
+
+
+def _is_later_partition(pci_address: str) -> bool:
+    """Whether this is a partition other than its card's first.
+
+    Its PCI function is its partition number, and sysfs has no device at that address. The function
+    alone does not tell, since a whole card can have any.
+    """
+    return not (pci_address.endswith(".0") or os.path.exists(f"{_PCI_DEVICES}/{pci_address}"))
+
+
+def _rocr_id(torch_uuid: str) -> str | None:
+    """ROCr's id, if the card has one. HIP gives 16 bytes of text, which torch prints in hex."""
+    raw = bytes.fromhex(torch_uuid.replace("-", ""))
+    if not raw.isascii():
+        return f"GPU-{torch_uuid}"
+    return f"GPU-{raw.decode()}" if re.fullmatch(rb"(?!0+$)[0-9a-fA-F]{16}", raw) else None

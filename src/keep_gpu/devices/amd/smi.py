@@ -4,17 +4,21 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import importlib.util
 import logging
+import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from keep_gpu.devices.amd import processes, smi_library
 from keep_gpu.devices.base import GPU, Detail, GPUProcess, Library, Reading
 from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.system.text import first_line
+from keep_gpu.units import MIB
 
 rocml = Library("pyrsmi.rocml")
 
@@ -105,7 +109,7 @@ def _without_a_broken_package() -> Iterator[None]:
 
 def _load_library(rocml: Any) -> None:
     try:
-        rocml.rocm_lib = rocml.rocm_lib or smi_library.load()
+        rocml.rocm_lib = rocml.rocm_lib or _open_library()
     except OSError:
         if sys.modules["amdsmi"] is None:
             raise
@@ -212,7 +216,7 @@ def _processes(gpu: GPU, index: int) -> tuple[GPUProcess, ...] | None:
     if amdsmi := _package():
         with contextlib.suppress(Exception):  # its errors and fields differ between releases
             listed = amdsmi.amdsmi_get_gpu_process_list(rocml._get_processor_handle(index))
-            return processes.users(listed, gpu.integrated)
+            return users_in(listed, gpu.integrated)
     return None
 
 
@@ -221,3 +225,76 @@ def _machine_pids() -> tuple[int, ...] | None:
         return tuple(rocml.smi_get_device_compute_process())
     except AttributeError:  # newer libraries lack the function
         return None
+
+
+# Find AMD SMI's library. pyrsmi looks only for the bare name, and only in a system ROCm.
+
+_LIBRARY = "libamd_smi.so"
+
+
+def installed_libraries() -> list[Path]:
+    """The copies in ROCm's wheels, and then in the system's ROCm. Nothing is loaded."""
+    wheel = importlib.util.find_spec("_rocm_sdk_core")
+    roots = list(wheel.submodule_search_locations or ()) if wheel else []
+    roots.append(os.environ.get("ROCM_PATH", "/opt/rocm"))
+    copies = []
+    for root in roots:
+        with suppress(OSError):
+            copies += sorted(Path(root).glob(f"lib*/{_LIBRARY}*"))
+    return copies
+
+
+def _open_library() -> ctypes.CDLL:
+    """The first copy that loads. Raises `OSError` with the first failure if none does."""
+    failures = []
+    for candidate in _library_candidates():
+        try:
+            return ctypes.CDLL(candidate)
+        except OSError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _library_candidates() -> Iterator[str]:
+    yield from _mapped_libraries()  # a second copy's symbols would clash with it
+    yield from map(str, installed_libraries())
+    yield _LIBRARY
+    # Distributions keep the bare name for a development package. This search runs programs.
+    from ctypes.util import find_library
+
+    if soname := find_library("amd_smi"):
+        yield soname
+
+
+def _mapped_libraries() -> set[str]:
+    """The copies that torch or the host program has loaded."""
+    try:
+        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    except OSError:
+        return set()
+    return {line[line.index("/") :] for line in lines if f"/{_LIBRARY}" in line}
+
+
+# Who uses a GPU, from a process list of AMD's `amdsmi` package.
+
+# A process that has only opened the driver is listed on every GPU, with no VRAM and at most a
+# little system memory. The bound is a guess, well below what a context takes.
+_ONLOOKER_BYTES = 32 * MIB
+
+
+def users_in(listed: Iterable[Mapping[str, Any]], integrated: bool) -> tuple[GPUProcess, ...]:
+    sizes = {each["pid"]: _used_bytes(each, integrated) for each in listed}
+    return tuple(GPUProcess(pid, size) for pid, size in sizes.items() if size != 0)
+
+
+def _used_bytes(process: Mapping[str, Any], integrated: bool) -> int | None:
+    usage = process["memory_usage"]
+    figures = usage.get("vram_mem"), usage.get("gtt_mem"), process.get("mem")
+    vram, gtt, in_all = (each if isinstance(each, int) else None for each in figures)  # or "N/A"
+    if vram and not integrated:
+        return vram
+    # An MI300A has no VRAM to show: its jobs' memory is under `gtt_mem`, or only under `mem`.
+    size = max((vram or 0) + (gtt or 0), in_all or 0)
+    if vram or size > _ONLOOKER_BYTES:
+        return size
+    return None if vram is None and in_all is None else 0

@@ -55,7 +55,7 @@ class NvidiaBackend(Backend):
 
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine:
         from keep_gpu.devices.nvidia.driver_engine import DriverEngine
-        from keep_gpu.devices.pytorch.engine import TorchEngine
+        from keep_gpu.devices.torch_engine import TorchEngine
 
         remark = None
         if settings.engine != "torch":

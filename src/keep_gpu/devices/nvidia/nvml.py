@@ -3,13 +3,15 @@
 import functools
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from keep_gpu.devices.base import GPU, Detail, GPUProcess, Library, Reading
-from keep_gpu.devices.nvidia import residents
+from keep_gpu.system import processes
+from keep_gpu.units import GIB, MIB
 
 pynvml = Library("pynvml")
 
@@ -90,10 +92,8 @@ class NvmlReader:
     def _without_residents(self, reading: Reading) -> Reading:
         """Move desktops and MPS servers to `graphics`, and list a server's clients instead."""
         listed, rendering = reading.processes or (), {each.pid for each in reading.graphics}
-        servers = list(filter(residents.is_mps_server, listed))
-        idle = servers + [
-            each for each in listed if residents.is_desktop(each, each.pid in rendering)
-        ]
+        servers = list(filter(_is_mps_server, listed))
+        idle = servers + [each for each in listed if _is_desktop(each, each.pid in rendering)]
         clients: tuple[GPUProcess, ...] = ()
         if servers:
             clients = _listed(self._query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses) or ())
@@ -158,3 +158,27 @@ def _describe(index: int) -> GPU:
             return GPU(index, uuid, "unknown", 0, error="it is split by MIG")
     exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     return GPU(index, uuid, "unknown", 0, address, exclusive=exclusive, shown_as=uuid[:12])
+
+
+# Desktops and MPS servers, which NVML lists as compute processes although they are not work.
+
+MPS_SERVER = "nvidia-cuda-mps"  # cut to 15 bytes, as /proc gives names
+
+# Desktops and remote-desktop servers open a CUDA context, mostly for the video encoder.
+_DESKTOP_NAME = (
+    r"Xorg|Xwayland|Xvnc|anydesk|dcvagent|mutter|nautilus|nxnode(\.bin)?|plasmashell|rustdesk"
+    r"|sunshine|xrdp|(gnome|gsd|mutter|snapd|xdg-desktop|xrdp)-.*|kwin_.*"
+)
+_MOST_DESKTOP_BYTES = 2 * GIB
+_LEAST_JOB_BYTES = 200 * MIB  # a job's context alone takes more
+
+
+def _is_mps_server(process: GPUProcess) -> bool:
+    return processes.name(process.pid) == MPS_SERVER
+
+
+def _is_desktop(process: GPUProcess, renders: bool) -> bool:
+    """Whether it is part of a desktop. `renders`: it also does graphics, as real work may."""
+    if re.fullmatch(_DESKTOP_NAME, processes.name(process.pid) or ""):
+        return (process.used_bytes or 0) < _MOST_DESKTOP_BYTES
+    return renders and process.used_bytes is not None and process.used_bytes < _LEAST_JOB_BYTES

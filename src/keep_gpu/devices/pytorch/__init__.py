@@ -1,1 +1,1 @@
-"""The torch engine, which serves either vendor."""
+"""Torch, which serves either vendor."""

@@ -5,8 +5,8 @@ from unittest import mock
 
 from keep_gpu import ListedGPU
 from keep_gpu.devices.base import GPU
-from keep_gpu.ledger import tally, writer
-from keep_gpu.ledger.tally import Interval, Tally
+from keep_gpu.ledger import accounts, writer
+from keep_gpu.ledger.accounts import Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
@@ -66,7 +66,7 @@ def waiter(user, name, *indices, **more):
 
 def record(ledger, machine, start, seconds, pace=1):
     """As if the machine had stayed like this. `pace` is the length of a step."""
-    step = tally.step(machine, start, machine, start + 1)
+    step = accounts.step(machine, start, machine, start + 1)
     each_second = step.tallies
     tallies = {account: Tally() for account in each_second}
     for account, amounts in each_second.items():

@@ -15,7 +15,7 @@ import pytest
 
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
-from keep_gpu.ledger import period, recorder, tally, timeline, usage
+from keep_gpu.ledger import accounts, period, recorder, usage
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 from keep_gpu.units import format_time
@@ -85,22 +85,22 @@ def test_what_could_not_be_read_is_unknown_and_not_zero(box, path):
 
 
 def test_a_gap_between_samples_is_not_counted():
-    assert tally.step(IDLE, 0, IDLE, 60) is None
-    assert tally.step(IDLE, 60, IDLE, 59) is None
+    assert accounts.step(IDLE, 0, IDLE, 60) is None
+    assert accounts.step(IDLE, 60, IDLE, 59) is None
 
 
 @pytest.mark.parametrize(("before", "after", "joules"), [(500, 730, 230), (500, 20, 200)])
 def test_energy_comes_from_the_counter_unless_it_was_reset(before, after, joules):
     first, second = (Snapshot((gpu(joules=each),), ()) for each in (before, after))
-    account = tally.TallyKey(tally.Grouping.GPU, "GPU-0")
-    assert tally.step(first, 0, second, 2).tallies[account].energy == joules
+    account = accounts.TallyKey(accounts.Grouping.GPU, "GPU-0")
+    assert accounts.step(first, 0, second, 2).tallies[account].energy == joules
 
 
 def test_energy_goes_to_those_who_were_there_before_a_change(path):
     first = Snapshot((gpu(0, ["alice/exp"], {"alice": 90}, joules=500),), ())
     second = Snapshot((gpu(0, ["bob/next"], joules=4500),), ())
     with closing(Ledger(path, devices(1))) as ledger:
-        ledger.record(tally.step(first, START, second, START + 2))
+        ledger.record(accounts.step(first, START, second, START + 2))
     report = usage.report(by="hold", ledger=path)
     assert {row.hold: row.energy_joules for row in report.usage} == {"exp": 4000, "next": 0}
 
@@ -211,7 +211,7 @@ def test_the_timeline_leaves_unobserved_time_empty(path):
     used, free = Snapshot((gpu(0, (), {"bob": 9}),), ()), Snapshot((gpu(),), ())
     write(path, (IDLE, 60), (used, 120), (free, 30), start=start)
     for span in ("day", "week"):
-        track = timeline.read(path, span).gpus["GPU-0"]
+        track = usage.timeline(path, span).gpus["GPU-0"]
         slices = zip(track.idle_seconds, track.used_seconds, track.free_seconds, strict=True)
         assert [each for each in slices if any(each)] == [(60, 120, 30)]
 
@@ -228,7 +228,7 @@ def test_users_beyond_the_limit_share_a_label():
     totals = {}
     for number in range(recorder.MOST_USERS + 50):
         machine = Snapshot((gpu(0, [f"u{number}/exp"]),), ())
-        totals = recorder.add_by_user(totals, tally.step(machine, 0, machine, 1))
+        totals = recorder.add_by_user(totals, accounts.step(machine, 0, machine, 1))
     assert (len(totals), totals[recorder.OTHER_USERS].held) == (recorder.MOST_USERS + 1, 50)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError
-from keep_gpu.ledger import asleep, metrics, quiet, tally, timeline, usage
+from keep_gpu.ledger import accounts, asleep, metrics, usage
 from keep_gpu.ledger.locations import default_ledger
 from keep_gpu.ledger.recorder import LedgerRecorder, Sample, add_by_user
 from keep_gpu.ledger.writer import Ledger
@@ -66,8 +66,8 @@ UNSPLIT = card({"bob": 50}, {"real_utilization": None})
 def test_only_five_minutes_known_to_be_quiet_are_sleep(then, still_asleep):
     spells, seen = {}, []
     for second, each in enumerate([card()] * 301 + then):
-        spells = quiet.follow(spells, [each], START + second)
-        seen.append(quiet.asleep_in(spells).get(("GPU-0", "alice")))
+        spells = accounts.follow_spells(spells, [each], START + second)
+        seen.append(accounts.asleep_in(spells).get(("GPU-0", "alice")))
     assert seen[299:301] == [None, format_time(START)]
     assert seen[-1] == (format_time(START) if still_asleep else None)
 
@@ -111,7 +111,9 @@ def test_a_writer_that_has_gone_silent_is_not_believed(box):
     now = time.time()
     with closing(Ledger(default_ledger(), devices(1))) as ledger:
         for ago, expected in [(0, 1), (30, 0)]:
-            ledger.spells = {("GPU-0", "alice"): quiet.Spell(now - DAY, now - ago, frozenset([2]))}
+            ledger.spells = {
+                ("GPU-0", "alice"): accounts.Spell(now - DAY, now - ago, frozenset([2]))
+            }
             ledger.write()
             assert len(asleep.recorded()) == expected
 
@@ -179,7 +181,7 @@ def test_a_sweep_is_one_request_and_a_holds_line_is_none(path):
     total = usage.report(ledger=path).total
     assert (total.waits, total.median_wait_seconds, total.longest_wait_seconds) == (2, 22.5, 25)
 
-    totals = add_by_user({}, tally.step(machines[0], 0, machines[0], 2))
+    totals = add_by_user({}, accounts.step(machines[0], 0, machines[0], 2))
     assert {
         "keep_gpu_queue_length 2.0",
         "keep_gpu_hold_queue_length 1000.0",
@@ -273,19 +275,19 @@ def test_a_busy_past_fits_the_screen_and_the_timeline_agrees(box, path):
         (odd, 3600),
         ((None, "today"), 3600),
     ]:
-        history = timeline.read(path, None, *period)
+        history = usage.timeline(path, None, *period)
         assert history.slice_seconds == size
         for row in usage.report(*period, "gpu", path).usage:
             for name in ("used_seconds", "idle_seconds", "asleep_seconds"):
                 drawn = sum(filter(None, getattr(history.gpus[row.uuid], name)))
                 assert drawn == pytest.approx(getattr(row, name), abs=history.slices / 2)
     with pytest.raises(SettingsError, match="either span"):
-        timeline.read(path, "day", "1d")
+        usage.timeline(path, "day", "1d")
 
 
 def test_a_held_card_with_another_user_on_it_is_used_and_its_holder_is_idle(path):
     write(path, (Snapshot((gpu(0, ["alice/exp"], {"bob": 20}),), ()), 60))
-    track = timeline.read(path, until=format_time(START + 60)).gpus["GPU-0"]
+    track = usage.timeline(path, until=format_time(START + 60)).gpus["GPU-0"]
     (row,) = usage.report(by="gpu", ledger=path).usage
     assert ([row.used_seconds], [row.unused_seconds]) == (track.used_seconds, track.idle_seconds)
     assert row.idle_seconds == 60  # as in every release

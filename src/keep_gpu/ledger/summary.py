@@ -4,9 +4,9 @@ import sqlite3
 import statistics
 from dataclasses import dataclass
 
-from keep_gpu.ledger import sums
+from keep_gpu.ledger import database
+from keep_gpu.ledger.accounts import Grouping, Tally
 from keep_gpu.ledger.period import Period
-from keep_gpu.ledger.tally import Grouping, Tally
 
 _WAITS = "SELECT min(last, :until) - first FROM waits WHERE last > :since AND first < :until"
 
@@ -37,7 +37,7 @@ def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Tota
     """`machine` has the period's sums in that view."""
     cards, asleep_capacity, unknown_load = Tally(), 0.0, 0.0
     kinds = "waited_on_hold IS NULL, busy IS NULL"
-    for (is_old, lacks_load), part in sums.grouped(connection, Grouping.GPU, period, kinds):
+    for (is_old, lacks_load), part in database.grouped(connection, Grouping.GPU, period, kinds):
         cards.add(part)
         unknown_load += (part.used or 0) * lacks_load
         asleep_capacity += 0 if is_old else part.observed or 0

@@ -1,16 +1,21 @@
 """Held against used time, from the ledger."""
 
+import math
 import sqlite3
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from keep_gpu.ledger import database, period, summary, sums
+from keep_gpu.errors import SettingsError
+from keep_gpu.ledger import database, period, summary
+from keep_gpu.ledger.accounts import Grouping, Tally
+from keep_gpu.ledger.database import BUCKET_FROM_AGE, DAY, HOUR, MINUTE, SCALE
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.ledger.period import Period
 from keep_gpu.ledger.summary import Total, rounded
-from keep_gpu.ledger.tally import Grouping, Tally
 from keep_gpu.parsers import checked, one_of
 from keep_gpu.units import Timestamp, format_time
 
@@ -89,11 +94,11 @@ def report(
     by = checked("by", one_of(*KEYS), by)
     asked = period.parse(since, until)
     with database.reading(ledger or find_ledger()) as connection:
-        beginning = sums.beginning(connection)
+        beginning = database.beginning(connection)
         recorded = asked.after(beginning)
         found = _days(connection, recorded) if by == "day" else _rows(connection, by, recorded)
         rows = in_order(found, by)
-        machine = sums.total(connection, Grouping.MACHINE, recorded)
+        machine = database.total(connection, Grouping.MACHINE, recorded)
         start, observed = (recorded if since is None else asked).start, machine.observed or 0.0
         return UsageReport(
             usage=rows,
@@ -104,7 +109,8 @@ def report(
             unobserved_seconds=round(max(0.0, asked.end - start - observed), 1),
             simulated=bool(connection.execute("SELECT 1 FROM gpus WHERE simulated").fetchall()),
             total=summary.read(connection, recorded, machine),
-            estimated=sums.is_estimate(connection, recorded) or any(row.estimated for row in rows),
+            estimated=database.is_estimate(connection, recorded)
+            or any(row.estimated for row in rows),
             recorded_since=None if beginning is None else format_time(beginning),
         )
 
@@ -113,14 +119,16 @@ def _rows(connection: sqlite3.Connection, by: str, when: Period) -> Iterator[Usa
     if by == "gpu":
         gpus = {row[0]: row[1:] for row in connection.execute("SELECT id, number, uuid FROM gpus")}
         unused = {
-            gpu: it.idle for (gpu,), it in sums.grouped(connection, Grouping.GPU, when, "gpu")
+            gpu: it.idle for (gpu,), it in database.grouped(connection, Grouping.GPU, when, "gpu")
         }
-        for (gpu,), tally in sums.grouped(connection, Grouping.GPU, when, "gpu", of_holders=True):
+        for (gpu,), tally in database.grouped(
+            connection, Grouping.GPU, when, "gpu", of_holders=True
+        ):
             number, uuid = gpus.get(gpu, (None, None))
             yield _row(tally, gpu=number, uuid=uuid, unused_seconds=rounded(unused[gpu]))
     else:
         view = Grouping.USER if by == "user" else Grouping.HOLD
-        for names, tally in sums.grouped(connection, view, when, ", ".join(KEYS[by])):
+        for names, tally in database.grouped(connection, view, when, ", ".join(KEYS[by])):
             yield _row(
                 tally, **{key: name or None for key, name in zip(KEYS[by], names, strict=True)}
             )
@@ -129,12 +137,12 @@ def _rows(connection: sqlite3.Connection, by: str, when: Period) -> Iterator[Usa
 def _days(connection: sqlite3.Connection, when: Period) -> Iterator[Usage]:
     """The time is the cards', and the waits are the users'. A day without a record has no row."""
     for day, part in when.days():
-        cards = sums.total(connection, Grouping.GPU, part)
+        cards = database.total(connection, Grouping.GPU, part)
         if cards.held is not None:
-            users = sums.total(connection, Grouping.USER, part)
+            users = database.total(connection, Grouping.USER, part)
             on_hold = users.waited_on_hold or cards.waited_on_hold  # which is then 0, or unknown
             tally = replace(cards, waited=users.waited, waited_on_hold=on_hold)
-            yield _row(tally, day=str(day), estimated=sums.is_estimate(connection, part))
+            yield _row(tally, day=str(day), estimated=database.is_estimate(connection, part))
 
 
 def _row(tally: Tally, **about: Any) -> Usage:
@@ -162,3 +170,92 @@ def in_order(rows: Iterable[Usage], by: str) -> tuple[Usage, ...]:
 def _rank(row: Usage) -> tuple[float, ...]:
     wasted = (row.idle_seconds or 0) + (row.asleep_seconds or 0)
     return -wasted, -row.held_seconds, -(row.used_seconds or 0), row.gpu or 0
+
+
+# What each GPU was doing over a period, in equal slices.
+
+_SPANS = {"day": (DAY, 10 * MINUTE), "week": (7 * DAY, HOUR)}  # each one's length and slice
+_SLICES = (10 * MINUTE, HOUR, 6 * HOUR)
+_MOST_SLICES = 200
+
+_PLACE = "CAST((first - :since) / :size AS INTEGER)"
+# Rows that lie within one slice are added up here. Any other comes alone, to be shared out.
+# The last column follows `Tally.filled`.
+_TRACKS = f"""
+    SELECT uuid, min(first), max(last),
+        total(used), total({database.CARD_IDLE}), total(free),
+        CASE WHEN sum(used) = 0 AND count(waited_on_hold) THEN 0 ELSE sum(asleep) END
+    FROM tallies JOIN gpus ON gpus.id = gpu
+    WHERE view = {Grouping.GPU.value} AND {database.IN_PERIOD}
+    GROUP BY gpu, CASE
+        WHEN first >= :since AND last <= min(:until, :since + ({_PLACE} + 1) * :size) THEN {_PLACE}
+        ELSE -1 - bucket
+    END
+"""
+
+
+@dataclass(frozen=True)
+class Track:
+    """Seconds in each slice. Whatever the first three leave of it is unknown."""
+
+    used_seconds: list[int]
+    idle_seconds: list[int]  # held, with nobody's work on the GPU
+    free_seconds: list[int]
+    asleep_seconds: list[int | None]  # a part of the used ones
+
+
+@dataclass(frozen=True)
+class Timeline:
+    start: Timestamp
+    slice_seconds: int
+    slices: int  # the last one may be cut short
+    gpus: dict[str, Track]  # by UUID; one that was never seen in this time is left out
+    until: Timestamp
+    estimated: bool  # some slices are a share of a UTC day
+
+
+def timeline(
+    ledger: Path, span: str | None = None, since: str | None = None, until: str | None = None
+) -> Timeline:
+    """Over the last day or week, or over a period as `usage` takes it."""
+    if span and (since or until):
+        raise SettingsError("give either span, or since and until")
+    when, size = period.parse(since, until), 0
+    if not (since or until):
+        length, size = _SPANS[checked("span", one_of(*_SPANS), span or "day")]
+        when = when._replace(start=math.ceil(when.end / size) * size - length)
+    with database.reading(ledger) as connection:
+        if until and not since:
+            when = when.after(database.beginning(connection))
+        size = size or _slice_for(when)
+        rows = connection.execute(_TRACKS, when.bounds | {"size": size}).fetchall()
+        # The oldest rows are the coarsest, so the first slice tells of all that follow.
+        parts = when, Period(when.start, min(when.end, when.start + size))
+        estimated = any(database.is_estimate(connection, part) for part in parts)
+    count = max(1, math.ceil((when.end - when.start) / size))
+    edges = [when.start + place * size for place in range(count)] + [when.bounds["until"]]
+    series: dict[str, list[dict[int, float]]] = defaultdict(lambda: [{}, {}, {}, {}])
+    for uuid, first, last, *figures in rows:
+        places = (min(count - 1, max(0, int((at - when.start) // size))) for at in (first, last))
+        for place in range(next(places), next(places) + 1):
+            share = (min(last, edges[place + 1]) - max(first, edges[place])) / (last - first)
+            for seconds, figure in zip(series[uuid], figures, strict=True):
+                if figure is not None and share > 0:
+                    seconds[place] = seconds.get(place, 0) + figure * share / SCALE
+    tracks = {uuid: _track(count, *each) for uuid, each in series.items()}
+    return Timeline(format_time(when.start), size, count, tracks, format_time(when.end), estimated)
+
+
+def _slice_for(when: Period) -> int:
+    """No slice is shorter than the ledger's buckets are at that age."""
+    buckets = [size for age, size in BUCKET_FROM_AGE.items() if when.start < time.time() - age]
+    least = max([(when.end - when.start) / _MOST_SLICES, *buckets])
+    return next((size for size in _SLICES if size >= least), math.ceil(least / DAY) * DAY)
+
+
+def _track(count: int, *series: dict[int, float]) -> Track:
+    used, idle, free, asleep = (
+        [round(seconds.get(place, 0)) for place in range(count)] for seconds in series
+    )
+    known = [each if place in series[-1] else None for place, each in enumerate(asleep)]
+    return Track(used, idle, free, known)

@@ -13,10 +13,9 @@ from pathlib import Path
 from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
 from keep_gpu.ledger import database
+from keep_gpu.ledger.accounts import MEASURES, Interval, Spell, Spells, Tally, TallyKey
 from keep_gpu.ledger.database import BUCKET_FROM_AGE, DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
 from keep_gpu.ledger.demand import RequestKey
-from keep_gpu.ledger.quiet import Spell, Spells
-from keep_gpu.ledger.tally import MEASURES, Interval, Tally, TallyKey
 from keep_gpu.system.files import draft_of
 from keep_gpu.units import format_duration
 

@@ -22,8 +22,7 @@ from starlette.types import ASGIApp
 from keep_gpu.devices.amd.masks import MASKS
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
-from keep_gpu.ledger.choosing import ledger_to_write
-from keep_gpu.ledger.recorder import LedgerRecorder
+from keep_gpu.ledger.recorder import LedgerRecorder, ledger_to_write
 from keep_gpu.system import signals
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.systemd import Systemd

@@ -12,8 +12,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.ledger import metrics, timeline, usage
-from keep_gpu.ledger.tally import LONGEST_STEP_SECONDS
+from keep_gpu.ledger import metrics, usage
+from keep_gpu.ledger.accounts import LONGEST_STEP_SECONDS
 from keep_gpu.system.text import did_you_mean
 from keep_gpu.units import format_time
 from keep_gpu.web.live import Live
@@ -62,7 +62,7 @@ class Views:
         asked = _parameters(request, ("span", "since", "until"))
         question = frozenset(asked.items())
         return reply(
-            await self._answers.get(question, lambda: timeline.read(self._ledger, **asked))
+            await self._answers.get(question, lambda: usage.timeline(self._ledger, **asked))
         )
 
     async def _health(self, request: Request) -> Response:

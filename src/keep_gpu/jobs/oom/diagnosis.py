@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from keep_gpu.jobs.oom import wordings as words
-from keep_gpu.jobs.oom.tail import Line
-from keep_gpu.jobs.oom.transcript import Message, Transcript, pattern, transcribe
+from keep_gpu.jobs.oom.transcript import Line, Message, Transcript, pattern, transcribe
 from keep_gpu.jobs.oom.wordings import Kind
 from keep_gpu.reports.report import JobReport
 from keep_gpu.units import format_bytes

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keep_gpu.jobs.oom import diagnosis
-from keep_gpu.jobs.oom.tail import Tail
 from keep_gpu.jobs.oom.transcript import (
     Message,
+    Tail,
     Transcript,
     is_exception,
     pattern,

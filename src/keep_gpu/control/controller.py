@@ -252,13 +252,13 @@ class GPUController:
             self._on_report(report)
 
 
-# Things that a hold's owner should hear of one GPU, once.
-
 # Per-process figures take a sample or two to appear, and until then any high target is capped.
 _CAP_NOTICE_SECONDS = 3
 
 
 class Remarks:
+    """Things that a hold's owner should hear of one GPU, once."""
+
     def __init__(
         self, gpu: GPU, settings: HoldSettings, dedicated: bool, say: Callable[[str], None]
     ) -> None:

@@ -24,6 +24,8 @@ _STAY_SECONDS = 1
 
 
 class Arrivals:
+    """Notices the processes that come to a GPU after we hold it, and whose they are."""
+
     def __init__(self, yield_to: YieldTo) -> None:
         self.yield_to = yield_to
         self.why_blind: str | None = "the telemetry has not answered yet"  # to the owner's arrivals
@@ -140,8 +142,8 @@ class Observer:
         self.late = False  # the last reading has not come yet, and the one before stands in
         self.sample_seconds: float | None = None
         self.used_by_program: bool | None = None
-        self._view: occupancy.View | None = None  # as of the last list of processes
-        self._identities: dict[int, processes.Identity] = {}
+        self._view: View | None = None  # as of the last list of processes
+        self._identities: dict[int, Identity] = {}
         self._backend, self._monitor = backend, Monitor(backend, gpu)
         self._reading = Reading(error="the telemetry has not answered yet")
         self._gpu, self._dedicated = gpu, dedicated

@@ -1,4 +1,4 @@
-"""Turn a series of snapshots into time and energy on each account. Pure."""
+"""Turn a series of snapshots into time and energy on each account, and who is asleep. Pure."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The ledger's file: its schema, and how anybody reads it.
+"""The ledger's file: its schema, and how anybody reads it and adds up its rows.
 
 It has a rollback journal, as with a write-ahead log a reader would need to write beside it.
 """

@@ -33,7 +33,7 @@ class Total:
     longest_wait_seconds: float | None
 
 
-def read(connection: sqlite3.Connection, period: Period, machine: Tally) -> Total:
+def total_of(connection: sqlite3.Connection, period: Period, machine: Tally) -> Total:
     """`machine` has the period's sums in that view."""
     cards, asleep_capacity, unknown_load = Tally(), 0.0, 0.0
     kinds = "waited_on_hold IS NULL, busy IS NULL"

@@ -1,4 +1,4 @@
-"""Held against used time, from the ledger."""
+"""The reports from the ledger: held against used time, and the timeline of each GPU."""
 
 import math
 import sqlite3
@@ -108,7 +108,7 @@ def report(
             observed_seconds=round(observed, 1),
             unobserved_seconds=round(max(0.0, asked.end - start - observed), 1),
             simulated=bool(connection.execute("SELECT 1 FROM gpus WHERE simulated").fetchall()),
-            total=summary.read(connection, recorded, machine),
+            total=summary.total_of(connection, recorded, machine),
             estimated=database.is_estimate(connection, recorded)
             or any(row.estimated for row in rows),
             recorded_since=None if beginning is None else format_time(beginning),

@@ -1,8 +1,9 @@
-"""Undo what launchers, rich and terminals do to a job's lines: labels, colour, boxes, wrapping.
+"""Keep the end of a job's output, and undo what launchers, rich and terminals do to its lines.
 
-A wrap may fall between two words or inside one, and nothing says which. So a transcript has no
-white space at all, and `pattern` makes the expressions that match it. Where one message ends and
-the next begins can only be guessed, so the text breaks only where that is certain.
+They add labels, colour and boxes, and wrap the lines. A wrap may fall between two words or inside
+one, and nothing says which. So a transcript has no white space at all, and `pattern` makes the
+expressions that match it. Where one message ends and the next begins can only be guessed, so the
+text breaks only where that is certain.
 """
 
 import re
@@ -26,7 +27,10 @@ class Line(NamedTuple):
 
 
 class Tail:
-    """One thread may append while another reads. Appending only copies, so floods are cheap."""
+    """The end of a job's output, and when each line of it came, in bounded memory.
+
+    One thread may append while another reads. Appending only copies, so floods are cheap.
+    """
 
     def __init__(self) -> None:
         self._pieces: deque[tuple[bytearray, float]] = deque()

@@ -1,13 +1,10 @@
 // Keep the page in step with the server.
 
-import { enableDialogs, refreshDialog } from "./dialogs.js";
+import { checkRequests, enableDialogs, refreshDialog } from "./actions.js";
 import { byId, refocus, say, update } from "./dom.js";
 import { moment } from "./format.js";
-import { gpuRow, summary } from "./gpus.js";
 import { enableHistory, refreshHistory } from "./history.js";
-import { checkRequests } from "./notices.js";
-import { queue } from "./queue.js";
-import { elsewhere } from "./rows.js";
+import { elsewhere, gpuRow, queue, summary } from "./machine.js";
 import { ask, follow, get, takeToken } from "./server.js";
 
 const THEMES = ["auto", "light", "dark"];

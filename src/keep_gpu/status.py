@@ -14,6 +14,16 @@ LONGEST_TEXT = 1000  # of a command or a reason in a status. A longer one ends i
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
 
 
+def name_in(any_id: str) -> str:
+    """Every hold and job has an id from birth: a time, a random part, and its name."""
+    return any_id.split("-", 2)[-1]
+
+
+def mark_of(any_id: str) -> str:
+    """The part of an id before the name, which is unique and short."""
+    return any_id.removesuffix(f"-{name_in(any_id)}")
+
+
 class Phase(str, Enum):
     """Where a hold is in its life. `hold.lifecycle` has the transitions."""
 
@@ -232,8 +242,8 @@ class HoldStatus:
     gpus: tuple[HeldGPU, ...] = ()
     version: str | None = None  # of its keep-gpu
     loans: tuple[LoanStatus, ...] = ()
-    id: str | None = None  # of a job, which keeps it from its submission to its end
-    waiting_jobs: int = 0  # on this hold. Once it is ending, those that it has left
+    id: str | None = None  # None: it did not answer
+    waiting_jobs: int = 0  # on a hold, or left by it once it ends; or behind a job in its line
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
     cause: str | None = None  # a `Cause`, once it is ending
@@ -258,7 +268,7 @@ class HoldStatus:
     @property
     def key(self) -> str:
         """Tells this use of the name from any other."""
-        return self.id or f"{self.pid}@{self.started_at}"
+        return self.id or f"{self.name}@{self.pid}"
 
     @property
     def is_of_other_version(self) -> bool:
@@ -274,6 +284,10 @@ class HoldStatus:
     def is_lent(self) -> bool:
         """Whether the hold's memory is lent or, for a job, whether it is running."""
         return self.phase in (Phase.LENT, Phase.DRAINING)
+
+    @property
+    def is_ending(self) -> bool:
+        return self.phase in (Phase.DRAINING, Phase.STOPPING, Phase.ENDED)
 
     @property
     def latest_end(self) -> Timestamp | None:

@@ -28,6 +28,5 @@ def test_each_runs_once_with_its_arguments_folder_environment_and_umask(box, sam
     ]
 
 
-@pytest.mark.xfail(strict=False, reason="rerun gives a job its own nice value and limits")
 def test_each_keeps_its_nice_value_and_limits(box, same_boot):
     assert [run[5:] for run in resume(box, same_boot)] == [["7", "200"]] * len(JOBS)

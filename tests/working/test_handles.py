@@ -110,3 +110,21 @@ def test_a_handle_resizes_its_hold(box):
         grown = hold.resize(count=2, vram_to_keep="2GiB")
         assert [(gpu.index, gpu.held_bytes) for gpu in grown.gpus] == [(0, 2 * GIB), (1, 2 * GIB)]
         assert [gpu.index for gpu in hold.resize([1]).gpus] == [1]
+
+
+@inside
+def test_a_handle_never_reaches_a_later_hold_of_its_name_in_the_same_process(box):
+    with keep_gpu.CudaGPUController(name="same"):
+        handle = keep_gpu.attach("same")
+    with keep_gpu.CudaGPUController(name="same") as later:
+        assert handle.stop() is True
+        for call in (handle.status, lambda: handle.extend("1h")):
+            with pytest.raises(keep_gpu.HoldEndedError):
+                call()
+        assert later.status().held_bytes
+
+
+def test_stop_gives_one_state_for_a_hold_that_has_ended(box):
+    box.hold("--name", "exp")
+    (stopped,) = box.run("stop", "exp", "--json").json["stopped"]
+    assert (stopped["phase"], stopped["state"]) == ("ended", "ended")

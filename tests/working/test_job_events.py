@@ -94,6 +94,16 @@ def test_a_job_without_a_hold_has_one_ending(box, how):
     assert [each["event"] for each in events] == ["job_ended", *last]
 
 
+def test_a_holds_command_has_the_holds_own_environment_for_its_jobs_events(box):
+    notify = 'echo "${PYTHONPATH-unset}" >> paths'
+    box.run("start", "--name", "exp", "--notify", notify)
+    box.run("run", *ON_EXP, "true")
+    submit(box, "j", *ON_EXP, script="true")
+    until((paths := box.folder / "paths").exists)
+    until(lambda: paths.read_text().count("\n") == 4)  # obtained, two endings, and the tally
+    assert set(paths.read_text().splitlines()) == {box.env.get("PYTHONPATH", "unset")}
+
+
 def test_a_named_config_file_replaces_the_default_one(box):
     (config := box.folder / ".config/keep-gpu/config.toml").parent.mkdir(parents=True)
     config.write_text("vram = [")

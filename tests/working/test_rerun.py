@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support import until
+from tests.support import KEEP_GPU, until
 from tests.working.test_history import store
 from tests.working.trials import (
     OUT_OF_MEMORY,
@@ -68,6 +68,42 @@ def test_a_stopped_hold_says_what_it_leaves_and_those_jobs_go_to_the_machine(box
     assert queued(box.run("rerun", "--unfinished", "--json")) == [("a", None), ("b", None)]
     box.run("wait", "a", "b")
     assert "0,1" in box.run("logs", "-f", "b").out.splitlines()
+
+
+def test_a_job_for_a_hold_that_still_waits_runs_again_on_as_many_gpus(box):
+    blocker = box.hold()
+    box.run("start", "--name", "exp", "--count", "2", "--wait", "--settle", "0.1")
+    for name in ("ran", "left"):
+        submit(box, name, *ON_EXP, "--requeue" if name == "left" else "--no-requeue")
+    blocker.kill()
+    until(lambda: started(box) == ["ran"])
+    box.run("stop", "exp")
+    for name in ("ran", "left"):
+        finish(box, name, "echo sees $CUDA_VISIBLE_DEVICES")
+    box.run("wait", "ran", "left")
+    box.run("rerun", "ran")
+    assert box.run("logs", "-f", "ran", "left").out.count("sees 0,1\n") == 2
+
+
+@pytest.mark.box(gpus=3)
+def test_a_job_from_a_holds_shell_goes_back_to_the_mask_that_its_user_had_before(box):
+    confined = {"CUDA_VISIBLE_DEVICES": "1,2"}
+    box.hold("--name", "exp", "--gpus", "1", env=confined)
+    script = 'eval "$("$@" env exp)"; "$@" run --detach --name j sh -c "$0"'
+    job = "echo sees $CUDA_VISIBLE_DEVICES; exit 1"
+    assert box.spawn("sh", "-c", script, job, *KEEP_GPU, env=confined).code == 0
+    assert "sees 2\n" in box.run("logs", "-f", "j").out
+    box.run("stop", "exp")
+    box.run("rerun", "j")
+    assert "sees 1\n" in box.run("logs", "-f", "j").out
+
+
+def test_since_does_not_bound_a_job_that_is_named_in_full(box):
+    store(box, days_ago=3, name="old", argv=["true"], folder="/", ended_at="2020-01-01T00:00:00Z")
+    assert queued(box.run("rerun", "old", "--since", "1h", "--dry-run", "--json")) == [
+        ("old", None)
+    ]
+    assert queued(box.run("rerun", "ol?", "--since", "1h", "--dry-run", "--json")) == []
 
 
 def test_an_expiry_says_what_it_leaves(box):

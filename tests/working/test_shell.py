@@ -149,6 +149,13 @@ def test_unset_undoes_env_and_gives_the_room_back(box, shell, wrap):
     assert (box.folder / "after").read_text() == (box.folder / "before").read_text()
 
 
+def test_unset_restores_a_long_mask_whole(box):
+    mask = ",".join(["0", "1", *map(str, range(100, 500))])
+    box.hold("--gpus", "1", "--name", "exp")
+    inside = variables_of(box, "exp", env={"CUDA_VISIBLE_DEVICES": mask})
+    assert variables_of(box, "--unset", env=inside)["CUDA_VISIBLE_DEVICES"] == mask
+
+
 @pytest.mark.box(faults=["no-processes"])
 def test_unset_leaves_the_room_in_a_later_hold_of_that_name(box):
     first = box.hold("--gpus", "1", "--name", "exp", "--vram", "70GiB")

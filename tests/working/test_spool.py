@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import stat
@@ -69,7 +70,7 @@ def test_a_waiting_job_keeps_its_umask_and_a_private_environment_until_it_comple
     finish(box, "first")
     box.run("wait", "j")
     assert "0027\nsecret\nword|" + "\ufffd" * 1500 + "|" in box.run("logs", "j").out
-    assert not kept.exists()
+    until(lambda: not kept.exists())
 
 
 def test_a_job_that_cannot_be_stored_is_refused(box):
@@ -187,12 +188,11 @@ def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
 def test_past_the_most_waiting_jobs_a_submission_is_refused(box, busy_hold):
     submit_many(box, "true", "ab")
     (path,) = box.folder.glob("keep-gpu/spool/*.waiting.*-b")
-    entry = json.loads(path.read_text())
+    kill(detached(box, "dispatcher"))
+    scope, _, first_id = path.name.split(".")
     for number in range(9998):
-        job_id = f"{int(entry['id'][:20]) + 1 + number:020d}-abcdef-t{number}"
-        copy = entry | {"id": job_id, "record": entry["record"] | {"name": f"t{number}"}}
-        path.with_name(path.name.replace(entry["id"], job_id)).write_text(json.dumps(copy))
-    kill(detached(box, "dispatcher"))  # the next one reads them
+        job_id = f"{int(first_id[:20]) + 1 + number:020d}-abcdef-t{number}"
+        os.link(path, path.with_name(f"{scope}.waiting.{job_id}"))
     assert "10,000 jobs waiting" in submit(box, "late", *ON_EXP, expect=75).err
 
 
@@ -203,10 +203,18 @@ def test_another_user_sees_a_sweep_as_one_line_and_cannot_touch_it(box, two_user
     screen = box.run("status", user=BOB).out
     assert ("exp: 3 jobs" in screen, "t2" in screen) == (True, False)
     assert "t2" in box.run("status", user=ALICE).out
-    assert box.holds(user=BOB)["t3"]["queue_position"] == 3
-    assert "only its owner" in box.run("stop", "t3", user=BOB, expect=77).err
-    box.run("stop", "t3")
-    assert "t3" not in box.holds()
+    assert box.holds(user=ALICE)["t3"]["queue_position"] == 3
+    assert box.holds(user=BOB).keys() == {"exp", "first", "t1"}
+    assert "only its owner" in box.run("stop", "t1", user=BOB, expect=77).err
+    box.run("stop", "t1")
+    until(lambda: "t2" in box.holds())
+
+
+def test_another_user_sees_how_many_jobs_wait_for_the_machine(box, two_users):
+    for name in ("first", "t1", "t2", "t3"):
+        submit(box, name, script="sleep 170", user=ALICE)
+    assert f"and 2 more jobs ({ALICE})" in box.run("status", user=BOB).out
+    assert "more job" not in box.run("status", user=ALICE).out
 
 
 def test_root_with_a_users_state_folder_runs_none_of_their_jobs(box, two_users):
@@ -238,8 +246,11 @@ def test_each_job_has_its_own_nice_value_and_limits(box, busy_hold):
     assert box.spawn("nice", "-n", "7", "prlimit", "--nofile=200:", *argv).code == 0
     submit(box, "plain", *ON_EXP, script=script)
     finish(box, "first")
-    assert f"is {os.nice(0) + 7} 200" in box.run("logs", "-f", "modest").out
-    assert f"is {os.nice(0)} " in box.run("logs", "-f", "plain").out
+    modest, limit = f"is {os.nice(0) + 7} 200", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    assert modest in box.run("logs", "-f", "modest").out.splitlines()
+    assert f"is {os.nice(0)} {limit}" in box.run("logs", "-f", "plain").out.splitlines()
+    box.run("rerun", "modest")
+    assert modest in box.run("logs", "-f", "modest").out.splitlines()
 
 
 def test_a_job_that_is_not_run_leaves_its_report_and_its_reason(box, busy_hold):

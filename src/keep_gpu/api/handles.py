@@ -16,9 +16,8 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
 from keep_gpu.hold.events import log
 from keep_gpu.jobs import resizing
-from keep_gpu.machine import borrowing, dispatchers, snapshot
-from keep_gpu.machine import holds as finding
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine import borrowing, directory, dispatchers, snapshot
+from keep_gpu.machine.holds import Handle, not_yours
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.parsers import GPUSelector, checked
@@ -49,22 +48,22 @@ class HoldHandle:
     Once the hold has ended, calls raise `HoldEndedError`.
     """
 
-    def __init__(self, hold: HoldClient) -> None:
+    def __init__(self, hold: Handle) -> None:
         self._hold = hold
         self._gpus: Sequence[GPU] = ()  # those whose numbers in this program are known
-        self.name = hold.status.name
+        self.name = hold.seen.name
 
     def __repr__(self) -> str:
         """It asks only the hold, briefly. Numbering the GPUs could take seconds."""
         try:
-            status = self._hold.refresh().status
+            status = self._hold.status()
         except HoldEndedError:
             parts = ["ended"]
         except KeepGPUError:
             parts = ["no answer"]
         else:
             parts = self._describe(status) if status.phase else ["no answer"]
-        return f"<hold {self._hold.status.label}: {'; '.join(parts)}>"
+        return f"<hold {self._hold.seen.label}: {'; '.join(parts)}>"
 
     def _describe(self, status: HoldStatus) -> list[str]:
         if not status.has_gpus:
@@ -89,12 +88,12 @@ class HoldHandle:
     def status(self) -> HoldStatus:
         """As `keep-gpu status` lists it, with the GPUs numbered as this program counts them."""
         in_users_program.set()
-        return snapshot.latest(self._hold.refresh().status)
+        return snapshot.latest(self._hold.status())
 
     def wait(self, timeout: str | float | None = None) -> HoldStatus:
         """Return once the memory is held. Raises `NotObtainedError` if time runs out first."""
         hold, deadline = self._hold, time.monotonic() + _seconds(timeout)
-        (hold.wait_until_held if hold.status.for_job else hold.wait_for_all_gpus)(deadline)
+        (hold.wait_until_held if hold.seen.for_job else hold.wait_for_all_gpus)(deadline)
         return self.status()
 
     def extend(self, duration: str | float) -> None:
@@ -135,10 +134,10 @@ class HoldHandle:
         that much of each GPU, and the hold keeps the rest.
         """
         if not self._hold.is_own:
-            raise finding.not_yours(self._hold.status)
+            raise not_yours(self._hold.seen)
         hold = self._hold.answering()
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
-        uuids = borrowing.uuids_of(hold.status, wanted.gpu_ids)
+        uuids = borrowing.uuids_of(hold.seen, wanted.gpu_ids)
         request = protocol.Lend(
             LoanKind.BORROW,
             f"a block of pid {os.getpid()}",
@@ -149,7 +148,7 @@ class HoldHandle:
         loan = borrowing.Loan(hold, request)
         try:
             lent = [gpu.uuid for gpu in loan.take(_seconds(timeout), say_wait)]
-            backend = borrowing.backend_of(hold.status)
+            backend = borrowing.backend_of(hold.seen)
             backend.start_driver()
             yield [gpu.index for gpu in borrowing.as_seen_here(backend, lent)]
         finally:
@@ -191,11 +190,11 @@ def set_variables(changes: Mapping[str, str | None]) -> dict[str, str | None]:
     return before
 
 
-def start_unmasked(settings: HoldSettings, variables: Mapping[str, str] = {}) -> HoldClient:
+def start_unmasked(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Handle:
     """The new hold sees the GPUs that this program saw before `use` confined it."""
     mask = set_variables(before_mask)
     try:
-        return finding.find(background.start(settings, variables).status)
+        return Handle(background.start(settings, variables).status)
     finally:
         set_variables(mask)
 
@@ -213,7 +212,7 @@ def start(
 
 def attach(name: str) -> HoldHandle:
     """Your hold of this name, or else the only one. Raises `SettingsError` if there is none."""
-    return HoldHandle(finding.find(name))
+    return HoldHandle(directory.find(name))
 
 
 def holds() -> list[HoldStatus]:

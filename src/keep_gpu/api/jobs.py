@@ -6,20 +6,18 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from keep_gpu import config
 from keep_gpu.devices.base import MaskStyle
 from keep_gpu.devices.pytorch.loader import in_users_program
-from keep_gpu.errors import HoldEndedError, SettingsError
-from keep_gpu.jobs.job import job_settings, new_job
-from keep_gpu.jobs.report_file import ReportFile
-from keep_gpu.machine import holds
+from keep_gpu.errors import SettingsError
+from keep_gpu.jobs.checks import job_settings, new_job
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import GPUSelector, checked
-from keep_gpu.reports.following import Followed
 from keep_gpu.reports.history import HistoryRecord
+from keep_gpu.reports.report_file import ReportFile
 from keep_gpu.settings import HoldOptions, JobSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.sweeps import submission
@@ -35,7 +33,7 @@ class JobHandle:
     """One submitted job, never a later one of that name."""
 
     def __init__(self, status: HoldStatus) -> None:
-        self._status, self.name = status, status.name
+        self._job, self.name = Handle(status), status.name
 
     def __repr__(self) -> str:
         return f"<job {self.name}>"
@@ -43,15 +41,13 @@ class JobHandle:
     def wait(self, timeout: str | float | None = None) -> HistoryRecord:
         """Its record, once it has ended. Raises `NotObtainedError` if time runs out first."""
         seconds = math.inf if timeout is None else checked("timeout", parse_seconds, timeout)
-        followed = Followed(self.name, [], [str(self._status.id)])
-        record = followed.wait(time.monotonic() + seconds)
+        record = self._job.wait(time.monotonic() + seconds)
         assert isinstance(record, HistoryRecord)
         return record
 
     def stop(self, reason: str | None = None) -> None:
         """Cancel it, whether it waits or runs."""
-        with suppress(HoldEndedError):
-            holds.find(self._status).stop(Stop(reason))
+        self._job.stop(Stop(reason))
 
 
 def submit(
@@ -90,4 +86,4 @@ def submit(
         raise SettingsError(f"{name} is for holds, and not for jobs")
     values: config.Values = {config.FLAGS[name].key: getattr(parsed, name) for name in given}
     job = new_job(words, job_settings(values, values, queues=True))
-    return JobHandle(submission.submit(job, os.environ).status)
+    return JobHandle(submission.submit(job).status)

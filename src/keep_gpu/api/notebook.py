@@ -23,12 +23,12 @@ from keep_gpu.errors import (
     SettingsError,
 )
 from keep_gpu.hold.events import log
-from keep_gpu.machine import borrowing, holds
+from keep_gpu.jobs import own_masks
+from keep_gpu.machine import borrowing, directory
 from keep_gpu.machine.admission.admission import granted_by
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import checked, parse_name
-from keep_gpu.reports.following import follow
 from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
 from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
 from keep_gpu.system import marks
@@ -44,7 +44,7 @@ _RESTART = "restart the kernel or program to work on other GPUs"
 class UsedHold(HoldHandle):
     """A hold from `use`, which is lent to this process."""
 
-    def __init__(self, hold: HoldClient, settings: HoldSettings, gpus: Sequence[GPU]) -> None:
+    def __init__(self, hold: Handle, settings: HoldSettings, gpus: Sequence[GPU]) -> None:
         super().__init__(hold)
         self._settings, self._gpus = settings, gpus
         self._mark = marks.new_mark()  # a loan replaces an earlier one with the same mark
@@ -58,7 +58,7 @@ class UsedHold(HoldHandle):
         self._loan = None
 
     def _borrow(self, settings: HoldSettings, need_bytes: int | None) -> None:
-        status, uuids = self._hold.status, tuple(gpu.uuid for gpu in self._gpus)
+        status, uuids = self._hold.seen, tuple(gpu.uuid for gpu in self._gpus)
         if not {*uuids} <= {gpu.uuid for gpu in status.gpus}:
             raise SettingsError(f"{status.label} no longer has this process's GPUs; {_RESTART}")
         with ExitStack() as undo:
@@ -98,7 +98,7 @@ class UsedHold(HoldHandle):
     def _say_news(self) -> None:
         """Say, once each, what has made "cuda" less than this process's own."""
         try:
-            notices = self._numbered(self._hold.refresh().status).notices
+            notices = self._numbered(self._hold.status()).notices
         except HoldEndedError as ended:
             text = f'{ended}, so anybody may take this "cuda" until you call use() again'
             notices = {"end": Notice("ended", text)}
@@ -137,9 +137,9 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     gpus = earlier._gpus if earlier else []
     found = _find(name, settings)
     if found and options and not (earlier and settings == earlier._settings):
-        log.warning("%s exists already, and keeps its own size and expiry", found.status.label)
+        log.warning("%s exists already, and keeps its own size and expiry", found.seen.label)
     handle = UsedHold(found or _start(settings, gpus), settings, gpus)
-    if earlier and handle._hold.status.pid == earlier._hold.status.pid:
+    if earlier and handle._hold.id == earlier._hold.id:
         earlier._hold, earlier._settings, handle = handle._hold, settings, earlier
     handle._borrow(settings, need_bytes)
     _current = handle
@@ -171,31 +171,29 @@ def _timeout(settings: HoldSettings) -> float:
     return (settings.wait_timeout or math.inf) if settings.wait else 0
 
 
-def _find(name: str, settings: HoldSettings) -> HoldClient | None:
+def _find(name: str, settings: HoldSettings) -> Handle | None:
     """The caller's hold of this name, once it has its GPUs. One that is ending is waited out."""
-    for hold in holds.find_all(name):
-        if not hold.is_own:
-            continue
-        if hold.status.for_job:
+    if hold := directory.own(name):
+        if hold.seen.for_job:
             raise SettingsError(f"{name} is a job of yours, and not a hold; choose another name")
         with suppress(HoldEndedError):
             return _once_held(hold, settings)
     return None
 
 
-def _once_held(hold: HoldClient, settings: HoldSettings) -> HoldClient:
+def _once_held(hold: Handle, settings: HoldSettings) -> Handle:
     hold = hold.answering()
-    if hold.status.phase in (Phase.QUEUED, Phase.DRAINING):
-        status = hold.status
+    if hold.seen.phase in (Phase.QUEUED, Phase.DRAINING):
+        status = hold.seen
         handles.say_wait(f"{status.label} is {status.phase}: {printable(status.reason or '')}")
     status = hold.wait_until(
         lambda status: status.phase in (Phase.HOLDING, Phase.LENT),
         time.monotonic() + _timeout(settings),
     )
-    return replace(hold, status=status)
+    return Handle(status, hold.socket)
 
 
-def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> HoldClient:
+def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> Handle:
     """On the GPUs that this process has had, if any."""
     if gpus:
         size = _size_that_fits(settings.vram_to_keep, gpus)
@@ -213,7 +211,7 @@ def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> HoldClient:
     try:
         return _once_held(hold, settings)
     except HoldEndedError:
-        follow([hold.status.name])[0].wait()  # it raises the reason, from the history
+        hold.wait()  # it raises the reason, from the history
         raise
     except BaseException:
         # Otherwise it would take GPUs that nobody expects.
@@ -243,7 +241,8 @@ def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU
     if not (handles.before_mask or loader.torch_has_started()):
         # HIP does not tell whether it has started, so set the mask and see if it takes. Starting
         # the driver also keeps a later cell's CUDA_VISIBLE_DEVICES=0 from leading elsewhere.
-        before = handles.set_variables(backend.mask(gpus) | {HOLD_VARIABLE: name})
+        variables = backend.mask(gpus) | own_masks.to_keep(os.environ) | {HOLD_VARIABLE: name}
+        before = handles.set_variables(variables)
         try:
             loader.forget_device_count()
             backend.start_driver()

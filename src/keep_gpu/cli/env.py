@@ -13,8 +13,9 @@ from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Undo, Variables
-from keep_gpu.machine import holds
+from keep_gpu.machine import directory
 from keep_gpu.parsers import checked, one_of
+from keep_gpu.status import name_in
 from keep_gpu.system import processes, shell
 from keep_gpu.system.best_effort import best_effort
 
@@ -55,12 +56,12 @@ def command(
     if name is None:
         raise SettingsError("name one of your holds, or give --unset")
     style, size = parse_flag("mask", mask), parse_flag("need", need)
-    hold = holds.find(name, own=True)
-    moves = form != "dotenv" and hold.status.name != os.environ.get(HOLD_VARIABLE)
+    hold = directory.find(name, own=True).answering()
+    moves = form != "dotenv" and hold.seen.name != os.environ.get(HOLD_VARIABLE)
     if moves and workspace.follows_a_hold(os.getppid()):
         raise SettingsError(
             f"this shell follows another hold, and would put its variables back; "
-            f"type `keep-gpu shell {hold.status.name}`"
+            f"type `keep-gpu shell {hold.seen.name}`"
         )
     variables = workspace.enter(hold, style, size)
     if form == "dotenv":
@@ -72,11 +73,11 @@ def command(
                 "to other GPUs; unset it yourself"
             )
     else:
-        earlier, status = Undo.find(), hold.status
-        if earlier and (earlier.hold, earlier.pid) != (status.name, status.pid):
+        earlier = Undo.find()
+        if earlier and earlier.hold_id != hold.id:
             _give_room_back(earlier)
         before = earlier.before if earlier else workspace.present()
-        variables |= Undo(before, status.name, status.pid, bool(size)).to_variable()
+        variables |= Undo(before, str(hold.id), bool(size)).to_variable()
         if advice := shell.multiplexer_advice(f"keep-gpu shell {name}"):
             output.say(advice)
     output.show(shell.assignments(variables, form))
@@ -84,17 +85,20 @@ def command(
 
 def _leave(name: str | None) -> Variables:
     undo = Undo.find()
-    if name and not (undo and undo.hold == name):  # the room was made elsewhere
-        workspace.give_room_back(holds.find(name, own=True))
+    if name and not (undo and name_in(undo.hold_id) == name):  # the room was made elsewhere
+        workspace.give_room_back(directory.find(name, own=True))
         return {}
     if not undo:
         output.say("There is no `keep-gpu env` to undo here. Leave a `keep-gpu shell` with `exit`.")
         return {}
-    # With a name, it is whatever room the hold of that name has now.
-    _give_room_back(replace(undo, pid=None, made_room=True) if name else undo)
+    if now := name and next((each for each in directory.find_all(name) if each.is_own), None):
+        undo = replace(undo, hold_id=str(now.id), made_room=True)  # whatever room it has now
+    _give_room_back(undo)
     return undo.restored()
 
 
 def _give_room_back(undo: Undo) -> None:
-    with best_effort(f"giving the room back to {undo.hold}"):  # the variables must go regardless
+    with best_effort(
+        f"giving the room back to {name_in(undo.hold_id)}"
+    ):  # the variables must go regardless
         undo.give_room_back()

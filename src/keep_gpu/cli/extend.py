@@ -8,7 +8,7 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_name
-from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine import directory, snapshot
 from keep_gpu.units import format_duration, parse_duration, parse_time
 
 
@@ -21,12 +21,12 @@ def command(
 ) -> None:
     """Add time to a hold. One without an expiry gets one."""
     seconds = parse_duration(by)
-    hold = holds.find(name)
-    label = hold.status.label
+    hold = directory.find(name)
+    label = hold.seen.label
     if expires_at := hold.extend(seconds).expires_at:
         left = format_duration(parse_time(expires_at) - time.time())
         output.say(f"{label} now ends in {left}, at {expires_at}.")
     else:
         output.say(f"{label} has no GPUs yet; {format_duration(seconds)} is added to its time.")
     if as_json:
-        output.print_json(asdict(snapshot.latest(hold.status)))
+        output.print_json(asdict(snapshot.latest(hold.seen)))

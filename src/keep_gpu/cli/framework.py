@@ -79,7 +79,7 @@ class Root(TyperGroup):
             except SettingsError as error:
                 if not error.missing_hold:
                     raise
-                from keep_gpu.reports.following import where_it_is
+                from keep_gpu.machine.directory import where_it_is
 
                 raise where_it_is(error) from None
 

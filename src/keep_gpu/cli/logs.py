@@ -7,8 +7,8 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.options import complete_past_name
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.machine import directory
 from keep_gpu.parsers import checked, whole_number
-from keep_gpu.reports import following
 from keep_gpu.system.console import complain
 
 
@@ -30,14 +30,16 @@ def command(
 ) -> None:
     """Print the log of a hold, or the output of a detached job. Several come one after another."""
     count = None if lines is None else checked("-n", whole_number(0), lines)
-    everybody, code = following.follow(names), 0
-    for place, followed in enumerate(everybody):
+    (everybody, missing), code = directory.find_each(names, past=True), 0
+    if missing:
+        raise missing[0]
+    for place, each in enumerate(everybody):
         if len(everybody) > 1:
-            output.show(("\n" if place else "") + f"==> {followed.name} <==")
-        if followed.other_host:
-            output.say(f"{followed.name} is on {followed.other_host}.")
+            output.show(("\n" if place else "") + f"==> {each.name} <==")
+        if each.other_host:
+            output.say(f"{each.name} is on {each.other_host}.")
         try:
-            for chunk in followed.log(follow, count):
+            for chunk in each.log(follow, count):
                 output.show_bytes(chunk)
         except KeepGPUError as error:  # one without a log does not hide the others
             complain(error)

@@ -65,17 +65,16 @@ def name_or_job_id(name: str | None, job_id: str | None) -> str | None:
 
 def complete_name(incomplete: str) -> list[str]:
     """The user's own holds and jobs."""
-    from keep_gpu.machine import holds
+    from keep_gpu.machine import directory
 
-    names = [hold.status.name for hold in holds.find_all() if hold.is_own]
+    names = [hold.seen.name for hold in directory.find_all() if hold.is_own]
     return [name for name in names if name.startswith(incomplete) and name.isprintable()]
 
 
 def complete_past_name(incomplete: str) -> list[str]:
-    from keep_gpu.machine import spool
     from keep_gpu.reports import history
 
-    past = [name for name in map(spool.name_in, history.ids()) if name.startswith(incomplete)]
+    past = [name for name in history.ids_by_name() if name.startswith(incomplete)]
     return list(dict.fromkeys(complete_name(incomplete) + past))
 
 

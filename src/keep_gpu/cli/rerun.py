@@ -72,7 +72,7 @@ def _queue(
     if reason := rerun.why_not_now(past):
         output.say(f"{past.record.name} is left alone, as {reason}.")
         return None
-    job, surroundings = rerun.plan(past, changes, notify)
+    job = rerun.plan(past, changes, notify)
     if not dry_run:
-        rerun.submit_again(past, job, surroundings)
-    return {"name": job.name, "hold": job.settings.hold, "command": job.command}
+        rerun.submit_again(past, job)
+    return {"name": job.name, "hold": job.hold, "command": job.command}

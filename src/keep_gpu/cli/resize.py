@@ -9,7 +9,7 @@ from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_name, flag
 from keep_gpu.jobs.resizing import resize
-from keep_gpu.machine import holds
+from keep_gpu.machine import directory
 
 
 def command(
@@ -29,7 +29,7 @@ def command(
     Idle GPUs are given back first, and a lent one when its job has ended.
     """
     config.check_flags({"count": count, "gpus": gpus, "vram": vram})  # so that an error names it
-    result = resize(holds.find(name), gpus, count, vram, wait)
+    result = resize(directory.find(name), gpus, count, vram, wait)
     output.say(result.summary)
     for warning in result.warnings:
         output.say(f"keep-gpu: warning: {warning}")

@@ -1,6 +1,5 @@
 """`keep-gpu run`"""
 
-import os
 from typing import Annotated
 
 import typer
@@ -8,10 +7,11 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Flags, Json, hold_options
 from keep_gpu.errors import SettingsError
-from keep_gpu.jobs.job import Job, job_settings, new_job
-from keep_gpu.jobs.report_file import ReportFile
-from keep_gpu.machine import spool
+from keep_gpu.jobs.checks import job_settings, new_job
+from keep_gpu.machine import registration
+from keep_gpu.reports.job import Job
 from keep_gpu.reports.report import JobReport
+from keep_gpu.reports.report_file import ReportFile
 from keep_gpu.sweeps import submission
 from keep_gpu.system import signals
 
@@ -43,7 +43,7 @@ def command(
             return _submit(job, as_json)
         from keep_gpu.jobs.run import Run  # a submission has no use for all that this loads
 
-        spool.check_name_is_free(job.name)
+        registration.check_not_in_spool(job.name)
         run = Run(job)
     except signals.Interrupted as signal:
         if report:
@@ -58,7 +58,7 @@ def command(
 
 
 def _submit(job: Job, as_json: bool) -> None:
-    accepted = submission.submit(job, os.environ)
+    accepted = submission.submit(job)
     for warning in submission.lost_inputs(job.argv):
         output.say(f"keep-gpu: warning: {warning}")
     output.announce(accepted.status, accepted.summary, as_json)

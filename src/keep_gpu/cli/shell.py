@@ -13,8 +13,8 @@ from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import SettingsError
 from keep_gpu.hold import background
 from keep_gpu.jobs.shell import opening
-from keep_gpu.machine import holds
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine import directory
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import Phase
 
@@ -46,26 +46,26 @@ def command(
             f"--{option} does not go with {hold_name!r}, which has its own settings"
         )
     else:
-        hold = holds.find(hold_name, own=True).answering()
-        if hold.status.phase is Phase.QUEUED:
+        hold = directory.find(hold_name, own=True).answering()
+        if hold.seen.phase is Phase.QUEUED:
             output.say(
-                f"{hold.status.label} is waiting for its GPUs. The shell opens once it has them."
+                f"{hold.seen.label} is waiting for its GPUs. The shell opens once it has them."
             )
     hold.wait_until_held()
     opening.become_shell(shell, hold, style, size, prompt, output.say)
 
 
-def _start_for_this_process(values: config.Values) -> HoldClient:
+def _start_for_this_process(values: config.Values) -> Handle:
     if "gpus" not in values:
         values.setdefault("count", 1)
-    own = [each.status for each in holds.find_all(spooled=False) if each.is_own]
+    own = [each.seen for each in directory.find_all() if each.is_own]
     here = os.environ.get(HOLD_VARIABLE)
     if names := [status.name for status in own if not status.for_job and status.name != here]:
         output.say(
             f"You already have {', '.join(names)}. To work there, type: keep-gpu shell {names[-1]}"
         )
     started = background.start(config.settings_from(values))
-    hold = holds.find(started.status)
+    hold = Handle(started.status)
     hold.ask(protocol.Lease(), protocol.Done)
     output.say(f"{started.summary}. It ends with the shell.")
     return hold

@@ -25,7 +25,7 @@ from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE, Backend
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.ledger import asleep
-from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine import directory, snapshot
 from keep_gpu.machine.listing import end_of
 from keep_gpu.status import UNRESPONSIVE, HoldStatus, Phase
 from keep_gpu.system import detach
@@ -99,13 +99,11 @@ def command(
 
 
 def _record_if_ended(name: str) -> str | None:
-    if holds.find_all(name):
-        return None
     from keep_gpu.cli.history import detail
-    from keep_gpu.reports import history
 
-    latest = history.latest(name)  # a job on another machine has only its record
-    return detail(latest.record) if latest and latest.record.kind == "job" else None
+    hold = directory.find(name, past=True)  # a job on another machine has only its record
+    record = None if hold.socket or hold.seen.phase else hold.record()
+    return detail(record) if record and record.kind == "job" else None
 
 
 def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, list[str] | None]:

@@ -8,10 +8,10 @@ import typer
 from keep_gpu.cli import output
 from keep_gpu.cli.options import JobId, Json, complete_name, name_or_job_id
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine import directory, holds, snapshot
+from keep_gpu.machine.directory import where_it_is
 from keep_gpu.machine.ipc.protocol import Stop, StopResult
 from keep_gpu.parsers import checked
-from keep_gpu.reports.following import where_it_is
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import is_pattern, plural
@@ -63,21 +63,21 @@ def command(
     one_name = len(names) == 1 and not is_pattern(names[0])  # then its failure is the command's
     missing: list[SettingsError] = []
     if one_name:
-        found = [holds.find(names[0])]
+        found = [directory.find(names[0])]
     elif names:
-        found, missing = holds.find_each(names)
+        found, missing = directory.find_each(names)
     else:
-        found = [hold for hold in holds.find_all() if hold.is_own]
+        found = [hold for hold in directory.find_all() if hold.is_own]
     request = Stop(reason, bool(names) or when_done or bool(seconds), when_done, seconds)
     if request.is_for_later and not one_name:
-        if jobs := sum(hold.status.for_job for hold in found):
+        if jobs := sum(hold.seen.for_job for hold in found):
             output.say(f"Left {plural(jobs, 'job')} alone: this is for holds.")
-        found = [hold for hold in found if not hold.status.for_job]
+        found = [hold for hold in found if not hold.seen.for_job]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
     if one_name and not request.is_for_later:
-        results = [(found[0].status, found[0].stop(request))]
+        results = [(found[0].seen, found[0].stop(request))]
     else:
-        results = list(holds.stop_each(found, request))
+        results = holds.stop_each(found, request)
     if everything and not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.value: [] for each in StopResult}

@@ -9,10 +9,10 @@ import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.options import Json, complete_past_name
-from keep_gpu.machine import snapshot
+from keep_gpu.machine import directory, snapshot
+from keep_gpu.machine.holds import is_on
 from keep_gpu.parsers import checked
 from keep_gpu.reports import outcomes
-from keep_gpu.reports.following import exit_code_of, follow, is_on
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus, how_it_ended
 from keep_gpu.system.text import is_pattern
@@ -39,10 +39,13 @@ def command(
     """
     seconds = math.inf if timeout is None else checked("--timeout", parse_seconds, timeout)
     deadline, results = time.monotonic() + seconds, []
-    for followed in follow(names):
-        if followed.other_host and (record := followed.record()) and record.kind == "job":
-            output.say(is_on(followed.name, followed.other_host))
-        result = followed.wait(deadline)
+    found, missing = directory.find_each(names, past=True)
+    if missing:
+        raise missing[0]
+    for hold in found:
+        if hold.other_host and (record := hold.record()) and record.kind == "job":
+            output.say(is_on(hold.name, hold.other_host))
+        result = hold.wait(deadline)
         if isinstance(result, HoldStatus) and result.trouble:
             result = snapshot.latest(result)  # with the GPUs numbered as the reader counts
         results.append(result)
@@ -56,7 +59,7 @@ def command(
         ]
         just_one = len(records) == 1 and not any(map(is_pattern, names))
         output.print_json(records[0] if just_one else {"results": records})
-    raise SystemExit(next(filter(None, map(exit_code_of, results)), 0))
+    raise SystemExit(next(filter(None, map(_exit_code, results)), 0))
 
 
 def _sentence(result: HoldStatus | HistoryRecord) -> str:
@@ -67,3 +70,10 @@ def _sentence(result: HoldStatus | HistoryRecord) -> str:
     if result.kind == "hold":
         return f"{result.name} got its GPUs, but {how_it_ended(result.outcome, result.reason)}."
     return f"{result.name} {outcomes.as_clause(result)}"
+
+
+def _exit_code(result: HoldStatus | HistoryRecord) -> int:
+    """A job that was lost has no code of its own."""
+    if isinstance(result, HoldStatus) or result.kind == "hold":
+        return 0
+    return 1 if result.exit_code is None else result.exit_code

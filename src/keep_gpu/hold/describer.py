@@ -30,11 +30,12 @@ class Describer:
 
     def __init__(
         self,
+        hold_id: str,
         candidates: Sequence[GPU],
         coordinator: Coordinator,
         acquisition: Acquisition,
     ) -> None:
-        self._candidates = candidates
+        self._id, self._candidates = hold_id, candidates
         self._coordinator, self._acquisition = coordinator, acquisition
         self._user, self._started_at = user_name(os.geteuid()), now_text()
         self._held_since: Timestamp | None = None
@@ -68,6 +69,7 @@ class Describer:
         asked = book.asked
         return replace(
             hold,
+            id=self._id,
             pid=os.getpid(),
             uid=os.geteuid(),
             user=self._user,

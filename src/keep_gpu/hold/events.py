@@ -143,6 +143,7 @@ class Recording:
     def _update(self, hold: HoldStatus, **changes: Any) -> None:
         if self._writer is None:
             record = history.HistoryRecord(
+                id=str(hold.id),
                 name=hold.name,
                 kind="hold",
                 note=hold.note,
@@ -152,5 +153,5 @@ class Recording:
                 simulated=hold.simulated,
                 log=str(self._log) if self._log else None,
             )
-            self._writer = history.HistoryWriter(history.new_id(hold.name), record)
+            self._writer = history.HistoryWriter(record)
         self._writer.update(**changes)

@@ -28,6 +28,7 @@ from keep_gpu.machine.ipc.protocol import Wanted
 from keep_gpu.machine.ipc.server import Server, most_unanswered
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.machine.registration import new_name
+from keep_gpu.reports import history
 from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
@@ -43,6 +44,8 @@ _OBEY_SECONDS = 20
 
 class ForJob(Protocol):
     """The job that a hold is made for. The machine knows the two as one, by the job's name."""
+
+    id: str
 
     def describe(self, hold: HoldStatus) -> HoldStatus: ...
 
@@ -63,7 +66,7 @@ class Hold:
     ) -> None:
         """`dedicated`: this process does nothing else."""
         self.name = settings.name or new_name()
-        self.job = job
+        self.id, self.job = job.id if job else history.new_id(self.name), job
         self._settings = settings = replace(settings, name=self.name)
         for_job = job is not None
         self._book = Book(
@@ -80,7 +83,7 @@ class Hold:
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._lessee: Process | None = None
         self._follower = Follower(self._inputs.put)
-        self._describer = Describer(candidates, self._coordinator, self._acquisition)
+        self._describer = Describer(self.id, candidates, self._coordinator, self._acquisition)
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""

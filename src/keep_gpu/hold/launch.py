@@ -17,7 +17,7 @@ from keep_gpu.hold import events, requests
 from keep_gpu.hold.events import EventBus, Recording, Subscriber
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.machine import holds, registration, spool
+from keep_gpu.machine import directory, registration
 from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.settings import HoldSettings
@@ -58,7 +58,7 @@ def launch(
     if job is None:  # a job has a limit of its own, which its runner keeps
         settings = limits.current().applied_to(settings)
         if settings.name:
-            spool.check_name_is_free(settings.name)
+            registration.check_not_in_spool(settings.name)
         _check_not_in_own_shell(settings, backend)
     hold = Hold(settings, backend, gpus, dedicated=dedicated, job=job)
     server, bus = _register(hold), EventBus()
@@ -87,8 +87,8 @@ def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
     name = os.environ.get(HOLD_VARIABLE)
     if not name or settings.share or not (settings.count or settings.wait):
         return
-    own = [hold.status for hold in holds.find_all(name) if hold.is_own and hold.status.has_gpus]
-    held = {gpu.uuid for status in own for gpu in status.gpus}
+    own = directory.own(name)
+    held = {gpu.uuid for gpu in own.seen.gpus} if own and own.seen.has_gpus else set()
     if all(gpu.uuid in held for gpu in backend.gpus()):
         count = len(held) + (settings.count or len(settings.gpu_ids or ()) or 1)
         raise NotObtainedError(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from keep_gpu.errors import SettingsError
+from keep_gpu.errors import HoldEndedError, SettingsError
 from keep_gpu.hold import messages
 from keep_gpu.hold.hold import Hold
 from keep_gpu.machine.holds import not_yours, other_version
@@ -13,13 +13,14 @@ from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import Message, Request
 from keep_gpu.machine.ipc.server import Respond
 from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import HoldStatus, name_in
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.notify import Listener
 
 
 def responder(
+    own_id: str,
     describe: Callable[[], HoldStatus],
     obey: Callable[[Peer, Request], Any],
     wants: Callable[[], protocol.Wanted] = protocol.Wanted,
@@ -27,6 +28,8 @@ def responder(
     """For a `Server`. None of the three may block: for slow work, `obey` returns a future."""
 
     def respond(peer: Peer, message: Message) -> Any:
+        if message.get("to") not in (None, own_id):
+            raise HoldEndedError(f"{name_in(own_id)} has ended")  # and this one has its name now
         if message.get("op") == protocol.GetStatus.op:
             return describe()
         if message.get("op") == protocol.GetWanted.op:
@@ -41,7 +44,7 @@ def responder(
 
 
 def responder_for(hold: Hold) -> Respond:
-    return responder(hold.snapshot, functools.partial(_obey, hold), hold.wants)
+    return responder(hold.id, hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
 def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
@@ -52,7 +55,9 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
         case _ if hold.job:
             return hold.job.obey(peer, request)
         case protocol.GetListener():
-            return Listener(hold.notify_command or "", os.readlink("/proc/self/cwd"))
+            if not hold.notify_command:
+                return Listener("")
+            return Listener(hold.notify_command, os.readlink("/proc/self/cwd"), dict(os.environ))
         case protocol.Extend(seconds, limit):  # it reads the limits file, which may stall
             return in_thread(lambda: hold.extend(seconds, limit))
         case protocol.Confirm():

@@ -22,15 +22,15 @@ from keep_gpu.hold.events import Event, EventBus, Subscriber
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
-from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.standby import Standby
 from keep_gpu.machine import borrowing, registration
 from keep_gpu.machine.admission import claims
-from keep_gpu.machine.holds import HoldClient, not_for_a_job
+from keep_gpu.machine.holds import Handle, not_for_a_job
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.machine.ipc.protocol import LentGPU, Stopped, StopResult
 from keep_gpu.machine.ipc.server import Server
 from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.reports.job import Job
 from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
 from keep_gpu.system import detach
 from keep_gpu.system.best_effort import in_thread
@@ -50,7 +50,7 @@ class Borrower(ABC):
     lender_pid: int
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
-        self._job, self._on_stop = job, on_stop
+        self.id, self._job, self._on_stop = job.id, job, on_stop
         self._subscribers: list[Subscriber] = [subscriber, self._hear]
         self._request = protocol.Lend(
             LoanKind.JOB, job.command, job.mark, job.settings.target_utilization
@@ -157,11 +157,11 @@ class OnHold(Borrower):
         job: Job,
         subscriber: Subscriber,
         on_stop: Callable[[], None],
-        hold: HoldClient,
+        hold: Handle,
         spooled: bool,
     ) -> None:
         super().__init__(job, subscriber, on_stop)
-        self._hold, lender, settings = hold, hold.status, job.settings
+        self._hold, lender, settings = hold, hold.seen, job.settings
         borrowing.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         request = replace(
             self._request,
@@ -179,7 +179,7 @@ class OnHold(Borrower):
             simulated=lender.simulated,
             version=__version__,
         )
-        self._server = Server(requests.responder(self.status, self.obey))
+        self._server = Server(requests.responder(job.id, self.status, self.obey))
         registration.register(self._server, job.name)
         self._events = EventBus()
         for each in (events.to_log_briefly, *self._subscribers):
@@ -188,7 +188,7 @@ class OnHold(Borrower):
     @functools.cached_property
     def backend(self) -> Backend:
         """Loaded late: on ROCm, a backend would cost each waiting job half a gigabyte."""
-        return borrowing.backend_of(self._hold.status)
+        return borrowing.backend_of(self._hold.seen)
 
     def status(self) -> HoldStatus:
         return self.describe(self._gpus)
@@ -213,9 +213,9 @@ class OnHold(Borrower):
         return lent
 
     def _on_queued(self, refusal: str) -> None:
-        reason = f"waiting for its turn on {self._job.settings.hold}"
+        reason = f"waiting for its turn on {self._job.hold}"
         self._gpus = replace(self._gpus, phase=Phase.QUEUED, reason=reason)
-        lender, pid = self._hold.refresh().status, os.getpid()
+        lender, pid = self._hold.status(), os.getpid()
         place = lender.waiting_pids.index(pid) + 1 if pid in lender.waiting_pids else None
         # That the GPUs are lent to earlier jobs goes without saying.
         words = self.status().queued_words(place, "" if lender.is_lent else refusal)

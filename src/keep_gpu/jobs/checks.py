@@ -1,12 +1,15 @@
-"""What can be known to fail before a job waits: its program, and what it asks of its hold."""
+"""Make a job from what was typed, and check all that can be known before it waits."""
 
 import errno
+import logging
 import os
 import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from keep_gpu import config
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
@@ -14,18 +17,81 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.jobs.job import Job
+from keep_gpu.jobs import own_masks
+from keep_gpu.machine import directory
 from keep_gpu.machine.admission import limits
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
-from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.machine.registration import new_name
+from keep_gpu.reports import history
+from keep_gpu.reports.job import Job
+from keep_gpu.settings import JobSettings
+from keep_gpu.status import HoldStatus
 from keep_gpu.system import processes
+from keep_gpu.system.detach import Install
+from keep_gpu.system.inheritance import Inheritance
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration, parse_time
 
+log = logging.getLogger(__name__)
+
 _LITTLE_TIME_SECONDS = 30 * 60
 _LONGEST_GRACE_SECONDS = 5 * 60  # enough for a checkpoint
+
+
+# On a hold, these say which of its GPUs the job gets, and what the job is called. They must be
+# typed, as a variable or a config file may be there to describe the hold itself.
+_FOR_THE_LOAN = {"count", "gpus", "name", "note"}
+_WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target", "notify"}
+
+
+def new_job(argv: tuple[str, ...], settings: JobSettings) -> Job:
+    """With this process's folder, environment, umask and limits."""
+    try:
+        folder: str | None = os.getcwd()
+    except FileNotFoundError:
+        folder = None
+    umask = int(processes.status_field(os.getpid(), "Umask") or "22", 8)  # os.umask() would set it
+    return Job(
+        id=history.new_id(str(settings.name)),
+        name=str(settings.name),
+        argv=argv,
+        folder=folder,
+        options={"umask": umask},
+        inheritance=Inheritance(),
+        own_masks=own_masks.find(os.environ),
+        environment=dict(os.environ),
+        install=Install(),
+    ).asking_for(settings)
+
+
+def job_settings(values: config.Values, typed: config.Values, queues: bool) -> JobSettings:
+    """By flag. `typed` are those of the `values` that were given for this job alone.
+
+    `queues`: it waits unless it is told not to.
+    """
+    hold = typed.get("hold", os.environ.get(HOLD_VARIABLE)) or None
+    values = {"target": 0} | values | {"hold": hold}
+    if queues or values.get("requeue"):
+        values.setdefault("wait", True)
+    if hold:
+        of_holds = {option.key for option in config.HOLD_FLAGS.values()}
+        for key in sorted((typed.keys() & of_holds) - _WITH_HOLD):
+            raise SettingsError(
+                f"--{key} does not go with the hold {hold!r}, which has its own settings"
+            )
+        values = {
+            key: each for key, each in values.items() if key in typed or key not in _FOR_THE_LOAN
+        }
+    else:
+        for key in filter(values.get, ("requeue", "need")):
+            raise SettingsError(f"--{key} is for a job on a hold; name one with --hold")
+        if "gpus" not in values:
+            values.setdefault("count", 1)
+    settings = JobSettings.parse(config.by_python_name(values))
+    name = settings.name or new_name("job")
+    return replace(settings, name=name, duration=None, idle_timeout=None, yield_to="none")
 
 
 class CannotRunError(KeepGPUError):
@@ -39,7 +105,7 @@ class CannotRunError(KeepGPUError):
         self._arguments = (program, number)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A runner sends it to the dispatcher."""
+        """A runner sends it to whoever has started it."""
         return type(self), self._arguments
 
 
@@ -66,27 +132,32 @@ def check_limits(job: Job) -> None:
             raise NotPermittedError(f"under {limit}, --kill-after may be {most} at most")
 
 
-def check_hold(job: Job, hold: HoldStatus) -> Job:
-    """The job, with what it must know of its hold should it ever go to the machine's queue."""
-    if hold.for_job:
-        raise SettingsError(f"{hold.name} is a job, and not a hold")
-    if is_ending(hold):
-        raise HoldEndedError(f"{hold.ending_words}, and starts no more jobs")
-    gpus = len([gpu for gpu in hold.gpus if not gpu.leaving])
-    if hold.has_gpus and (job.settings.count or 0) > gpus:
+def bound_to_its_hold(job: Job) -> tuple[Job, Handle]:
+    """Its hold's name is resolved here, once. The job learns what it may need after that hold."""
+    hold = directory.find(str(job.hold), own=True).answering()
+    status = hold.seen
+    if status.for_job:
+        raise SettingsError(f"{status.name} is a job, and not a hold")
+    if status.is_ending:
+        raise HoldEndedError(f"{status.ending_words}, and starts no more jobs")
+    # A hold that waits lists every GPU that it could take.
+    gpus = len([gpu for gpu in status.gpus if not gpu.leaving])
+    if not status.has_gpus and status.asked:
+        gpus = status.asked.count or gpus
+    if status.has_gpus and (count := job.settings.count or 0) > gpus:
         raise NeverFitsError(
-            f"the job needs {plural(job.settings.count or 0, 'GPU')}, and {hold.name} has "
-            f"{gpus} for it; ask for fewer"
+            f"the job needs {plural(count, 'GPU')}, and {status.name} has {gpus} for it; "
+            "ask for fewer"
         )
-    settings = replace(job.settings, simulate=len(hold.gpus) or 1 if hold.simulated else None)
-    return replace(job, settings=replace(settings, hold_gpus=gpus if hold.has_gpus else None))
+    listener = hold.ask(protocol.GetListener(), Listener)
+    job = replace(job, hold_id=hold.id, holds_listener=listener if listener.command else None)
+    if warning := _expiry_warning(job, status):
+        log.warning("%s", warning)
+    simulate = len(status.gpus) or 1 if status.simulated else None
+    return job.changed(simulate=simulate, hold_gpus=gpus or None), hold
 
 
-def is_ending(hold: HoldStatus) -> bool:
-    return hold.phase in (Phase.DRAINING, Phase.STOPPING, Phase.ENDED)
-
-
-def expiry_warning(job: Job, hold: HoldStatus) -> str | None:
+def _expiry_warning(job: Job, hold: HoldStatus) -> str | None:
     if hold.expires_at is None or job.settings.requeue:
         return None
     if (left := parse_time(hold.expires_at) - time.time()) >= max(
@@ -97,13 +168,3 @@ def expiry_warning(job: Job, hold: HoldStatus) -> str | None:
         f"{hold.name} ends in {format_duration(left)}, and starts no job after that; "
         f"add time with `keep-gpu extend {hold.name} 2h`"
     )
-
-
-def listener_of(hold: HoldClient) -> Listener | None:
-    """A hold's `--notify`, which hears of its jobs even once the hold has gone."""
-    listener = hold.ask(protocol.GetListener(), Listener)
-    if not listener.command:
-        return None
-    lines = os.fsdecode(processes.read(hold.status.pid or 0, "environ")).split("\0")
-    pairs = (line.partition("=") for line in lines)
-    return replace(listener, environment={name: value for name, _, value in pairs if name})

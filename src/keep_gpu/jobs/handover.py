@@ -12,11 +12,11 @@ from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs import strays
 from keep_gpu.jobs.borrower import Borrower
-from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.machine.admission.admission import granted_by
 from keep_gpu.machine.borrowing import as_seen_here
 from keep_gpu.machine.ipc.protocol import LentGPU
+from keep_gpu.reports.job import Job
 from keep_gpu.reports.report import JobReport
 from keep_gpu.system import processes
 from keep_gpu.system.best_effort import best_effort_in_thread
@@ -55,7 +55,7 @@ class Handover:
             context_bytes = 0 if gpu.exclusive else loan.context_bytes  # the lender closed it
             lender_bytes, has_a_part = (
                 context_bytes + loan.kept_bytes,
-                bool(job.settings.hold and job.settings.need),
+                bool(job.hold and job.settings.need),
             )
             self._meters.append(
                 meter := Meter(gpu, start, borrower.lender_pid, lender_bytes, _is_job, has_a_part)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from keep_gpu.devices.detect import select
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.machine import borrowing, snapshot
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.parsers import GPUSelector
 from keep_gpu.reports import history
@@ -39,9 +39,7 @@ class ResizeResult:
         return f"{text}."
 
 
-def resize(
-    hold: HoldClient, gpu_ids: object, count: object, vram: object, wait: bool
-) -> ResizeResult:
+def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: bool) -> ResizeResult:
     """Return once it is done, or queued. The options are as a hold takes them, or `None`."""
     wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count, "vram_to_keep": vram})
     count, selectors, size = wanted.count, wanted.gpu_ids, wanted.vram_to_keep
@@ -50,7 +48,7 @@ def resize(
             python="Give a count, a size, or a list of GPUs.",
             flags="Give --count, --vram, or a list for --gpus.",
         )
-    before = hold.answering().status
+    before = hold.answering().seen
     named = select(borrowing.backend_of(before).gpus(), selectors) if selectors else []
     if count and named and count > len(named):
         raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")
@@ -62,7 +60,7 @@ def resize(
     )
     waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once
     try:
-        reply = hold.ask(request, protocol.Resized, timeout=math.inf)
+        reply = hold.order(request, protocol.Resized, timeout=math.inf)
     except NotObtainedError as error:
         if type(error) is NotObtainedError and before.has_gpus and not wait:
             error.advising(python="Pass wait=True to queue.", flags="Add --wait to queue.")

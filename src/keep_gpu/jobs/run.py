@@ -6,25 +6,23 @@ import signal
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
-from keep_gpu.hold.events import Event, Subscriber, log
+from keep_gpu.hold.events import Event, log
 from keep_gpu.jobs import checks, notifications, supervision
 from keep_gpu.jobs.borrower import Borrower, OnHold, OnPrivateHold
 from keep_gpu.jobs.handover import Handover
-from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.process import CANCELLING, inherited_descriptors
-from keep_gpu.jobs.report_file import ReportFile
 from keep_gpu.jobs.supervision import Supervision
-from keep_gpu.machine import holds
 from keep_gpu.machine.admission import limits
+from keep_gpu.machine.holds import Handle
 from keep_gpu.reports import history, outcomes
+from keep_gpu.reports.job import Job
 from keep_gpu.reports.report import JobReport, Outcome
+from keep_gpu.reports.report_file import ReportFile
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import console, signals
 from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
-from keep_gpu.system.notify import Listener
 from keep_gpu.system.text import first_line
 from keep_gpu.units import now_text
 
@@ -35,25 +33,12 @@ _CANCELLED_OUTPUT_SECONDS = 3
 class Run:
     """Takes one job from queue to report. Use it on the main thread, as it handles signals."""
 
-    def __init__(
-        self,
-        job: Job,
-        *,
-        log_file: Path | None = None,
-        subscriber: Subscriber | None = None,
-        spooled_on: HoldStatus | None = None,
-    ) -> None:
-        """`log_file` is where this process's stderr goes. The job's stdout then goes there too.
-
-        `spooled_on` is the hold that a spooled job was submitted to.
-        """
-        self._job, self._log_file, self._spooled_on = job, log_file, spooled_on
-        self._subscriber = subscriber
+    def __init__(self, job: Job, detached: bool = False) -> None:
+        """A `detached` job was checked at its submission, and all its output goes to its log."""
+        self._job, self._detached = job, detached
         self._descriptors = inherited_descriptors()  # before any driver opens its own
-        record = replace(job.to_record(), log=str(log_file) if log_file else None)
-        self._writer = history.HistoryWriter(job.id, record)
-        notify = job.settings.notify
-        self._listeners: tuple[Listener | None, ...] = (Listener(notify),) if notify else ()
+        record = job.record(detached)
+        self._writer = history.HistoryWriter(record, job.public)
         self._supervision: Supervision | None = None
         self._reason: str | None = None
         self._cause: str | None = None
@@ -79,9 +64,14 @@ class Run:
 
     # A spooled job's runner does more at these points.
 
-    def _on_queued(self) -> None:
-        self._has_waited = True
-        self._writer.update()
+    def _as_run(self) -> Job:
+        """The job under the admin's limit. That is never recorded, as it may change."""
+        return self._job.changed(timeout=self._limit.value) if self._limit else self._job
+
+    def _hear(self, event: Event, status: HoldStatus) -> None:
+        if event.kind == "queued":
+            self._has_waited = True
+            self._writer.update()
 
     def _before_start(self) -> None:
         pass
@@ -90,9 +80,15 @@ class Run:
         pass
 
     def _finish(self) -> None:
+        # One that is refused at once leaves no record, or a retry loop would fill the history.
+        if self.report.started_at or self._has_waited or not self.error:
+            self._record_end()
+            notifications.job_ended(self._job.listeners, self._writer.record)
+
+    # The way
+
+    def _record_end(self) -> None:
         report, job = self.report, self._supervision
-        if self.error and not (report.started_at or self._has_waited or self._log_file):
-            return  # it was refused at once, and a retry loop would fill the history with those
         self._writer.update(
             outcome=report.outcome,
             reason=self._reason,
@@ -107,15 +103,6 @@ class Run:
             gpus=report.gpus,
             report=report,
         )
-        notifications.job_ended(self._listeners, self._writer.record)
-
-    # The way
-
-    def _hear(self, event: Event, status: HoldStatus) -> None:
-        if event.kind == "queued":
-            self._on_queued()
-        if self._subscriber:
-            self._subscriber(event, status)
 
     def _not_started(self, outcome: Outcome, exit_code: int, reason: str) -> None:
         report = self.report
@@ -126,7 +113,7 @@ class Run:
             report.notes.append("the job was not started")
 
     def _execute_somewhere(self) -> None:
-        if self._log_file is None:  # a spooled job was checked at its submission
+        if not self._detached:
             checks.check_program(self._job.argv[0])
             checks.check_limits(self._job)
         limit, timeout = limits.current().job_duration, self._job.settings.timeout
@@ -134,47 +121,38 @@ class Run:
         try:
             self._execute(signals.in_background(self._new_borrower, CANCELLING))
         except HoldEndedError as error:
-            if not (self._job.settings.requeue and self._job.settings.hold) or self._spooled_on:
+            if not (self._job.settings.requeue and self._job.hold) or self._detached:
                 raise
             log.warning("%s; it now waits for the machine", error)
-            self._job = self._job.on_machine()
-            self._writer.update(hold=None, options=self._job.to_record().options)
+            self._change_to(self._job.on_machine())
             self._execute(signals.in_background(self._new_borrower, CANCELLING))
 
-    @property
-    def _limited(self) -> Job:
-        """The job under the admin's limit. That is never recorded, as it may change."""
-        if self._limit is None:
-            return self._job
-        return replace(self._job, settings=replace(self._job.settings, timeout=self._limit.value))
+    def _change_to(self, job: Job) -> None:
+        """Its record says so from its next update on."""
+        self._job, record = job, self._writer.record
+        self._writer.record = replace(record, hold=job.hold, options=job.options)
 
     def _new_borrower(self) -> Borrower:
-        if not self._job.settings.hold:
-            return OnPrivateHold(self._limited, self._hear, signals.wake)
-        if self._spooled_on:
-            hold = holds.find(self._spooled_on, spooled=False)
-            hold = replace(hold, status=hold.wait_until(lambda status: status.phase is not None))
+        if not self._job.hold:
+            return OnPrivateHold(self._as_run(), self._hear, signals.wake)
+        if self._job.hold_id:
+            hold = Handle(Handle.of(self._job.hold_id).wait_until(lambda it: it.phase is not None))
         else:
-            hold = holds.find(self._job.settings.hold, own=True, spooled=False).answering()
-            self._job = checks.check_hold(self._job, hold.status)
-            self._writer.record = replace(self._job.to_record(), pid=self._writer.record.pid)
-            self._listeners += (checks.listener_of(hold),)
-            if warning := checks.expiry_warning(self._job, hold.status):
-                log.warning("%s", warning)
-        spooled = self._spooled_on is not None
-        return OnHold(self._limited, self._hear, signals.wake, hold, spooled)
+            job, hold = checks.bound_to_its_hold(self._job)
+            self._change_to(job)
+        return OnHold(self._as_run(), self._hear, signals.wake, hold, self._detached)
 
     def _execute(self, borrower: Borrower) -> None:
         try:
             handover = self._wait_for_gpus(borrower)
             self._supervision = job = Supervision(
-                self._limited, borrower, handover, self.report, self._limit
+                self._as_run(), borrower, handover, self.report, self._limit
             )
             with closing(job):
                 signals.pause(0, CANCELLING)
                 self._before_start()
                 self.report.waited_seconds = round(time.monotonic() - self._job.began, 3)
-                job.start(self._descriptors, relay_stdout=self._log_file is not None)
+                job.start(self._descriptors, relay_stdout=self._detached)
                 telling = best_effort_in_thread(
                     "telling of the job's start", lambda: self._tell_start(borrower)
                 )
@@ -183,7 +161,7 @@ class Run:
         finally:
             if stop := borrower.stop:
                 self._reason = stop.reason
-                self._cause = outcomes.BY_NAME if stop.by_name else outcomes.BY_STOP_ALL
+                self._cause = outcomes.cause_of_stop(stop.by_name)
                 self.report.notes.append(stop.reason)
             left_running = bool(self._supervision and self._supervision.left_running)
             # If a signal cuts the wait for this short, our exit ends the hand-over just as well.
@@ -215,6 +193,8 @@ class Run:
         # The lender may have ended or may hang, which the job need not mind.
         best_effort_in_thread("telling the lender", borrower.loan.job_has_started, logging.DEBUG)
         status = borrower.status()
+        if self._job.hold and not (self._job.settings.count or self._job.settings.gpu_ids):
+            self._change_to(self._job.changed(hold_gpus=len(status.gpus)))  # it may be resized
         self._writer.update(
             outcome=history.RUNNING, started_at=self.report.started_at, simulated=status.simulated
         )

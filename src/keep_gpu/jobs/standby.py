@@ -68,7 +68,7 @@ def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> Non
     def refuse(*_: object) -> None:
         raise KeepGPUError(f"{status.name}'s `run` has gone; its claim ends once you end {left}")
 
-    server = Server(responder(describe, refuse))
+    server = Server(responder(str(status.id), describe, refuse))
     for gpu in status.gpus:
         claims.add(server, gpu.uuid)
     for descriptor in inherited_claims:  # these still name `run` as owner, and never answer

@@ -8,12 +8,12 @@ import time
 from keep_gpu.jobs import advice, strays
 from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.handover import Handover
-from keep_gpu.jobs.job import Job
 from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
 from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
 from keep_gpu.machine.admission.limits import Limit
+from keep_gpu.reports.job import Job
 from keep_gpu.reports.report import JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
 from keep_gpu.system.best_effort import best_effort
@@ -155,10 +155,10 @@ class Supervision:
                 numbers = []
                 report.notes.append(strays.DOUBT)
             diagnosis.record(report, refusals, numbers)
-            if job.settings.hold and job.settings.need and numbers:
+            if job.hold and job.settings.need and numbers:
                 report.notes.append(
                     advice.after_running_out(
-                        job.settings.hold,
+                        job.hold,
                         job.settings.need,
                         handover.kept_bytes,
                         gpus,
@@ -170,5 +170,5 @@ class Supervision:
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
             if self._limit:
                 report.notes.append(f"it reached {self._limit}")
-        elif report.outcome == "completed" and job.settings.hold and not job.settings.need:
-            self.hint = advice.after_a_small_peak(job.settings.hold, gpus, handover.card_bytes)
+        elif report.outcome == "completed" and job.hold and not job.settings.need:
+            self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)

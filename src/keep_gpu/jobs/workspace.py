@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, replace
 
 from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
 from keep_gpu.devices.detect import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
-from keep_gpu.errors import HoldEndedError, NotObtainedError, SettingsError, UnavailableError
-from keep_gpu.machine import borrowing, holds
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.errors import NotObtainedError, SettingsError, UnavailableError
+from keep_gpu.jobs import own_masks
+from keep_gpu.machine import borrowing
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import HoldStatus, LoanKind
 from keep_gpu.system import detach, processes
@@ -65,11 +66,9 @@ def _mask_from_scratch(status: HoldStatus, style: MaskStyle) -> Variables:
     return _mask(status, style)
 
 
-def enter(
-    hold: HoldClient, style: MaskStyle = "numbers", need_bytes: int | None = None
-) -> Variables:
+def enter(hold: Handle, style: MaskStyle = "numbers", need_bytes: int | None = None) -> Variables:
     """The variables. The hold frees `need_bytes` now, or else a GPU whenever its owner comes."""
-    status = hold.answering().status
+    status = hold.answering().seen
     found = variables(status, style)
     if need_bytes:
         borrowing.Loan(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
@@ -84,7 +83,7 @@ def enter(
     return found
 
 
-def give_room_back(hold: HoldClient) -> None:
+def give_room_back(hold: Handle) -> None:
     borrowing.Loan(hold, _ROOM).give_back()
 
 
@@ -93,8 +92,7 @@ class Undo:
     """What `env` leaves in a shell for `env --unset`."""
 
     before: Variables  # as they were before the first `env`
-    hold: str
-    pid: int | None  # the hold's
+    hold_id: str
     made_room: bool
 
     @staticmethod
@@ -104,13 +102,14 @@ class Undo:
         return None
 
     def to_variable(self) -> Variables:
-        return {UNDO_VARIABLE: json.dumps(asdict(self))}
+        return {UNDO_VARIABLE: json.dumps(asdict(self))} | own_masks.to_keep(os.environ)
 
     def restored(self) -> Variables:
-        return {name: self.before.get(name) for name in _OURS} | {UNDO_VARIABLE: None}
+        return {name: self.before.get(name) for name in _OURS} | {
+            UNDO_VARIABLE: None,
+            own_masks.VARIABLE: None,
+        }
 
     def give_room_back(self) -> None:
         if self.made_room:
-            with suppress(HoldEndedError):
-                hold = holds.find(HoldStatus(name=self.hold, pid=self.pid, uid=os.getuid()))
-                give_room_back(hold)
+            give_room_back(Handle.of(self.hold_id))

@@ -32,6 +32,9 @@ def demand_on(machine: Snapshot) -> Demand:
         first = demand.requests.setdefault(key, hold)
         if (hold.queue_position or math.inf) < (first.queue_position or math.inf):
             demand.requests[key] = hold
+    for hold in machine.holds:  # it also counts the jobs that only their owner can list
+        if (line := (hold.user or "", hold.name)) in demand.on_holds and not hold.is_ending:
+            demand.on_holds[line] = max(demand.on_holds[line], hold.waiting_jobs)
     return demand
 
 

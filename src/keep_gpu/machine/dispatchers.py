@@ -1,26 +1,32 @@
-"""Reach the dispatchers, which speak for the jobs that wait in users' spools."""
+"""Who looks after the jobs in this user's spool: its dispatcher, their runners, and ourselves.
+
+Whoever is about to move a job listens on a socket under the job's mark. So a job that is taken
+and has no such socket has either had its end recorded, or been lost.
+"""
 
 import os
+import socket
 import time
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.machine import registration, spool
+from keep_gpu.machine import registration
 from keep_gpu.machine.ipc import client, protocol, sockets
-from keep_gpu.machine.spool import Stage
-from keep_gpu.system import files
+from keep_gpu.reports import history, spool
+from keep_gpu.reports.job import read_job
+from keep_gpu.reports.spool import Stage
+from keep_gpu.status import mark_of
+from keep_gpu.system import detach, files
 from keep_gpu.system.best_effort import best_effort
-from keep_gpu.system.records import read_record
 
 FOLDER = "dispatcher/"
 
-_LIST_SECONDS = 2
-_RETRY_SECONDS = 0.05
-_SETTLE_SECONDS = 120  # the end of a hold may leave thousands of records to write
-
-# The last list of each, which stays valid until its dispatcher says otherwise.
-_lists: dict[str, protocol.WaitingJobs] = {}
+_ATTENDANTS = "runner/"
+_WAKE_SECONDS = 2
+_RETRY_SECONDS = 0.02
+_MOVE_SECONDS = 5  # for another process to finish its move
 
 
 def own_name() -> str:
@@ -28,68 +34,70 @@ def own_name() -> str:
     return f"{zlib.crc32(os.fsencode(spool.folder() / spool.scope())):08x}"
 
 
-def ask_own(request: protocol.Request, timeout: float) -> protocol.Message | None:
-    """The reply of this user's dispatcher, which is started if need be. `None` if it is late."""
+def wake(timeout: float = _WAKE_SECONDS) -> None:
+    """Return once the dispatcher has acted on the spool as it is now. It is started if need be."""
     deadline, owner = time.monotonic() + timeout, sockets.Peer(None, os.geteuid())
-    while (left := deadline - time.monotonic()) > 0:
-        answers = client.ask(registration.sockets_of(own_name(), FOLDER), request, left, only=owner)
-        if replies := [each.message for each in answers.values() if each.message is not None]:
-            return replies[0]
-        if answers:  # it is slow, or it was ending
-            time.sleep(_RETRY_SECONDS)
-        else:
-            _start()
-    return None
-
-
-def _start() -> None:
-    """Return once it listens, or has found that another one does."""
-    from keep_gpu.system import detach  # most submissions find the dispatcher running
-
-    log = files.state_folder() / "dispatcher.log"
-    child = detach.Child("keep_gpu.sweeps.dispatcher:main", "dispatcher", None, log)
-    try:
-        child.receive()
-    finally:
-        child.let_go()
+    with best_effort("starting the dispatcher of your waiting jobs"):
+        while (left := deadline - time.monotonic()) > 0:
+            names = registration.sockets_of(own_name(), FOLDER)
+            answers = client.ask(names, protocol.Wake(), left, only=owner)
+            if any(answer.message is not None for answer in answers.values()):
+                return
+            if answers:  # it was ending
+                time.sleep(_RETRY_SECONDS)
+            else:
+                _start()
 
 
 def revive() -> None:
     """Start this user's dispatcher if there are jobs for it, as after it was killed."""
-    if spool.ids(Stage.WAITING, Stage.TAKEN):
+    if spool.ids(*Stage):
         with best_effort("starting the dispatcher of your waiting jobs"):
             if not registration.is_registered(own_name(), FOLDER):
                 _start()
 
 
-def wake() -> None:
-    """Tell this user's dispatcher to look at the spool now."""
-    with suppress(KeepGPUError):
-        ask_own(protocol.Wake(), _LIST_SECONDS)
+def _start() -> None:
+    """Return once it listens, or has found that another one does."""
+    log = files.state_folder() / "dispatcher.log"
+    child = detach.Child("keep_gpu.sweeps.dispatcher:main", "dispatcher", None, log)
+    child.receive()
+    child.let_go()
 
 
-def settle() -> None:
-    """Return once the records say of each job that will not run that it has not."""
-    if spool.ids(Stage.WAITING, Stage.TAKEN):
-        ask_own(protocol.Settle(), _SETTLE_SECONDS)
+def attend(job_id: str, role: str) -> socket.socket:
+    """Until it is closed, no other process has that role for the job. Raises `OSError`."""
+    return sockets.listen(f"{_ATTENDANTS}{mark_of(job_id)}/{role}")
 
 
-def waiting_jobs(socket: str) -> tuple[sockets.Peer | None, tuple[protocol.WaitingJob, ...] | None]:
-    """Whose dispatcher it is, and its jobs in order. `None` for those if it does not answer."""
-    known, jobs = _lists.get(socket, protocol.WaitingJobs()), list[protocol.WaitingJob]()
-    while True:
-        request = protocol.ListWaiting(jobs[-1].id if jobs else "", "" if jobs else known.version)
-        answer = client.ask([socket], request, _LIST_SECONDS).get(socket)
-        if answer is None or answer.hung_up:  # it has just ended
-            return None, ()
-        if answer.message is None:
-            return answer.peer, None
-        page = read_record(protocol.WaitingJobs, answer.message)
-        if not jobs and page.version == known.version:
-            return answer.peer, known.jobs
-        if not jobs:
-            known = page
-        jobs += page.jobs
-        if not (page.more and page.jobs) or len(jobs) >= protocol.MOST_WAITING:
-            _lists[socket] = protocol.WaitingJobs(tuple(jobs), version=known.version)
-            return answer.peer, tuple(jobs)
+def attended() -> set[str]:
+    """The marks of the jobs that somebody attends."""
+    return {name.split("/")[1] for name in sockets.listening(_ATTENDANTS)}
+
+
+@contextmanager
+def taken(job_id: str) -> Iterator[bool]:
+    """Take a job that has not started, for a block that settles its fate. False if it has gone."""
+    deadline = time.monotonic() + _MOVE_SECONDS
+    with ExitStack() as attendance:
+        while time.monotonic() < deadline:  # and no longer, as anybody can bind any name
+            with suppress(OSError):
+                attendance.enter_context(attend(job_id, "mover"))
+                break
+            time.sleep(_RETRY_SECONDS)
+        try:
+            is_ours = spool.take(job_id)
+        except OSError as error:
+            raise KeepGPUError(f"cannot change {spool.folder()}: {error.strerror}") from None
+        yield is_ours
+
+
+def drop(job_id: str, outcome: str, exit_code: int, reason: str, cause: str | None = None) -> bool:
+    """End a job that has not started. False if it has, or has ended already."""
+    with taken(job_id) as is_ours:
+        if is_ours:
+            with best_effort("recording a job's end"):
+                job = read_job(job_id)
+                record = job.record(detached=True)
+                job.record_end(history.not_started(record, outcome, exit_code, reason, cause))
+        return is_ours

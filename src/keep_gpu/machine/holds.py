@@ -1,12 +1,15 @@
-"""Find this machine's holds, and ask things of them."""
+"""One handle for a hold or a job, living or ended. `directory` finds one by its name."""
 
 import functools
 import math
 import os
+import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from keep_gpu import __version__
 from keep_gpu.errors import (
@@ -16,23 +19,26 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.machine import dispatchers, registration, spool
-from keep_gpu.machine.admission import claims, limits
+from keep_gpu.machine import dispatchers, registration
+from keep_gpu.machine.admission import limits
 from keep_gpu.machine.ipc import client, protocol, sockets
 from keep_gpu.machine.ipc.protocol import Request, StopResult
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase
-from keep_gpu.system import processes
+from keep_gpu.reports import history, outcomes, spool
+from keep_gpu.reports.history import HistoryRecord
+from keep_gpu.reports.job import Job
+from keep_gpu.status import HoldStatus, Phase, how_it_ended, name_in
+from keep_gpu.system import files, processes
 from keep_gpu.system.records import Record
-from keep_gpu.system.text import did_you_mean, is_pattern, printable
+from keep_gpu.system.text import printable
 
 ORDER_SECONDS = 30
 STATUS_SECONDS = 0.7
 POLL_SECONDS = 0.1
 
 _EXIT_SECONDS = 2
-
-# Each dispatcher's jobs, kept for as long as it sends no new list: `serve` looks every 1.5 s.
-_spooled: dict[str, tuple[object, list["HoldClient"]]] = {}
+_RECORD_SECONDS = 1  # a record is written a moment after its hold or job is listed
+_REVIVE_SECONDS = 2
+_CHUNK_BYTES = 64 * 1024
 
 
 class NoAnswerError(KeepGPUError):
@@ -43,33 +49,34 @@ class WaitTimeoutError(NotObtainedError):
     """It is still going on."""
 
 
-@dataclass(frozen=True)
-class HoldClient:
-    """One hold on this machine, and never a later one of the same name."""
+class Handle:
+    """One hold or job, and never a later one of the same name.
 
-    socket: str
-    peer: sockets.Peer | None
-    status: HoldStatus  # when it was found
-    line: str | None = None  # of a job in the spool, for which the socket's dispatcher speaks
-    _placed: dict[int | None, HoldStatus] = field(default_factory=dict, init=False, compare=False)
+    A job keeps its id as it passes from the spool to its runner, and from there to the history.
+    """
 
-    def at_place(self, place: int | None) -> HoldStatus:
-        """Its status with this place in the queue. A copy is costly, and most places stay."""
-        if place not in self._placed:
-            self._placed.clear()
-            self._placed[place] = replace(self.status, queue_position=place)
-        return self._placed[place]
+    def __init__(self, seen: HoldStatus, socket: str | None = None) -> None:
+        self.seen, self.socket = seen, socket  # as they were when it was found
+        self.id, self.name = seen.id, seen.name
+        self.other_host: str | None = None  # the machine that has it, if it is not this one
+        self.line: str | None = None  # of a job that was found in the spool
+        self._revived_at = time.monotonic()
+
+    @classmethod
+    def of(cls, own_id: str) -> "Handle":
+        uid = os.getuid()
+        return cls(
+            HoldStatus(id=own_id, name=name_in(own_id), uid=uid, user=processes.user_name(uid))
+        )
 
     @property
     def is_own(self) -> bool:
-        return self.status.uid == os.getuid()
+        return self.seen.uid == os.getuid()
 
-    @property
-    def _who(self) -> str:
-        return f"{self.status.label} (pid {self.status.pid or '?'})"
+    # Asking its process
 
     def ask(self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS) -> Record:
-        """Raises the hold's own error if it refuses."""
+        """Raises its own error if it refuses, and `HoldEndedError` if it has no process."""
         self._check_can_answer()
         message = self._send(request, timeout).message
         if message is None:
@@ -81,71 +88,140 @@ class HoldClient:
         except ValueError as error:
             raise KeepGPUError(f"{self._who} gave a reply that makes no sense: {error}") from None
 
+    @property
+    def _who(self) -> str:
+        return f"{self.seen.label} (pid {self.seen.pid or '?'})"
+
     def _check_can_answer(self) -> None:
         """Spare the caller a long wait in vain. A hold that is only busy will get round to it."""
-        hold = self.status
+        hold = self.seen
         if hold.phase is None and not self.is_own and os.geteuid() != 0:
             raise not_yours(hold)
         if hold.is_of_other_version:
             raise other_version(hold)
-        if hold.phase is None and _is_stopped(hold):
+        if hold.phase is None and is_stopped(hold):
             raise NoAnswerError(
                 f"{self._who} does not answer: its process is stopped; resume it with kill -CONT, "
                 "or end it with kill -KILL"
             )
 
     def _send(self, request: Request, timeout: float) -> client.Answer:
-        request = replace(request, job=self.status.id) if self.line else request
-        answer = client.ask([self.socket], request, timeout, only=self.peer).get(self.socket)
-        if answer is None or (answer.hung_up and self._has_gone()):
-            raise HoldEndedError(f"{self.status.label} has ended")
-        answer.peer = answer.peer or self.peer
-        return answer
+        answers = self._ask_sockets(replace(request, to=self.id), timeout)
+        if answers and answers[0].hung_up:
+            time.sleep(POLL_SECONDS)  # a process that is killed closes one socket after another
+            answers = answers if self._ask_sockets(protocol.GetStatus(), 0) else []
+        if not answers:
+            raise HoldEndedError(f"{self.seen.label} has ended")
+        return answers[0]
 
-    def _has_gone(self) -> bool:
-        time.sleep(POLL_SECONDS)  # a process that is killed closes one socket after another
-        return not client.ask([self.socket], protocol.GetStatus(), 0, only=self.peer)
+    def _ask_sockets(self, request: Request, timeout: float) -> list[client.Answer]:
+        seen = self.seen
+        names = {self.socket} if self.socket else set()
+        if seen.for_job or not names:  # a job may have another process by now
+            names.update(registration.sockets_of(self.name, uid=seen.uid))
+        owner = sockets.Peer(None if seen.for_job else seen.pid, seen.uid or 0)
+        answers = client.ask(names, request, timeout, only=owner)
+        for name, answer in answers.items():
+            self.socket, answer.peer = name, answer.peer or owner
+        return list(answers.values())
 
-    def refresh(self, timeout: float = STATUS_SECONDS) -> "HoldClient":
-        """With its present status, which has no phase if it does not answer in time."""
-        answer = self._send(protocol.GetStatus(), timeout)
-        if self.line and "error" in (answer.message or {}):  # it has left the spool
-            return find(self.status, spooled=False)
-        return replace(self, status=answer.as_status(self.status.name))
+    def status(self, timeout: float = STATUS_SECONDS) -> HoldStatus:
+        """It has no phase if it does not answer in time. Raises `HoldEndedError`."""
+        waited = self._is_in_spool()  # first, since a job moves on from there to its runner
+        try:
+            answer = self._send(protocol.GetStatus(), timeout)
+            if (answer.message or {}).get("kind") == HoldEndedError.__name__:
+                raise HoldEndedError(f"{self.seen.label} has ended")  # a later one has its name
+        except HoldEndedError:
+            if waited:
+                with suppress(FileNotFoundError):  # it was refused, and has left no trace
+                    return waiting_status(history.read_as(Job, str(self.id))[0])
+            raise
+        status = answer.as_status(self.name)
+        self.id = self.id or status.id
+        return status
 
-    def answering(self) -> "HoldClient":
-        """As `refresh`, for a caller that acts on the status. Raises `NoAnswerError`."""
-        hold = self.refresh()
-        hold._check_can_answer()
-        if not (hold.status.phase or (hold := hold.refresh(ORDER_SECONDS)).status.phase):
-            raise NoAnswerError(f"{self._who} does not answer")
-        return hold
+    def _is_in_spool(self) -> bool:
+        may_be_a_job = self.seen.for_job or self.seen.phase is None
+        with suppress(OSError, KeepGPUError):  # then nothing can have been submitted
+            return bool(self.id and self.is_own and may_be_a_job and spool.is_waiting(self.id))
+        return False
+
+    def answering(self) -> "Handle":
+        """With `seen` up to date, for a caller that acts on it. Raises `NoAnswerError`."""
+        for timeout in (STATUS_SECONDS, ORDER_SECONDS):
+            hold = Handle(self.status(timeout), self.socket)
+            hold._check_can_answer()
+            if hold.seen.phase:
+                return hold
+        raise NoAnswerError(f"{self._who} does not answer")
+
+    # Steering
+
+    def extend(self, seconds: float) -> HoldStatus:
+        limit = limits.current().duration if self.is_own else None
+        self.order(protocol.Extend(seconds, limit), protocol.Done)
+        return self.answering().seen
+
+    def order(
+        self, request: Request, reply: type[Record], timeout: float = ORDER_SECONDS
+    ) -> Record:
+        """As `ask`, for what only a hold can do. A job may have no process to refuse it."""
+        if self.seen.for_job and self.is_own:
+            raise not_for_a_job(self.seen.label, request)
+        return self.ask(request, reply, timeout)
+
+    def stop(self, request: protocol.Stop) -> StopResult:
+        """Unless that is for later, end it and return once its memory is free."""
+        if request.is_for_later:
+            return self.order(request, protocol.Stopped).result
+        was_dropped = self._drop(request)
+        try:
+            return self._stop_process(request)
+        finally:
+            if was_dropped:
+                dispatchers.wake()
+
+    def _drop(self, request: protocol.Stop) -> bool:
+        reason = request.words(processes.user_name(os.getuid()))
+        cause = outcomes.cause_of_stop(request.by_name)
+        return self._is_in_spool() and dispatchers.drop(
+            str(self.id), "cancelled", 128 + signal.SIGTERM, reason, cause
+        )
+
+    def _stop_process(self, request: protocol.Stop) -> StopResult:
+        process = processes.find(self.seen.pid) if self.seen.pid else None
+        try:
+            reply = self.ask(request, protocol.Stopped)
+        except HoldEndedError:
+            return StopResult.STOPPED
+        if reply.exiting and process:  # the torch engine's context goes only with its process
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while not process.has_ended() and time.monotonic() < deadline:
+                time.sleep(0.005)
+        return reply.result
+
+    # Waiting. Deadlines are on the monotonic clock, and raise `WaitTimeoutError`.
 
     def wait_until(
         self, condition: Callable[[HoldStatus], bool], deadline: float = math.inf
     ) -> HoldStatus:
-        """Raises `HoldEndedError` if it ends first, and `WaitTimeoutError` at the deadline.
-
-        That is on the monotonic clock. A hold that does not answer is waited for.
-        """
+        """Raises `HoldEndedError` if it ends first. A hold that does not answer is waited for."""
         while True:
             # One connection for a whole silence, since a stopped hold's backlog has an end.
-            status = self.refresh(max(STATUS_SECONDS, deadline - time.monotonic())).status
+            status = self.status(max(STATUS_SECONDS, deadline - time.monotonic()))
             if condition(status):
                 return status
             if status.is_of_other_version:
                 raise other_version(status)
-            if time.monotonic() >= deadline:
-                state = "waiting" if status.is_waiting else status.state
-                how = f"is still {state}" if status.phase else "does not answer"
-                raise WaitTimeoutError(f"time is up, and {status.label} {how}")
-            time.sleep(POLL_SECONDS)
+            state = "waiting" if status.is_waiting else status.state
+            self._pause(deadline, f"is still {state}" if status.phase else "does not answer")
 
     def wait_until_held(self, deadline: float = math.inf) -> HoldStatus:
         return self.wait_until(lambda status: status.has_gpus, deadline)
 
     def wait_for_all_gpus(self, deadline: float = math.inf) -> HoldStatus:
-        """As `wait_until_held`, and for those that a resize has queued for."""
+        """For a hold: also for the GPUs that a resize has queued for."""
         status = self.wait_until(lambda status: status.has_gpus and not status.for_job, deadline)
         if status.growing_since:
             status = self.wait_until(lambda it: it.has_gpus and not it.growing_since, deadline)
@@ -153,28 +229,95 @@ class HoldClient:
                 raise NotObtainedError(f"{status.label} cannot grow: {status.growth_error}")
         return status
 
-    def extend(self, seconds: float) -> HoldStatus:
-        limit = limits.current().duration if self.is_own else None
-        self.ask(protocol.Extend(seconds, limit), protocol.Done)
-        return self.answering().status
+    def wait(self, deadline: float = math.inf) -> HoldStatus | HistoryRecord:
+        """Until a hold has its GPUs or a job has ended. Raises if a hold has ended without them."""
+        while True:
+            record = self.record()
+            if record and record.kind == "job" and record.outcome != history.LOST:
+                if record.is_over:
+                    return record
+            elif record and self.other_host and not record.is_over:  # only its machine can tell
+                raise SettingsError(is_on(self.name, self.other_host))
+            else:
+                with suppress(HoldEndedError):  # a lost job's processes may still run
+                    return self.wait_for_all_gpus(deadline)
+                if (record := self.record()) is None:
+                    raise HoldEndedError(f"{self.name} has ended, and left no record of how")
+                if record.kind == "hold" and record.is_over and not record.started_at:
+                    how = how_it_ended(record.outcome, record.reason)
+                    never = "" if record.exit_code else ", and never got its GPUs"
+                    raise HoldEndedError(f"{self.name} {how}{never}")
+                if record.is_over or (record.kind == "hold" and record.started_at):
+                    return record
+            self._pause(deadline, f"is still {record.outcome}")
 
-    def stop(self, request: protocol.Stop) -> StopResult:
-        """Unless that is for later, end it and return once its memory is free."""
-        if request.is_for_later and self.status.for_job:
-            flag = "--when-done" if request.when_done else "--in"
-            raise SettingsError(f"{self.status.label} is a job, and {flag} is for holds")
-        process = processes.find(self.status.pid) if self.status.pid else None
+    def _pause(self, deadline: float = math.inf, state: str = "") -> None:
+        if time.monotonic() >= deadline:
+            raise WaitTimeoutError(f"time is up, and {self.seen.label} {state}")
+        time.sleep(POLL_SECONDS)
+        if time.monotonic() - self._revived_at > _REVIVE_SECONDS:  # or we might wait for ever
+            dispatchers.revive()
+            self._revived_at = time.monotonic()
+
+    # What it has left
+
+    def record(self) -> HistoryRecord | None:
+        """`None` for another user's, or if it has none yet."""
+        found = history.read(self.id) if self.id and self.is_own else None
+        return found and found.record
+
+    def log_path(self) -> Path:
+        if not self.is_own:
+            raise not_yours(self.seen)
+        deadline = time.monotonic() + _RECORD_SECONDS
+        while not (record := self.record()) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        if record is None:
+            raise KeepGPUError(f"{self.name} has no record or log in {files.state_folder()}")
+        if record.log is None:
+            raise SettingsError(f"{self.name} ran in the foreground, so it has no log")
+        return Path(record.log)
+
+    def log(self, follow: bool = False, last_lines: int | None = None) -> Iterator[bytes]:
+        """Its log in pieces. With `follow`, what is added too, until it has ended."""
+        path = self.log_path()
         try:
-            reply = self.ask(request, protocol.Stopped)
-        except HoldEndedError:
-            if request.in_seconds:
-                raise
-            return StopResult.STOPPED
-        if reply.exiting and process:  # the torch engine's context goes only with its process
-            deadline = time.monotonic() + _EXIT_SECONDS
-            while not process.has_ended() and time.monotonic() < deadline:
-                time.sleep(0.005)
-        return reply.result
+            with path.open("rb") as file:
+                if last_lines is not None:
+                    yield b"".join(deque(file, maxlen=last_lines))
+                while True:
+                    goes_on = follow and (record := self.record()) and not record.is_over
+                    while chunk := file.read(_CHUNK_BYTES):
+                        yield chunk
+                    if not goes_on:
+                        break
+                    self._pause()
+        except OSError as error:
+            raise KeepGPUError(f"cannot read {path}: {error.strerror}") from None
+
+
+def stop_each(
+    found: Sequence[Handle], request: protocol.Stop
+) -> list[tuple[HoldStatus, StopResult | KeepGPUError]]:
+    """One that fails does not spare the others."""
+
+    def stop(hold: Handle) -> tuple[HoldStatus, StopResult | KeepGPUError]:
+        try:
+            if request.is_for_later:
+                return hold.seen, hold.stop(request)
+            if not hold._drop(request):
+                hold = hold.answering()  # what a hold leaves may have changed since it was listed
+            return hold.seen, hold._stop_process(request)
+        except HoldEndedError as error:
+            return hold.seen, error if request.is_for_later else StopResult.STOPPED
+        except KeepGPUError as error:
+            return hold.seen, error
+
+    # Waiters go first, from the back, or each would start in the place of the one before.
+    waiting = [stop(hold) for hold in reversed(found) if hold.seen.phase is Phase.QUEUED]
+    if any(status.for_job for status, _ in waiting) and spool.ids(*spool.Stage):
+        dispatchers.wake()
+    return waiting + [stop(hold) for hold in found if hold.seen.phase is not Phase.QUEUED]
 
 
 def not_yours(hold: HoldStatus) -> NotPermittedError:
@@ -204,183 +347,31 @@ def other_version(hold: HoldStatus) -> KeepGPUError:
     )
 
 
-def find_all(name: str | None = None, spooled: bool = True) -> list[HoldClient]:
-    """Everybody's holds and jobs, or only those called `NAME` or `USER/NAME`. Oldest first.
-
-    Without `spooled`, those that have no process of their own yet are left out.
-    """
-    plain = name and name.rpartition("/")[2]
-    waiting = _in_spools(plain) if spooled else []  # first, since a job moves on to its runner
-    listed = sockets.listening(registration.FOLDER)
-    wanted = [socket for socket in listed if plain in (None, registration.name_in(socket))]
-    answers = client.ask(wanted, protocol.GetStatus(), STATUS_SECONDS)
-    if any(answer.hung_up for answer in answers.values()):  # it may have ended meanwhile
-        alive = sockets.listening(registration.FOLDER)
-        answers = {socket: answer for socket, answer in answers.items() if socket in alive}
-    for socket, answer in answers.items():
-        answer.peer = answer.peer or registration.presumed_peer(socket)
-    found = [
-        HoldClient(socket, answer.peer, answer.as_status(registration.name_in(socket)))
-        for socket, answer in answers.items()
-    ]
-    running = {(hold.status.uid, hold.status.name) for hold in found}
-    found += [job for job in waiting if (job.status.uid, job.status.name) not in running]
-    found = [hold for hold in found if name is None or is_named(hold.status, name)]
-    if any(hold.status.phase is None for hold in found):
-        claimed = claims.by_pid()
-        found = [_with_claims(hold, claimed.get(hold.status.pid, [])) for hold in found]
-    last = "~"  # sorts after any time
-    return sorted(
-        found, key=lambda hold: (hold.status.started_at or last, hold.status.id or "", hold.socket)
+def is_on(name: str, host: str) -> str:
+    """Only that machine can tell whether it still runs."""
+    return (
+        f"{name} is on {host}, unless it was lost there\nCheck with: keep-gpu status --hosts {host}"
     )
 
 
-def _in_spools(name: str | None) -> list[HoldClient]:
-    found = []
-    for socket in sockets.listening(dispatchers.FOLDER):
-        peer, jobs = dispatchers.waiting_jobs(socket)
-        if (peer := peer or registration.presumed_peer(socket)) is None:
-            continue
-        if jobs is None:  # so that its jobs do not seem to have gone
-            status = client.Answer(peer).as_status("dispatcher")
-            found.append(HoldClient(socket, peer, status))
-        elif name:
-            found += _clients(socket, peer, [job for job in jobs if spool.name_in(job.id) == name])
-        else:
-            if socket not in _spooled or _spooled[socket][0] is not jobs:
-                _spooled[socket] = jobs, _clients(socket, peer, jobs)
-            found += _spooled[socket][1]
-    return found
-
-
-def _clients(
-    socket: str, peer: sockets.Peer, jobs: Sequence[protocol.WaitingJob]
-) -> list[HoldClient]:
-    return [HoldClient(socket, peer, status_of_waiting(job, peer), job.line) for job in jobs]
-
-
-@functools.lru_cache(maxsize=protocol.MOST_WAITING)
-def status_of_waiting(job: protocol.WaitingJob, dispatcher: sockets.Peer) -> HoldStatus:
-    return HoldStatus(
-        name=spool.name_in(job.id),
-        pid=dispatcher.pid,
-        uid=dispatcher.uid,
-        user=processes.user_name(dispatcher.uid),
-        phase=Phase.QUEUED,
-        reason=f"waiting for its turn on {job.hold}"
-        if job.hold
-        else "behind its owner's other jobs",
-        note=job.note,
-        command=job.command,
-        started_at=job.queued_at,
-        for_job=True,
-        borrows_from=job.hold,
-        simulated=job.simulated,
-        version=__version__,
-        id=job.id,
-        asked=job.asked,
-    )
-
-
-def _with_claims(hold: HoldClient, uuids: list[str]) -> HoldClient:
-    """A hold that says nothing still has its claims, which tell its GPUs."""
-    if hold.status.phase:
-        return hold
-    state, reason = UNRESPONSIVE, "its program is too busy to answer just now"
-    if hold.status.is_of_other_version:
-        state, reason = "other version", "it runs another version of keep-gpu; restart it"
-    elif _is_stopped(hold.status):
-        reason = "its process is stopped"
-    gpus = tuple(HeldGPU(uuid=uuid, state=state, reason=reason) for uuid in uuids)
-    return replace(hold, status=replace(hold.status, reason=reason, gpus=gpus))
-
-
-def _is_stopped(hold: HoldStatus) -> bool:
+def is_stopped(hold: HoldStatus) -> bool:
     process = processes.find(hold.pid) if hold.pid else None
     return process is not None and process.stopped
 
 
-def is_named(hold: HoldStatus, name: str) -> bool:
-    """`name` is `NAME` or `USER/NAME`."""
-    user, _, plain = name.rpartition("/")
-    return hold.name == plain and user in ("", hold.user)
+@functools.lru_cache(maxsize=spool.MOST_WAITING)
+def in_spool(entry: spool.Entry) -> Handle:
+    """Cached, as `serve` lists the spool every 1.5 s. Raises as `history.read_as` does."""
+    job = Handle(waiting_status(history.read_as(Job, entry.id)[0]))
+    job.line = entry.line
+    return job
 
 
-def no_such_hold(name: str, holds: Sequence[HoldStatus]) -> SettingsError:
-    hint = did_you_mean(name.rpartition("/")[2], (hold.name for hold in holds))
-    return _missing(name, f"there is no hold or job {name!r}", hint)
-
-
-def _missing(name: str, cause: str, hint: str = "") -> SettingsError:
-    error = SettingsError(cause + (hint or "; keep-gpu status lists them"))
-    error.missing_hold = name
-    return error
-
-
-def find(wanted: str | HoldStatus, *, own: bool = False, spooled: bool = True) -> HoldClient:
-    """By name, the caller's hold or else the only one. By an earlier status, that very hold.
-
-    With `own`, another user's hold is refused, even to root.
-    """
-    if isinstance(wanted, HoldStatus):
-        for hold in find_all(wanted.name, spooled):
-            if hold.status.uid == wanted.uid and _is_the_same(hold.status, wanted):
-                return hold
-        raise HoldEndedError(f"{wanted.label} has already ended")
-    if not (found := find_all(wanted, spooled)):
-        raise no_such_hold(wanted, [hold.status for hold in find_all()])
-    found = [hold for hold in found if hold.is_own] or found
-    if own and not found[0].is_own:
-        owner, kind = found[0].status.user, "job" if found[0].status.for_job else "hold"
-        raise NotPermittedError(
-            f"{printable(wanted)} is {owner}'s {kind}; you can use only your own"
-        )
-    if len(found) > 1 and os.geteuid() == 0:
-        choices = " or ".join(f"{hold.status.user}/{hold.status.name}" for hold in found)
-        raise SettingsError(f"several users have a hold {wanted!r}; say {printable(choices)}")
-    return found[0]
-
-
-def _is_the_same(now: HoldStatus, earlier: HoldStatus) -> bool:
-    """For two of one name and owner. A job keeps its id from one process to the next."""
-    if earlier.id:
-        return now.id == earlier.id or now.phase is None
-    return None in (now.pid, earlier.pid) or now.pid == earlier.pid
-
-
-def find_each(names: Sequence[str]) -> tuple[list[HoldClient], list[SettingsError]]:
-    """As `find` for each name, and all the caller's that a pattern matches; and what is missing."""
-    everybodys, found, missing = find_all(), [], []
-    own = {hold.status.name: hold for hold in everybodys if hold.is_own}
-    for name in names:
-        user, _, pattern = name.rpartition("/")
-        among = [hold for hold in everybodys if hold.status.user == user] if user else own.values()
-        try:
-            if not is_pattern(pattern):
-                found.append(own.get(name) or find(name))
-            elif matched := [hold for hold in among if fnmatchcase(hold.status.name, pattern)]:
-                found += matched
-            else:
-                raise _missing(name, f"no hold or job matches {name!r}")
-        except SettingsError as error:
-            missing.append(error)
-    return list({(hold.socket, hold.status.id): hold for hold in found}.values()), missing
-
-
-def stop_each(
-    found: Sequence[HoldClient], request: protocol.Stop
-) -> Iterator[tuple[HoldStatus, StopResult | KeepGPUError]]:
-    """Unless it is `by_name`, no job that runs is stopped. One that fails does not spare the others."""
-    # Waiters go first, from the back, or each would start in the place of the one before.
-    waiting = [hold for hold in reversed(found) if hold.status.phase is Phase.QUEUED]
-    for hold in waiting + [hold for hold in found if hold.status.phase is not Phase.QUEUED]:
-        result: StopResult | KeepGPUError
-        try:
-            hold = hold.answering()  # it may be a job, or have started since it was listed
-            spared = hold.status.for_job and hold.status.is_lent and not request.by_name
-            result = StopResult.LEFT_RUNNING if spared else hold.stop(request)
-        except HoldEndedError as error:
-            result = error if request.in_seconds else StopResult.STOPPED
-        except KeepGPUError as error:
-            result = error
-        yield hold.status, result
+def waiting_status(job: Job) -> HoldStatus:
+    """Of one of the caller's jobs that has no process yet."""
+    reason = f"waiting for its turn on {job.hold}" if job.hold else "behind its owner's other jobs"
+    uid = os.getuid()
+    user = processes.user_name(uid)
+    return job.describe(
+        HoldStatus(uid=uid, user=user, phase=Phase.QUEUED, reason=reason, version=__version__)
+    )

@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from keep_gpu.machine import holds
+from keep_gpu.machine import directory
 from keep_gpu.machine.admission import queue
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc.sockets import Peer
 from keep_gpu.status import HoldStatus, Phase
 
 _CLOSING_SECONDS = 0.1  # a hold that ends closes one socket after another
 
 
-def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
+def with_queue(clients: Sequence[Handle]) -> list[HoldStatus]:
     """The holds with their places, and after them the tickets that belong to none."""
-    found = [hold.status for hold in clients]
+    found = [hold.seen for hold in clients]
     silent = [
         Peer(hold.pid, hold.uid)
         for hold in found
@@ -26,8 +26,8 @@ def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
     if unlisted := _unlisted(tickets, found):
         # It may be a hold that has just started or ended. A hold is listed before it has a ticket,
         # so a ticket belongs to none only if it answers both before and after a listing without it.
-        clients = holds.find_all()
-        found = [hold.status for hold in clients]
+        clients = directory.find_all()
+        found = [hold.seen for hold in clients]
         if unlisted := _unlisted(tickets, found):
             time.sleep(_CLOSING_SECONDS)
     unowned = queue.as_waiters(unlisted)
@@ -44,9 +44,9 @@ def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
     last = {(hold.uid, hold.name): len(hold.waiting_pids) for hold in found if not hold.for_job}
     behind: Counter[tuple[object, ...]] = Counter()
 
-    def place_of(client: HoldClient) -> int | None:
-        hold = client.status
-        if client.line:
+    def place_of(client: Handle) -> int | None:
+        hold = client.seen
+        if client.line is not None:
             behind[hold.uid, client.line] += 1
             ahead = (
                 last.get((hold.uid, hold.borrows_from), 0)
@@ -58,9 +58,16 @@ def with_queue(clients: Sequence[HoldClient]) -> list[HoldStatus]:
             return in_lines.get((hold.uid, hold.pid or 0))
         return by_hold.get((hold.pid, hold.name))
 
-    return [hold.at_place(place_of(hold)) for hold in clients] + [
+    return [_at_place(hold, place_of(hold)) for hold in clients] + [
         replace(waiter, queue_position=positions[name]) for name, waiter in unowned.items()
     ]
+
+
+def _at_place(hold: Handle, place: int | None) -> HoldStatus:
+    """A copy is costly, and most jobs in the spool keep their handles and places between looks."""
+    if hold.seen.queue_position != place:
+        hold.seen = replace(hold.seen, queue_position=place)
+    return hold.seen
 
 
 def _unlisted(tickets: dict[str, HoldStatus], found: Sequence[HoldStatus]) -> list[str]:

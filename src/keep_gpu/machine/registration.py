@@ -6,6 +6,8 @@ import os
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.ipc import client, sockets
 from keep_gpu.machine.ipc.server import Server
+from keep_gpu.reports import spool
+from keep_gpu.status import name_in
 
 FOLDER = "hold/"
 
@@ -14,7 +16,7 @@ def new_name(kind: str = "hold") -> str:
     return f"{kind}-{os.urandom(3).hex()}"
 
 
-def name_in(socket: str) -> str:
+def name_on(socket: str) -> str:
     parts = socket.split("/")
     return parts[2] if len(parts) > 2 else "?"
 
@@ -25,9 +27,9 @@ def presumed_peer(socket: str) -> sockets.Peer | None:
     return sockets.Peer(None, int(uid)) if uid.isdecimal() else None
 
 
-def sockets_of(name: str, folder: str = FOLDER) -> list[str]:
-    """The sockets on which this user's hold of this name could be. Anybody may have bound them."""
-    socket = f"{folder}{os.getuid()}/{name}"
+def sockets_of(name: str, folder: str = FOLDER, uid: int | None = None) -> list[str]:
+    """The sockets on which a user's hold of this name could be. Anybody may have bound them."""
+    socket = f"{folder}{os.getuid() if uid is None else uid}/{name}"
     return [each for each in sockets.listening(socket) if f"{each}/".startswith(f"{socket}/")]
 
 
@@ -49,6 +51,12 @@ def register(server: Server, name: str, folder: str = FOLDER) -> None:
     # Bind first and look second, so that of two at once at least one sees the other.
     if is_registered(name, folder, besides=socket):
         server.drop(socket)
+        raise name_is_taken(name)
+
+
+def check_not_in_spool(name: str) -> None:
+    """A waiting job has no socket under its name, so `register` cannot see it."""
+    if name in map(name_in, spool.ids(spool.Stage.WAITING)):
         raise name_is_taken(name)
 
 

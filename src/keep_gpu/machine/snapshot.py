@@ -14,7 +14,7 @@ from keep_gpu.devices.base import Backend
 from keep_gpu.devices.detect import find_backend
 from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
-from keep_gpu.machine import holds, places, telemetry
+from keep_gpu.machine import directory, places, telemetry
 from keep_gpu.machine.admission import claims, queue
 from keep_gpu.machine.admission.obstacles import Rules
 from keep_gpu.machine.listing import Asleep, ListedGPU, Row, free_at, listed, rows_of
@@ -46,9 +46,9 @@ class Snapshot:
 
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
-        if found := tuple(hold for hold in self.holds if holds.is_named(hold, name)):
+        if found := tuple(hold for hold in self.holds if directory.is_named(hold, name)):
             return replace(self, holds=found)
-        raise holds.no_such_hold(name, self.holds)
+        raise directory.no_such_hold(name, self.holds)
 
 
 def take(backend: Backend | None = None) -> Snapshot:
@@ -63,8 +63,8 @@ def latest(hold: HoldStatus) -> HoldStatus:
 
 def latest_of(earlier: Sequence[HoldStatus]) -> list[HoldStatus]:
     """Each hold as `status` lists it now or, if it has ended, as it was."""
-    listed = {(hold.name, hold.id or hold.pid): hold for hold in take().holds} if earlier else {}
-    return [listed.get((hold.name, hold.id or hold.pid), hold) for hold in earlier]
+    listed = {(hold.uid, hold.key): hold for hold in take().holds} if earlier else {}
+    return [listed.get((hold.uid, hold.key), hold) for hold in earlier]
 
 
 class Sampler:
@@ -100,8 +100,8 @@ class Sampler:
             feed.close()
 
     def _holds(self) -> list[HoldStatus]:
-        clients, now = holds.find_all(), time.monotonic()
-        found = [hold.status for hold in clients]
+        clients, now = directory.find_all(), time.monotonic()
+        found = [hold.seen for hold in clients]
         if now >= self._queue_due or any(hold.is_waiting for hold in found):
             found = places.with_queue(clients)
             anybody_waits = any(hold.is_waiting for hold in found)

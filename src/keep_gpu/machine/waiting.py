@@ -1,6 +1,7 @@
 """Who waits for what, line by line, and by when the known ends would serve each. Pure."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -61,13 +62,23 @@ def lines_of(
                 hold=name or None,
                 user=waiters[0].user if name else None,
                 uid=uid if name else None,
-                length=len(waiters),
+                length=len(waiters) + _unlisted(waiters, lender),
                 requests=len(owners) + sum(not each.for_job for each in waiters),
                 job_owners=owners,
                 waiters=tuple(_waiter(hold, at if at < closes_at else None) for hold, at in listed),
             )
         )
     return tuple(lines)
+
+
+def _unlisted(waiters: Sequence[HoldStatus], lender: HoldStatus | None) -> int:
+    """Only its owner can list a sweep. Others hear its length from its hold, or its first job."""
+    if lender:
+        return max(0, lender.waiting_jobs - len(waiters))
+    behind = Counter[int | None]()
+    for job in (each for each in waiters if each.for_job):
+        behind[job.uid] += job.waiting_jobs if job.pid else -1
+    return (+behind).total()
 
 
 def _lendable_at(

@@ -11,15 +11,14 @@ from keep_gpu.errors import HoldEndedError
 from keep_gpu.hold import background
 from keep_gpu.jobs import resizing
 from keep_gpu.jobs.resizing import ResizeResult
-from keep_gpu.machine import holds, snapshot
-from keep_gpu.machine.holds import WaitTimeoutError
+from keep_gpu.machine import directory, snapshot
+from keep_gpu.machine.holds import Handle, WaitTimeoutError
 from keep_gpu.machine.ipc.protocol import Stop, StopResult
 from keep_gpu.machine.registration import new_name
 from keep_gpu.mcp import progress, timeouts
 from keep_gpu.mcp.arguments import GPUs, Name, check, hold_settings, option
 from keep_gpu.mcp.progress import Progress
 from keep_gpu.parsers import checked
-from keep_gpu.reports.following import Followed, follow
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text, parse_duration
@@ -58,10 +57,9 @@ def start_hold(
             timeouts.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
         )
     except timeouts.StillRunningError:
-        for hold in holds.find_all(name):
-            is_new = (hold.status.started_at or "") >= asked_at  # an older one may have the name
-            if hold.is_own and is_new:
-                return progress.of_hold(hold.status)
+        hold = directory.own(name)
+        if hold and (hold.seen.started_at or "") >= asked_at:  # an older one may have the name
+            return progress.of_hold(hold.seen)
         return progress.unlisted(name)
     return progress.of_hold(started.status)
 
@@ -81,22 +79,24 @@ def wait(
     hold that has ended without its GPUs is an error, which says why. A pattern such as `lr*` waits
     for all that match, and gives their `outcomes`.
     """
-    deadline, everybody = time.monotonic() + timeout_seconds, follow([name])
+    deadline = time.monotonic() + timeout_seconds
+    found, missing = directory.find_each([name], past=True)
+    if missing:
+        raise missing[0]
     if is_pattern(name):
-        return progress.of_several(
-            name, {each.name: _outcome(each, deadline) for each in everybody}
-        )
+        return progress.of_several(name, {each.name: _outcome(each, deadline) for each in found})
     with suppress(WaitTimeoutError):
-        (followed := everybody[0]).wait(deadline)
-    hold, record = followed.status(), followed.record()
-    if record and record.is_over:
+        found[0].wait(deadline)
+    if (record := found[0].record()) and record.is_over:
         return progress.of_record(record)
-    return progress.of_hold(hold) if hold else progress.unlisted(name)
+    with suppress(HoldEndedError):
+        return progress.of_hold(found[0].status())
+    return progress.unlisted(name)
 
 
-def _outcome(followed: Followed, deadline: float) -> str:
+def _outcome(hold: Handle, deadline: float) -> str:
     try:
-        result = followed.wait(deadline)
+        result = hold.wait(deadline)
     except WaitTimeoutError:
         return "pending"
     except HoldEndedError:
@@ -104,10 +104,10 @@ def _outcome(followed: Followed, deadline: float) -> str:
     return "ready" if isinstance(result, HoldStatus) else result.outcome
 
 
-def _to_change(name: str) -> holds.HoldClient:
+def _to_change(name: str) -> Handle:
     """A bare name is the caller's own, even for root: theirs may have ended, and left another's."""
     owner = name.rpartition("/")[0]
-    return holds.find(name, own=not owner)
+    return directory.find(name, own=not owner)
 
 
 def extend(
@@ -157,5 +157,5 @@ def stop(
     try:
         result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
     except timeouts.StillRunningError:
-        return StopOutcome(hold.status.name, "stopping")
-    return StopOutcome(hold.status.name, "draining" if result is StopResult.DRAINING else "stopped")
+        return StopOutcome(hold.seen.name, "stopping")
+    return StopOutcome(hold.seen.name, "draining" if result is StopResult.DRAINING else "stopped")

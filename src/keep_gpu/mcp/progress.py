@@ -10,7 +10,8 @@ from pydantic import Field
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.jobs import workspace
-from keep_gpu.machine import holds, snapshot
+from keep_gpu.machine import snapshot
+from keep_gpu.machine.holds import Handle
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import shell
@@ -84,7 +85,7 @@ def _ready_for_work(hold: HoldStatus) -> Progress:
     )
     try:
         # The variables alone would lead a program to memory that the hold still has.
-        variables = workspace.enter(holds.find(hold))
+        variables = workspace.enter(Handle(hold))
     except HoldEndedError:
         raise
     except KeepGPUError as error:  # the GPUs are held anyway, so the call must not fail

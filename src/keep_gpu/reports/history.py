@@ -10,17 +10,18 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.machine import presence, spool
+from keep_gpu.reports import spool
 from keep_gpu.reports.report import GPUReport, JobReport
+from keep_gpu.status import name_in
 from keep_gpu.system import files, processes
-from keep_gpu.system.records import read_record
+from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import first_line, matcher
 from keep_gpu.units import Timestamp, now_text, parse_time
 
@@ -40,6 +41,7 @@ _MOST_AGED_OUT = 20  # at one ending, which bounds what a clock that is far ahea
 class HistoryRecord:
     """A hold or a job. `gpus` is keyed by the numbers that it saw, as strings."""
 
+    id: str
     name: str
     kind: Literal["hold", "job"]
     command: str | None = None
@@ -56,7 +58,7 @@ class HistoryRecord:
     report: JobReport | None = None
     simulated: bool = False
     pid: int | None = None  # None while a job waits in the spool
-    # Of a job, since 0.2.0
+    # Of a job
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     hold: str | None = None
@@ -74,7 +76,6 @@ class HistoryRecord:
 
 
 class Stored(NamedTuple):
-    id: str
     record: HistoryRecord
     is_here: bool  # it is this machine's, whatever that is called now
     is_own: bool  # under sudo, the state folder may be another user's
@@ -99,6 +100,14 @@ def ids() -> list[str]:
     return sorted((name[:-5] for name in names if name.endswith(".json")), reverse=True)
 
 
+def ids_by_name() -> dict[str, list[str]]:
+    """Newest first."""
+    found: dict[str, list[str]] = {}
+    for record_id in ids():
+        found.setdefault(name_in(record_id), []).append(record_id)
+    return found
+
+
 def _seconds_in(record_id: str) -> float:
     return int(record_id[:20]) / 1e9 if record_id[:20].isdecimal() else 0
 
@@ -113,6 +122,10 @@ def new_id(name: str) -> str:
 
 def job_log(record_id: str) -> Path:
     return files.state_folder() / "logs" / f"{record_id}.log"
+
+
+def environment_path(record_id: str) -> Path:
+    return files.state_folder() / "environments" / f"{record_id}.json"
 
 
 def hold_log(name: str) -> Path:
@@ -133,20 +146,22 @@ def hold_log(name: str) -> Path:
 # Writing
 
 
-def store(record_id: str, record: HistoryRecord) -> None:
-    """Raises `OSError`. With the record goes what tells later whether its process has died."""
+def store(record: HistoryRecord, more: Mapping[str, object] = {}) -> None:
+    """Raises `OSError`. With the record goes what tells later whether its process has died.
+
+    `more` has the rest of a job's description.
+    """
     stored = {
         "version": VERSION,
         "process": record.pid and processes.fingerprint(record.pid),
         "scope": spool.scope(),
         "pid_namespace": processes.pid_namespace(),
-        "presence": presence.here(),
+        "presence": spool.announce_presence(),
         "uid": os.geteuid(),
     }
-    presence.announce()
     _folder().mkdir(0o700, parents=True, exist_ok=True)
-    text = json.dumps(stored | asdict(record)) + "\n"
-    files.write_atomically(_folder() / f"{record_id}.json", text, 0o600)
+    text = json.dumps({**stored, **more, **vars(record)}, default=vars) + "\n"
+    files.write_atomically(_folder() / f"{record.id}.json", text, 0o600)
     if record.pid is None and not record.is_over:  # after a reboot, nothing else tells of this job
         files.flush_folder(_folder())
 
@@ -171,9 +186,9 @@ def not_started(
 class HistoryWriter:
     """Keeps this process's record up to date. A disk that is full costs a warning, no more."""
 
-    def __init__(self, record_id: str, record: HistoryRecord) -> None:
+    def __init__(self, record: HistoryRecord, more: Mapping[str, object] = {}) -> None:
         self.record = replace(record, pid=os.getpid())
-        self._id, self._lock, self._warned = record_id, threading.Lock(), False
+        self._more, self._lock, self._warned = more, threading.Lock(), False
 
     def update(self, **changes: Any) -> None:
         """Any thread may call it. Once the record is over, it stays as it is."""
@@ -182,9 +197,9 @@ class HistoryWriter:
                 return
             self.record = record = replace(self.record, **changes)
             try:
-                store(self._id, record)
+                store(record, self._more)
                 if record.is_over:
-                    _prune(self._id)
+                    _prune(record.id)
             except (OSError, KeepGPUError) as error:
                 if not self._warned:
                     log.warning("%s is missing from the history: %s", record.name, error)
@@ -195,7 +210,7 @@ def delete(record_id: str) -> None:
     for path in (
         _folder() / f"{record_id}.json",
         job_log(record_id),
-        spool.environment_path(record_id),
+        environment_path(record_id),
     ):
         path.unlink(missing_ok=True)
 
@@ -208,39 +223,48 @@ def read(record_id: str, as_stored: bool = False, folder: Path | None = None) ->
 
     Unless `as_stored`, one whose process has died without a word reads as lost.
     """
-    path = f"{folder or _folder()}/{record_id}.json"
     try:
-        record, stored = _read_file(path)
+        record, stored = read_as(HistoryRecord, record_id, folder)
         boot = str(stored.get("scope") or stored.get("process"))
         this_boot = boot.startswith(processes.boot_id())
         is_here = this_boot or record.host == socket.gethostname()
         unended = is_here and not (record.is_over or as_stored)
-        if unended and not (this_boot and _may_live(record_id, record, stored)):
-            before, (record, stored) = stored, _read_file(path)  # it may have moved on meanwhile
+        if unended and not (this_boot and _may_live(record, stored)):
+            before = stored
+            record, stored = read_as(HistoryRecord, record_id)  # it may have moved on meanwhile
             if stored == before:
                 reason = "its process was killed, or the machine restarted"
                 record = replace(record, outcome=LOST, reason=reason)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
+        raise DamagedRecordError(
+            f"cannot tell whether {name_in(record_id)} runs: {error}"
+        ) from None
+    return Stored(record, is_here, stored.get("uid") in (None, os.geteuid()))
+
+
+def read_as(
+    kind: type[Record], record_id: str, folder: Path | None = None
+) -> tuple[Record, dict[str, Any]]:
+    """A record's file, and all its keys. Raises `FileNotFoundError` or `DamagedRecordError`."""
+    path = f"{folder or _folder()}/{record_id}.json"
+    try:
+        with open(path, "rb") as file:
+            stored = json.load(file) | {"id": record_id}
+        return read_record(kind, stored), stored
+    except FileNotFoundError:
+        raise
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise DamagedRecordError(f"cannot read {path}: {first_line(error)}") from None
-    return Stored(record_id, record, is_here, stored.get("uid") in (None, os.geteuid()))
 
 
-def _read_file(path: str) -> tuple[HistoryRecord, dict[str, Any]]:
-    with open(path, "rb") as file:
-        stored = json.load(file)
-    return read_record(HistoryRecord, stored), stored
-
-
-def _may_live(record_id: str, record: HistoryRecord, stored: dict[str, Any]) -> bool:
+def _may_live(record: HistoryRecord, stored: dict[str, Any]) -> bool:
     scope, place = str(stored.get("scope")), str(stored.get("presence"))
     if record.pid is None:  # in our own scope, a dispatcher that was killed comes back
-        return spool.has(record_id, scope) and (
-            scope == spool.scope() or not presence.has_gone(place)
-        )
+        return spool.has(record.id, scope) and (scope == spool.scope() or not spool.has_gone(place))
     if stored.get("pid_namespace") not in (None, processes.pid_namespace()):
-        return not presence.has_gone(place)
+        return not spool.has_gone(place)
     return processes.fingerprint(record.pid) == stored.get("process")
 
 
@@ -263,14 +287,18 @@ def _each_of(record_ids: Sequence[str], as_stored: bool = False) -> Iterator[Sto
 def find(names: Sequence[str] = ()) -> Iterator[Stored]:
     """Newest first: all, or those that match one of these names and patterns."""
     matches = matcher(names or ["*"])
-    return _each_of([each for each in ids() if matches(spool.name_in(each))])
+    return _each_of([each for each in ids() if matches(name_in(each))])
 
 
-def latest(name: str) -> Stored | None:
-    """What a name stands for. Another machine's use of it comes first only until it is over."""
-    found = list(find([name]))
-    first = (each for each in found if each.is_here or not each.record.is_over)
-    return next(first, None) or next(iter(found), None)
+def latest(record_ids: Sequence[str]) -> Stored | None:
+    """What a name with these records stands for. Another machine's counts only until it is over.
+
+    Raises if the latest is damaged, since an older one would answer for it wrongly.
+    """
+    for found in filter(None, map(read, record_ids)):
+        if found.is_here or not found.record.is_over:
+            return found
+    return read(record_ids[0]) if record_ids else None
 
 
 def records(names: Sequence[str] = (), since_seconds: float | None = None) -> list[HistoryRecord]:
@@ -301,10 +329,10 @@ def _prune(own_id: str) -> None:
             record_id, time.time() if surplus else now - KEEP_SECONDS, or_elsewhere=True
         ):
             delete(record_id)
-            _prune_hold_log(spool.name_in(record_id), now - KEEP_SECONDS)
+            _prune_hold_log(name_in(record_id), now - KEEP_SECONDS)
             aged_out += not surplus
     _prune_spool(now - KEEP_ENVIRONMENT_SECONDS)
-    presence.prune(now - KEEP_SECONDS)
+    spool.prune_presence(now - KEEP_SECONDS)
 
 
 def _has_ended_by(record_id: str, moment: float, or_elsewhere: bool = False) -> bool:
@@ -327,7 +355,7 @@ def _prune_hold_log(name: str, oldest_time: float) -> None:
 
 def _prune_spool(oldest_time: float) -> None:
     """Environments, and the entries that a reboot has left behind."""
-    environments = spool.environment_path("*")
+    environments = environment_path("*")
     kept = [(path, path.stem) for path in environments.parent.glob(environments.name)]
     kept += [(path, path.name.split(".", 2)[2]) for path in spool.folder().glob("[!.]*.*.*")]
     for path, record_id in kept:

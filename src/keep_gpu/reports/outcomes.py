@@ -14,6 +14,10 @@ BY_NAME, BY_STOP_ALL, BY_KEYBOARD, BY_SIGNAL = "stopped", "stop_all", "interrupt
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGHUP)
 
 
+def cause_of_stop(by_name: bool) -> str:
+    return BY_NAME if by_name else BY_STOP_ALL
+
+
 def was_not_run(record: HistoryRecord) -> bool:
     """A lost job may have started just before its runner was killed, so it is not one of these."""
     return (

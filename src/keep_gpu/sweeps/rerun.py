@@ -8,29 +8,31 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.jobs.checks import is_ending
-from keep_gpu.jobs.job import Job
-from keep_gpu.machine import dispatchers, holds, spool
-from keep_gpu.machine.ipc.protocol import Accepted
-from keep_gpu.reports import history, outcomes
+from keep_gpu.errors import SettingsError
+from keep_gpu.machine import directory, dispatchers
+from keep_gpu.reports import history, outcomes, spool
 from keep_gpu.reports.history import Stored
-from keep_gpu.sweeps.entry import Surroundings, read_surroundings
-from keep_gpu.sweeps.submission import submit
+from keep_gpu.reports.job import Job, read_job
+from keep_gpu.status import mark_of
+from keep_gpu.sweeps import submission
 from keep_gpu.system import marks, processes
+from keep_gpu.system.detach import Install
+from keep_gpu.system.inheritance import Inheritance
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text
 
 log = logging.getLogger(__name__)
 
 DEFAULT_SINCE_SECONDS = 7 * 86400
+_SETTLE_SECONDS = 120  # the end of a hold may leave thousands of records to write
 
 
 def select(
     names: Sequence[str], failed: bool, unfinished: bool, since: float | None
 ) -> list[Stored]:
     """The latest use of each name, if it is a job that has ended so. In the order of submission."""
-    dispatchers.settle()
+    if spool.ids(*spool.Stage):  # so that each job that will not run is recorded as such
+        dispatchers.wake(_SETTLE_SECONDS)
     latest: dict[str, Stored] = {}
     for each in history.find(names):
         if each.is_own and (each.is_here or each.record.name in names):
@@ -40,10 +42,9 @@ def select(
             raise SettingsError(f"there is no job {name!r}; `keep-gpu history` lists them")
 
     def is_wanted(each: Stored) -> bool:
-        record, seconds = each.record, since
-        if record.name not in names:  # one that is named in full may be of any age
-            seconds = since or DEFAULT_SINCE_SECONDS
-        if record.kind != "job" or (seconds and record.last_heard < time.time() - seconds):
+        record, oldest = each.record, time.time() - (since or DEFAULT_SINCE_SECONDS)
+        # One that is named in full may be of any age.
+        if record.kind != "job" or (record.name not in names and record.last_heard < oldest):
             return False
         if failed or unfinished:
             return (failed and outcomes.has_failed(record)) or (
@@ -51,7 +52,7 @@ def select(
             )
         return True
 
-    return sorted(filter(is_wanted, latest.values()), key=lambda each: each.id)
+    return sorted(filter(is_wanted, latest.values()), key=lambda each: each.record.id)
 
 
 def why_not_now(past: Stored) -> str | None:
@@ -59,40 +60,48 @@ def why_not_now(past: Stored) -> str | None:
     if not past.record.is_over:
         where = "" if past.is_here else f" on {past.record.host}, unless it was lost there"
         return f"it is still {past.record.outcome}{where}"
-    if past.record.outcome == history.LOST and (left := marks.find(spool.mark_of(past.id))):
+    if past.record.outcome == history.LOST and (left := marks.find(mark_of(past.record.id))):
         return f"its runner was killed, but {processes.describe(left)} still runs"
     return None
 
 
-def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> tuple[Job, Surroundings]:
-    """The new job, and what it runs in. `notify` is for one whose own command is gone."""
-    if not (past.record.argv and past.record.folder):
+def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> Job:
+    """A copy of the job, with a new id. `notify` is for one whose own command is gone."""
+    job = read_job(past.record.id)
+    if not (job.argv and job.folder):
         raise SettingsError(
             "it cannot be run again, as its record has no folder; those before 0.2.0 have none"
         )
-    surroundings = read_surroundings(past.id)
-    if surroundings is None:
-        log.warning("%s: its environment is not kept, so it gets this command's", past.record.name)
-        surroundings = Surroundings(dict(os.environ), notify)
-    job = Job.from_record(history.new_id(past.record.name), past.record, surroundings.notify)
-    former = job.settings.hold
-    hold = changes.get("hold") or (former if former and _takes_jobs(former) else None)
+    if job.environment is None:
+        log.warning("%s: its environment is not kept, so it gets this command's", job.name)
+        job = replace(job, environment=dict(os.environ), notify=notify)
+    job = replace(
+        submission.outside_its_hold(job),
+        id=history.new_id(job.name),
+        queued_at=now_text(),
+        began=time.monotonic(),
+        inheritance=job.inheritance or Inheritance(),
+        hold_id=None,
+        holds_listener=None,
+        install=Install(),
+    )
+    hold = changes.get("hold") or (job.hold if job.hold and _takes_jobs(job.hold) else None)
     # Its numbers may have been those of a hold's shell, or of a hold that has other GPUs now.
-    if (former and not hold) or (hold and job.settings.gpu_ids):
+    if (job.hold and not hold) or (hold and job.settings.gpu_ids):
         job = job.on_machine()
     gpu_ids = None if "count" in changes else job.settings.gpu_ids
-    settings = replace(job.settings, **{**changes, "hold": hold}, wait=True, gpu_ids=gpu_ids)
-    return replace(job, settings=settings, queued_at=now_text()), surroundings.outside_its_hold()
+    return job.changed(**{**changes, "hold": hold}, wait=True, gpu_ids=gpu_ids)
 
 
 def _takes_jobs(name: str) -> bool:
-    own = [each.status for each in holds.find_all(name, spooled=False) if each.is_own]
-    return any(not (each.for_job or is_ending(each)) for each in own)
+    hold = directory.own(name)
+    return hold is not None and not (hold.seen.for_job or hold.seen.is_ending)
 
 
-def submit_again(past: Stored, job: Job, surroundings: Surroundings) -> Accepted:
-    spool.withdraw_elsewhere(past.id)
-    accepted = submit(job, surroundings.environment)
-    with suppress(OSError, KeepGPUError):  # the new job has its own copy
-        spool.environment_path(past.id).unlink()
-    return accepted
+def submit_again(past: Stored, job: Job) -> None:
+    # So that no dispatcher of another scope can start a job that reads as lost after all.
+    for entry in spool.folder().glob(f"*.{spool.Stage.WAITING.value}.{mark_of(past.record.id)}-*"):
+        entry.unlink(missing_ok=True)
+    submission.submit(job)
+    with suppress(OSError):  # the new job has its own copy
+        history.environment_path(past.record.id).unlink()

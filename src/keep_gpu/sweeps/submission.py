@@ -1,116 +1,139 @@
-"""Put a job into the spool. It is on disk, and the dispatcher has it, before this returns."""
+"""Put a job into the spool. It is on disk, and runs or has its place, before this returns."""
 
-import logging
 import os
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from keep_gpu.devices.base import HOLD_VARIABLE
-from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
-from keep_gpu.jobs import checks
-from keep_gpu.jobs.job import Job
-from keep_gpu.machine import dispatchers, holds, spool
-from keep_gpu.machine.holds import HoldClient
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.spool import Stage
-from keep_gpu.reports import history
-from keep_gpu.status import HoldStatus
-from keep_gpu.sweeps.entry import Entry, Surroundings, line_of
-from keep_gpu.system.notify import Listener
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.hold.background import Started, await_start
+from keep_gpu.jobs import checks, own_masks
+from keep_gpu.machine import dispatchers, registration
+from keep_gpu.machine.holds import Handle, waiting_status
+from keep_gpu.machine.ipc.protocol import Stop
+from keep_gpu.reports import history, spool
+from keep_gpu.reports.job import Job
+from keep_gpu.reports.outcomes import was_not_run
+from keep_gpu.reports.spool import Entry, Stage
+from keep_gpu.settings import HoldSettings
+from keep_gpu.status import HoldStatus, name_in
+from keep_gpu.system import detach
+from keep_gpu.system.text import plural
 
-log = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 120  # the first in a line waits for its runner, which may have to load torch
-
-
-def submit(job: Job, environment: Mapping[str, str]) -> protocol.Accepted:
-    """Return once the job runs or has its place in line. If this raises, it has neither."""
+def submit(job: Job) -> Started:
+    """If this raises, the job will not run."""
     if job.folder is None:
         raise SettingsError("the folder that you are in has been deleted; change to another")
-    checks.check_program(job.argv[0], job.folder, environment)
+    checks.check_program(job.argv[0], job.folder, job.environment or {})
     checks.check_limits(job)
-    hold = (
-        holds.find(job.settings.hold, own=True, spooled=False).answering()
-        if job.settings.hold
-        else None
-    )
-    if hold:
-        job = _check_hold(job, hold, environment)
-    hold_pid, notify = hold.status.pid if hold else None, job.settings.notify
-    holds_listener = checks.listener_of(hold) if hold else None
-    entry = Entry(
-        id=job.id,
-        record=replace(job.to_record(), log=str(history.job_log(job.id))),
-        began=job.began,
-        line=line_of(job, hold_pid, environment),
-        hold_pid=hold_pid,
-        listener=Listener(notify, job.folder or "/") if notify else None,
-        holds_listener=replace(holds_listener, environment=None) if holds_listener else None,
-    )
+    if job.hold:
+        job, hold = checks.bound_to_its_hold(job)
+        _check_sees_its_gpus(job, hold.seen)
     try:
-        _store(entry, environment, holds_listener)
-        accepted = _hand_in(entry)
-    except BaseException:
-        _withdraw(entry)
-        raise
-    for warning in accepted.warnings:
-        log.warning("%s", warning)
-    return accepted
-
-
-def _check_hold(job: Job, hold: HoldClient, environment: Mapping[str, str]) -> Job:
-    job = checks.check_hold(job, hold.status)
-    if (
-        job.settings.gpu_ids
-        or environment.get(HOLD_VARIABLE, job.settings.hold) != job.settings.hold
-    ):
-        from keep_gpu.machine import borrowing  # only these need the driver, which is slow to load
-
-        if environment == os.environ:
-            borrowing.uuids_of(hold.status, job.settings.gpu_ids)
-            borrowing.check_visible(hold.status, environment.get(HOLD_VARIABLE))
-    if warning := checks.expiry_warning(job, hold.status):
-        log.warning("%s", warning)
-    return job
-
-
-def _store(entry: Entry, environment: Mapping[str, str], holds_listener: Listener | None) -> None:
-    holds_variables = holds_listener.environment if holds_listener else None
-    try:
-        Surroundings(dict(environment), entry.notify, holds_variables).write(entry.id)
-        (log_file := history.job_log(entry.id)).parent.mkdir(parents=True, exist_ok=True)
-        log_file.touch(0o600)
-        entry.write(Stage.NEW)
+        ahead = _jobs_ahead(job)
+        with dispatchers.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
+            started = _queue_behind(job, ahead) if ahead else _queue_first(job)
+        dispatchers.wake()
     except OSError as error:
+        _discard(job.id)
         raise SettingsError(
             f"cannot store the job in {spool.folder().parent}: {error.strerror}; make room there, "
             "or set XDG_STATE_HOME to another folder of yours"
         ) from None
+    except KeyboardInterrupt:
+        Handle.of(job.id).stop(Stop("its submission was cut short"))
+        raise
+    if job.settings.wait_timeout and (record := history.load(job.id)) and was_not_run(record):
+        raise NotObtainedError(record.reason)
+    return started
 
 
-def _hand_in(entry: Entry) -> protocol.Accepted:
-    if (reply := dispatchers.ask_own(protocol.Submit(entry.id), _ANSWER_SECONDS)) is None:
-        raise KeepGPUError("the dispatcher of your jobs does not answer, so the job is not queued")
-    return protocol.read_reply(protocol.Accepted, reply, trusted=True)
+def _check_sees_its_gpus(job: Job, hold: HoldStatus) -> None:
+    shell_of = (job.environment or {}).get(HOLD_VARIABLE, job.hold)
+    if (job.settings.gpu_ids or shell_of != job.hold) and job.environment == dict(os.environ):
+        from keep_gpu.machine import borrowing  # only this needs the driver, which is slow to load
+
+        borrowing.uuids_of(hold, job.settings.gpu_ids)
+        borrowing.check_visible(hold, shell_of)
 
 
-def _withdraw(entry: Entry) -> None:
-    """The dispatcher may have accepted it just now, as when Ctrl-C comes before its reply."""
-    with suppress(KeepGPUError, OSError):
-        if spool.move(entry.id, Stage.NEW, Stage.TAKEN) or not spool.has(entry.id, spool.scope()):
-            discard(entry.id)
-        else:
-            with suppress(HoldEndedError):
-                wanted = HoldStatus(name=entry.record.name, uid=os.geteuid(), id=entry.id)
-                holds.find(wanted).stop(protocol.Stop("its submission was cut short"))
+def _jobs_ahead(job: Job) -> int:
+    """In its line. Raises if there is no room for it."""
+    waiting, line = [each for each in spool.entries() if each.stage is Stage.WAITING], _line_of(job)
+    if len(waiting) >= spool.MOST_WAITING:
+        raise NotObtainedError(
+            f"you have {len(waiting):,} jobs waiting, which is the most; submit more later"
+        )
+    if job.name in (name_in(each.id) for each in waiting) or registration.is_registered(job.name):
+        raise registration.name_is_taken(job.name)
+    return sum(each.line == line for each in waiting)
 
 
-def discard(job_id: str) -> None:
-    """Leave no trace of a job that was refused."""
-    history.delete(job_id)
+def _queue_behind(job: Job, ahead: int) -> Started:
+    if not job.settings.wait:
+        raise NotObtainedError("other jobs of yours are ahead of it; queue for it with --wait")
+    store(job)
+    status = waiting_status(job)
+    if job.hold:
+        return Started(status, status.queued_words(ahead + 1))
+    return Started(status, f"{job.name} is queued, behind {plural(ahead, 'job')} of yours.")
+
+
+def _queue_first(job: Job) -> Started:
+    """Only its runner can tell whether it is refused. A job that is, leaves no trace."""
+    store(job)
+    try:
+        return start_runner(job, submitter_waits=True)
+    except KeepGPUError as refusal:
+        if isinstance(refusal, HoldEndedError) and job.settings.requeue:  # the dispatcher moves it
+            return Started(waiting_status(job), f"{job.name} is queued for the machine: {refusal}.")
+        if spool.take(job.id):
+            _discard(job.id)
+        raise
+
+
+def start_runner(job: Job, submitter_waits: bool = False) -> Started:
+    """Return once the job runs or has its place with its lender. If this raises, it has neither."""
+    main, task = "keep_gpu.sweeps.runner:main", (job.id, submitter_waits)
+    log = history.job_log(job.id)
+    child = detach.Child(main, job.name, task, log, job.environment or {}, job.install)
+    return await_start(child) if submitter_waits else await_start(child, lambda warning: None)
+
+
+def store(job: Job) -> None:
+    """For whoever attends the job. It waits only once all its files are there. Raises `OSError`."""
+    job.store_private()
+    timeout = job.settings.wait_timeout
+    entry = Entry(job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout)
+    spool.write(replace(entry, stage=Stage.TAKEN))
+    history.store(job.record(detached=True), job.public)
+    spool.move(job.id, Stage.TAKEN, Stage.WAITING)
+
+
+def _line_of(job: Job) -> str:
+    """For the machine, each different request has its own."""
+    request = replace(job.settings, name=None, note=None, notify=None, wait_timeout=None)
+    masks = sorted(own_masks.masks_in(job.environment or {}).items())
+    wanted = [getattr(request, name) for name in HoldSettings.__dataclass_fields__]
+    return job.hold_id or f"{zlib.crc32(ascii((wanted, masks)).encode()):08x}"
+
+
+def outside_its_hold(job: Job) -> Job:
+    """A job from a hold's shell has that hold's mask, which must not follow it elsewhere."""
+    environment = job.environment or {}
+    masks = own_masks.find(environment) if job.own_masks is None else job.own_masks
+    return replace(job, environment=own_masks.restored(environment, masks), own_masks=masks)
+
+
+def _discard(job_id: str) -> None:
     for stage in Stage:
-        spool.path(job_id, stage).unlink(missing_ok=True)
+        with suppress(OSError):
+            spool.path(job_id, stage).unlink()
+    with suppress(OSError):
+        history.delete(job_id)
 
 
 def lost_inputs(argv: tuple[str, ...]) -> Iterator[str]:

@@ -16,7 +16,8 @@ from starlette.routing import Route
 
 from keep_gpu.devices.base import Backend
 from keep_gpu.errors import HoldEndedError, NotPermittedError, SettingsError
-from keep_gpu.machine import holds
+from keep_gpu.machine import directory
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import checked, parse_name
 from keep_gpu.status import HoldStatus
@@ -74,7 +75,7 @@ class Actions:
         if earlier and earlier.done() and not earlier.exception():
             hold = cast(HoldStatus, earlier.result()["hold"])
             try:
-                await run_in_threadpool(holds.find, hold)
+                await run_in_threadpool(Handle(hold).status)
             except HoldEndedError:  # then the same form, sent again, asks for a new hold
                 self._answers.pop(use, None)
         return await self._once(request, start, 201)
@@ -82,10 +83,10 @@ class Actions:
     async def _progress(self, request: Request) -> Response:
         def look() -> dict[str, object]:
             try:
-                return {"hold": _own_hold(request).status, "ended": None}
+                return {"hold": _own_hold(request).seen, "ended": None}
             except HoldEndedError:
-                name, key = request.path_params["name"], request.query_params.get("key", "")
-                return {"hold": None, "ended": starting.ending(name, key)}
+                key = request.query_params.get("key", "")
+                return {"hold": None, "ended": starting.ending(key)}
 
         return reply(await run_in_threadpool(look))
 
@@ -134,23 +135,21 @@ def _use_of(request: Request) -> tuple[str, str]:
     return request.url.path, request.query_params.get("id") or secrets.token_hex()
 
 
-def _own_hold(request: Request) -> holds.HoldClient:
+def _own_hold(request: Request) -> Handle:
     """Even root's page acts on root's holds alone."""
     name, key = parse_name(request.path_params["name"]), request.query_params.get("key")
     if not key:
-        return holds.find(name, own=True)
-    for hold in holds.find_all(name):
-        if hold.is_own:
-            hold = hold if hold.status.phase else hold.answering()
-            while_silent = replace(hold.status, id=None, started_at=None)  # it tells only its pid
-            if key in (hold.status.key, while_silent.key):
-                return hold
+        return directory.find(name, own=True)
+    if hold := directory.own(name):
+        hold = hold if hold.seen.phase else hold.answering()
+        if key in (hold.id, replace(hold.seen, id=None).key):  # the row of a silent one has no id
+            return hold
     raise HoldEndedError(f"{name} has already ended")
 
 
 def _stop(request: Request, stop: Stop) -> dict[str, object]:
     hold = _own_hold(request)
-    return {"result": hold.stop(stop).value, "hold": hold.status}
+    return {"result": hold.stop(stop).value, "hold": hold.seen}
 
 
 async def _fields(request: Request, known: Collection[str]) -> dict[str, object]:

@@ -71,10 +71,9 @@ def _check(settings: HoldSettings) -> None:
         raise FieldError("name", registration.name_is_taken(settings.name))
 
 
-def ending(name: str, key: str) -> dict[str, object] | None:
-    """How this use of the name has ended. `None` while its record is yet to say."""
-    for record in history.records([name]):
-        if key.startswith(f"{record.pid}@"):
-            how = {"served": bool(record.started_at), "reason": record.reason or record.outcome}
-            return dict(how) if record.is_over else None
-    return {"served": None, "reason": "it has left no record"}
+def ending(key: str) -> dict[str, object] | None:
+    """How the hold with this id has ended. `None` while its record is yet to say."""
+    if not (record := history.load(key) if key in history.ids() else None):
+        return {"served": None, "reason": "it has left no record"}
+    how = {"served": bool(record.started_at), "reason": record.reason or record.outcome}
+    return dict(how) if record.is_over else None

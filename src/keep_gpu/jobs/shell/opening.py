@@ -13,11 +13,11 @@ from typing import NoReturn
 
 from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.jobs import workspace
+from keep_gpu.jobs import own_masks, workspace
 from keep_gpu.jobs.shell import watcher
 from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine import borrowing
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
 from keep_gpu.status import LoanKind
 from keep_gpu.system import marks, processes
@@ -39,12 +39,12 @@ def users_shell() -> str:
 
 
 def become_shell(
-    shell: str, hold: HoldClient, style: MaskStyle, need_bytes: int | None, prompt: bool, say: Say
+    shell: str, hold: Handle, style: MaskStyle, need_bytes: int | None, prompt: bool, say: Say
 ) -> NoReturn:
     """Replace this process with the shell, so that it has the real terminal and job control."""
     hold = hold.answering()
     # All of them, since a start-up file may set one that the hold's mask has no use for.
-    found = workspace.present() | workspace.variables(hold.status, style)
+    found = workspace.present() | workspace.variables(hold.seen, style)
     mark = _make_room(shell, hold, need_bytes, say)
     kind = re.sub(r"-?[\d.]+$", "", os.path.basename(shell))  # as in zsh-5.9
     try:
@@ -60,10 +60,11 @@ def become_shell(
         say(
             f"keep-gpu: warning: {error}.\n"
             f"So its start-up files may replace {mask or 'the mask'},\n"
-            f"and the mask stays when {hold.status.name} changes or ends."
+            f"and the mask stays when {hold.seen.name} changes or ends."
         )
-    if advice := multiplexer_advice(f"keep-gpu shell {hold.status.name}"):
+    if advice := multiplexer_advice(f"keep-gpu shell {hold.seen.name}"):
         say(advice)
+    found |= own_masks.to_keep(os.environ)
     found |= for_hook | {workspace.UNDO_VARIABLE: None} | ({marks.VARIABLE: mark} if mark else {})
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the shell would too
         signal.signal(number, signal.SIG_DFL)
@@ -71,9 +72,9 @@ def become_shell(
         os.execve(shell, [shell, *arguments], processes.environment_with(found))
 
 
-def _make_room(shell: str, hold: HoldClient, need_bytes: int | None, say: Say) -> str | None:
+def _make_room(shell: str, hold: Handle, need_bytes: int | None, say: Say) -> str | None:
     """If that takes a loan, returns the mark that the shell must carry."""
-    name = hold.status.label
+    name = hold.seen.label
     if need_bytes:
         done = f"You are in {name}, with {format_bytes(need_bytes)} of each GPU. It keeps the rest."
     else:

@@ -27,7 +27,7 @@ from keep_gpu.devices.detect import ENDED_VARIABLE, NO_GPU
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.jobs import workspace
 from keep_gpu.jobs.workspace import Variables
-from keep_gpu.machine.holds import HoldClient
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import sockets
 from keep_gpu.parsers import parse_name
 from keep_gpu.status import HoldStatus, Phase
@@ -42,7 +42,7 @@ _LEAST_PAUSE_SECONDS = 0.01  # should the hold hang up at once
 @dataclass(frozen=True)
 class Task:
     shell: Process
-    hold: HoldClient
+    hold: Handle
     style: MaskStyle
     variables: Variables
     prompt: bool
@@ -52,12 +52,12 @@ class Task:
 
 
 def start(
-    hold: HoldClient, style: MaskStyle, variables: Variables, prompt: bool, kind: str
+    hold: Handle, style: MaskStyle, variables: Variables, prompt: bool, kind: str
 ) -> Variables:
     """Watch until this process ends. Returns the variables that lead a hook to the file."""
     shell = processes.find(os.getpid())
     assert shell
-    name = parse_name(hold.status.name)  # so no character of it means anything in a prompt
+    name = parse_name(hold.seen.name)  # so no character of it means anything in a prompt
     # It is no program in the hold, and must not be taken for one.
     outside = processes.environment_with({HOLD_VARIABLE: None, marks.VARIABLE: None})
     terminal, opener = os.path.realpath("/proc/self/fd/2"), processes.read(shell.pid, "cmdline")
@@ -90,9 +90,9 @@ def watch(task: Task, send: detach.Send) -> None:
         time.sleep(_LOOK_SECONDS if watcher.ended else _LEAST_PAUSE_SECONDS)
 
 
-def _pause(hold: HoldClient) -> None:
+def _pause(hold: Handle) -> None:
     """The hold's end cuts it short, so that the prompt after a `stop` knows of that already."""
-    with suppress(OSError), sockets.connect(hold.socket) as silent:
+    with suppress(OSError), sockets.connect(str(hold.socket)) as silent:
         select.select([silent], [], [], _LOOK_SECONDS)
 
 
@@ -117,7 +117,7 @@ def _successor(task: Task) -> str | None:
 
 
 def _warn_of(successor: str, task: Task) -> None:
-    name = task.hold.status.name
+    name = task.hold.seen.name
     text = (
         f"\r\nkeep-gpu: warning: `exec` has replaced this shell with {printable(successor)}, "
         f"which does not follow {name} and may have another mask.\r\n"
@@ -164,8 +164,8 @@ class _News:
 
 class _Watcher:
     def __init__(self, task: Task) -> None:
-        self._task, self._name, self.ended = task, task.hold.status.name, False
-        self._uuids = [gpu.uuid for gpu in task.hold.status.usable_gpus]
+        self._task, self._name, self.ended = task, task.hold.seen.name, False
+        self._uuids = [gpu.uuid for gpu in task.hold.seen.usable_gpus]
         self._told: dict[str, tuple[object, str]] = {}  # by topic: the fact, and its sentence
         self.news = _News()
         self.news.set(task.variables)
@@ -175,7 +175,7 @@ class _Watcher:
     def look(self) -> None:
         try:
             # One connection for a whole silence, since a stopped hold's backlog has an end.
-            status = self._task.hold.refresh(math.inf).status
+            status = self._task.hold.status(math.inf)
         except HoldEndedError:
             self._end(None)
             return

@@ -26,23 +26,22 @@ from keep_gpu.errors import (
 )
 from keep_gpu.machine.admission.limits import Limit
 from keep_gpu.settings import OPTIONS
-from keep_gpu.status import Asked, HoldStatus, LoanKind
+from keep_gpu.status import LoanKind
 from keep_gpu.system.marks import new_mark
 from keep_gpu.system.records import Record, read_record
 from keep_gpu.system.text import first_line, printable
-from keep_gpu.units import Size, Timestamp, parse_bytes, parse_duration, parse_size
+from keep_gpu.units import Size, parse_bytes, parse_duration, parse_size
 
 Message = dict[str, Any]
 
 NUMBER = 3  # raise it when any message changes, those over ssh included
 MAX_BYTES = 128 * 1024
-MOST_WAITING = 10_000  # jobs in one spool
 
 
 @dataclass(frozen=True)
 class Request:
     op: ClassVar[str]
-    job: str | None = field(default=None, kw_only=True)  # to a dispatcher: the id of the one meant
+    to: str | None = field(default=None, kw_only=True)  # the id of the hold or job that is meant
 
     def to_message(self) -> Message:
         return {"op": self.op, **asdict(self)}
@@ -73,34 +72,6 @@ class GetWanted(Request):
 class Wanted:
     wants: tuple[str, ...] = ()  # UUIDs
     shares: bool = False  # it would take a GPU beside others
-
-
-@dataclass(frozen=True)
-class ListWaiting(Request):
-    """To a dispatcher. The reply is `WaitingJobs`, with no jobs if `known_version` is current."""
-
-    op = "list_waiting"
-    after: str = ""  # the id of the last job of the page before
-    known_version: str = ""
-
-
-@dataclass(frozen=True)
-class WaitingJob:
-    id: str
-    line: str
-    queued_at: Timestamp
-    command: str | None = None
-    note: str | None = None
-    hold: str | None = None
-    simulated: bool = False
-    asked: Asked | None = None
-
-
-@dataclass(frozen=True)
-class WaitingJobs:
-    jobs: tuple[WaitingJob, ...] = ()
-    more: bool = False
-    version: str = "none yet"
 
 
 # For the owner and root
@@ -275,7 +246,10 @@ class Requeue(Request):
 
 @dataclass(frozen=True)
 class Backlog(Request):
-    """From the dispatcher: this many jobs wait for the hold, of which it sees only the first."""
+    """From the dispatcher: this many jobs wait for the hold, or behind the job.
+
+    Only the first of a line has a process, so that is how other users learn of the rest.
+    """
 
     op = "backlog"
     count: int
@@ -287,31 +261,10 @@ class GetListener(Request):
     op = "get_listener"
 
 
-@dataclass(frozen=True)
-class Submit(Request):
-    """To a dispatcher: this job is new in the spool. The reply is `Accepted`."""
-
-    op = "submit"
-    id: str
-
-
-@dataclass(frozen=True)
-class Accepted:
-    status: HoldStatus
-    summary: str
-    warnings: tuple[str, ...] = ()
-
-
 class Wake(Request):
-    """To a dispatcher: a job has started or ended."""
+    """To a dispatcher, which replies once it has acted on the spool."""
 
     op = "wake"
-
-
-class Settle(Request):
-    """To a dispatcher, which replies once no job waits for a hold that has ended."""
-
-    op = "settle"
 
 
 @dataclass(frozen=True)
@@ -325,16 +278,14 @@ class Refusal:
 
     error: str
     kind: str = ""  # the name of the exception's class
-    exit_code: int | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
         if isinstance(error, KeepGPUError):
-            return cls(error.for_commands, type(error).__name__, exit_code=error.exit_code)
+            return cls(error.for_commands, type(error).__name__)
         return cls(f"bad request: {first_line(error)}", type(error).__name__)
 
-    def to_error(self, trusted: bool) -> KeepGPUError:
-        """`trusted`: it is from the user's own dispatcher, and is passed on as it is."""
+    def to_error(self) -> KeepGPUError:
         known = (
             NotPermittedError,
             SettingsError,
@@ -345,11 +296,7 @@ class Refusal:
             UnavailableError,
         )
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
-        lines = self.error.split("\n") if trusted else [self.error]
-        error = kind("\n".join(map(printable, lines)))
-        if trusted and self.exit_code:
-            error.exit_code = self.exit_code
-        return error
+        return kind(printable(self.error))
 
 
 _REQUESTS = {kind.op: kind for kind in Request.__subclasses__()}
@@ -367,17 +314,20 @@ def read_request(message: Message) -> Request:
     raise SettingsError(f"this hold does not know the order {message.get('op')!r}")
 
 
-def read_reply(kind: type[Record], message: Message, trusted: bool = False) -> Record:
+def read_reply(kind: type[Record], message: Message) -> Record:
     """Raises the error of a refusal, and `ValueError` for nonsense."""
     if "error" in message:
-        raise read_record(Refusal, message).to_error(trusted)
+        raise read_record(Refusal, message).to_error()
     return read_record(kind, message)
 
 
 def send(connection: socket.socket, message: Message) -> None:
     """Never waits: a message fits in the socket's buffer. Raises `OSError`."""
     line = json.dumps(message | {"protocol": NUMBER}, ensure_ascii=False) + "\n"
-    connection.sendall(line.encode(errors="backslashreplace"), socket.MSG_NOSIGNAL)
+    if len(data := line.encode(errors="backslashreplace")) > MAX_BYTES:
+        send(connection, {"error": f"a message of {len(data):,} bytes is too long to send"})
+    else:
+        connection.sendall(data, socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket, buffer: bytearray) -> Message | None:

@@ -14,7 +14,8 @@ from keep_gpu import config
 from keep_gpu.devices import detect
 from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
-from keep_gpu.machine import holds, registration
+from keep_gpu.machine import registration
+from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc.protocol import Confirm, Message, Refusal
 from keep_gpu.remote.ssh.protocol import LEASE_SECONDS, MARK, Hello, Progress
 from keep_gpu.status import Cause, HoldStatus
@@ -116,12 +117,12 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
     log = hold_log(str(settings.name))
     new_log = not log.exists()
     child = background.spawn(settings, lessee=processes.find(os.getpid()))
-    relaying = in_thread(lambda: _relay(child))
+    granted: list[HoldStatus] = []
+    relaying = in_thread(lambda: _relay(child, granted))
     for request in requests:
-        if request.get("op") == "confirm":
-            with suppress(SettingsError, HoldEndedError):  # then the relay tells how it has ended
-                hold = holds.find(str(settings.name), own=True)
-                send(Progress("confirmed", hold.ask(Confirm(), HoldStatus)))
+        if request.get("op") == "confirm" and granted:
+            with suppress(HoldEndedError):  # then the relay tells how it has ended
+                send(Progress("confirmed", Handle(granted[0]).ask(Confirm(), HoldStatus)))
                 return
             break
         send(Progress())
@@ -133,7 +134,7 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
         log.unlink(missing_ok=True)
 
 
-def _relay(child: detach.Child) -> None:
+def _relay(child: detach.Child, granted: list[HoldStatus]) -> None:
     """Pass the provisional hold's events on, until it has ended."""
     try:
         while True:
@@ -141,6 +142,7 @@ def _relay(child: detach.Child) -> None:
             if event.is_last and hold.cause == Cause.STOPPED:
                 send(Progress("stopped", text=hold.ending_words))
             elif event.kind in ("queued", "obtained"):
+                granted += [hold] * hold.has_gpus
                 send(Progress("granted" if hold.has_gpus else "queued", hold, event.text))
             elif event.level >= logging.WARNING:
                 send(Progress(text=event.text))

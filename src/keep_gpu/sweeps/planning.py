@@ -1,0 +1,134 @@
+"""What the dispatcher is to do about the spool. Pure: no I/O, threads or clock.
+
+It keeps a runner waiting for the first job of each line, so that to holds and to the machine's
+queue a sweep is one ordinary request at a time. A sweep is the jobs on one hold, or those for the
+machine, from one empty queue to the next.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from keep_gpu.errors import NotObtainedError
+from keep_gpu.reports.spool import Entry, Stage
+from keep_gpu.status import mark_of
+from keep_gpu.units import format_duration
+
+MOST_RUNNERS = 8  # for one job. With the pauses between them, they outlast an upgrade
+
+
+class Attempt(NamedTuple):
+    """The latest runner that was started for a job."""
+
+    number: int
+    started_at: float
+    is_starting: bool  # it has neither a place nor left, so it may not attend its job yet
+
+    @property
+    def retry_at(self) -> float:
+        return self.started_at + 2.0 ** (self.number - 2) - 0.5
+
+
+@dataclass(frozen=True)
+class Facts:
+    entries: Sequence[Entry]  # oldest first
+    now: float
+    attended: Collection[str] = ()  # the marks of the jobs that some process sees to
+    attempts: Mapping[str, Attempt] = field(default_factory=dict)  # by the job's id
+    ended_holds: Mapping[str, str] = field(default_factory=dict)  # how each has, by its id
+    silent_holds: Collection[str] = ()  # they have yet to hear how many jobs wait for them
+
+
+@dataclass(frozen=True)
+class StartRunner:
+    job_id: str
+
+
+@dataclass(frozen=True)
+class Drop:
+    job_id: str
+    reason: str
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class LeaveHold:
+    """Move the job to the machine's queue if it has asked for that, and else drop it."""
+
+    job_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class TellEnd:
+    """Nobody attends this taken job any more. If its record has no end, it is lost."""
+
+    job_id: str
+
+
+@dataclass(frozen=True)
+class ConcludeSweep:
+    hold_id: str | None
+    job_ids: tuple[str, ...]
+
+
+Action = StartRunner | Drop | LeaveHold | TellEnd | ConcludeSweep
+
+
+def lines_of(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    lines: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.stage is Stage.WAITING:
+            lines.setdefault(entry.line, []).append(entry)
+    return lines
+
+
+def step(facts: Facts) -> list[Action]:
+    actions: list[Action] = [
+        TellEnd(entry.id)
+        for entry in facts.entries
+        if entry.stage is Stage.TAKEN and mark_of(entry.id) not in facts.attended
+    ]
+    for line in lines_of(facts.entries).values():
+        actions += _serve(line, facts)
+    sweeps: dict[str | None, list[Entry]] = {}
+    for entry in facts.entries:
+        sweeps.setdefault(entry.hold_id, []).append(entry)
+    for hold_id, sweep in sweeps.items():
+        if hold_id not in facts.silent_holds and all(each.stage is Stage.ENDED for each in sweep):
+            actions.append(ConcludeSweep(hold_id, tuple(each.id for each in sweep)))
+    return actions
+
+
+def _serve(line: list[Entry], facts: Facts) -> Iterator[Action]:
+    if reason := facts.ended_holds.get(line[0].hold_id or ""):
+        yield from (LeaveHold(entry.id, reason) for entry in line)
+        return
+    patient = []
+    for entry in line:
+        if facts.now < (entry.give_up_at or math.inf):
+            patient.append(entry)
+        else:
+            waited = format_duration(entry.wait_seconds or 0)
+            yield Drop(entry.id, f"gave up after waiting {waited}", NotObtainedError.exit_code)
+    # Not only the first: a job that is requeued may be older than the one that has the runner.
+    if not patient or any(_has_runner(entry, facts) for entry in patient):
+        return
+    first, last = patient[0], facts.attempts.get(patient[0].id)
+    if last and last.number >= MOST_RUNNERS:
+        yield Drop(first.id, f"its runner ended {last.number} times; its log may say why", 1)
+    elif not last or facts.now >= last.retry_at:
+        yield StartRunner(first.id)
+
+
+def _has_runner(entry: Entry, facts: Facts) -> bool:
+    attempt = facts.attempts.get(entry.id)
+    return mark_of(entry.id) in facts.attended or bool(attempt and attempt.is_starting)
+
+
+def next_deadline(facts: Facts) -> float:
+    """When the passing of time alone calls for the next step."""
+    times = [each.give_up_at or math.inf for each in facts.entries if each.stage is Stage.WAITING]
+    times += [attempt.retry_at for attempt in facts.attempts.values()]
+    return min((each for each in times if each > facts.now), default=math.inf)

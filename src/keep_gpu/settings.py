@@ -26,7 +26,7 @@ from keep_gpu.units import Size, parse_bytes, parse_duration, parse_seconds, par
 
 EngineName = Literal["auto", "driver", "torch"]
 YieldTo = Literal["none", "me", "anyone"]
-MaskStyle = Literal["numbers", "uuid", "hip"]
+MaskStyle = Literal["numbers", "uuid", "hip"]  # on NVIDIA, the last is the first
 
 NEVER_BACK_OFF = -1
 MOST_SIMULATED = 64

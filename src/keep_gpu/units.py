@@ -62,9 +62,6 @@ class Size:
             return int(self.amount)
         return "all" if self.kind == "all" else str(self)
 
-    def as_text(self) -> str:
-        return f"{int(self.amount)}B" if self.kind == "bytes" else str(self.as_typed())
-
     def __str__(self) -> str:
         if self.kind == "all":
             return f"all that is free, less {format_bytes(ALL_MARGIN_BYTES)}"

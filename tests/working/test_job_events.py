@@ -91,7 +91,8 @@ def test_a_job_without_a_hold_has_one_ending(box, how):
     box.run("run", *how, "--notify", "cat >> events", "true")
     last = ["queue_empty"] if how else []
     events = heard(box, "events", *last or ["job_ended"])
-    assert [each["event"] for each in events] == ["job_ended", *last]
+    told = [each["event"] for each in events]
+    assert [event for event in told if event != "obtained"] == ["job_ended", *last]
 
 
 def test_a_holds_command_has_the_holds_own_environment_for_its_jobs_events(box):

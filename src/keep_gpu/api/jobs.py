@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from keep_gpu import config
-from keep_gpu.devices.base import MaskStyle
 from keep_gpu.devices.pytorch.loader import in_users_program
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs.checks import job_settings, new_job
@@ -18,7 +17,7 @@ from keep_gpu.machine.ipc.protocol import Stop
 from keep_gpu.parsers import GPUSelector, checked
 from keep_gpu.reports.history import HistoryRecord
 from keep_gpu.reports.report_file import ReportFile
-from keep_gpu.settings import HoldOptions, JobSettings
+from keep_gpu.settings import HoldOptions, JobSettings, MaskStyle
 from keep_gpu.status import HoldStatus
 from keep_gpu.sweeps import submission
 from keep_gpu.units import parse_seconds

@@ -21,7 +21,6 @@ LARGEST_CONTEXT_BYTES = 1536 * MIB
 
 HOLD_VARIABLE = "KEEP_GPU_HOLD"  # goes with a mask, and names the hold that it leads to
 
-MaskStyle = Literal["numbers", "uuid", "hip"]  # on NVIDIA, the last is the first
 
 
 @dataclass(frozen=True)
@@ -174,8 +173,7 @@ class Backend(ABC):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine: ...
 
     @abstractmethod
-    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
-        """The variables under which a child process sees exactly these GPUs, in this order.
+    def mask(self, gpus: Sequence[GPU], style:         """The variables under which a child process sees exactly these GPUs, in this order.
 
         `None` unsets one. Numbers are the default, as some launchers take nothing else.
         """

@@ -12,12 +12,11 @@ from keep_gpu.devices.base import (
     Detail,
     Engine,
     GPUProcess,
-    MaskStyle,
     OutOfMemoryError,
     Reader,
     Reading,
 )
-from keep_gpu.settings import HoldSettings
+from keep_gpu.settings import HoldSettings, MaskStyle
 from keep_gpu.status import HoldStatus
 from keep_gpu.units import GIB
 

@@ -117,7 +117,7 @@ class OnPrivateHold(Borrower):
         self._hold = launch_dedicated(
             replace(job.settings, notify=None),
             to_log=events.to_log_briefly,
-            subscribers=[*self._subscribers, self._notify_of_trouble],
+            subscribers=[*self._subscribers, self._notify],
             job=self,
         )
         self._standby: Standby | None = None
@@ -127,9 +127,9 @@ class OnPrivateHold(Borrower):
     def backend(self) -> Backend:
         return find_backend(self._job.settings.simulate, dedicated=True)
 
-    def _notify_of_trouble(self, event: Event, status: HoldStatus) -> None:
-        """The hold's start and end are the job's own, and a job has one ending."""
-        if self._job.settings.notify and event.kind in ("taken", "lost"):
+    def _notify(self, event: Event, status: HoldStatus) -> None:
+        """Of all but the hold's end, which is the job's: a job has one ending."""
+        if self._job.settings.notify and not event.is_last:
             events.to_command(self._job.settings.notify, event, status)
 
     def status(self) -> HoldStatus:

@@ -6,13 +6,14 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.devices.detect import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
 from keep_gpu.errors import NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.jobs import own_masks
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
+from keep_gpu.settings import MaskStyle
 from keep_gpu.status import HoldStatus, LoanKind
 from keep_gpu.system import detach, processes
 from keep_gpu.system.records import read_record

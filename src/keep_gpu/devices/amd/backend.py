@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
 
 from keep_gpu.devices.amd import masks, smi
-from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
+from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.devices.torch_engine import TorchEngine
 from keep_gpu.errors import DeviceError, UnavailableError
-from keep_gpu.settings import HoldSettings
+from keep_gpu.settings import HoldSettings, MaskStyle
 from keep_gpu.system import detach
 from keep_gpu.system.text import first_line
 

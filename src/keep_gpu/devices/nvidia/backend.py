@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from keep_gpu.devices.base import GPU, Backend, Engine, MaskStyle, Reader
+from keep_gpu.devices.base import GPU, Backend, Engine, Reader
 from keep_gpu.devices.monitor import HUNG_SECONDS
 from keep_gpu.devices.nvidia import cuda_driver as cu
 from keep_gpu.devices.nvidia import nvml, startup
 from keep_gpu.devices.pytorch.loader import in_users_program, load_torch
 from keep_gpu.errors import UnavailableError
-from keep_gpu.settings import HoldSettings
+from keep_gpu.settings import HoldSettings, MaskStyle
 from keep_gpu.system import detach
 from keep_gpu.system.best_effort import best_effort_in_thread
 from keep_gpu.system.text import first_line

@@ -11,7 +11,6 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from keep_gpu.devices.base import MaskStyle
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.jobs import own_masks, workspace
 from keep_gpu.jobs.shell import watcher
@@ -19,6 +18,7 @@ from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine import borrowing
 from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import protocol
+from keep_gpu.settings import MaskStyle
 from keep_gpu.status import LoanKind
 from keep_gpu.system import marks, processes
 from keep_gpu.system.shell import assignments, multiplexer_advice

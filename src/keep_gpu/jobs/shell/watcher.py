@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keep_gpu.devices.amd.masks import CUDA, HIP
-from keep_gpu.devices.base import HOLD_VARIABLE, MaskStyle
+from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.devices.detect import ENDED_VARIABLE, NO_GPU
 from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.jobs import workspace
@@ -30,6 +30,7 @@ from keep_gpu.jobs.workspace import Variables
 from keep_gpu.machine.holds import Handle
 from keep_gpu.machine.ipc import sockets
 from keep_gpu.parsers import parse_name
+from keep_gpu.settings import MaskStyle
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system import detach, marks, processes
 from keep_gpu.system.processes import Process

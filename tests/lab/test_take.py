@@ -162,16 +162,29 @@ def test_the_same_command_again_takes_no_second_hold(make_lab):
 
 
 def test_ctrl_c_after_the_confirmation_does_not_deny_the_hold(make_lab):
-    lab = make_lab("gpu1", "gpu2")
-    job, _ = fill(lab.gpu1, lab.gpu2)
-    taking = (
-        lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued").says("gpu2: exp is queued")
-    )
-    lab.link("gpu2", up=False)  # so that letting go of it takes a while
+    lab = make_lab("gpu1")
+    (job,) = fill(lab.gpu1)
+    # The command hangs up once it has won, and then waits a moment for the other side to end.
+    interrupt = "kill -INT $(cat ~/pid) && touch ~/interrupted"
+    lab.install("interrupts", f'{{ cat; {interrupt}; }} | {shlex.join(KEEP_GPU)} "$@"')
+    lab.list_hosts("gpu1 ~/interrupts")
+    taking = lab.laptop.start(*TAKE, "--wait").says("gpu1: exp is queued")
+    (lab.home / "pid").write_text(str(taking.pid))
     job.kill()
-    until(lambda: list(lab.home.rglob("history/*.json")))
-    code = taking.send(signal.SIGINT).code
-    assert (code, taking.out) == (0, "gpu1\n") or "gpu1 may have kept" in taking.err, taking.err
+    assert (taking.code, taking.out) == (0, "gpu1\n"), taking.err
+    until((lab.home / "interrupted").exists)
+    assert lab.holders() == ["gpu1"]
+
+
+def test_ctrl_c_before_the_confirmations_answer_names_the_machine(make_lab):
+    lab = make_lab("gpu1", "gpu2")
+    fill(lab.gpu2)
+    stall(lab, "confirmed", inbound=False)
+    taking = lab.laptop.start(*TAKE)
+    until((lab.home / "stalled").exists, what=lambda: taking.err)
+    assert (taking.send(signal.SIGINT).code, taking.out) == (130, "")
+    assert "gpu1 may have kept" in taking.err
+    lab.until_held_only_on("gpu1")
 
 
 def test_a_grant_that_ends_before_its_confirmation_costs_no_other_place(make_lab):

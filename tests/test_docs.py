@@ -5,7 +5,9 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import pytest
@@ -115,19 +117,56 @@ def test_a_pages_examples_run_in_order(make_box, page):
         assert "trained" in said or "completed" in said
 
 
-def test_a_block_that_is_not_run_is_covered_elsewhere():
+def test_each_reason_for_not_running_a_block_names_its_suites():
     assert {block.needs for page in PAGES for block in blocks(page)} - {""} == set(COVERED_BY)
     suites = " ".join(COVERED_BY.values()).split()
     assert [suite for suite in suites if not (ROOT / suite).exists()] == []
 
 
+def typed_commands(typed):
+    """What follows `keep-gpu` in each command of a script, without the job's part."""
+    found = re.findall(r"(?:^|do |\$\(|bin/|-t \w+ )keep-gpu ([^#;|)>\n]*)", typed, re.M)
+    found += re.findall(r'command -v keep-gpu\)" (.*)', typed)
+    return [each.partition(" -- ")[0] for each in found]
+
+
 def commands(page):
     """The arguments of each keep-gpu command, in a console block or in a sentence."""
     typed = "\n".join(script(block.text) for block in blocks(page) if block.language == "console")
-    found = re.findall(r"(?:^|do |\$\(|bin/|-t \w+ )keep-gpu ([^#;|)>\n]*)", typed, re.M)
-    found += re.findall(r'command -v keep-gpu\)" (.*)', typed)
-    found += re.findall(r"`keep-gpu ([^`]*)`", page.read_text())
-    return [each.partition(" -- ")[0].split() for each in found]
+    quoted = re.findall(r"`keep-gpu ([^`]*)`", page.read_text())
+    return [each.partition(" -- ")[0].split() for each in typed_commands(typed) + quoted]
+
+
+def command_in(words):
+    depth = 2 if words[0] in ("service", "ray", "runpod") else 1
+    return [word for word in words[:depth] if re.fullmatch(r"[a-z][a-z-]*", word)]
+
+
+def not_run(page):
+    """But for those of nginx and Prometheus, whose suites give them to the real programs."""
+    return [block for block in blocks(page) if block.needs not in ("", "nginx", "Prometheus")]
+
+
+@pytest.mark.parametrize("page", list(filter(not_run, PAGES)), ids=page_id)
+def test_a_block_that_is_not_run_parses(make_box, page):
+    box = make_box(0)
+    for _, language, text in not_run(page):
+        if language == "console":
+            subprocess.run(["sh", "-n"], input=script(text), text=True, check=True)
+            for line in typed_commands(re.sub(r"(?m)^sudo (ln|rm) .*", "", script(text))):
+                command = command_in(words := shlex.split(line))
+                # The whole line is parsed before help is shown, and then nothing runs.
+                box.run(*command, "--help", *words[len(command) :])
+        elif language == "python":
+            compile(text, page.name, "exec")
+            for name in re.findall(r"\bkeep_gpu\.[\w.]+", text):
+                if name.startswith("keep_gpu.ray"):
+                    pytest.importorskip("ray")
+                assert callable(resolve_name(name))
+        else:
+            assert language == "toml"
+            (box.folder / "config.toml").write_text(text)
+            box.run("service", "print", "--gpus", "0", "--config", "config.toml")
 
 
 def test_every_command_and_flag_exists(make_box):
@@ -140,8 +179,7 @@ def test_every_command_and_flag_exists(make_box):
     unknown = []
     for page in PAGES:
         for words in commands(page):
-            depth = 2 if words[0] in ("service", "ray", "runpod") else 1
-            command = [word for word in words[:depth] if re.fullmatch(r"[a-z][a-z-]*", word)]
+            command = command_in(words)
             known = re.findall(r"(?<![\w-])--?[a-z][a-z-]*", help_of(*command))
             flags = [word for word in words if re.fullmatch(r"--?[a-z][a-z-]*", word)]
             unknown += [(page_id(page), *command, flag) for flag in flags if flag not in known]

@@ -44,6 +44,7 @@ def make_box():
             support.need_torch() if torch else support.need_gpusim()
         boxes.append(support.Box.create(gpus, **shape))
         boxes[-1].torch = torch
+        boxes[-1].fork_commands(*["torch"] * shape.get("amd", False))  # it lists the GPUs there
         return boxes[-1]
 
     yield make

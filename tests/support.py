@@ -19,6 +19,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import forking
 from tests.gpusim import gpusim
 
 MIB, GIB = 2**20, 2**30
@@ -36,10 +37,13 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def until(condition, timeout=60, what=None):
     """Wait for `condition()` to be true, and return its value."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"timed out: {what() if what else condition}"
-        time.sleep(0.02)
-    return value
+        # A look that runs a command would otherwise keep a core busy for the whole wait.
+        time.sleep(min(max(0.02, 2 * (time.monotonic() - began)), 0.15))
 
 
 def steadily(condition, seconds=1):
@@ -77,7 +81,7 @@ def need_torch():
 
 @functools.cache
 def _others_can_run():
-    check = [sys.executable, "-c", "import typer, keep_gpu.cli.app"]
+    check = [sys.executable, "-c", "import typer, keep_gpu.__main__"]
     try:
         return not subprocess.run(check, user=ALICE, cwd="/", capture_output=True).returncode
     except OSError:
@@ -107,13 +111,18 @@ def clean_environment():
 class Running:
     """A process in a session of its own, with its output in files."""
 
-    def __init__(self, argv, folder, **options):
+    def __init__(self, argv, folder, fork_with=None, **options):
+        """With `fork_with`, a list of imports, `argv` has the arguments of a forked keep-gpu."""
         names = [tempfile.mkstemp(dir=folder, suffix=suffix) for suffix in (".out", ".err")]
-        self._paths = [Path(path) for _, path in names]
-        streams = {"stdin": subprocess.DEVNULL, "stdout": names[0][0], "stderr": names[1][0]}
-        self.popen = subprocess.Popen(
-            [str(word) for word in argv], cwd=folder, start_new_session=True, **streams | options
-        )
+        self._paths, argv = [Path(path) for _, path in names], [str(word) for word in argv]
+        if fork_with is None:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": names[0][0], "stderr": names[1][0]}
+            self.popen = subprocess.Popen(
+                argv, cwd=folder, start_new_session=True, **streams | options
+            )
+        else:
+            command = "tests.forking:be_the_command", [folder, *argv]
+            self.popen = forking.Forked(*command, options["env"], self._paths, fork_with)
         self.pid = self.popen.pid
         self._namespace = options["env"]["KEEP_GPU_NAMESPACE"]
         for descriptor, _ in names:
@@ -208,6 +217,7 @@ class Box:
     def __init__(self, folder, env, machine=None):
         self.folder, self.env, self.machine = folder, env, machine
         self._started = []
+        self._forks_under = self._fork_imports = None
 
     @classmethod
     def create(cls, gpus=2, *, faults=(), **shape):
@@ -230,6 +240,10 @@ class Box:
                 machine.fault(fault)
         return cls(folder, env, machine)
 
+    def fork_commands(self, *imports):
+        """Let `run` skip Python's start and the imports, until the test changes how those go."""
+        self._forks_under, self._fork_imports = forking.read_at_start(self.env), imports
+
     def spawn(self, *argv, env=None, user=None, **options):
         if user:
             options |= {"user": user, "group": user, "extra_groups": []}
@@ -238,12 +252,18 @@ class Box:
         return self._started[-1]
 
     def start(self, *arguments, **options):
-        """Start keep-gpu."""
+        """Start keep-gpu in a new interpreter."""
         return self.spawn(*KEEP_GPU, *arguments, **options)
 
     def run(self, *arguments, expect=0, **options):
-        """Run keep-gpu to its end, and check its exit code."""
-        done = self.start(*arguments, **options)
+        """Run keep-gpu to its end, and check its exit code.
+
+        Any option, such as `env` or `user`, gets a new interpreter. So does `start(...).code`.
+        """
+        if options or forking.read_at_start(self.env) != self._forks_under:
+            done = self.start(*arguments, **options)
+        else:
+            done = self.spawn(*arguments, fork_with=self._fork_imports)
         assert done.code == expect, done.out + done.err
         return done
 

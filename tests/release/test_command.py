@@ -93,10 +93,12 @@ def test_defaults(box):
 def test_variables(box):
     """One that is no longer read would be ignored, and the hold would end well."""
     (box.folder / "brief.toml").write_text('simulate = 1\nfor = "0.01s"\n')
-    env = {"KEEP_GPU_CONFIG": "brief.toml"}
-    box.run(env=env)
+    box.env["KEEP_GPU_CONFIG"] = "brief.toml"
+    box.run()
     for name in VARIABLES.split():
-        assert box.start(env=env | {f"KEEP_GPU_{name}": "?" * 100_000}).code == 2, name
+        box.env[f"KEEP_GPU_{name}"] = "?" * 100_000
+        box.run(expect=2)
+        del box.env[f"KEEP_GPU_{name}"]
 
 
 def test_exit_codes(box):

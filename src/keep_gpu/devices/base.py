@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from keep_gpu.errors import DeviceError
-from keep_gpu.settings import HoldSettings
+from keep_gpu.settings import HoldSettings, MaskStyle
 from keep_gpu.units import MIB
 
 # The memory that a process's context takes. The driver engine's opens at the usual size and shrinks
@@ -20,7 +20,6 @@ CONTEXT_BYTES = 520 * MIB
 LARGEST_CONTEXT_BYTES = 1536 * MIB
 
 HOLD_VARIABLE = "KEEP_GPU_HOLD"  # goes with a mask, and names the hold that it leads to
-
 
 
 @dataclass(frozen=True)
@@ -173,7 +172,8 @@ class Backend(ABC):
     def open_engine(self, gpu: GPU, settings: HoldSettings) -> Engine: ...
 
     @abstractmethod
-    def mask(self, gpus: Sequence[GPU], style:         """The variables under which a child process sees exactly these GPUs, in this order.
+    def mask(self, gpus: Sequence[GPU], style: MaskStyle = "numbers") -> dict[str, str | None]:
+        """The variables under which a child process sees exactly these GPUs, in this order.
 
         `None` unsets one. Numbers are the default, as some launchers take nothing else.
         """

@@ -8,8 +8,7 @@ import statistics
 import timeit
 from contextlib import closing
 
-from keep_gpu.remote.ssh.connection import TIMEOUT_SECONDS
-from keep_gpu.remote.ssh.protocol import MARK
+from keep_gpu.ssh.connection import MARK, TIMEOUT_SECONDS
 from tests.lab.lab import Lab
 from tests.support import KEEP_GPU
 

@@ -12,9 +12,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.devices.base import Detail
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.monitor import Monitors
+from keep_gpu.gpus.base import Detail
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.gpus.monitor import Monitors
 from tests.support import KEEP_GPU, ROOT, Box
 
 FIRST, SECOND = "a2f9983", "102a3d6"  # the releases that some limits are set against

@@ -9,7 +9,7 @@ import time
 from contextlib import closing, suppress
 
 from benchmarks.rig import cpu_percent, machine, resident_mib, seconds_until
-from keep_gpu.devices.base import GPU
+from keep_gpu.gpus.base import GPU
 from tests.support import ALICE, BOB, KEEP_GPU
 from tests.web import history
 from tests.web.browser import chromium

@@ -23,14 +23,22 @@ if TYPE_CHECKING:
         GlobalGPUController,
         RocmGPUController,
     )
-    from keep_gpu.api.handles import HoldHandle, attach, history, holds, list_gpus, start
-    from keep_gpu.api.jobs import JobHandle, submit
+    from keep_gpu.api.handles import (
+        HoldHandle,
+        JobHandle,
+        attach,
+        history,
+        holds,
+        list_gpus,
+        start,
+        submit,
+    )
+    from keep_gpu.api.measuring import measure
     from keep_gpu.api.notebook import UsedHold, use
-    from keep_gpu.jobs.measure import measure
     from keep_gpu.machine.listing import ListedGPU
-    from keep_gpu.reports.history import HistoryRecord
-    from keep_gpu.reports.report import GPUReport, JobReport
     from keep_gpu.status import GPUStatus, HeldGPU, HoldStatus, Phase, State
+    from keep_gpu.storage.history import HistoryRecord
+    from keep_gpu.storage.report import GPUReport, JobReport
 
 __version__ = "0.3.0"
 
@@ -73,30 +81,20 @@ __all__ = [
 
 # Loaded at first use, so that the command catches signals before it imports anything slow.
 _HOMES = {
-    "BaseGPUController": "api.controllers",
-    "CudaGPUController": "api.controllers",
-    "RocmGPUController": "api.controllers",
-    "GlobalGPUController": "api.controllers",
-    "GPUStatus": "status",
-    "State": "status",
-    "GPUReport": "reports.report",
-    "JobReport": "reports.report",
-    "JobHandle": "api.jobs",
-    "submit": "api.jobs",
-    "measure": "jobs.measure",
-    "HoldHandle": "api.handles",
-    "attach": "api.handles",
-    "history": "api.handles",
-    "holds": "api.handles",
-    "list_gpus": "api.handles",
-    "start": "api.handles",
-    "UsedHold": "api.notebook",
-    "use": "api.notebook",
-    "HistoryRecord": "reports.history",
-    "ListedGPU": "machine.listing",
-    "HeldGPU": "status",
-    "HoldStatus": "status",
-    "Phase": "status",
+    name: module
+    for module, names in {
+        "api.controllers": (
+            "BaseGPUController CudaGPUController GlobalGPUController RocmGPUController"
+        ),
+        "api.handles": "HoldHandle JobHandle attach history holds list_gpus start submit",
+        "api.measuring": "measure",
+        "api.notebook": "UsedHold use",
+        "machine.listing": "ListedGPU",
+        "status": "GPUStatus HeldGPU HoldStatus Phase State",
+        "storage.history": "HistoryRecord",
+        "storage.report": "GPUReport JobReport",
+    }.items()
+    for name in names.split()
 }
 
 if not TYPE_CHECKING:

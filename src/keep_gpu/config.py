@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.parsers import checked
-from keep_gpu.settings import OPTIONS, HoldSettings, Option
+from keep_gpu.options import OPTIONS, HoldSettings, Option, checked
 from keep_gpu.system import files
 from keep_gpu.system.text import did_you_mean
 

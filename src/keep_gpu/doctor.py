@@ -11,20 +11,19 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from keep_gpu import __version__
-from keep_gpu.devices.amd import backend as amd
-from keep_gpu.devices.base import GPU, Backend, Detail, Reading
-from keep_gpu.devices.detect import find_backend, select
-from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.gpus.amd import rocm_backend as amd
+from keep_gpu.gpus.base import GPU, Backend, Detail, Reading
+from keep_gpu.gpus.detect import find_backend, select
+from keep_gpu.gpus.monitor import Monitors
 from keep_gpu.hold import events
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
-from keep_gpu.parsers import GPUSelector
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import GPUSelector, HoldSettings
 from keep_gpu.status import Cause
-from keep_gpu.system import detach
+from keep_gpu.system import spawn
 from keep_gpu.units import MIB, format_bytes
 
 SIZE_BYTES = 256 * MIB
@@ -121,7 +120,7 @@ def _try_engines(backend: Backend, gpu: GPU, simulate: int | None) -> list[Trial
         partial(_judged, Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts), gpu, simulate)
         for name in backend.engines
     )
-    return [first(), *map(detach.call, others)]
+    return [first(), *map(spawn.call, others)]
 
 
 def _judged(trial: Trial, gpu: GPU, simulate: int | None) -> Trial:

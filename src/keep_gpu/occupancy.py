@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from keep_gpu.devices.base import (
+from keep_gpu.gpus.base import (
     CONTEXT_BYTES,
     GPU,
     LARGEST_CONTEXT_BYTES,

@@ -11,8 +11,8 @@ import pytest
 from rich.cells import cell_len
 
 from keep_gpu import HeldGPU, HoldStatus, ListedGPU, Phase
-from keep_gpu.cli import output, overview
-from keep_gpu.cli.list_gpus import gpu_table
+from keep_gpu.cli import output, screens
+from keep_gpu.cli.status_commands import gpu_table
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
 from keep_gpu.status import Asked
@@ -173,9 +173,9 @@ def test_the_screens(monkeypatch, capsys, columns):
     monkeypatch.setattr(time, "time", lambda: NOW)
     monkeypatch.setattr(os, "getuid", lambda: UIDS["alice"])
     machine = busy_machine()
-    screens = f"{overview.screen(machine)}\n\n{gpu_table(machine.gpus)}\n"
-    assert max(map(cell_len, screens.splitlines())) <= columns
-    assert screens == Path(__file__).with_name(f"screens_{columns}.txt").read_text(encoding="utf-8")
+    shown = f"{screens.screen(machine)}\n\n{gpu_table(machine.gpus)}\n"
+    assert max(map(cell_len, shown.splitlines())) <= columns
+    assert shown == Path(__file__).with_name(f"screens_{columns}.txt").read_text(encoding="utf-8")
 
 
 @pytest.mark.box(gpus=8)

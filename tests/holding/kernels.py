@@ -11,8 +11,8 @@ import operator
 import re
 from unittest import mock
 
-from keep_gpu.devices.nvidia import cuda_driver
-from keep_gpu.devices.nvidia.driver_engine import PTX_PATH
+from keep_gpu.gpus.nvidia import cuda_driver
+from keep_gpu.gpus.nvidia.driver_engine import PTX_PATH
 
 _NANOSECONDS_BETWEEN_LOOKS = 1_000_000  # at %globaltimer
 _ARITHMETIC = {

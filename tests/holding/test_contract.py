@@ -9,10 +9,10 @@ import pytest
 
 import keep_gpu
 from keep_gpu import AllocationError, GlobalGPUController, NeverFitsError, State
-from keep_gpu.devices.base import SEED_VALUES
-from keep_gpu.devices.detect import find_backend
+from keep_gpu.gpus.base import SEED_VALUES
+from keep_gpu.gpus.detect import find_backend
 from keep_gpu.machine import snapshot
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings
 from tests.holding import kernels
 from tests.inside import inside
 from tests.support import GIB, MIB, steadily, until

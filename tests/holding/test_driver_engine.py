@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController
-from keep_gpu.devices.nvidia.driver_engine import PTX_PATH
+from keep_gpu.gpus.nvidia.driver_engine import PTX_PATH
 from tests.inside import inside
 from tests.support import CONTEXT, GIB, holds_about, until
 
@@ -50,7 +50,7 @@ def test_nvidia_needs_neither_torch_nor_amds_library(box, arguments):
 def test_amd_loads_no_nvidia_library_of_ours_and_refuses_the_driver_engine(box):
     # Torch imports pynvml itself, so the list of imports cannot tell.
     program = """
-import keep_gpu.__main__, keep_gpu.devices.nvidia.nvml as nvml
+import keep_gpu.__main__, keep_gpu.gpus.nvidia.nvml as nvml
 class Telling:
     def __getattr__(self, name):
         print("NVML was asked for", name, flush=True)
@@ -93,7 +93,7 @@ def test_an_exclusive_card_shares_its_one_context_with_the_host(box):
 def test_auto_falls_back_to_torch_and_says_why_once(box):
     # Text that is not PTX is refused as a missing JIT compiler refuses everything.
     program = """
-import keep_gpu.__main__, keep_gpu.devices.nvidia.driver_engine as engine
+import keep_gpu.__main__, keep_gpu.gpus.nvidia.driver_engine as engine
 engine.PTX = b"no kernel"
 keep_gpu.__main__.main()"""
     strict = box.spawn(sys.executable, "-c", program, "--engine", "driver")

@@ -114,8 +114,8 @@ def test_the_hosts_own_kernels_are_other_work(box, engine):
 @pytest.mark.box(torch=True)
 @inside
 def test_iterations_cap_the_launches_of_a_torch_batch(box):
-    from keep_gpu.devices.detect import find_backend
-    from keep_gpu.settings import HoldSettings
+    from keep_gpu.gpus.detect import find_backend
+    from keep_gpu.options import HoldSettings
 
     backend, counts = find_backend(), []
     for cap in (None, 2):

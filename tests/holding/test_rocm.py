@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.devices.amd import smi
-from keep_gpu.devices.amd.masks import CUDA, HIP, OPENCL, ROCR
-from keep_gpu.devices.base import Detail
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.pytorch.loader import release_of
+from keep_gpu.gpus.amd import smi
+from keep_gpu.gpus.amd.rocm_masks import CUDA, HIP, OPENCL, ROCR
+from keep_gpu.gpus.base import Detail
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.gpus.torch_loader import release_of
 from tests.inside import inside
 from tests.release.conftest import released  # noqa: F401
 from tests.support import CONTEXT, GIB, MIB

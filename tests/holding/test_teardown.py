@@ -17,7 +17,7 @@ from tests.support import until
 # The first GPU to be closed hangs there until the file `closed` exists.
 HUNG_CLOSE = """
 import itertools, os, time
-from keep_gpu.devices.nvidia.driver_engine import DriverEngine
+from keep_gpu.gpus.nvidia.driver_engine import DriverEngine
 close, calls = DriverEngine.close, itertools.count()
 def hang(engine):
     if next(calls) == 0:

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
-from keep_gpu.reports.report import GPUReport, JobReport
+from keep_gpu.storage.report import GPUReport, JobReport
 from tests.support import MIB
 
 LOGS = Path(__file__).with_name("oom_logs")

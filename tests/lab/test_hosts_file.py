@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keep_gpu import SettingsError
-from keep_gpu.remote.ssh import hosts
-from keep_gpu.remote.ssh.hosts import Host
+from keep_gpu.ssh import hosts
+from keep_gpu.ssh.hosts import Host
 
 CLEAN = "# The lab\ngpu1\n\nalice@gpu2.example.org   ~/my venv/bin/keep-gpu  # old\n"
 HOSTS = [Host("gpu1"), Host("alice@gpu2.example.org", "~/my venv/bin/keep-gpu")]

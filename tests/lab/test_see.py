@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from keep_gpu.machine.ipc.protocol import NUMBER
+from keep_gpu.machine.protocol import NUMBER
 from tests.support import BOB, GIB, until
 
 NOTE = "$(touch oops); 'a'  \"b\" \x1b[2J"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.settings import OPTIONS
+from keep_gpu.options import OPTIONS
 from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("mcp")

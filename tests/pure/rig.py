@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from keep_gpu import DeviceError, State
-from keep_gpu.control.controller import Report
-from keep_gpu.devices.base import GPU
+from keep_gpu.controller.controller import Report
+from keep_gpu.gpus.base import GPU
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Expiry
 from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.hold.rules import step
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.settings import HoldSettings
+from keep_gpu.machine import protocol
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.units import GIB
 

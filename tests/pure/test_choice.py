@@ -2,10 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from keep_gpu.devices.base import GPU, GPUProcess, Reading
-from keep_gpu.machine.admission.choice import Demand, choose, sight, wants
-from keep_gpu.machine.admission.obstacles import Rules, assess
-from keep_gpu.machine.admission.queue import Waiter
+from keep_gpu.gpus.base import GPU, GPUProcess, Reading
+from keep_gpu.machine.choice import Demand, Rules, assess, choose, sight, wants
+from keep_gpu.machine.queue import Waiter
 from keep_gpu.occupancy import view
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
 from keep_gpu.system.processes import Identity

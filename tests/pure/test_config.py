@@ -1,7 +1,7 @@
 import pytest
 
 from keep_gpu import SettingsError, config
-from keep_gpu.settings import OPTIONS, HoldOptions
+from keep_gpu.options import OPTIONS, HoldOptions
 from tests.support import GIB
 
 PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = true\nnote = "é"\n'

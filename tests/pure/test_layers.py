@@ -2,6 +2,7 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import Counter
 
 from tests.support import ROOT
 
@@ -10,15 +11,15 @@ SOURCE = ROOT / "src"
 LAYERS = [
     "errors units",
     "system",
-    "parsers settings config status",
-    "devices",
+    "options config status",
+    "gpus",
     "occupancy",
-    "control",
-    "reports",
+    "controller",
+    "storage",
     "machine",
     "ledger",
     "hold",
-    "service remote",
+    "service ssh shell",
     "jobs",
     "sweeps",
     "api doctor single_gpu_controller global_gpu_controller",
@@ -59,7 +60,7 @@ def test_imports_point_down_only():
 
 def test_imports_go_in_no_circle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())  # or it names the circle
-    assert order.index("keep_gpu.hold.hold") < order.index("keep_gpu.hold.requests")
+    assert order.index("keep_gpu.hold.hold") < order.index("keep_gpu.hold.launch")
 
 
 def test_the_help_loads_no_extra():
@@ -94,3 +95,8 @@ assert "libcuda" not in open("/proc/self/maps").read()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_modules_name_occurs_once():
+    names = Counter(path.stem for path in SOURCE.rglob("*.py") if path.stem != "__init__")
+    assert [name for name, count in names.items() if count > 1] == []

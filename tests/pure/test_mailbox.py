@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system.threads import Mailbox
 
 
 @pytest.mark.parametrize("timeout", [-1, 0, 1e-9, 1e-6, 1e-5])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from keep_gpu.devices.base import GPU, GPUProcess, Reading
+from keep_gpu.gpus.base import GPU, GPUProcess, Reading
 from keep_gpu.occupancy import view
 from keep_gpu.status import HeldGPU, HoldStatus, LoanKind, LoanPhase, LoanStatus, Phase
 from keep_gpu.system.processes import Identity

@@ -5,7 +5,7 @@ import pytest
 
 from keep_gpu.jobs.oom import diagnosis
 from keep_gpu.jobs.oom.watch import OomWatch
-from keep_gpu.reports.report import GPUReport, JobReport
+from keep_gpu.storage.report import GPUReport, JobReport
 from tests.support import GIB, MIB
 
 ASKED = "out of memory. Tried to allocate 2.00 GiB"

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keep_gpu.control.pacer import Pacer, cycle_seconds
+from keep_gpu.controller.pacer import Pacer, cycle_seconds
 
 
 class Rig:

@@ -3,8 +3,7 @@ import contextlib
 import pytest
 
 from keep_gpu import SettingsError
-from keep_gpu.parsers import parse_gpus
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings, parse_gpus
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration, parse_bytes, parse_duration, parse_size, parse_time
 from tests.support import GIB, MIB

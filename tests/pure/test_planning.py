@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from keep_gpu.reports.spool import Entry, Stage
+from keep_gpu.storage.spool import Entry, Stage
 from keep_gpu.sweeps.planning import (
     MOST_RUNNERS,
     Attempt,

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from keep_gpu import State
-from keep_gpu.control.policy import Facts, LoanTerms, Memory, Plan, Step, decide
-from keep_gpu.devices.base import GPUProcess, Reading
-from keep_gpu.settings import HoldSettings
+from keep_gpu.controller.policy import Facts, LoanTerms, Memory, Plan, Step, decide
+from keep_gpu.gpus.base import GPUProcess, Reading
+from keep_gpu.options import HoldSettings
 
 HELD = Memory(context_open=True, held_bytes=1, wanted_bytes=1, ever_held=True, has_tried=True)
 GIVEN_UP = HELD._replace(held_bytes=0)

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
+from keep_gpu.options import HoldSettings
 from keep_gpu.ray.fit import Node, Resources, Verdict, fit
 from keep_gpu.ray.ray_records import STRATEGIES, Request, Shape
-from keep_gpu.settings import HoldSettings
 
 
 def node(name, gpus, cpus, free=None):

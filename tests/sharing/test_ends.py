@@ -6,7 +6,7 @@ import time
 import pytest
 
 from keep_gpu import HeldGPU, HoldStatus, Phase
-from keep_gpu.machine.waiting import lines_of
+from keep_gpu.machine.listing import lines_of
 from keep_gpu.status import Asked
 from keep_gpu.units import parse_time
 from tests.support import until

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from keep_gpu import CudaGPUController, NotObtainedError, State, __version__
-from keep_gpu.machine.ipc.protocol import NUMBER
+from keep_gpu.machine.protocol import NUMBER
 from keep_gpu.units import parse_time
 from tests.inside import inside
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, MIB, SHRUNK_CONTEXT, holds_about, until

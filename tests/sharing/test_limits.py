@@ -100,7 +100,7 @@ def test_a_further_file_can_only_tighten(box):
     (box.folder / "system.toml").write_text('max-duration = "2h"\nmax-gpus-per-user = 2')
     limit(box, 'max-duration = "none"\nmax-gpus-per-user = 1')
     program = """
-import pathlib, keep_gpu.__main__, keep_gpu.machine.admission.limits as limits
+import pathlib, keep_gpu.__main__, keep_gpu.machine.limits as limits
 limits.SYSTEM_FILE = pathlib.Path("system.toml")
 keep_gpu.__main__.main()"""
     for options, file in [(["--for", "3h"], "system.toml"), (["--count", "2"], "limits.toml")]:

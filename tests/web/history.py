@@ -4,7 +4,7 @@ import random
 from unittest import mock
 
 from keep_gpu import ListedGPU
-from keep_gpu.devices.base import GPU
+from keep_gpu.gpus.base import GPU
 from keep_gpu.ledger import accounts, writer
 from keep_gpu.ledger.accounts import Interval, Tally
 from keep_gpu.ledger.writer import Ledger

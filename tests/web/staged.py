@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from keep_gpu import occupancy
-from keep_gpu.devices.base import GPUProcess, Reading
-from keep_gpu.devices.detect import find_backend
+from keep_gpu.gpus.base import GPUProcess, Reading
+from keep_gpu.gpus.detect import find_backend
 from keep_gpu.ledger.recorder import Sample
-from keep_gpu.machine.admission.obstacles import Rules
+from keep_gpu.machine.choice import Rules
 from keep_gpu.machine.listing import listed
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
-from keep_gpu.system.best_effort import in_thread
 from keep_gpu.system.processes import Identity
+from keep_gpu.system.threads import in_thread
 from keep_gpu.units import format_time
-from keep_gpu.web import connections, server
+from keep_gpu.web import serving
 from keep_gpu.web.actions import Actions
-from keep_gpu.web.live import Live
-from keep_gpu.web.settings import ServeSettings
+from keep_gpu.web.serve_settings import ServeSettings
+from keep_gpu.web.views import Live
 from tests.support import GIB, ROOT, clean_environment
 from tests.web import history
 
@@ -126,8 +126,8 @@ def _serve(descriptor, file, ledger):
     socket.gethostname = lambda: "gpu-box"
     settings = ServeSettings.parse(None, None, ledger, None, read_only=False, simulate=1)
     live, listener = Live(sample()), socket.socket(fileno=int(descriptor))
-    app = server._app(settings, live, Actions("token", 1, find_backend(1), {}), loopback=True)
-    in_thread(lambda: asyncio.run(connections.answer(listener, app)))
+    app = serving._app(settings, live, Actions("token", 1, find_backend(1), {}), loopback=True)
+    in_thread(lambda: asyncio.run(serving.answer(listener, app)))
     while True:
         time.sleep(0.1)
         live.publish(sample())

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError, SettingsError, UnavailableError
-from keep_gpu.ledger import accounts, period, recorder, usage
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.ledger import accounts, period, queries, recorder
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
 from keep_gpu.units import format_time
@@ -46,8 +46,8 @@ def write(path, *stretches, start=START):
 def rows(path, by="user", **when):
     """Each row's figures by its names: held, idle, used, busy, waited, energy, unknown."""
     return {
-        "/".join(str(row[key]) for key in usage.KEYS[by]): [row[name] for name in FIGURES.split()]
-        for row in usage.report(by=by, ledger=path, **when).to_json()["usage"]
+        "/".join(str(row[key]) for key in queries.KEYS[by]): [row[name] for name in FIGURES.split()]
+        for row in queries.report(by=by, ledger=path, **when).to_json()["usage"]
     }
 
 
@@ -101,7 +101,7 @@ def test_energy_goes_to_those_who_were_there_before_a_change(path):
     second = Snapshot((gpu(0, ["bob/next"], joules=4500),), ())
     with closing(Ledger(path, devices(1))) as ledger:
         ledger.record(accounts.step(first, START, second, START + 2))
-    report = usage.report(by="hold", ledger=path)
+    report = queries.report(by="hold", ledger=path)
     assert {row.hold: row.energy_joules for row in report.usage} == {"exp": 4000, "next": 0}
 
 
@@ -117,7 +117,7 @@ def test_a_job_between_two_routine_readings_pays_for_its_energy(box):
         job.kill()
         until(lambda: recording.sample().machine.gpus[0].activity == "free")
         spent = box.gpu(0)["joules"] - began
-    (row,) = usage.report(ledger=path).usage
+    (row,) = queries.report(ledger=path).usage
     assert row.energy_joules == pytest.approx(spent, rel=0.1)
 
 
@@ -211,7 +211,7 @@ def test_the_timeline_leaves_unobserved_time_empty(path):
     used, free = Snapshot((gpu(0, (), {"bob": 9}),), ()), Snapshot((gpu(),), ())
     write(path, (IDLE, 60), (used, 120), (free, 30), start=start)
     for span in ("day", "week"):
-        track = usage.timeline(path, span).gpus["GPU-0"]
+        track = queries.timeline(path, span).gpus["GPU-0"]
         slices = zip(track.idle_seconds, track.used_seconds, track.free_seconds, strict=True)
         assert [each for each in slices if any(each)] == [(60, 120, 30)]
 
@@ -266,7 +266,7 @@ def test_bad_requests_name_their_cause(box, path):
         ({"by": "usr"}, "did you mean 'user'"),
     ]:
         with pytest.raises(SettingsError, match=complaint):
-            usage.report(ledger=path, **arguments)
+            queries.report(ledger=path, **arguments)
 
 
 @pytest.mark.parametrize(

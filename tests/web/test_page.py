@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from keep_gpu.devices.base import GPU
+from keep_gpu.gpus.base import GPU
 from tests.support import ALICE, BOB, until
 from tests.web import history
 from tests.web.served import Served

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from keep_gpu.cli import overview
+from keep_gpu.cli import screens
 from keep_gpu.status import Asked, OtherUser, Phase
 from tests.support import GIB, until
 from tests.web.browser import ENTER
@@ -174,9 +174,7 @@ def test_the_page_says_what_status_says(browser, tmp_path, monkeypatch):
             stage.show(machine := some_machine(seed))
             browser.shows("#queue", f"erin seed{seed} ")
             page = browser.evaluate(READ_PAGE)
-            table, *sections = (
-                each.splitlines() for each in overview.screen(machine).split("\n\n")
-            )
+            table, *sections = (each.splitlines() for each in screens.screen(machine).split("\n\n"))
             print(seed, *table, sep="\n")
             check_gpus(page["gpus"], table)
             check_lines(page["lines"], sections)

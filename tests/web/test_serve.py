@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from keep_gpu.ledger import usage
+from keep_gpu.ledger import queries
 from tests.support import ALICE, BOB, GIB, KEEP_GPU, until
 from tests.web.served import Served
 
@@ -53,7 +53,7 @@ def test_a_job_on_a_hold_is_use_and_a_desktop_is_not(box):
         lambda now: len(now["gpus"][0]["claims"]) == 2 and now["gpus"][0]["real_utilization"]
     )
     server.stop()
-    report = usage.report(by="hold", ledger=server.ledger)
+    report = queries.report(by="hold", ledger=server.ledger)
     (row,) = (each for each in report.usage if each.held_seconds)
     assert (row.hold, row.held_seconds) == ("exp", report.observed_seconds)
     assert 0 < row.used_seconds < row.held_seconds
@@ -74,7 +74,7 @@ def test_it_observes_the_whole_machine_and_holds_only_within_its_mask(box):
     server.sees(lambda now: [(row["name"], row["index"]) for row in now["rows"]] == wanted)
     server.sees_gpus("idle", "free", "idle")
     server.stop()
-    rows = usage.report(by="gpu", ledger=server.ledger).usage
+    rows = queries.report(by="gpu", ledger=server.ledger).usage
     assert {row.gpu for row in rows if row.held_seconds} == {0, 2}
 
 
@@ -158,7 +158,7 @@ def test_pretend_holds_show_and_their_record_survives_a_kill(box):
     server = Served(box, "--simulate", "2")
     gpu = server.sees_gpus("free", "idle")["gpus"][1]
     assert (gpu["free_bytes"], gpu["real_utilization"], gpu["watts"]) == (60 * GIB, 0, None)
-    until(lambda: usage.report(ledger=server.ledger).usage)
+    until(lambda: queries.report(ledger=server.ledger).usage)
     assert server.get("/api/usage?by=gpu").json["observed_seconds"] > 0
     assert server.get("/api/usage?since=&until=&by=").json["by"] == "user"
     server.process.send(signal.SIGKILL)

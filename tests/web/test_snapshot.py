@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from keep_gpu.devices.detect import find_backend
+from keep_gpu.gpus.detect import find_backend
 from keep_gpu.machine.snapshot import Sampler
 from tests.inside import inside
 from tests.sharing.test_surroundings import squat

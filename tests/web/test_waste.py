@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import SettingsError
-from keep_gpu.ledger import accounts, asleep, metrics, usage
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.ledger import accounts, locations, metrics, queries
 from keep_gpu.ledger.locations import default_ledger
 from keep_gpu.ledger.recorder import LedgerRecorder, Sample, add_by_user
 from keep_gpu.ledger.writer import Ledger
@@ -33,7 +33,7 @@ def path(box):
 
 
 def figures(path, name, by="user"):
-    rows = usage.report(by=by, ledger=path).usage
+    rows = queries.report(by=by, ledger=path).usage
     return {getattr(row, by): getattr(row, name) for row in rows}
 
 
@@ -81,7 +81,7 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
         backend = find_backend()
         return closing(LedgerRecorder(backend, default_ledger(), lambda: time.time() + ahead))
 
-    assert asleep.recorded() == {}
+    assert locations.recorded() == {}
     box.hold("--gpus", "0")  # whose batches are not the notebook's work
     notebook = box.job(0, gib=70)
     box.job(1, duty=1)
@@ -90,20 +90,20 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
             ahead += 5
             assert ahead < DAY
         assert [row.word for row in machine.rows] == ["asleep", "in use"]
-        assert asleep.recorded() == machine.asleep
+        assert locations.recorded() == machine.asleep
         assert "asleep" in box.run("status").out
         (totals,) = recorder.latest.totals.values()
         assert 0 < totals.asleep <= 10 < totals.used
         (since,) = machine.asleep.values()
         assert 300 <= recorder.latest.taken_at - parse_time(since) < 315
-    assert asleep.recorded() == {}
+    assert locations.recorded() == {}
     with recording() as recorder:
         assert recorder.latest.machine.asleep == machine.asleep
         notebook.kill()
         until(lambda: not recorder.sample().machine.asleep)
-        assert asleep.recorded() == {}
+        assert locations.recorded() == {}
     default_ledger().write_text("not a database, but long enough to have had a header" * 9)
-    assert asleep.recorded() == {}
+    assert locations.recorded() == {}
 
 
 @inside
@@ -115,7 +115,7 @@ def test_a_writer_that_has_gone_silent_is_not_believed(box):
                 ("GPU-0", "alice"): accounts.Spell(now - DAY, now - ago, frozenset([2]))
             }
             ledger.write()
-            assert len(asleep.recorded()) == expected
+            assert len(locations.recorded()) == expected
 
 
 def test_a_sleeper_ranks_with_the_idle_and_the_summary_adds_up(box, path):
@@ -156,7 +156,7 @@ def test_a_job_on_a_card_without_utilization_is_not_known_to_be_unbusy(path):
     write(path, (IDLE, 5), (Snapshot((blind, unused), ()), 100))
     for name in ("busy_seconds", "asleep_seconds"):
         assert figures(path, name) == {"alice": None, "bob": 0}
-    total = usage.report(ledger=path).total
+    total = queries.report(ledger=path).total
     assert (total.busy_share, total.asleep_share, total.free_share) == (None, None, 0)
 
 
@@ -178,7 +178,7 @@ def test_a_sweep_is_one_request_and_a_holds_line_is_none(path):
     assert figures(path, "waited_on_hold_seconds") == {"alice": 20, "bob": 0, "carol": 0}
     assert figures(path, "waited_on_hold_seconds", "gpu") == {0: 20, 1: 0}
     assert sum(figures(path, "waited_on_hold_seconds", "day").values()) == 20
-    total = usage.report(ledger=path).total
+    total = queries.report(ledger=path).total
     assert (total.waits, total.median_wait_seconds, total.longest_wait_seconds) == (2, 22.5, 25)
 
     totals = add_by_user({}, accounts.step(machines[0], 0, machines[0], 2))
@@ -201,7 +201,7 @@ def test_real_sweeps_count_where_they_wait(box):
     expected = {"keep_gpu_queue_length 1.0", "keep_gpu_hold_queue_length 2.0"}
     until(lambda: expected <= {*server.get("/metrics").text.splitlines()})
     server.stop()
-    (row,) = usage.report(ledger=server.ledger).usage
+    (row,) = queries.report(ledger=server.ledger).usage
     assert min(row.waited_seconds, row.waited_on_hold_seconds) > 0
 
 
@@ -251,20 +251,20 @@ def test_an_empty_answer_says_why(box, path):
     assert "/var/lib/keep-gpu/ledger.db" in missing
     assert str(box.folder / "keep-gpu/ledger.db") in missing
     write(path)
-    assert (said(), usage.report(ledger=path).recorded_since) == (
+    assert (said(), queries.report(ledger=path).recorded_since) == (
         "Nothing is recorded yet.\n",
         None,
     )
     write(path, (FREE, 60))
     assert "Nobody held, used or waited" in said()
     assert "Nothing was observed" in said("--since", "1d")
-    assert usage.report("1d", ledger=path).recorded_since == format_time(START)
+    assert queries.report("1d", ledger=path).recorded_since == format_time(START)
 
 
 def test_a_busy_past_fits_the_screen_and_the_timeline_agrees(box, path):
     write_busy_past(path, devices(2), time.time(), 4, 3600)
     shown = box.run("usage", "--ledger", path, "--by", "hold", env={"COLUMNS": "80"})
-    lines, more = shown.out.splitlines(), len(usage.report(by="hold", ledger=path).usage) - 20
+    lines, more = shown.out.splitlines(), len(queries.report(by="hold", ledger=path).usage) - 20
     assert "WAITED" in lines[0]
     assert lines[21] == f"and {more} more, which --csv and --json list"
     assert max(map(len, lines + shown.err.splitlines())) <= 80
@@ -275,20 +275,20 @@ def test_a_busy_past_fits_the_screen_and_the_timeline_agrees(box, path):
         (odd, 3600),
         ((None, "today"), 3600),
     ]:
-        history = usage.timeline(path, None, *period)
+        history = queries.timeline(path, None, *period)
         assert history.slice_seconds == size
-        for row in usage.report(*period, "gpu", path).usage:
+        for row in queries.report(*period, "gpu", path).usage:
             for name in ("used_seconds", "idle_seconds", "asleep_seconds"):
                 drawn = sum(filter(None, getattr(history.gpus[row.uuid], name)))
                 assert drawn == pytest.approx(getattr(row, name), abs=history.slices / 2)
     with pytest.raises(SettingsError, match="either span"):
-        usage.timeline(path, "day", "1d")
+        queries.timeline(path, "day", "1d")
 
 
 def test_a_held_card_with_another_user_on_it_is_used_and_its_holder_is_idle(path):
     write(path, (Snapshot((gpu(0, ["alice/exp"], {"bob": 20}),), ()), 60))
-    track = usage.timeline(path, until=format_time(START + 60)).gpus["GPU-0"]
-    (row,) = usage.report(by="gpu", ledger=path).usage
+    track = queries.timeline(path, until=format_time(START + 60)).gpus["GPU-0"]
+    (row,) = queries.report(by="gpu", ledger=path).usage
     assert ([row.used_seconds], [row.unused_seconds]) == (track.used_seconds, track.idle_seconds)
     assert row.idle_seconds == 60  # as in every release
     assert (row.used_seconds, figures(path, "idle_seconds")["alice"]) == (60, 60)

@@ -10,7 +10,7 @@ from subprocess import PIPE
 
 import pytest
 
-from keep_gpu.system.shell import assignments
+from keep_gpu.shell.workspace import assignments
 from tests.support import GIB, KEEP_GPU, holds_about, steadily, until
 from tests.terminal import Terminal
 

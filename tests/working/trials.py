@@ -62,7 +62,7 @@ def processes(box):
 
 def detached(box, name):
     """The pids of the dispatcher, or of the runner or the hold that has this name."""
-    wanted = ["keep_gpu.system.detach", name]
+    wanted = ["keep_gpu.system.spawn", name]
     return [pid for pid, argv in processes(box).items() if argv[2:] == wanted]
 
 

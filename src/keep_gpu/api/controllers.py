@@ -10,20 +10,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from keep_gpu.control.controller import blank_status
-from keep_gpu.devices import detect
-from keep_gpu.devices.base import Backend
+from keep_gpu.controller.controller import blank_status
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
     SettingsError,
 )
+from keep_gpu.gpus import detect
+from keep_gpu.gpus.base import Backend
 from keep_gpu.hold.events import Recording
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.parsers import GPUSelector, checked, whole_number
-from keep_gpu.settings import HoldOptions, HoldSettings
+from keep_gpu.options import GPUSelector, HoldOptions, HoldSettings, checked, whole_number
 from keep_gpu.status import Cause, GPUStatus, Phase, State
 from keep_gpu.units import parse_duration
 

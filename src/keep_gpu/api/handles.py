@@ -1,4 +1,4 @@
-"""Holds in processes of their own: start one, find one, and look at the machine."""
+"""Holds and jobs in processes of their own: start one, find one, and look at the machine."""
 
 from __future__ import annotations
 
@@ -9,22 +9,32 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from keep_gpu.devices.base import GPU
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.pytorch.loader import in_users_program
-from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu import config
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
+from keep_gpu.gpus.base import GPU
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.gpus.torch_loader import in_users_program
 from keep_gpu.hold import background
 from keep_gpu.hold.events import log
-from keep_gpu.jobs import resizing
-from keep_gpu.machine import borrowing, directory, dispatchers, snapshot
-from keep_gpu.machine.holds import Handle, not_yours
-from keep_gpu.machine.ipc import protocol
+from keep_gpu.jobs.intake import job_settings, new_job
+from keep_gpu.machine import attendants, directory, loan_client, protocol, resize_client, snapshot
+from keep_gpu.machine.handle import Handle, not_yours
 from keep_gpu.machine.listing import ListedGPU
-from keep_gpu.parsers import GPUSelector, checked
-from keep_gpu.reports import history as records
-from keep_gpu.reports.history import HistoryRecord
-from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
+from keep_gpu.machine.protocol import Stop
+from keep_gpu.options import (
+    GPUSelector,
+    HoldOptions,
+    HoldSettings,
+    JobSettings,
+    MaskStyle,
+    checked,
+    parse_option,
+)
 from keep_gpu.status import HoldStatus, LoanKind, Phase, State
+from keep_gpu.storage import history as records
+from keep_gpu.storage.history import HistoryRecord
+from keep_gpu.storage.report import ReportFile
+from keep_gpu.sweeps import submission
 from keep_gpu.system.text import plural
 from keep_gpu.units import (
     format_bytes,
@@ -40,6 +50,11 @@ if TYPE_CHECKING:
 GPUs = Iterable[GPUSelector] | str | None
 
 before_mask: dict[str, str | None] = {}  # what `use` has replaced in the environment; None: unset
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_NOT_FOR_JOBS = ("duration", "idle_timeout", "yield_to", "relu_iterations", "hold_gpus")
 
 
 class HoldHandle:
@@ -110,7 +125,7 @@ class HoldHandle:
     ) -> HoldStatus:
         """Hold these GPUs, this many, or this size. With `wait`, return once it is queued."""
         in_users_program.set()
-        result = resizing.resize(self._hold, gpu_ids, count, vram_to_keep, wait)
+        result = resize_client.resize(self._hold, gpu_ids, count, vram_to_keep, wait)
         for warning in result.warnings:
             log.warning("%s", warning)
         return result.hold
@@ -137,7 +152,7 @@ class HoldHandle:
             raise not_yours(self._hold.seen)
         hold = self._hold.answering()
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
-        uuids = borrowing.uuids_of(hold.seen, wanted.gpu_ids)
+        uuids = loan_client.uuids_of(hold.seen, wanted.gpu_ids)
         request = protocol.Lend(
             LoanKind.BORROW,
             f"a block of pid {os.getpid()}",
@@ -145,12 +160,12 @@ class HoldHandle:
             count=wanted.count,
             need_bytes=parse_option("need", need),
         )
-        loan = borrowing.Loan(hold, request)
+        loan = loan_client.Loan(hold, request)
         try:
             lent = [gpu.uuid for gpu in loan.take(_seconds(timeout), say_wait)]
-            backend = borrowing.backend_of(hold.seen)
+            backend = loan_client.backend_of(hold.seen)
             backend.start_driver()
-            yield [gpu.index for gpu in borrowing.as_seen_here(backend, lent)]
+            yield [gpu.index for gpu in loan_client.as_seen_here(backend, lent)]
         finally:
             loan.give_back()
 
@@ -218,7 +233,7 @@ def attach(name: str) -> HoldHandle:
 def holds() -> list[HoldStatus]:
     """Everybody's holds and jobs on this machine, oldest first."""
     in_users_program.set()
-    dispatchers.revive()
+    attendants.revive()
     return list(snapshot.take().holds)
 
 
@@ -234,3 +249,63 @@ def history(name: str | None = None, since: str | float | None = None) -> list[H
     return records.records(
         [name] if name else (), None if since is None else checked("since", parse_duration, since)
     )
+
+
+class JobHandle:
+    """One submitted job, never a later one of that name."""
+
+    def __init__(self, status: HoldStatus) -> None:
+        self._job, self.name = Handle(status), status.name
+
+    def __repr__(self) -> str:
+        return f"<job {self.name}>"
+
+    def wait(self, timeout: str | float | None = None) -> HistoryRecord:
+        """Its record, once it has ended. Raises `NotObtainedError` if time runs out first."""
+        seconds = math.inf if timeout is None else checked("timeout", parse_seconds, timeout)
+        record = self._job.wait(time.monotonic() + seconds)
+        assert isinstance(record, HistoryRecord)
+        return record
+
+    def stop(self, reason: str | None = None) -> None:
+        """Cancel it, whether it waits or runs."""
+        self._job.stop(Stop(reason))
+
+
+def submit(
+    argv: Sequence[str | os.PathLike[str]],
+    *,
+    hold: str | None = None,
+    gpu_ids: Iterable[GPUSelector] | str | None = None,
+    count: int | None = None,
+    need: str | int | None = None,
+    timeout: str | float | None = None,
+    kill_after: str | float = 10,
+    mask: MaskStyle = "numbers",
+    report: str | os.PathLike[str] | None = None,
+    requeue: bool = False,
+    **options: Unpack[HoldOptions],
+) -> JobHandle:
+    """Queue a command as `keep-gpu run --detach` does, with this folder, umask and environment."""
+    if (
+        isinstance(argv, str)
+        or not argv
+        or not all(isinstance(each, str | os.PathLike) for each in argv)
+    ):
+        raise SettingsError('argv: give the program and its arguments as text: ["python", "x.py"]')
+    in_users_program.set()
+    words = tuple(os.fspath(each) for each in argv)
+    if any("\0" in word for word in words):
+        raise SettingsError("argv: no argument can contain a NUL")
+    arguments: dict[str, object] = {"gpu_ids": gpu_ids, "count": count, "hold": hold or None}
+    arguments |= {"need": need, "timeout": timeout, "kill_after": kill_after}
+    arguments |= {"mask": mask, "requeue": requeue}
+    if report is not None:
+        arguments["report"] = ReportFile(os.fspath(report)).check()
+    given = {name: value for name, value in {**options, **arguments}.items() if value is not None}
+    parsed = JobSettings.parse(given)  # so that an error names the argument
+    for name in given.keys() & _NOT_FOR_JOBS:
+        raise SettingsError(f"{name} is for holds, and not for jobs")
+    values: config.Values = {config.FLAGS[name].key: getattr(parsed, name) for name in given}
+    job = new_job(words, job_settings(values, values, queues=True))
+    return JobHandle(submission.submit(job).status)

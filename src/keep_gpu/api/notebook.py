@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 
 from keep_gpu.api import handles
 from keep_gpu.api.handles import GPUs, HoldHandle
-from keep_gpu.devices.base import GPU, HOLD_VARIABLE, LARGEST_CONTEXT_BYTES, Backend
-from keep_gpu.devices.pytorch import loader
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
@@ -22,16 +20,15 @@ from keep_gpu.errors import (
     NotObtainedError,
     SettingsError,
 )
+from keep_gpu.gpus import masks, torch_loader
+from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, LARGEST_CONTEXT_BYTES, Backend
 from keep_gpu.hold.events import log
-from keep_gpu.jobs import own_masks
-from keep_gpu.machine import borrowing, directory
-from keep_gpu.machine.admission.admission import granted_by
-from keep_gpu.machine.holds import Handle
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.parsers import checked, parse_name
-from keep_gpu.settings import HoldOptions, HoldSettings, parse_option
+from keep_gpu.machine import directory, loan_client, protocol
+from keep_gpu.machine.admission import granted_by
+from keep_gpu.machine.handle import Handle
+from keep_gpu.options import HoldOptions, HoldSettings, checked, parse_name, parse_option
 from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
-from keep_gpu.system import marks
+from keep_gpu.system import processes
 from keep_gpu.system.text import first_line, plural, printable
 from keep_gpu.units import MIB, Size, format_bytes
 
@@ -47,8 +44,8 @@ class UsedHold(HoldHandle):
     def __init__(self, hold: Handle, settings: HoldSettings, gpus: Sequence[GPU]) -> None:
         super().__init__(hold)
         self._settings, self._gpus = settings, gpus
-        self._mark = marks.new_mark()  # a loan replaces an earlier one with the same mark
-        self._loan: borrowing.Loan | None = None
+        self._mark = processes.new_mark()  # a loan replaces an earlier one with the same mark
+        self._loan: loan_client.Loan | None = None
         self._said: set[object] = set()
 
     def give_back(self) -> None:
@@ -69,12 +66,12 @@ class UsedHold(HoldHandle):
                     LoanKind.BORROW,
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
-                    uuids=uuids or borrowing.uuids_of(status, settings.gpu_ids),
+                    uuids=uuids or loan_client.uuids_of(status, settings.gpu_ids),
                     count=settings.count,
                     need_bytes=need_bytes,
                     open_ended=True,
                 )
-                self._loan = borrowing.Loan(self._hold, request)
+                self._loan = loan_client.Loan(self._hold, request)
                 try:
                     lent = self._loan.take(_timeout(settings), handles.say_wait)
                 except NeverFitsError:  # the hold has left the earlier loan as it was
@@ -82,7 +79,7 @@ class UsedHold(HoldHandle):
                     undo.pop_all()
                     raise
                 uuids = tuple(gpu.uuid for gpu in lent)
-            self._gpus = _make_default(borrowing.backend_of(status), uuids, self.name)
+            self._gpus = _make_default(loan_client.backend_of(status), uuids, self.name)
             undo.pop_all()
 
     def _describe(self, status: HoldStatus) -> list[str]:
@@ -131,7 +128,7 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     name, need_bytes = checked("name", parse_name, name), parse_option("need", need)
     asked = {"wait": True, **options, "name": name, "gpu_ids": gpu_ids, "count": count}
     settings, earlier = HoldSettings.parse(asked), _current
-    loader.in_users_program.set()
+    torch_loader.in_users_program.set()
     if earlier:
         settings = _on_the_same_gpus(settings, earlier)
     gpus = earlier._gpus if earlier else []
@@ -222,7 +219,7 @@ def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> Handle:
 def _size_that_fits(size: Size, gpus: Sequence[GPU]) -> Size:
     """Beside this process's tensors. A larger hold would fail for as long as they live."""
     for gpu in gpus:
-        own = loader.torch_footprint(gpu)
+        own = torch_loader.torch_footprint(gpu)
         room = max(MIB, gpu.total_bytes - (own or 0) - 2 * LARGEST_CONTEXT_BYTES)
         if own is not None and size.on(gpu.total_bytes, free_bytes=0) > room:
             size = Size("bytes", room)
@@ -234,25 +231,25 @@ def _size_that_fits(size: Size, gpus: Sequence[GPU]) -> Size:
 
 def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU]:
     """Lead plain "cuda" to these GPUs, and return them as this process then numbers them."""
-    gpus = borrowing.as_seen_here(backend, uuids)
+    gpus = loan_client.as_seen_here(backend, uuids)
     if gpus[0].simulated:
         log.warning('the GPUs of %s are simulated, so "cuda" is left as it was', name)
         return gpus
-    if not (handles.before_mask or loader.torch_has_started()):
+    if not (handles.before_mask or torch_loader.torch_has_started()):
         # HIP does not tell whether it has started, so set the mask and see if it takes. Starting
         # the driver also keeps a later cell's CUDA_VISIBLE_DEVICES=0 from leading elsewhere.
-        variables = backend.mask(gpus) | own_masks.to_keep(os.environ) | {HOLD_VARIABLE: name}
+        variables = backend.mask(gpus) | masks.remembered(os.environ) | {HOLD_VARIABLE: name}
         before = handles.set_variables(variables)
         try:
-            loader.forget_device_count()
+            torch_loader.forget_device_count()
             backend.start_driver()
             if _sees_only(backend, uuids):
                 handles.before_mask.update(before)
         finally:
             if not handles.before_mask:
                 handles.set_variables(before)
-                loader.forget_device_count()
-        gpus = borrowing.as_seen_here(backend, uuids)
+                torch_loader.forget_device_count()
+        gpus = loan_client.as_seen_here(backend, uuids)
     if not _sees_only(backend, uuids):
         log.warning(
             'CUDA had started before keep_gpu.use(), so %s is cuda:%d. Plain "cuda" now means that '
@@ -261,7 +258,7 @@ def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU
             name,
             gpus[0].index,
         )
-        loader.load_torch("ROCm" if backend.vendor == "amd" else "CUDA").cuda.set_device(
+        torch_loader.load_torch("ROCm" if backend.vendor == "amd" else "CUDA").cuda.set_device(
             gpus[0].index
         )
     return gpus

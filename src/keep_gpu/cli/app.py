@@ -10,13 +10,13 @@ import typer
 
 from keep_gpu import __version__
 from keep_gpu.cli import framework, output
-from keep_gpu.cli.options import Flags, hold_options
+from keep_gpu.cli.flags import Flags, hold_options
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine import dispatchers
+from keep_gpu.machine import attendants
 from keep_gpu.system import signals
 
-# The commands by section of the help, each with its example, if any. Every command has a module,
-# whose `command` is a function or a Typer with subcommands.
+# The commands by section of the help, each with its example, if any. Each is `NAME_command` in
+# its module: a function, or a Typer with subcommands.
 _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold GPUs": {
         "start": "--count 2 --vram 70GiB --wait --for 12h --name exp",
@@ -44,8 +44,23 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
     "Hold in other ways": {"service": None, "ray": None, "runpod": None, "mcp": None},
 }
 COMMANDS = {name: section for section, names in _SECTIONS.items() for name in names}
-# These packages bring their own commands. The others are in `cli`.
-_OTHER_HOMES = {"ray": "ray.ray_commands", "runpod": "runpod.runpod_commands"}
+_MODULES = {
+    name: module
+    for module, names in {
+        "cli.hold_commands": "start wait extend resize stop",
+        "cli.shell_commands": "shell env",
+        "cli.job_commands": "run rerun",
+        "cli.history_commands": "history logs",
+        "cli.status_commands": "status list-gpus",
+        "cli.check_commands": "limits doctor",
+        "cli.usage_commands": "usage",
+        "cli.server_commands": "serve mcp",
+        "cli.service_commands": "service",
+        "ray.ray_commands": "ray",
+        "runpod.runpod_commands": "runpod",
+    }.items()
+    for name in names.split()
+}
 # These commands handle signals and choose their own exit code. The others are just interrupted.
 _ENDED_BY_SIGNALS = {"start", "run", "service"}
 
@@ -79,9 +94,9 @@ def _root(
       keep-gpu status                                who has what
     """
     command = context.invoked_subcommand
-    dispatchers.revive()
+    attendants.revive()
     if command is None:
-        from keep_gpu.cli.hold import hold
+        from keep_gpu.cli.bare_command import hold
 
         hold(flags)
     elif flags.typed or flags.file:
@@ -101,8 +116,8 @@ def _build(arguments: list[str]) -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     for name in _needed(arguments):
         section = COMMANDS[name]
-        module = _OTHER_HOMES.get(name, f"cli.{name.replace('-', '_')}")
-        command = import_module(f"keep_gpu.{module}").command
+        module = import_module(f"keep_gpu.{_MODULES[name]}")
+        command = getattr(module, f"{name.replace('-', '_')}_command")
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=section)
             continue
@@ -121,7 +136,7 @@ def _build(arguments: list[str]) -> typer.Typer:
 
 def _peer() -> None:
     """What `--hosts` runs on each machine."""
-    from keep_gpu.remote.ssh import peer
+    from keep_gpu.ssh import peer
 
     peer.serve()
 

@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from keep_gpu.cli import output
 from keep_gpu.errors import SettingsError
-from keep_gpu.settings import SECTIONS
+from keep_gpu.options import SECTIONS
 from keep_gpu.system import console
 
 _OTHER_OPTIONS = "Options"

@@ -6,21 +6,19 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import NeverFitsError, NotObtainedError, SettingsError
+from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.events import remark
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.machine.admission import claims, limits, queue
-from keep_gpu.machine.admission.admission import Admission
-from keep_gpu.machine.admission.choice import Choice
-from keep_gpu.machine.admission.obstacles import Obstacle
-from keep_gpu.machine.ipc.server import Server
-from keep_gpu.settings import HoldSettings
-from keep_gpu.system.best_effort import best_effort
+from keep_gpu.machine import claims, limits, queue
+from keep_gpu.machine.admission import Admission
+from keep_gpu.machine.choice import Choice, Obstacle
+from keep_gpu.machine.server import Server
+from keep_gpu.options import HoldSettings
 from keep_gpu.system.console import as_our_error
-from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.text import plural
+from keep_gpu.system.threads import Mailbox, best_effort
 from keep_gpu.units import format_duration
 
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from keep_gpu.control.controller import Report
+from keep_gpu.controller.controller import Report
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.loans import Loan

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from keep_gpu.errors import NotObtainedError, NotPermittedError, UnavailableError
 from keep_gpu.hold.events import log
 from keep_gpu.machine.registration import new_name
-from keep_gpu.reports.history import hold_log
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import HoldStatus
-from keep_gpu.system import detach
+from keep_gpu.storage.history import hold_log
+from keep_gpu.system import spawn
 from keep_gpu.system.processes import Process
 
 
@@ -29,24 +29,24 @@ def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
     name = settings.name or new_name()
     new_log = not hold_log(name).exists()
     try:
-        return await_start(spawn(replace(settings, name=name), variables))
+        return await_start(spawn_hold(replace(settings, name=name), variables))
     except (NotObtainedError, NotPermittedError, UnavailableError):
         if new_log:  # all that it logged has been said, and a retry loop would pile the files up
             hold_log(name).unlink(missing_ok=True)
         raise
 
 
-def spawn(
+def spawn_hold(
     settings: HoldSettings, variables: Mapping[str, str] = {}, lessee: Process | None = None
-) -> detach.Child:
+) -> spawn.Child:
     """The child sends each event with the hold's status. `launch` says what a `lessee` is."""
     name, task = str(settings.name), (settings, lessee)
     main = "keep_gpu.hold.foreground:hold_in_background"
-    return detach.Child(main, name, task, hold_log(name), {**os.environ, **variables})
+    return spawn.Child(main, name, task, hold_log(name), {**os.environ, **variables})
 
 
 def await_start(
-    child: detach.Child, on_warning: Callable[[str], None] = lambda text: log.warning("%s", text)
+    child: spawn.Child, on_warning: Callable[[str], None] = lambda text: log.warning("%s", text)
 ) -> Started:
     """For a hold's process or a job's. If this raises, that process has ended."""
     while True:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from keep_gpu.control.controller import Orders, Report
+from keep_gpu.controller.controller import Orders, Report
 from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
 from keep_gpu.hold.messages import Acquire, Call
-from keep_gpu.machine.ipc.protocol import Lend, Resize, Stop
-from keep_gpu.settings import HoldSettings
+from keep_gpu.machine.protocol import Lend, Resize, Stop
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind
 from keep_gpu.system.text import printable
 from keep_gpu.units import Size, format_duration

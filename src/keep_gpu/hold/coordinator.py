@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
-from keep_gpu.control.controller import GPUController, Orders, Report
-from keep_gpu.devices.base import GPU, Backend
+from keep_gpu.controller.controller import GPUController, Orders, Report
+from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.hold.events import Event, remark
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings
 
 
 class Coordinator:

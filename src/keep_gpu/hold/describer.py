@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keep_gpu import __version__
-from keep_gpu.control.controller import Report, blank_status
-from keep_gpu.devices.base import GPU
+from keep_gpu.controller.controller import Report, blank_status
+from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator

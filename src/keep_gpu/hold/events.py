@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.reports import history
-from keep_gpu.reports.report import GPUReport
 from keep_gpu.status import HoldStatus
-from keep_gpu.system.best_effort import best_effort
-from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.storage import history
+from keep_gpu.storage.report import GPUReport
 from keep_gpu.system.notify import Notifier
+from keep_gpu.system.threads import Mailbox, best_effort
 from keep_gpu.units import now_text
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from contextlib import suppress
 from keep_gpu.hold.loans import BEFORE_GRANT, Loan, LoanTrigger
 from keep_gpu.hold.messages import Seen
 from keep_gpu.status import LoanPhase
-from keep_gpu.system import marks, processes
-from keep_gpu.system.detach import is_detached
-from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system import processes
 from keep_gpu.system.processes import Process
+from keep_gpu.system.spawn import is_detached
+from keep_gpu.system.threads import Mailbox
 
 # A job that ends in good order says so at once. Only a runner's death waits for a look.
 LOOK_SECONDS = 0.25
@@ -36,7 +36,7 @@ class Leftovers:
         return processes.describe(self._found)
 
     def _search(self, runner: Process | None) -> list[Process]:
-        marked = [each for each in marks.find(self._mark) if not is_detached(each.pid)]
+        marked = [each for each in processes.marked(self._mark) if not is_detached(each.pid)]
         roots = [each.pid for each in (*marked, runner) if each]
         found = {*marked, *processes.descendants(roots, is_detached)}
         return [each for each in found if not each.zombie]

@@ -10,10 +10,10 @@ from keep_gpu.hold.events import Event, Recording, Subscriber
 from keep_gpu.hold.hold import Hold
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.reports.history import hold_log
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import Cause, HoldStatus, Phase
-from keep_gpu.system import detach, signals
+from keep_gpu.storage.history import hold_log
+from keep_gpu.system import signals, spawn
 from keep_gpu.system.processes import Process
 
 _STARTING_RELEASE_SECONDS = 0.5
@@ -50,7 +50,7 @@ def hold_until_it_ends(
             watching.join(_WATCHER_SECONDS)  # it may be stuck on a stalled terminal
 
 
-def hold_in_background(task: tuple[HoldSettings, Process | None], send: detach.Send) -> None:
+def hold_in_background(task: tuple[HoldSettings, Process | None], send: spawn.Send) -> None:
     """The main function of the process that `background` spawns."""
 
     def tell(event: Event, hold: HoldStatus) -> None:

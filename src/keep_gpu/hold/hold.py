@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
-from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
+from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.hold import messages as m
 from keep_gpu.hold import rules
 from keep_gpu.hold.acquisition import Acquisition
@@ -20,22 +20,20 @@ from keep_gpu.hold.describer import Describer
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
-from keep_gpu.machine.admission import claims, limits
-from keep_gpu.machine.admission.limits import Limit
-from keep_gpu.machine.borrowing import Loan
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import Wanted
-from keep_gpu.machine.ipc.server import Server, most_unanswered
-from keep_gpu.machine.ipc.sockets import Peer
+from keep_gpu.machine import claims, limits, protocol
+from keep_gpu.machine.limits import Limit
+from keep_gpu.machine.loan_client import Loan
+from keep_gpu.machine.protocol import Wanted
 from keep_gpu.machine.registration import new_name
-from keep_gpu.reports import history
-from keep_gpu.settings import HoldSettings
+from keep_gpu.machine.server import Server, most_unanswered
+from keep_gpu.machine.sockets import Peer
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, HoldStatus, LoanKind, Phase, State
-from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
+from keep_gpu.storage import history
 from keep_gpu.system.console import as_our_error
-from keep_gpu.system.mailbox import Mailbox
 from keep_gpu.system.processes import Process
 from keep_gpu.system.records import Record
+from keep_gpu.system.threads import Mailbox, best_effort, best_effort_in_thread
 
 RELEASE_SECONDS = 10.0
 

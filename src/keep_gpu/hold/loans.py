@@ -17,12 +17,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from keep_gpu.control.controller import Report
-from keep_gpu.control.policy import LoanTerms
-from keep_gpu.devices.base import GPU
+from keep_gpu.controller.controller import Report
+from keep_gpu.controller.policy import LoanTerms
 from keep_gpu.errors import NeverFitsError, NotObtainedError
-from keep_gpu.machine.ipc.protocol import Lend
-from keep_gpu.settings import HoldSettings
+from keep_gpu.gpus.base import GPU
+from keep_gpu.machine.protocol import Lend
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import GIB, format_bytes

@@ -4,13 +4,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from keep_gpu.control.controller import Orders, Report
-from keep_gpu.devices.base import GPU
+from keep_gpu.controller.controller import Orders, Report
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanTrigger
-from keep_gpu.machine.ipc.protocol import Lend, Resize
+from keep_gpu.machine.protocol import Lend, Resize
 from keep_gpu.units import Size
 
 R = TypeVar("R", covariant=True)

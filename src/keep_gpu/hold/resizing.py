@@ -6,13 +6,13 @@ until all of them are reserved. Those that are `leaving` take no new loan, and g
 
 from dataclasses import replace
 
-from keep_gpu.control.controller import Report
-from keep_gpu.control.reservation import NOT_ALL_OF_THE_SYSTEM, check_fit
+from keep_gpu.controller.controller import Report
+from keep_gpu.controller.reservation import NOT_ALL_OF_THE_SYSTEM, check_fit
 from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
-from keep_gpu.machine.ipc.protocol import Resize
+from keep_gpu.machine.protocol import Resize
 from keep_gpu.status import State
 from keep_gpu.system.text import first_line, plural
 from keep_gpu.units import Size

@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from keep_gpu.control.controller import Orders, Report
+from keep_gpu.controller.controller import Orders, Report
 from keep_gpu.errors import (
     DeviceError,
     KeepGPUError,
@@ -25,9 +25,8 @@ from keep_gpu.hold.lending import Lending
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
-from keep_gpu.machine.admission import limits
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import Stopped, StopResult
+from keep_gpu.machine import limits, protocol
+from keep_gpu.machine.protocol import Stopped, StopResult
 from keep_gpu.status import Cause, LoanPhase, Phase, State, notice_after
 from keep_gpu.units import format_duration
 

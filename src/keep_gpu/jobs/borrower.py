@@ -14,27 +14,26 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keep_gpu import __version__
-from keep_gpu.devices.base import HOLD_VARIABLE, Backend
-from keep_gpu.devices.detect import drop_masks, find_backend, visible_uuids
 from keep_gpu.errors import HoldEndedError, KeepGPUError
-from keep_gpu.hold import events, requests
+from keep_gpu.gpus.base import HOLD_VARIABLE, Backend
+from keep_gpu.gpus.detect import find_backend, visible_uuids
+from keep_gpu.gpus.masks import drop_masks
+from keep_gpu.hold import events, launch
 from keep_gpu.hold.events import Event, EventBus, Subscriber
 from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.standby import Standby
-from keep_gpu.machine import borrowing, registration
-from keep_gpu.machine.admission import claims
-from keep_gpu.machine.holds import Handle, not_for_a_job
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.protocol import LentGPU, Stopped, StopResult
-from keep_gpu.machine.ipc.server import Server
-from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.reports.job import Job
+from keep_gpu.machine import claims, loan_client, protocol, registration
+from keep_gpu.machine.handle import Handle, not_for_a_job
+from keep_gpu.machine.protocol import LentGPU, Stopped, StopResult
+from keep_gpu.machine.server import Server
+from keep_gpu.machine.sockets import Peer
 from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
-from keep_gpu.system import detach
-from keep_gpu.system.best_effort import in_thread
+from keep_gpu.storage.job import Job
+from keep_gpu.system import spawn
 from keep_gpu.system.processes import user_name
+from keep_gpu.system.threads import in_thread
 from keep_gpu.units import Timestamp, now_text, time_in
 
 
@@ -46,7 +45,7 @@ class Cancellation(NamedTuple):
 class Borrower(ABC):
     """The job is listed on the machine as soon as this is made."""
 
-    loan: borrowing.Loan
+    loan: loan_client.Loan
     lender_pid: int
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
@@ -121,7 +120,7 @@ class OnPrivateHold(Borrower):
             job=self,
         )
         self._standby: Standby | None = None
-        self.loan, self.lender_pid = borrowing.Loan(self._hold, self._request), os.getpid()
+        self.loan, self.lender_pid = loan_client.Loan(self._hold, self._request), os.getpid()
 
     @property
     def backend(self) -> Backend:
@@ -162,15 +161,15 @@ class OnHold(Borrower):
     ) -> None:
         super().__init__(job, subscriber, on_stop)
         self._hold, lender, settings = hold, hold.seen, job.settings
-        borrowing.check_visible(lender, os.environ.get(HOLD_VARIABLE))
+        loan_client.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         request = replace(
             self._request,
-            uuids=borrowing.uuids_of(lender, settings.gpu_ids),
+            uuids=loan_client.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
             need_bytes=settings.need,
             spooled=spooled,
         )
-        self.loan, self.lender_pid = borrowing.Loan(hold, request), lender.pid or 0
+        self.loan, self.lender_pid = loan_client.Loan(hold, request), lender.pid or 0
         self._gpus = HoldStatus(
             pid=os.getpid(),
             uid=lender.uid,
@@ -179,7 +178,7 @@ class OnHold(Borrower):
             simulated=lender.simulated,
             version=__version__,
         )
-        self._server = Server(requests.responder(job.id, self.status, self.obey))
+        self._server = Server(launch.responder(job.id, self.status, self.obey))
         registration.register(self._server, job.name)
         self._events = EventBus()
         for each in (events.to_log_briefly, *self._subscribers):
@@ -188,7 +187,7 @@ class OnHold(Borrower):
     @functools.cached_property
     def backend(self) -> Backend:
         """Loaded late: on ROCm, a backend would cost each waiting job half a gigabyte."""
-        return borrowing.backend_of(self._hold.seen)
+        return loan_client.backend_of(self._hold.seen)
 
     def status(self) -> HoldStatus:
         return self.describe(self._gpus)
@@ -234,5 +233,5 @@ class OnHold(Borrower):
 
 def _see_past_the_shells_mask(added_uuids: list[str]) -> None:
     """The hold may have grown since the job was submitted. A driver reads the mask only once."""
-    if added_uuids and not {*added_uuids} <= {*detach.call(visible_uuids)}:
+    if added_uuids and not {*added_uuids} <= {*spawn.call(visible_uuids)}:
         drop_masks()

@@ -5,21 +5,20 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from keep_gpu.devices.base import GPU, HOLD_VARIABLE, Detail
-from keep_gpu.devices.monitor import Monitors
 from keep_gpu.errors import SettingsError
-from keep_gpu.jobs import strays
+from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, Backend, Detail
+from keep_gpu.gpus.monitor import Monitor, Monitors
 from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.meter import Meter
-from keep_gpu.machine.admission.admission import granted_by
-from keep_gpu.machine.borrowing import as_seen_here
-from keep_gpu.machine.ipc.protocol import LentGPU
-from keep_gpu.reports.job import Job
-from keep_gpu.reports.report import JobReport
+from keep_gpu.machine.admission import granted_by
+from keep_gpu.machine.loan_client import as_seen_here
+from keep_gpu.machine.protocol import LentGPU
+from keep_gpu.storage.job import Job
+from keep_gpu.storage.report import GPUReport, JobReport
 from keep_gpu.system import processes
-from keep_gpu.system.best_effort import best_effort_in_thread
+from keep_gpu.system.threads import best_effort_in_thread
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +29,13 @@ _ARRIVAL_SECONDS = 0.1
 _ALERT_SAMPLE_SECONDS = 0.04
 _ALERT_SECONDS = 1
 _STRAY_SECONDS = 1
+
+_STRAY_READ_SECONDS = 0.05
+
+
+STRAY_DOUBT = (
+    "the job was not seen on the GPUs that it was given; a launcher may have replaced its mask"
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,7 +52,7 @@ class Handover:
         self.card_bytes = min(gpu.total_bytes for gpu in gpus)
         self._mask = backend.mask(gpus, job.settings.mask)
         self._monitors = Monitors(backend, gpus)
-        self._strays, self._strays_due = strays.StrayWatch(backend, gpus, _is_job), 0.0
+        self._strays, self._strays_due = StrayWatch(backend, gpus, _is_job), 0.0
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
         self._vacated: deque[Meter] = deque()  # filled by other threads
@@ -108,7 +114,7 @@ class Handover:
         if alert or time.monotonic() >= self._strays_due:
             self._strays_due = time.monotonic() + _STRAY_SECONDS
             for gpu in self._strays.look():
-                _warn(strays.complaint(gpu))
+                _warn(stray_warning(gpu))
         if alert:
             return _ALERT_SAMPLE_SECONDS
         return _ARRIVAL_SECONDS if arriving else _SAMPLE_SECONDS
@@ -129,7 +135,7 @@ class Handover:
         if not self._strays.found:
             return list(report.gpus)
         report.gpus |= {gpu.number: found for gpu, found in self._strays.found.items()}
-        report.notes += map(strays.complaint, self._strays.found)
+        report.notes += map(stray_warning, self._strays.found)
         # The job has replaced our mask, so its GPU numbers can be mapped only if it used just one.
         used = [*self._strays.found, *(each.gpu for each in self._meters if each.job_seen)]
         return [used[0].number] if len(used) == 1 else []
@@ -138,3 +144,41 @@ class Handover:
 def _warn(text: str) -> None:
     """Log from another thread, since a write to our stderr may block."""
     best_effort_in_thread("a warning", lambda: log.warning("%s", text))
+
+
+class StrayWatch:
+    """Notices a job on GPUs that it was not given, as when its launcher replaces the mask."""
+
+    def __init__(
+        self, backend: Backend, given: Sequence[GPU], is_job: Callable[[int], bool]
+    ) -> None:
+        others = [gpu for gpu in (*backend.gpus(), *backend.hidden_gpus()) if gpu not in given]
+        self._monitors = {gpu: Monitor(backend, gpu) for gpu in others if not gpu.error}
+        self._is_job = is_job
+        self.found: dict[GPU, GPUReport] = {}
+
+    def look(self) -> list[GPU]:
+        """The GPUs on which the job shows for the first time."""
+        new = []
+        for monitor in self._monitors.values():
+            monitor.ask(Detail.PROCESSES)
+        for gpu, monitor in self._monitors.items():
+            reading = monitor.read(Detail.PROCESSES, _STRAY_READ_SECONDS)
+            if reading and (pids := list(filter(self._is_job, reading.pids))):
+                if gpu not in self.found:
+                    new.append(gpu)
+                    self.found[gpu] = GPUReport(uuid=gpu.uuid, given=False)
+                report, used = self.found[gpu], sum(reading.bytes_of(pid) or 0 for pid in pids)
+                report.peak_bytes = max(report.peak_bytes or 0, used) or None
+        return new
+
+    def close(self) -> None:
+        for monitor in self._monitors.values():
+            monitor.close()
+
+
+def stray_warning(gpu: GPU) -> str:
+    return (
+        f"the job is on {gpu}, which it was not given; a launcher may have replaced its mask, as "
+        "`deepspeed --num_gpus` and `accelerate launch --gpu_ids` do"
+    )

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from keep_gpu import occupancy
-from keep_gpu.devices.base import GPU, LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES, Reading
-from keep_gpu.machine.admission.claims import ClaimReader
-from keep_gpu.reports.report import GPUReport
+from keep_gpu.gpus.base import GPU, LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES, Reading
+from keep_gpu.machine.claims import ClaimReader
+from keep_gpu.storage.report import GPUReport
 
 
 class Meter:

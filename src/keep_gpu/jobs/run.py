@@ -9,21 +9,20 @@ from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
 from keep_gpu.hold.events import Event, log
-from keep_gpu.jobs import checks, notifications, supervision
+from keep_gpu.jobs import intake, supervision
 from keep_gpu.jobs.borrower import Borrower, OnHold, OnPrivateHold
 from keep_gpu.jobs.handover import Handover
-from keep_gpu.jobs.process import CANCELLING, inherited_descriptors
+from keep_gpu.jobs.job_process import CANCELLING, inherited_descriptors
 from keep_gpu.jobs.supervision import Supervision
-from keep_gpu.machine.admission import limits
-from keep_gpu.machine.holds import Handle
-from keep_gpu.reports import history, outcomes
-from keep_gpu.reports.job import Job
-from keep_gpu.reports.report import JobReport, Outcome
-from keep_gpu.reports.report_file import ReportFile
+from keep_gpu.machine import limits
+from keep_gpu.machine.handle import Handle
 from keep_gpu.status import HoldStatus
+from keep_gpu.storage import history, outcomes
+from keep_gpu.storage.job import Job
+from keep_gpu.storage.report import JobReport, Outcome, ReportFile
 from keep_gpu.system import console, signals
-from keep_gpu.system.best_effort import best_effort, best_effort_in_thread
 from keep_gpu.system.text import first_line
+from keep_gpu.system.threads import best_effort, best_effort_in_thread
 from keep_gpu.units import now_text
 
 _TELLING_SECONDS = 0.5
@@ -83,7 +82,7 @@ class Run:
         # One that is refused at once leaves no record, or a retry loop would fill the history.
         if self.report.started_at or self._has_waited or not self.error:
             self._record_end()
-            notifications.job_ended(self._job.listeners, self._writer.record)
+            outcomes.notify_of_end(self._job.listeners, self._writer.record)
 
     # The way
 
@@ -114,8 +113,8 @@ class Run:
 
     def _execute_somewhere(self) -> None:
         if not self._detached:
-            checks.check_program(self._job.argv[0])
-            checks.check_limits(self._job)
+            intake.check_program(self._job.argv[0])
+            intake.check_limits(self._job)
         limit, timeout = limits.current().job_duration, self._job.settings.timeout
         self._limit = limit if limit and limit.value <= (timeout or math.inf) else None
         try:
@@ -138,7 +137,7 @@ class Run:
         if self._job.hold_id:
             hold = Handle(Handle.of(self._job.hold_id).wait_until(lambda it: it.phase is not None))
         else:
-            job, hold = checks.bound_to_its_hold(self._job)
+            job, hold = intake.bound_to_its_hold(self._job)
             self._change_to(job)
         return OnHold(self._as_run(), self._hear, signals.wake, hold, self._detached)
 

@@ -14,12 +14,11 @@ from dataclasses import asdict, replace
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.hold.follower import LOOK_SECONDS, Leftovers
-from keep_gpu.hold.requests import responder
-from keep_gpu.machine import registration
-from keep_gpu.machine.admission import claims
-from keep_gpu.machine.ipc.server import Server
+from keep_gpu.hold.launch import responder
+from keep_gpu.machine import claims, registration
+from keep_gpu.machine.server import Server
 from keep_gpu.status import HoldStatus
-from keep_gpu.system import detach
+from keep_gpu.system import spawn
 from keep_gpu.system.records import read_record
 
 
@@ -36,7 +35,7 @@ class Standby:
                 __name__,
             ],
             cwd="/",
-            env=detach.Install().starting(os.environ),
+            env=spawn.Install().starting(os.environ),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -4,20 +4,21 @@ import logging
 import math
 import signal
 import time
+from collections.abc import Iterable, Sequence
 
-from keep_gpu.jobs import advice, strays
 from keep_gpu.jobs.borrower import Borrower
-from keep_gpu.jobs.handover import Handover
+from keep_gpu.jobs.handover import STRAY_DOUBT, Handover
+from keep_gpu.jobs.job_process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.oom import diagnosis
+from keep_gpu.jobs.oom.diagnosis import FailedAllocation
 from keep_gpu.jobs.oom.watch import OomWatch
-from keep_gpu.jobs.process import CANCELLING, FORWARDED, JobProcess
 from keep_gpu.jobs.relay import Relay
-from keep_gpu.machine.admission.limits import Limit
-from keep_gpu.reports.job import Job
-from keep_gpu.reports.report import JobReport, Outcome
+from keep_gpu.machine.limits import Limit
+from keep_gpu.storage.job import Job
+from keep_gpu.storage.report import GPUReport, JobReport, Outcome
 from keep_gpu.system import notify, processes, signals
-from keep_gpu.system.best_effort import best_effort
-from keep_gpu.units import format_bytes, now_text
+from keep_gpu.system.threads import best_effort
+from keep_gpu.units import GIB, format_bytes, now_text
 
 SIGNALS = (*FORWARDED, signal.SIGCHLD, signal.SIGWINCH)  # those that must be deferred meanwhile
 TIMEOUT_EXIT_CODE = 124
@@ -26,6 +27,9 @@ _LONGEST_PAUSE_SECONDS = 1.0
 _LEFTOVER_SECONDS = 1.0  # helpers such as multiprocessing's resource tracker end just after a job
 # Ctrl-C may only break into a debugger. A job that goes on for longer was not cancelled by it.
 _INTERRUPT_SECONDS = 60
+
+_MARGIN = 1.25  # a peak is sampled, and the next trial may differ
+_SMALL_SHARE = 0.45  # of the card: two such jobs fit side by side
 
 
 class Supervision:
@@ -153,11 +157,11 @@ class Supervision:
             if handover.job_never_seen and all(each.asked_bytes is None for each in refusals):
                 # A job that strays to a full card is refused a context, and so shows nowhere.
                 numbers = []
-                report.notes.append(strays.DOUBT)
+                report.notes.append(STRAY_DOUBT)
             diagnosis.record(report, refusals, numbers)
             if job.hold and job.settings.need and numbers:
                 report.notes.append(
-                    advice.after_running_out(
+                    need_after_running_out(
                         job.hold,
                         job.settings.need,
                         handover.kept_bytes,
@@ -171,4 +175,38 @@ class Supervision:
             if self._limit:
                 report.notes.append(f"it reached {self._limit}")
         elif report.outcome == "completed" and job.hold and not job.settings.need:
-            self.hint = advice.after_a_small_peak(job.hold, gpus, handover.card_bytes)
+            self.hint = need_after_a_small_peak(job.hold, gpus, handover.card_bytes)
+
+
+def need_after_running_out(
+    hold: str,
+    need_bytes: int,
+    kept_bytes: int,
+    gpus: Iterable[GPUReport],
+    refusals: Sequence[FailedAllocation],
+    card_bytes: int,
+) -> str:
+    """For a job that borrowed a part of each GPU."""
+    peak = max(gpu.peak_bytes or 0 for gpu in gpus)
+    # It had at least its need, and sampling may have missed its peak. Without figures, double it.
+    wanted = max(
+        max(peak + (each.asked_bytes or 0), need_bytes + (each.shortfall_bytes or need_bytes))
+        for each in refusals
+    )
+    kept = f"{hold} kept {format_bytes(kept_bytes)}" if kept_bytes else f"{hold} kept nothing"
+    instead = _flag(wanted) if wanted + GIB < card_bytes else "it without --need"
+    return f"{kept} beside its need of {format_bytes(need_bytes)}; try {instead}"
+
+
+def need_after_a_small_peak(hold: str, gpus: Iterable[GPUReport], card_bytes: int) -> str | None:
+    """For a job that completed on whole GPUs."""
+    peaks = [gpu.peak_bytes if gpu.given and not gpu.partial else None for gpu in gpus]
+    if not all(peaks):
+        return None
+    if (wanted := max(filter(None, peaks)) * _MARGIN) > card_bytes * _SMALL_SHARE:
+        return None
+    return f"with {_flag(wanted)}, {hold} would keep the rest of the card for you"
+
+
+def _flag(size_bytes: float) -> str:
+    return f"--need {math.ceil(size_bytes / GIB)}GiB"

@@ -1,4 +1,4 @@
-"""Where ledgers are kept.
+"""Where the ledger is, and the little that `status` reads from it.
 
 A home may serve several machines. One has the ledger at the top of the state folder, and each of
 the others has a folder of its own. A link beside a ledger has its machine's name and latest boot.
@@ -6,14 +6,19 @@ the others has a folder of its own. A link beside a ledger has its machine's nam
 
 import os
 import socket
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 from keep_gpu.errors import UnavailableError
 from keep_gpu.system.files import draft_of, folder_of_host, state_folder
 from keep_gpu.system.processes import boot_id
+from keep_gpu.units import Timestamp, format_time
 
 SYSTEM_FOLDER = Path("/var/lib/keep-gpu")
+
+_BUSY_SECONDS = 0.1
+_QUERY = "SELECT uuid, user, since FROM quiet WHERE asleep_until > ?"
 
 
 def default_ledger(*, system: bool = False, simulated: bool = False) -> Path:
@@ -82,3 +87,15 @@ def no_ledger(where: str) -> UnavailableError:
         f"there is no ledger {where}\nStart one with `keep-gpu serve`, or for everybody with "
         "`sudo keep-gpu service install --serve`."
     )
+
+
+def recorded_asleep(simulated: bool = False) -> dict[tuple[str, str], Timestamp]:
+    """For `Snapshot.asleep`. Empty unless a `serve` is writing the ledger that `usage` reads."""
+    with suppress(Exception):  # `status` does without it, and `usage` explains what is wrong
+        address = f"{find_ledger(simulated).as_uri()}?mode=ro"
+        import sqlite3  # many machines have no ledger
+
+        with closing(sqlite3.connect(address, _BUSY_SECONDS, uri=True)) as connection:
+            rows = connection.execute(_QUERY, [time.time()]).fetchall()
+        return {(uuid, user): format_time(since) for uuid, user, since in rows}
+    return {}

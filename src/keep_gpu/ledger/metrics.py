@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from keep_gpu.ledger.demand import demand_on
+from keep_gpu.ledger.accounts import demand_on
 from keep_gpu.ledger.recorder import Sample, label_of
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.system.text import printable

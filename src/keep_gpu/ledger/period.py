@@ -9,7 +9,7 @@ from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.parsers import checked
+from keep_gpu.options import checked
 from keep_gpu.units import format_time, parse_duration
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}

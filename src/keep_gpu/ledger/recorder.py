@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from keep_gpu.devices.base import GPU, Backend
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.ledger import accounts, database, locations
 from keep_gpu.ledger.accounts import Grouping, Interval, Tally
 from keep_gpu.ledger.writer import Ledger
 from keep_gpu.machine.snapshot import Sampler, Snapshot
-from keep_gpu.reports import history
+from keep_gpu.storage import history
 from keep_gpu.system import files
 
 # Containers can bring any number of uids, and each would be a label for ever.

@@ -10,12 +10,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from keep_gpu.devices.base import GPU
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError, UnavailableError
+from keep_gpu.gpus.base import GPU
 from keep_gpu.ledger import database
-from keep_gpu.ledger.accounts import MEASURES, Interval, Spell, Spells, Tally, TallyKey
+from keep_gpu.ledger.accounts import MEASURES, Interval, RequestKey, Spell, Spells, Tally, TallyKey
 from keep_gpu.ledger.database import BUCKET_FROM_AGE, DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
-from keep_gpu.ledger.demand import RequestKey
 from keep_gpu.system.files import draft_of
 from keep_gpu.units import format_duration
 

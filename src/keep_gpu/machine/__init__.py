@@ -1,1 +1,1 @@
-"""What the processes on one machine share: sockets, claims and the queue."""
+"""What the processes on one machine share: sockets, claims, the queue, and who has what."""

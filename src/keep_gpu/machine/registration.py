@@ -4,10 +4,10 @@ import errno
 import os
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine.ipc import client, sockets
-from keep_gpu.machine.ipc.server import Server
-from keep_gpu.reports import spool
+from keep_gpu.machine import client, sockets
+from keep_gpu.machine.server import Server
 from keep_gpu.status import name_in
+from keep_gpu.storage import spool
 
 FOLDER = "hold/"
 

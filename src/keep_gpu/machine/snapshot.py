@@ -4,26 +4,37 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from keep_gpu import occupancy
-from keep_gpu.devices.base import Backend
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.simulated import index_in, with_holds
 from keep_gpu.errors import UnavailableError
-from keep_gpu.machine import directory, places, telemetry
-from keep_gpu.machine.admission import claims, queue
-from keep_gpu.machine.admission.obstacles import Rules
-from keep_gpu.machine.listing import Asleep, ListedGPU, Row, free_at, listed, rows_of
-from keep_gpu.machine.waiting import Line, lines_of
+from keep_gpu.gpus.base import GPU, Backend, Detail, Reading
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.gpus.monitor import HUNG_SECONDS, Monitor
+from keep_gpu.gpus.simulated import index_in, with_holds
+from keep_gpu.machine import claims, directory, queue
+from keep_gpu.machine.choice import Rules
+from keep_gpu.machine.listing import (
+    Asleep,
+    Line,
+    ListedGPU,
+    Row,
+    free_at,
+    lines_of,
+    listed,
+    rows_of,
+)
 from keep_gpu.status import HeldGPU, HoldStatus
 
 _REMEMBERED_SAMPLES = 2  # for this many, a hold that has just ended is not counted as work
 _CLAIM_SECONDS = 0.1  # the same processes have just been waited for, as holds
 _EMPTY_QUEUE_SECONDS = 5  # between looks for tickets while no hold says that it waits
+
+_FULL_EVERY_SECONDS = 10
+_NOTABLE_POINTS = 25  # of utilization, which will have moved the power too
 
 
 @dataclass(frozen=True)
@@ -67,11 +78,79 @@ def latest_of(earlier: Sequence[HoldStatus]) -> list[HoldStatus]:
     return [listed.get((hold.uid, hold.key), hold) for hold in earlier]
 
 
+class Feed:
+    """One GPU's readings, again and again, at little cost.
+
+    NVML's calls are costly: everything about eight GPUs takes 26 ms of CPU. So each reading has
+    only processes, memory and utilization. The rest is read now and then, or after a change.
+    """
+
+    def __init__(self, backend: Backend, gpu: GPU) -> None:
+        self.gpu = gpu
+        self.reading = Reading()
+        self.settled = True  # the last two readings list the same processes
+        self._monitor = Monitor(backend, gpu)
+        self._detail = Detail.ALL
+        self._full: Reading | None = None
+        self._full_due = -math.inf
+
+    def ask(self, shares: bool) -> None:
+        self._detail = Detail.FULL if time.monotonic() >= self._full_due else Detail.BASIC
+        if shares:
+            self._detail |= Detail.SHARES
+        self._monitor.ask(self._detail)
+
+    def want_full(self) -> None:
+        self._full_due = -math.inf
+
+    def collect(self) -> None:
+        reading = self._read(self._detail)
+        before, full = self.reading, self._full
+        is_full = Detail.FULL in self._detail
+        if full is not None and not is_full and not reading.error:
+            reading = _completed(reading, full)
+            if reading.pids != full.pids:
+                # At once, so that no stretch of the energy counter spans a change of users.
+                reading, is_full = self._read(Detail.FULL)._replace(shares=reading.shares), True
+        if reading.error:
+            self.want_full()
+        elif full is None or is_full:
+            self._full, self._full_due = reading, time.monotonic() + _FULL_EVERY_SECONDS
+        elif abs((reading.utilization or 0) - (full.utilization or 0)) >= _NOTABLE_POINTS:
+            self.want_full()
+        self.reading, self.settled = reading, full is None or reading.pids == before.pids
+
+    def close(self) -> None:
+        self._monitor.close()
+
+    def _read(self, detail: Detail) -> Reading:
+        return self._monitor.read(detail, HUNG_SECONDS) or Reading()
+
+
+def _completed(reading: Reading, full: Reading) -> Reading:
+    """Fill in a basic reading from the last full one, which alone can recognise a desktop."""
+    residents = {each.pid for each in full.graphics} - full.pids
+    processes = reading.processes
+    if processes:
+        processes = tuple(each for each in processes if each.pid not in residents)
+    return reading._replace(
+        processes=processes, graphics=full.graphics, watts=full.watts, joules=full.joules
+    )
+
+
+def refresh_feeds(feeds: Sequence[Feed], with_shares: Collection[str]) -> None:
+    """Read all the GPUs in parallel, so that one which hangs delays the others only once."""
+    for feed in feeds:
+        feed.ask(shares=feed.gpu.uuid in with_shares)
+    for feed in feeds:
+        feed.collect()
+
+
 class Sampler:
     """Takes one snapshot after another, more cheaply than `take`. For one thread."""
 
     def __init__(self, backend: Backend | None) -> None:
-        self._feeds = [telemetry.Feed(backend, gpu) for gpu in backend.gpus()] if backend else []
+        self._feeds = [Feed(backend, gpu) for gpu in backend.gpus()] if backend else []
         self._claims = claims.ClaimReader()
         self._contested = {feed.gpu.uuid for feed in self._feeds}  # until the first reading
         self._recent: deque[dict[str, ListedGPU]] = deque(maxlen=_REMEMBERED_SAMPLES)  # by UUID
@@ -83,7 +162,7 @@ class Sampler:
         for feed in self._feeds:
             if self._has_changed_hands(feed.gpu.uuid, claimed.get(feed.gpu.uuid, [])):
                 feed.want_full()  # the energy so far is the earlier holders'
-        telemetry.refresh(self._feeds, with_shares=self._contested)
+        refresh_feeds(self._feeds, with_shares=self._contested)
         kept = _kept_for(found) if any(feed.gpu.uuid not in claimed for feed in self._feeds) else {}
         pids = {each.pid for claimants in claimed.values() for each in claimants}
         holders = [hold for hold in found if hold.pid in pids]
@@ -103,7 +182,7 @@ class Sampler:
         clients, now = directory.find_all(), time.monotonic()
         found = [hold.seen for hold in clients]
         if now >= self._queue_due or any(hold.is_waiting for hold in found):
-            found = places.with_queue(clients)
+            found = directory.with_queue(clients)
             anybody_waits = any(hold.is_waiting for hold in found)
             self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
         return found
@@ -114,7 +193,7 @@ class Sampler:
 
     def _listed(
         self,
-        feed: telemetry.Feed,
+        feed: Feed,
         claimed: Sequence[HoldStatus],
         found: Sequence[HoldStatus],
         kept_for: str | None,

@@ -1,22 +1,31 @@
-"""The tools' arguments as types, and the hold settings that they add up to."""
+"""What every tool takes: its arguments, the hold settings that they add up to, and its time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent import futures
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, StrictInt
 
 from keep_gpu import config
-from keep_gpu.machine.admission import limits
-from keep_gpu.parsers import checked
-from keep_gpu.settings import OPTIONS, HoldSettings
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.machine import limits
+from keep_gpu.options import OPTIONS, HoldSettings, checked
+from keep_gpu.system.threads import in_thread
+from keep_gpu.units import format_duration
 
 DEFAULT_DURATION_SECONDS = 3600
 
 # Arguments are named as the flags are, since errors advise flags. `for` cannot be a parameter.
 _OPTION_OF = {option.key.replace("-", "_"): option for option in config.HOLD_FLAGS.values()}
 _OPTION_OF["duration"] = OPTIONS["duration"]
+
+T = TypeVar("T")
+
+ORDER_SECONDS = 10  # for a start or a stop. The default retries fit, so their failure is seen
+LONGEST_WAIT_SECONDS = 30
+CALL_SECONDS = 45  # for any call, even if the driver hangs
 
 
 def option(argument: str, remark: str = "") -> Any:
@@ -57,3 +66,18 @@ def _default_duration() -> float:
 
 def simulated_count() -> int | None:
     return config.settings_from(config.gather({})).simulate
+
+
+class StillRunningError(KeepGPUError):
+    """The work goes on, with nobody waiting for it."""
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """What `work` returns or raises, if it does so in time. If not, it is left running."""
+    outcome = in_thread(work)
+    if not futures.wait([outcome], seconds).done:
+        raise StillRunningError(
+            f"no answer in {format_duration(seconds)}: the driver, a hold or the disk may be "
+            "stuck. The call may still take effect, so check `status` before repeating it"
+        )
+    return outcome.result()

@@ -1,5 +1,8 @@
-"""The tools that steer a hold. Their docstrings are what the agent reads."""
+"""What `start_hold` and `wait` answer: how far a hold or a job has got, and what to do next."""
 
+import os
+import shlex
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,21 +10,116 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from keep_gpu.errors import HoldEndedError
+from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
-from keep_gpu.jobs import resizing
-from keep_gpu.jobs.resizing import ResizeResult
-from keep_gpu.machine import directory, snapshot
-from keep_gpu.machine.holds import Handle, WaitTimeoutError
-from keep_gpu.machine.ipc.protocol import Stop, StopResult
+from keep_gpu.machine import directory, resize_client, snapshot
+from keep_gpu.machine.handle import Handle, WaitTimeoutError
+from keep_gpu.machine.protocol import Stop, StopResult
 from keep_gpu.machine.registration import new_name
-from keep_gpu.mcp import progress, timeouts
-from keep_gpu.mcp.arguments import GPUs, Name, check, hold_settings, option
-from keep_gpu.mcp.progress import Progress
-from keep_gpu.parsers import checked
-from keep_gpu.status import HoldStatus
+from keep_gpu.machine.resize_client import ResizeResult
+from keep_gpu.mcp.arguments import (
+    LONGEST_WAIT_SECONDS,
+    ORDER_SECONDS,
+    GPUs,
+    Name,
+    StillRunningError,
+    check,
+    hold_settings,
+    option,
+    within,
+)
+from keep_gpu.options import checked
+from keep_gpu.shell import workspace
+from keep_gpu.status import HoldStatus, Phase
+from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text, parse_duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    name: str
+    state: Literal["pending", "ready", "ended"]
+    advice: str
+    run: Annotated[
+        str | None, Field(description="A shell command. Append a program and its arguments.")
+    ] = None
+    variables: Annotated[
+        workspace.Variables | None,
+        Field(description="For a program that is started without `run`. Null: unset that one."),
+    ] = None
+    exports: Annotated[
+        str | None, Field(description="The variables for sh, to put before a command line.")
+    ] = None
+    hold: Annotated[HoldStatus | None, Field(description="As `status` lists it.")] = None
+    record: Annotated[HistoryRecord | None, Field(description="Once it has ended.")] = None
+    outcomes: Annotated[dict[str, str] | None, Field(description="For a pattern, by name.")] = None
+
+
+def unlisted(name: str) -> Progress:
+    advice = "It does not show in `status` just now. Call `wait` in a moment."
+    return Progress(name=name, state="pending", advice=advice)
+
+
+def of_record(record: HistoryRecord) -> Progress:
+    advice = "It has ended. `record` says how, and `logs` has its output."
+    return Progress(name=record.name, state="ended", advice=advice, record=record)
+
+
+def of_several(pattern: str, outcomes: dict[str, str]) -> Progress:
+    if pending := sum(outcome == "pending" for outcome in outcomes.values()):
+        advice = f"{pending} of {len(outcomes)} are still to come. Call `wait` again."
+        return Progress(name=pattern, state="pending", advice=advice, outcomes=outcomes)
+    advice = "None is left to wait for. `history` takes the same pattern, and says how each went."
+    return Progress(name=pattern, state="ended", advice=advice, outcomes=outcomes)
+
+
+def of_hold(hold: HoldStatus) -> Progress:
+    """A hold's progress. If it is the caller's and ready, it now yields to their programs."""
+    hold = snapshot.latest(hold)
+    if hold.for_job or hold.is_waiting or not (hold.has_gpus or hold.held_since):
+        place = f", at place {hold.queue_position} in the queue" if hold.queue_position else ""
+        state = "waiting for more GPUs" if hold.growing_since else hold.state
+        advice = f"It is still {state}{place}. Call `wait`, or `stop` to give up."
+        return Progress(name=hold.name, state="pending", advice=advice, hold=hold)
+    if hold.phase in (Phase.DRAINING, Phase.STOPPING):
+        advice = "It is ending, and takes no new work. Start another hold."
+        return Progress(name=hold.name, state="ended", advice=advice, hold=hold)
+    if hold.uid != os.getuid():
+        advice = "It has its GPUs, but it is another user's, so you cannot work in it."
+        return Progress(name=hold.name, state="ready", advice=advice, hold=hold)
+    ready = _ready_for_work(hold)
+    if hold.trouble:
+        return replace(ready, advice=f"Beware: {hold.trouble}. {ready.advice}")
+    return ready
+
+
+def _ready_for_work(hold: HoldStatus) -> Progress:
+    ready = Progress(
+        name=hold.name,
+        state="ready",
+        advice="Put `run` or `exports` before each command, and call `stop` when you are done.",
+        run=shlex.join([*_our_command(), "run", "--hold", hold.name, "--"]),
+        hold=hold,
+    )
+    try:
+        # The variables alone would lead a program to memory that the hold still has.
+        variables = workspace.enter(Handle(hold))
+    except HoldEndedError:
+        raise
+    except KeepGPUError as error:  # the GPUs are held anyway, so the call must not fail
+        cause = str(error).partition("\n")[0]
+        advice = f"Put `run` before each command. There are no variables, because {cause}."
+        return replace(ready, advice=advice)
+    exports = " ".join(workspace.assignments(variables, "sh").splitlines())
+    return replace(ready, variables=variables, exports=exports)
+
+
+def _our_command() -> list[str]:
+    """In full, since the agent's shell may not have this installation on its PATH."""
+    if os.path.basename(sys.argv[0]) == "keep-gpu":
+        return [os.path.abspath(sys.argv[0])]
+    return [sys.executable, "-m", "keep_gpu"]
 
 
 def start_hold(
@@ -53,22 +151,20 @@ def start_hold(
     settings = hold_settings(locals())  # the arguments, as nothing else is defined yet
     name, asked_at = settings.name or new_name(), now_text()
     try:
-        started = timeouts.within(
-            timeouts.ORDER_SECONDS, lambda: background.start(replace(settings, name=name))
-        )
-    except timeouts.StillRunningError:
+        started = within(ORDER_SECONDS, lambda: background.start(replace(settings, name=name)))
+    except StillRunningError:
         hold = directory.own(name)
         if hold and (hold.seen.started_at or "") >= asked_at:  # an older one may have the name
-            return progress.of_hold(hold.seen)
-        return progress.unlisted(name)
-    return progress.of_hold(started.status)
+            return of_hold(hold.seen)
+        return unlisted(name)
+    return of_hold(started.status)
 
 
 def wait(
     name: Name,
     timeout_seconds: Annotated[
         float,
-        Field(ge=0, le=timeouts.LONGEST_WAIT_SECONDS, description="How long this call may wait."),
+        Field(ge=0, le=LONGEST_WAIT_SECONDS, description="How long this call may wait."),
     ] = 20,
 ) -> Progress:
     """Wait a little for a hold to get its GPUs, or for a job to end.
@@ -84,14 +180,14 @@ def wait(
     if missing:
         raise missing[0]
     if is_pattern(name):
-        return progress.of_several(name, {each.name: _outcome(each, deadline) for each in found})
+        return of_several(name, {each.name: _outcome(each, deadline) for each in found})
     with suppress(WaitTimeoutError):
         found[0].wait(deadline)
     if (record := found[0].record()) and record.is_over:
-        return progress.of_record(record)
+        return of_record(record)
     with suppress(HoldEndedError):
-        return progress.of_hold(found[0].status())
-    return progress.unlisted(name)
+        return of_hold(found[0].status())
+    return unlisted(name)
 
 
 def _outcome(hold: Handle, deadline: float) -> str:
@@ -134,7 +230,7 @@ def resize(
     get fresh `exports`.
     """
     check({"count": count, "gpus": gpus, "vram": vram})
-    return resizing.resize(_to_change(name), gpus, count, vram, bool(wait))
+    return resize_client.resize(_to_change(name), gpus, count, vram, bool(wait))
 
 
 @dataclass(frozen=True)
@@ -155,7 +251,7 @@ def stop(
     """
     hold = _to_change(name)
     try:
-        result = timeouts.within(timeouts.ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
-    except timeouts.StillRunningError:
+        result = within(ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
+    except StillRunningError:
         return StopOutcome(hold.seen.name, "stopping")
     return StopOutcome(hold.seen.name, "draining" if result is StopResult.DRAINING else "stopped")

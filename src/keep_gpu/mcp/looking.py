@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from keep_gpu.devices.detect import find_backend
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.gpus.detect import find_backend
 from keep_gpu.ledger.locations import find_ledger
-from keep_gpu.ledger.usage import UsageReport, report
+from keep_gpu.ledger.queries import UsageReport, report
 from keep_gpu.machine import directory, snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.mcp.arguments import Name, simulated_count
-from keep_gpu.parsers import checked
-from keep_gpu.reports.history import HistoryRecord, records
+from keep_gpu.options import checked
 from keep_gpu.status import HoldStatus
+from keep_gpu.storage.history import HistoryRecord, records
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import parse_duration
 

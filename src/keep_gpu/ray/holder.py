@@ -14,16 +14,15 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 
-from keep_gpu.devices.detect import find_backend
-from keep_gpu.devices.nvidia.backend import holding_variables
-from keep_gpu.devices.nvidia.startup import frugal_variables
 from keep_gpu.errors import KeepGPUError, NotObtainedError, UnavailableError
+from keep_gpu.gpus.detect import find_backend
+from keep_gpu.gpus.nvidia.cuda_backend import frugal_variables, holding_variables
 from keep_gpu.hold.hold import RELEASE_SECONDS, Hold
 from keep_gpu.hold.launch import candidates, launch
 from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.options import HoldSettings
 from keep_gpu.ray import cluster
 from keep_gpu.ray.ray_records import UNRESPONSIVE, RayGPUStatus, Request
-from keep_gpu.settings import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, State
 from keep_gpu.system.text import first_line
 

@@ -9,16 +9,16 @@ import typer
 
 from keep_gpu import config
 from keep_gpu.cli import framework, output, table
-from keep_gpu.cli.options import Flags, Json, hold_options
+from keep_gpu.cli.flags import Flags, Json, hold_options
 from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine.admission import limits
+from keep_gpu.machine import limits
 from keep_gpu.ray import require_ray
 from keep_gpu.ray.ray_records import STRATEGIES, RayHoldStatus, Shape
 from keep_gpu.system import signals
 from keep_gpu.units import format_duration, parse_time
 
-command = typer.Typer(
+ray_command = typer.Typer(
     help="Hold GPUs across the machines of a Ray cluster.",
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -60,7 +60,7 @@ def _connect(address: str | None) -> None:
     signals.interrupt()  # Ray has just taken SIGTERM for itself
 
 
-@command.command(cls=framework.Command)
+@ray_command.command(cls=framework.Command)
 @hold_options(without=("count", *_ONE_MACHINE_ONLY))
 def hold(
     flags: Flags,
@@ -104,7 +104,7 @@ def hold(
     output.show(held.name)
 
 
-@command.command()
+@ray_command.command()
 def status(
     name: Annotated[str | None, typer.Argument(help="Only this hold.")] = None,
     as_json: Json = False,
@@ -123,7 +123,7 @@ def status(
         output.say("No holds on this cluster.")
 
 
-@command.command()
+@ray_command.command()
 def stop(
     name: Annotated[str, typer.Argument(help="The hold's name.")], address: _Address = None
 ) -> None:

@@ -20,12 +20,12 @@ from keep_gpu.errors import (
     UnavailableError,
 )
 from keep_gpu.machine.registration import new_name
+from keep_gpu.options import HoldSettings
 from keep_gpu.ray import cluster, internals
 from keep_gpu.ray.cluster import connect
 from keep_gpu.ray.fit import Delay, Verdict, fit
 from keep_gpu.ray.keeper import PROTOCOL, Keeper
 from keep_gpu.ray.ray_records import RayHoldStatus, Request, Shape, Slot
-from keep_gpu.settings import HoldSettings
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import did_you_mean, first_line, printable
 from keep_gpu.units import format_duration

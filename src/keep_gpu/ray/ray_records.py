@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from keep_gpu.parsers import MAX_NAME_BYTES, checked, one_of, whole_number
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import MAX_NAME_BYTES, HoldSettings, checked, one_of, whole_number
 from keep_gpu.status import State
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_bytes

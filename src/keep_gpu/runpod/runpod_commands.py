@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keep_gpu.cli import output, table
-from keep_gpu.cli.options import Json
+from keep_gpu.cli.flags import Json
 from keep_gpu.cli.table import Column
 from keep_gpu.errors import KeepGPUError, NotObtainedError, SettingsError, UnavailableError
-from keep_gpu.parsers import checked, one_of, parse_name, whole_number
+from keep_gpu.options import checked, one_of, parse_name, whole_number
 from keep_gpu.runpod.offers import (
     CLOUDS,
     Offer,
@@ -411,10 +411,10 @@ def terminate(
     output.show(f"Pod {pod_id} is terminated.")
 
 
-command = typer.Typer(
+runpod_command = typer.Typer(
     help="Watch RunPod for a GPU, and launch a pod safely.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 for each in (watch, launch, pods, terminate):
-    command.command()(each)
+    runpod_command.command()(each)

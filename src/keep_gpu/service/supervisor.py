@@ -6,10 +6,10 @@ from functools import partial
 from keep_gpu.errors import NeverFitsError, SettingsError
 from keep_gpu.hold.foreground import hold_until_it_ends
 from keep_gpu.hold.hold import Hold
-from keep_gpu.settings import HoldSettings
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import HoldStatus, Phase, State
 from keep_gpu.system import notify
-from keep_gpu.system.systemd import Systemd
+from keep_gpu.system.notify import Systemd
 from keep_gpu.system.text import printable
 from keep_gpu.units import format_bytes
 

@@ -13,22 +13,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
-from keep_gpu.jobs import notifications
-from keep_gpu.machine import dispatchers, holds, registration
-from keep_gpu.machine.holds import Handle
-from keep_gpu.machine.ipc import protocol
-from keep_gpu.machine.ipc.server import Server
-from keep_gpu.machine.ipc.sockets import Peer
-from keep_gpu.reports import history, spool
-from keep_gpu.reports.job import Job, read_job
-from keep_gpu.reports.spool import Stage
+from keep_gpu.machine import attendants, handle, protocol, registration
+from keep_gpu.machine.handle import Handle
+from keep_gpu.machine.server import Server
+from keep_gpu.machine.sockets import Peer
 from keep_gpu.status import how_it_ended, name_in
+from keep_gpu.storage import history, outcomes, spool
+from keep_gpu.storage.job import Job, read_job
+from keep_gpu.storage.spool import Stage
 from keep_gpu.sweeps import planning, submission
 from keep_gpu.sweeps.planning import Attempt, Facts
-from keep_gpu.system import detach, notify
-from keep_gpu.system.best_effort import best_effort, in_thread
-from keep_gpu.system.mailbox import Mailbox
+from keep_gpu.system import notify, spawn
 from keep_gpu.system.notify import Listener
+from keep_gpu.system.threads import Mailbox, best_effort, in_thread
 from keep_gpu.units import now_text
 
 _LOOK_SECONDS = 1  # for runners that were killed. The others wake us when they start and end
@@ -37,7 +34,7 @@ _LINGER_SECONDS = 1  # for whoever has started us, and is about to wake us
 _NOTIFY_SECONDS = 5  # for one command, before the next starts beside it
 
 
-def main(task: None, send: detach.Send) -> None:
+def main(task: None, send: spawn.Send) -> None:
     os.chdir("/")  # so as to keep nobody's folder in use
     spool.announce_presence()
     while True:
@@ -60,7 +57,7 @@ class Dispatcher:
         self._listeners: dict[str | None, set[Listener]] = {}  # of each sweep, by its hold's id
         self._outbox: Mailbox[Callable[[], None] | None] = Mailbox()
         self._server = Server(self._respond)
-        registration.register(self._server, dispatchers.own_name(), dispatchers.FOLDER)
+        registration.register(self._server, attendants.own_name(), attendants.FOLDER)
 
     def _respond(self, peer: Peer, message: protocol.Message) -> Future[None]:
         if peer.uid != os.geteuid():
@@ -82,7 +79,7 @@ class Dispatcher:
             while waker := self._wakers.get(timeout):
                 wakers.append(waker)
                 timeout = 0
-            if wakers or time.monotonic() >= due_at or dispatchers.attended() != facts.attended:
+            if wakers or time.monotonic() >= due_at or attendants.attended() != facts.attended:
                 busy_at = time.monotonic()
                 due_at = busy_at + _LOOK_SECONDS  # unless all goes well
                 with best_effort("looking after the spool"):
@@ -113,7 +110,7 @@ class Dispatcher:
     def _look(self) -> Facts:
         # In this order, since a job is attended before it is taken, and before its runner reports.
         entries, attempts = spool.entries(), self._attempts.copy()
-        attended = dispatchers.attended()
+        attended = attendants.attended()
         lines = planning.lines_of(entries)
         waiting = {entry.id for line in lines.values() for entry in line}
         for job_id in attempts.keys() - waiting:
@@ -141,7 +138,7 @@ class Dispatcher:
             case planning.StartRunner(job_id):
                 self._start_runner(job_id)
             case planning.Drop(job_id, reason, exit_code):
-                if dispatchers.drop(job_id, "failed", exit_code, reason):
+                if attendants.drop(job_id, "failed", exit_code, reason):
                     in_thread(lambda: Handle.of(job_id).stop(protocol.Stop()))  # its runner, if any
             case planning.LeaveHold(job_id, reason):
                 self._leave_hold(job_id, reason)
@@ -153,7 +150,7 @@ class Dispatcher:
     def _start_runner(self, job_id: str) -> None:
         if not (job := _whole_job(job_id)) or job.environment is None:
             reason = f"its environment is gone from {history.environment_path(job_id).parent}"
-            dispatchers.drop(job_id, "failed", 1, reason)
+            attendants.drop(job_id, "failed", 1, reason)
             return
         number = last.number + 1 if (last := self._attempts.get(job_id)) else 1
         self._attempts[job_id] = attempt = Attempt(number, time.monotonic(), is_starting=True)
@@ -168,10 +165,10 @@ class Dispatcher:
     def _leave_hold(self, job_id: str, reason: str) -> None:
         job = _whole_job(job_id)
         if not (job and job.settings.requeue and job.environment is not None):
-            dispatchers.drop(job_id, "failed", HoldEndedError.exit_code, reason)
+            attendants.drop(job_id, "failed", HoldEndedError.exit_code, reason)
             return
         self._attempts.pop(job_id, None)
-        with dispatchers.taken(job_id) as is_ours:
+        with attendants.taken(job_id) as is_ours:
             if is_ours:
                 submission.store(submission.outside_its_hold(job.on_machine()))
 
@@ -185,7 +182,7 @@ class Dispatcher:
                 record = replace(record, outcome=history.LOST, reason=reason, ended_at=now_text())
                 job.record_end(record)
             self._listeners.setdefault(job.hold_id, set()).update(job.listeners)
-            self._outbox.put(functools.partial(notifications.job_ended, job.listeners, record))
+            self._outbox.put(functools.partial(outcomes.notify_of_end, job.listeners, record))
             if record.outcome == "completed":
                 history.environment_path(job_id).unlink(missing_ok=True)
         spool.move(job_id, Stage.TAKEN, Stage.ENDED)
@@ -196,7 +193,7 @@ class Dispatcher:
                 hold_id and name_in(hold_id),
                 [*filter(None, map(history.load, job_ids))],
             )
-            self._outbox.put(lambda: notifications.queue_empty(listeners, hold, records))
+            self._outbox.put(lambda: outcomes.notify_of_empty_queue(listeners, hold, records))
         for job_id in job_ids:
             spool.path(job_id, Stage.ENDED).unlink(missing_ok=True)
 
@@ -221,7 +218,7 @@ def _whole_job(job_id: str) -> Job | None:
 
 
 def _tell_count(own_id: str, count: int) -> None:
-    Handle.of(own_id).ask(protocol.Backlog(count), protocol.Done, holds.STATUS_SECONDS)
+    Handle.of(own_id).ask(protocol.Backlog(count), protocol.Done, handle.STATUS_SECONDS)
 
 
 def _how_it_has_ended(hold_id: str) -> str | None:

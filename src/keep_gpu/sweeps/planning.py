@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keep_gpu.errors import NotObtainedError
-from keep_gpu.reports.spool import Entry, Stage
 from keep_gpu.status import mark_of
+from keep_gpu.storage.spool import Entry, Stage
 from keep_gpu.units import format_duration
 
 MOST_RUNNERS = 8  # for one job. With the pauses between them, they outlast an upgrade

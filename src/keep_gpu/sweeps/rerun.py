@@ -9,15 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine import directory, dispatchers
-from keep_gpu.reports import history, outcomes, spool
-from keep_gpu.reports.history import Stored
-from keep_gpu.reports.job import Job, read_job
+from keep_gpu.machine import attendants, directory
 from keep_gpu.status import mark_of
+from keep_gpu.storage import history, outcomes, spool
+from keep_gpu.storage.history import Stored
+from keep_gpu.storage.job import Job, read_job
 from keep_gpu.sweeps import submission
-from keep_gpu.system import marks, processes
-from keep_gpu.system.detach import Install
-from keep_gpu.system.inheritance import Inheritance
+from keep_gpu.system import processes
+from keep_gpu.system.spawn import Inheritance, Install
 from keep_gpu.system.text import is_pattern
 from keep_gpu.units import now_text
 
@@ -32,7 +31,7 @@ def select(
 ) -> list[Stored]:
     """The latest use of each name, if it is a job that has ended so. In the order of submission."""
     if spool.ids(*spool.Stage):  # so that each job that will not run is recorded as such
-        dispatchers.wake(_SETTLE_SECONDS)
+        attendants.wake(_SETTLE_SECONDS)
     latest: dict[str, Stored] = {}
     for each in history.find(names):
         if each.is_own and (each.is_here or each.record.name in names):
@@ -60,7 +59,7 @@ def why_not_now(past: Stored) -> str | None:
     if not past.record.is_over:
         where = "" if past.is_here else f" on {past.record.host}, unless it was lost there"
         return f"it is still {past.record.outcome}{where}"
-    if past.record.outcome == history.LOST and (left := marks.find(mark_of(past.record.id))):
+    if past.record.outcome == history.LOST and (left := processes.marked(mark_of(past.record.id))):
         return f"its runner was killed, but {processes.describe(left)} still runs"
     return None
 

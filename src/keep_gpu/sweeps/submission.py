@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from keep_gpu.devices.base import HOLD_VARIABLE
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError, SettingsError
+from keep_gpu.gpus import masks
+from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold.background import Started, await_start
-from keep_gpu.jobs import checks, own_masks
-from keep_gpu.machine import dispatchers, registration
-from keep_gpu.machine.holds import Handle, waiting_status
-from keep_gpu.machine.ipc.protocol import Stop
-from keep_gpu.reports import history, spool
-from keep_gpu.reports.job import Job
-from keep_gpu.reports.outcomes import was_not_run
-from keep_gpu.reports.spool import Entry, Stage
-from keep_gpu.settings import HoldSettings
+from keep_gpu.jobs import intake
+from keep_gpu.machine import attendants, registration
+from keep_gpu.machine.handle import Handle, waiting_status
+from keep_gpu.machine.protocol import Stop
+from keep_gpu.options import HoldSettings
 from keep_gpu.status import HoldStatus, name_in
-from keep_gpu.system import detach
+from keep_gpu.storage import history, spool
+from keep_gpu.storage.job import Job
+from keep_gpu.storage.outcomes import was_not_run
+from keep_gpu.storage.spool import Entry, Stage
+from keep_gpu.system import spawn
 from keep_gpu.system.text import plural
 
 
@@ -27,16 +28,16 @@ def submit(job: Job) -> Started:
     """If this raises, the job will not run."""
     if job.folder is None:
         raise SettingsError("the folder that you are in has been deleted; change to another")
-    checks.check_program(job.argv[0], job.folder, job.environment or {})
-    checks.check_limits(job)
+    intake.check_program(job.argv[0], job.folder, job.environment or {})
+    intake.check_limits(job)
     if job.hold:
-        job, hold = checks.bound_to_its_hold(job)
+        job, hold = intake.bound_to_its_hold(job)
         _check_sees_its_gpus(job, hold.seen)
     try:
         ahead = _jobs_ahead(job)
-        with dispatchers.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
+        with attendants.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
             started = _queue_behind(job, ahead) if ahead else _queue_first(job)
-        dispatchers.wake()
+        attendants.wake()
     except OSError as error:
         _discard(job.id)
         raise SettingsError(
@@ -54,10 +55,12 @@ def submit(job: Job) -> Started:
 def _check_sees_its_gpus(job: Job, hold: HoldStatus) -> None:
     shell_of = (job.environment or {}).get(HOLD_VARIABLE, job.hold)
     if (job.settings.gpu_ids or shell_of != job.hold) and job.environment == dict(os.environ):
-        from keep_gpu.machine import borrowing  # only this needs the driver, which is slow to load
+        from keep_gpu.machine import (
+            loan_client,  # only this needs the driver, which is slow to load
+        )
 
-        borrowing.uuids_of(hold, job.settings.gpu_ids)
-        borrowing.check_visible(hold, shell_of)
+        loan_client.uuids_of(hold, job.settings.gpu_ids)
+        loan_client.check_visible(hold, shell_of)
 
 
 def _jobs_ahead(job: Job) -> int:
@@ -99,7 +102,7 @@ def start_runner(job: Job, submitter_waits: bool = False) -> Started:
     """Return once the job runs or has its place with its lender. If this raises, it has neither."""
     main, task = "keep_gpu.sweeps.runner:main", (job.id, submitter_waits)
     log = history.job_log(job.id)
-    child = detach.Child(main, job.name, task, log, job.environment or {}, job.install)
+    child = spawn.Child(main, job.name, task, log, job.environment or {}, job.install)
     return await_start(child) if submitter_waits else await_start(child, lambda warning: None)
 
 
@@ -116,16 +119,16 @@ def store(job: Job) -> None:
 def _line_of(job: Job) -> str:
     """For the machine, each different request has its own."""
     request = replace(job.settings, name=None, note=None, notify=None, wait_timeout=None)
-    masks = sorted(own_masks.masks_in(job.environment or {}).items())
+    seen = sorted(masks.masks_in(job.environment or {}).items())
     wanted = [getattr(request, name) for name in HoldSettings.__dataclass_fields__]
-    return job.hold_id or f"{zlib.crc32(ascii((wanted, masks)).encode()):08x}"
+    return job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
 
 
 def outside_its_hold(job: Job) -> Job:
     """A job from a hold's shell has that hold's mask, which must not follow it elsewhere."""
     environment = job.environment or {}
-    masks = own_masks.find(environment) if job.own_masks is None else job.own_masks
-    return replace(job, environment=own_masks.restored(environment, masks), own_masks=masks)
+    own = masks.before_any_hold(environment) if job.own_masks is None else job.own_masks
+    return replace(job, environment=masks.outside_any_hold(environment, own), own_masks=own)
 
 
 def _discard(job_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Tell the user's own command about an event, without ever depending on it."""
+"""Tell the user's own command about an event, or systemd about a service, and depend on neither."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -104,3 +105,18 @@ def wait(timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while running and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+class Systemd:
+    """The manager that started this process. Without one, `tell` does nothing."""
+
+    def __init__(self) -> None:
+        # Taken out of the environment, so that a command that we start cannot speak for us.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6 or float("inf")
+
+    def tell(self, *lines: str) -> None:
+        if self._address:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
+                sender.sendto("\n".join(lines).encode(), self._address)

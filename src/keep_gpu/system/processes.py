@@ -7,14 +7,22 @@ process, so it raises `OSError`, except in the functions that have an answer for
 import functools
 import os
 import pwd
+import re
+import resource
 import time
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, format_time
+
+MARK_VARIABLE = "_KEEP_GPU_JOB"
+
+_RLIMIT_LOCKS = 10  # Python has no name for it
+_LEAST_LIMIT = 2**32
 
 
 @dataclass(frozen=True)
@@ -185,3 +193,49 @@ def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+# A job's processes are marked, so that they can be found whatever becomes of their parents. A mark
+# is inherited in two ways. One is a variable. The other is the limit on file locks, which Linux has
+# not enforced since 2.4 and shows in /proc. It survives `env -i`, `setsid` and closed descriptors.
+
+
+def new_mark() -> str:
+    return os.urandom(8).hex()
+
+
+def _as_limit(mark: str) -> int:
+    return _LEAST_LIMIT + zlib.crc32(mark.encode(errors="replace"))
+
+
+@contextmanager
+def mark_passed_on(mark: str) -> Iterator[None]:
+    """Put the mark in the limit of processes that this block starts. The caller sets the other."""
+    before = resource.getrlimit(_RLIMIT_LOCKS)
+    with suppress(ValueError):  # the hard limit is lower, which leaves the variable
+        resource.setrlimit(_RLIMIT_LOCKS, (_as_limit(mark), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(_RLIMIT_LOCKS, before)
+
+
+def marked(mark: str) -> list[Process]:
+    """The running processes that carry the mark."""
+    entry = f"{MARK_VARIABLE}={mark}".encode(errors="replace")
+    limit = re.compile(rb"Max file locks +%d " % _as_limit(mark))
+
+    def has_it(pid: int) -> bool:
+        in_limits = limit.search(read(pid, "limits")) is not None
+        return in_limits or entry in read(pid, "environ").split(b"\0")
+
+    found = map(find, filter(has_it, all_pids()))
+    return [process for process in found if process and not process.zombie]
+
+
+def shed_mark() -> None:
+    """Pass on no mark that this process has inherited."""
+    os.environ.pop(MARK_VARIABLE, None)
+    soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
+    if soft >= _LEAST_LIMIT:
+        resource.setrlimit(_RLIMIT_LOCKS, (hard, hard))

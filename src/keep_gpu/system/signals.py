@@ -103,7 +103,7 @@ def in_background(
     If a signal comes first, this raises `Interrupted` and leaves the work running. So does the
     timeout, with `TimeoutError`, and whatever `on_wake` raises.
     """
-    from keep_gpu.system.best_effort import in_thread  # not before signals are deferred: it is slow
+    from keep_gpu.system.threads import in_thread  # not before signals are deferred: it is slow
 
     deadline = None if timeout is None else time.monotonic() + timeout
     outcome = in_thread(work)

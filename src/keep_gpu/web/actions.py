@@ -14,20 +14,32 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from keep_gpu.devices.base import Backend
-from keep_gpu.errors import HoldEndedError, NotPermittedError, SettingsError
-from keep_gpu.machine import directory
-from keep_gpu.machine.holds import Handle
-from keep_gpu.machine.ipc.protocol import Stop
-from keep_gpu.parsers import checked, parse_name
+from keep_gpu import config
+from keep_gpu.errors import (
+    AllocationError,
+    HoldEndedError,
+    NotObtainedError,
+    NotPermittedError,
+    SettingsError,
+)
+from keep_gpu.gpus.base import Backend
+from keep_gpu.gpus.detect import select
+from keep_gpu.hold import background
+from keep_gpu.machine import directory, limits, registration
+from keep_gpu.machine.handle import Handle
+from keep_gpu.machine.protocol import Stop
+from keep_gpu.options import HoldSettings, checked, parse_name
 from keep_gpu.status import HoldStatus
+from keep_gpu.storage import history
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
-from keep_gpu.web import starting
-from keep_gpu.web.replies import FieldError, about, reply
+from keep_gpu.web.views import FieldError, about, reply
 
 _MOST_REMEMBERED = 200  # answers, for requests that come again
 _LARGEST_BODY_BYTES = 16_384
+
+# Not `notify`: the token is for holding GPUs, and must not let anybody run commands.
+FIELDS = ("gpus", "count", "vram", "for", "name", "note", "wait")
 
 
 class Actions:
@@ -62,13 +74,13 @@ class Actions:
         return reply({"user": user_name(os.geteuid()), "uid": os.geteuid()})
 
     async def _defaults(self, request: Request) -> Response:
-        return reply(await run_in_threadpool(starting.defaults))
+        return reply(await run_in_threadpool(defaults))
 
     async def _start(self, request: Request) -> Response:
-        fields = await _fields(request, starting.FIELDS)
+        fields = await _fields(request, FIELDS)
 
-        def start() -> dict[str, object]:
-            started = starting.start(fields, self._simulate, self._backend, self._masks)
+        def start_hold() -> dict[str, object]:
+            started = start(fields, self._simulate, self._backend, self._masks)
             return {"hold": started.status, "summary": started.summary, "key": started.status.key}
 
         earlier = self._answers.get(use := _use_of(request))
@@ -78,7 +90,7 @@ class Actions:
                 await run_in_threadpool(Handle(hold).status)
             except HoldEndedError:  # then the same form, sent again, asks for a new hold
                 self._answers.pop(use, None)
-        return await self._once(request, start, 201)
+        return await self._once(request, start_hold, 201)
 
     async def _progress(self, request: Request) -> Response:
         def look() -> dict[str, object]:
@@ -86,7 +98,7 @@ class Actions:
                 return {"hold": _own_hold(request).seen, "ended": None}
             except HoldEndedError:
                 key = request.query_params.get("key", "")
-                return {"hold": None, "ended": starting.ending(key)}
+                return {"hold": None, "ended": ending(key)}
 
         return reply(await run_in_threadpool(look))
 
@@ -173,3 +185,64 @@ async def _fields(request: Request, known: Collection[str]) -> dict[str, object]
         for name, value in fields.items()
         if value is not None
     }
+
+
+def defaults() -> dict[str, object]:
+    """What a field that is left out comes to, by the user's configuration and the limits."""
+    settings, bounds = config.settings_from(config.gather({})), limits.current()
+    most_seconds = bounds.duration and bounds.duration.value
+    most_idle_seconds = bounds.idle_timeout and bounds.idle_timeout.value
+    return {
+        "gpus": settings.gpu_ids,
+        "count": settings.count,
+        "vram": str(settings.vram_to_keep),
+        "for_seconds": settings.duration or most_seconds,
+        "idle_timeout_seconds": settings.idle_timeout or most_idle_seconds,
+        "name": settings.name,
+        "note": settings.note,
+        "most_gpus": bounds.gpus and bounds.gpus.value,
+        "most_seconds": most_seconds,
+    }
+
+
+def start(
+    fields: Mapping[str, object], simulate: int | None, backend: Backend, masks: Mapping[str, str]
+) -> background.Started:
+    """`masks` are for the hold; `backend` has none."""
+    for field, value in fields.items():
+        with about(field):
+            config.check_flags({field: value})
+    settings = config.settings_from(config.gather({**fields, "simulate": simulate}))
+    if "gpus" in fields and settings.gpu_ids:
+        with about("gpus"):
+            named = select(backend.gpus(), settings.gpu_ids)
+        if masks:  # as the page numbers them
+            settings = replace(settings, gpu_ids=tuple(gpu.uuid for gpu in named))
+    _check(settings)
+    try:
+        return background.start(settings, masks)
+    except AllocationError as error:
+        raise FieldError("vram" if error.shortfall_bytes else "count", error) from None
+    except (NotObtainedError, NotPermittedError) as error:
+        if "--wait" in error.for_commands:
+            raise FieldError("wait", error) from None
+        raise
+
+
+def _check(settings: HoldSettings) -> None:
+    """The hold checks these too, but its errors name no field."""
+    bounds = limits.current()
+    with about("for"):
+        limits.within(bounds.duration, settings.duration, "a hold")
+    with about("count" if settings.count else "gpus"):
+        limits.check_count(bounds.gpus, settings.count or len(settings.gpu_ids or ()) or 1)
+    if settings.name and registration.is_registered(settings.name):
+        raise FieldError("name", registration.name_is_taken(settings.name))
+
+
+def ending(key: str) -> dict[str, object] | None:
+    """How the hold with this id has ended. `None` while its record is yet to say."""
+    if not (record := history.load(key) if key in history.ids() else None):
+        return {"served": None, "reason": "it has left no record"}
+    how = {"served": bool(record.started_at), "reason": record.reason or record.outcome}
+    return dict(how) if record.is_over else None

@@ -1,8 +1,11 @@
-"""What anybody may look at."""
+"""What anybody may look at, and how records and errors are sent."""
 
 import asyncio
+import json
+import socket
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
@@ -11,18 +14,108 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from keep_gpu.errors import SettingsError
-from keep_gpu.ledger import metrics, usage
+from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.ledger import metrics, queries
 from keep_gpu.ledger.accounts import LONGEST_STEP_SECONDS
-from keep_gpu.system.text import did_you_mean
+from keep_gpu.ledger.recorder import Sample
+from keep_gpu.system.text import did_you_mean, first_line
 from keep_gpu.units import format_time
-from keep_gpu.web.live import Live
-from keep_gpu.web.replies import encode, reply
+
+_STATUS_OF_EXIT_CODE = {2: 400, 69: 503, 75: 409, 77: 403}
 
 _CPU_SHARE = 0.0005  # of a core, for one question however many viewers ask it
 _LONGEST_REUSE_SECONDS = 60
 _MOST_ANSWERS = 16
 _MOST_ASKING = 200  # their work outlasts their connections, and must leave room for other routes
+
+
+class FieldError(KeepGPUError):
+    """An error that is mended by changing one field of the request."""
+
+    def __init__(self, field: str, error: KeepGPUError) -> None:
+        super().__init__(error.for_commands)
+        self.field, self.exit_code = field, error.exit_code
+        # Further lines advise on flags, and a form has none.
+        self.problem = first_line(error).removeprefix("--").removeprefix(f"{field}: ")
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    try:
+        yield
+    except KeepGPUError as error:
+        raise FieldError(field, error) from None
+
+
+def encode(record: object) -> bytes:
+    """On one line, and in ASCII, which holds even text that is not valid Unicode."""
+    return json.dumps(record, default=vars, separators=(",", ":")).encode()
+
+
+def reply(record: object, status: int = 200) -> Response:
+    body = record if isinstance(record, bytes) else encode(record)
+    return Response(body, status, media_type="application/json")
+
+
+def refusal(status: int, message: str) -> Response:
+    return reply({"error": message}, status)
+
+
+async def explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail)
+    assert isinstance(error, KeepGPUError)
+    record = {"error": error.for_commands}
+    if isinstance(error, FieldError):
+        record |= {"field": error.field, "problem": error.problem}
+    return reply(record, _STATUS_OF_EXIT_CODE.get(error.exit_code, 500))
+
+
+class Live:
+    def __init__(self, first: Sample) -> None:
+        self.sample = first
+        self._encoded: dict[bool, tuple[Sample, bytes]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._news = asyncio.Event()
+        self._viewers = 0
+
+    def publish(self, sample: Sample) -> None:
+        """From any thread."""
+        self.sample = sample
+        if self._loop and self._viewers:
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def json(self, brief: bool = False) -> bytes:
+        """If `brief`, without `holds`, which grows with every waiting job."""
+        sample = self.sample
+        if brief not in self._encoded or self._encoded[brief][0] is not sample:
+            record = {
+                "host": socket.gethostname(),
+                "taken_at": format_time(sample.taken_at),
+                "ledger_error": sample.ledger_error,
+                "gpus": sample.machine.gpus,
+                "rows": sample.machine.rows,
+                "lines": sample.machine.lines,
+            }
+            whole = record if brief else record | {"holds": sample.machine.holds}
+            self._encoded[brief] = sample, encode(whole)
+        return self._encoded[brief][1]
+
+    async def events(self, brief: bool) -> AsyncIterator[bytes]:
+        """Server-sent events. A slow viewer skips samples, and so has no backlog."""
+        self._loop = asyncio.get_running_loop()
+        self._viewers += 1
+        try:
+            while True:
+                news = self._news
+                yield b"data: %b\n\n" % self.json(brief)
+                await news.wait()
+        finally:
+            self._viewers -= 1
+
+    def _wake(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
 
 
 class Views:
@@ -54,7 +147,7 @@ class Views:
         question = asked.get("since"), asked.get("until"), asked.get("by", "user")
         return reply(
             await self._answers.get(
-                question, lambda: usage.report(*question, self._ledger).to_json()
+                question, lambda: queries.report(*question, self._ledger).to_json()
             )
         )
 
@@ -62,7 +155,7 @@ class Views:
         asked = _parameters(request, ("span", "since", "until"))
         question = frozenset(asked.items())
         return reply(
-            await self._answers.get(question, lambda: usage.timeline(self._ledger, **asked))
+            await self._answers.get(question, lambda: queries.timeline(self._ledger, **asked))
         )
 
     async def _health(self, request: Request) -> Response:

@@ -9,7 +9,7 @@ from enum import Enum
 from keep_gpu.jobs.oom import wordings as words
 from keep_gpu.jobs.oom.transcript import Line, Message, Transcript, pattern, transcribe
 from keep_gpu.jobs.oom.wordings import Kind
-from keep_gpu.reports.report import JobReport
+from keep_gpu.storage.report import JobReport
 from keep_gpu.units import format_bytes
 
 _MOST_FINDINGS = 500  # of one transcript; the last ones

@@ -1,1 +1,0 @@
-"""Torch, which serves either vendor."""

@@ -1,1 +1,0 @@
-"""Who may take which GPU, and when."""

@@ -1,0 +1,102 @@
+"""Who looks after the jobs in this user's spool: its dispatcher, their runners, and ourselves.
+
+Whoever is about to move a job listens on a socket under the job's mark. So a job that is taken
+and has no such socket has either had its end recorded, or been lost.
+"""
+
+import os
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from keep_gpu.errors import KeepGPUError
+from keep_gpu.machine import client, protocol, registration, sockets
+from keep_gpu.status import mark_of
+from keep_gpu.storage import history, spool
+from keep_gpu.storage.job import read_job
+from keep_gpu.storage.spool import Stage
+from keep_gpu.system import files, spawn
+from keep_gpu.system.threads import best_effort
+
+FOLDER = "dispatcher/"
+
+_ATTENDANTS = "runner/"
+_WAKE_SECONDS = 2
+_RETRY_SECONDS = 0.02
+_MOVE_SECONDS = 5  # for another process to finish its move
+
+
+def own_name() -> str:
+    """One user may have several state folders and scopes, and so several spools."""
+    return f"{zlib.crc32(os.fsencode(spool.folder() / spool.scope())):08x}"
+
+
+def wake(timeout: float = _WAKE_SECONDS) -> None:
+    """Return once the dispatcher has acted on the spool as it is now. It is started if need be."""
+    deadline, owner = time.monotonic() + timeout, sockets.Peer(None, os.geteuid())
+    with best_effort("starting the dispatcher of your waiting jobs"):
+        while (left := deadline - time.monotonic()) > 0:
+            names = registration.sockets_of(own_name(), FOLDER)
+            answers = client.ask(names, protocol.Wake(), left, only=owner)
+            if any(answer.message is not None for answer in answers.values()):
+                return
+            if answers:  # it was ending
+                time.sleep(_RETRY_SECONDS)
+            else:
+                _start()
+
+
+def revive() -> None:
+    """Start this user's dispatcher if there are jobs for it, as after it was killed."""
+    if spool.ids(*Stage):
+        with best_effort("starting the dispatcher of your waiting jobs"):
+            if not registration.is_registered(own_name(), FOLDER):
+                _start()
+
+
+def _start() -> None:
+    """Return once it listens, or has found that another one does."""
+    log = files.state_folder() / "dispatcher.log"
+    child = spawn.Child("keep_gpu.sweeps.dispatcher:main", "dispatcher", None, log)
+    child.receive()
+    child.let_go()
+
+
+def attend(job_id: str, role: str) -> socket.socket:
+    """Until it is closed, no other process has that role for the job. Raises `OSError`."""
+    return sockets.listen(f"{_ATTENDANTS}{mark_of(job_id)}/{role}")
+
+
+def attended() -> set[str]:
+    """The marks of the jobs that somebody attends."""
+    return {name.split("/")[1] for name in sockets.listening(_ATTENDANTS)}
+
+
+@contextmanager
+def taken(job_id: str) -> Iterator[bool]:
+    """Take a job that has not started, for a block that settles its fate. False if it has gone."""
+    deadline = time.monotonic() + _MOVE_SECONDS
+    with ExitStack() as attendance:
+        while time.monotonic() < deadline:  # and no longer, as anybody can bind any name
+            with suppress(OSError):
+                attendance.enter_context(attend(job_id, "mover"))
+                break
+            time.sleep(_RETRY_SECONDS)
+        try:
+            is_ours = spool.take(job_id)
+        except OSError as error:
+            raise KeepGPUError(f"cannot change {spool.folder()}: {error.strerror}") from None
+        yield is_ours
+
+
+def drop(job_id: str, outcome: str, exit_code: int, reason: str, cause: str | None = None) -> bool:
+    """End a job that has not started. False if it has, or has ended already."""
+    with taken(job_id) as is_ours:
+        if is_ours:
+            with best_effort("recording a job's end"):
+                job = read_job(job_id)
+                record = job.record(detached=True)
+                job.record_end(history.not_started(record, outcome, exit_code, reason, cause))
+        return is_ours

@@ -1,1 +1,0 @@
-"""GPUs on other machines: Ray clusters and RunPod."""

@@ -1,5 +1,6 @@
 """Whole screens of a busy machine: 8 GPUs, 12 waiters, and wide characters."""
 
+import math
 import os
 import re
 import sys
@@ -11,8 +12,9 @@ import pytest
 from rich.cells import cell_len
 
 from keep_gpu import HeldGPU, HoldStatus, ListedGPU, Phase
-from keep_gpu.cli import output, screens
+from keep_gpu.cli import screens, table
 from keep_gpu.cli.status_commands import gpu_table
+from keep_gpu.cli.table import Column
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess
 from keep_gpu.status import Asked
@@ -223,7 +225,10 @@ def test_a_wide_table_gives_up_its_spare_columns(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     header = ["HOLD", "USER", "HELD", "IDLE", "USED", "BUSY", "WAITED", "ENERGY", "UNKNOWN"]
     row = ["learning-rate-sweep-for-llama", "a-rather-long-login", *["1,234.5 h"] * 7]
-    lines = output.table(header, [row], spare=["WAITED", "ENERGY", "BUSY"]).splitlines()
+    spare = {"WAITED": 1, "ENERGY": 2, "BUSY": 3}
+    columns = [Column("HOLD", least=18), Column("USER", least=14)]
+    columns += [Column(title, importance=spare.get(title, math.inf)) for title in header[2:]]
+    lines = table.render(columns, [row]).splitlines()
     assert max(map(len, lines)) <= 80
     assert lines[0].split() == ["HOLD", "USER", "HELD", "IDLE", "USED", "UNKNOWN"]
 

@@ -1,5 +1,6 @@
 """The `keep-gpu` command."""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,7 @@ from keep_gpu.system import signals
 def main() -> None:
     _fill_closed_streams()  # before anything is opened
     signals.defer()  # early, so that Ctrl-C during the imports below is not a traceback
+    gc.disable()  # imports make no garbage, and searching for it would take a tenth of their time
     from keep_gpu.cli.app import run
     from keep_gpu.system.console import run_as_main
 

@@ -1,17 +1,14 @@
 """Each machine's own ledger in a shared home, and `usage --hosts`."""
 
-import shlex
-
 import pytest
 
-from tests.release.source import SECOND, release_source
-from tests.support import ALICE, BOB, KEEP_GPU, until
+from tests.support import ALICE, BOB, until
 
 
-def record(machine, users, *how):
+def record(machine, users):
     """Run `serve` there until it has seen these users at work."""
     jobs = [machine.job(user=user) for user in users]
-    serving = machine.spawn(*(how or KEEP_GPU), "serve", "--port", "0").says("recording to")
+    serving = machine.start("serve", "--port", "0").says("recording to")
 
     def has_them():
         done = machine.start("usage", "--json")
@@ -26,20 +23,20 @@ def uuids(machine):
 
 @pytest.mark.long
 def test_each_machine_has_its_own_ledger_and_usage_sums_them(lab):
-    if not (source := release_source(SECOND)):
-        pytest.skip("optional: the git history lacks the release")
-    lab.install("old", f'PYTHONPATH={source} exec {shlex.join(KEEP_GPU)} "$@"')
-    assert lab.gpu2.spawn(lab.home / "old", "--for", "0.1s").code == 0
-    old, has_them = record(lab.gpu2, [BOB], lab.home / "old")
+    lab.gpu2.run("--for", "0.1s")
+    old, has_them = record(lab.gpu2, [BOB])
     until(has_them)
     assert old.send(15).code == 0
+    # Before 0.2.0, nothing beside a ledger said whose it is.
+    (link,) = (path for path in lab.home.glob("**/keep-gpu/ledger*") if path.is_symlink())
+    link.unlink()
     before = lab.gpu2.run("usage", "--json").json
 
     unsummed = lab.laptop.run("usage", "--hosts", "all", "--json").json
     assert unsummed["usage"] == before["usage"]
     assert "the same ledger as gpu1" in unsummed["hosts"][2]["error"]
 
-    # The other machine is the first to run the new release, and must not take that ledger.
+    # The other machine is the first to run `serve` again, and must not take that ledger.
     first, first_has_them = record(lab.gpu1, [ALICE, BOB])
     second = lab.gpu2.start("serve", "--port", "0").says("recording to")
     until(first_has_them)

@@ -11,7 +11,7 @@ from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Expiry
 from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.hold.rules import step
-from keep_gpu.machine import protocol
+from keep_gpu.machine import requests
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.units import GIB
@@ -87,7 +87,7 @@ class Rig:
     # The borrowers, each known by its pid
 
     def ask(self, pid, kind="job", timeout=3600, **wishes):
-        request = protocol.Lend(
+        request = requests.Lend(
             LoanKind(kind), pid and f"job {pid}", str(pid), patience_seconds=timeout, **wishes
         )
         return self.call(request, pid)
@@ -100,7 +100,7 @@ class Rig:
         call = self.ask(pid, **wishes)
         self.settle()
         if self.got(call):
-            self.say(pid, protocol.JobStarted)
+            self.say(pid, requests.JobStarted)
         return call
 
     def see(self, pid, trigger, leftovers=""):
@@ -108,7 +108,7 @@ class Rig:
         self.send(m.Seen(loan.id, LoanTrigger[trigger], leftovers))
 
     def finish(self, pid):
-        self.say(pid, protocol.Return)
+        self.say(pid, requests.Return)
         self.see(pid, "GONE")
         self.settle()
 

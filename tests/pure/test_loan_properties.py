@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanTrigger
-from keep_gpu.machine.protocol import JobStarted, Lent, Resize, Return, Stop
+from keep_gpu.machine.requests import JobStarted, Lent, Resize, Return, Stop
 from keep_gpu.status import Cause, LoanKind, Phase
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig

@@ -13,7 +13,7 @@ from keep_gpu import (
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.machine.limits import Limit
-from keep_gpu.machine.protocol import Backlog, Extend, JobStarted, Return, Stop, StopResult
+from keep_gpu.machine.requests import Backlog, Extend, JobStarted, Return, Stop, StopResult
 from keep_gpu.status import Cause
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from keep_gpu import CudaGPUController, holds
+from keep_gpu.machine.protocol import NUMBER
 from keep_gpu.units import parse_time
 from tests.inside import inside
 from tests.sharing.test_holds import address
@@ -68,7 +69,8 @@ def test_a_ticket_that_blocks_a_card_shows_whose_it_is(box, two_users):
 
 def test_a_newline_in_a_reply_forges_no_line(box):
     forged = "x\nStopped exp."
-    squat(box, "hold/0/liar", {"name": "liar", "state": "holding", "error": forged}).says("bound")
+    reply = {"name": "liar", "phase": "holding", "error": forged, "protocol": NUMBER}
+    squat(box, "hold/0/liar", reply).says("bound")
     assert box.run("stop", "liar", expect=1).err.splitlines() == [r"keep-gpu: x\nStopped exp."]
 
 

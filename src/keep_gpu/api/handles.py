@@ -17,10 +17,18 @@ from keep_gpu.gpus.torch_loader import in_users_program
 from keep_gpu.hold import background
 from keep_gpu.hold.events import log
 from keep_gpu.jobs.intake import job_settings, new_job
-from keep_gpu.machine import attendants, directory, loan_client, protocol, resize_client, snapshot
+from keep_gpu.machine import (
+    attendants,
+    directory,
+    loan_client,
+    protocol,
+    requests,
+    resize_client,
+    snapshot,
+)
 from keep_gpu.machine.handle import Handle, not_yours
 from keep_gpu.machine.listing import ListedGPU
-from keep_gpu.machine.protocol import Stop
+from keep_gpu.machine.requests import Stop
 from keep_gpu.options import (
     GPUSelector,
     HoldOptions,
@@ -132,7 +140,7 @@ class HoldHandle:
 
     def stop(self, reason: str | None = None) -> bool:
         """End the hold. True once it is free; False if it is lent, and ends with that work."""
-        return self._hold.stop(protocol.Stop(reason)) is protocol.StopResult.STOPPED
+        return self._hold.stop(requests.Stop(reason)) is requests.StopResult.STOPPED
 
     @contextmanager
     def borrow(
@@ -153,7 +161,7 @@ class HoldHandle:
         hold = self._hold.answering()
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
         uuids = loan_client.uuids_of(hold.seen, wanted.gpu_ids)
-        request = protocol.Lend(
+        request = requests.Lend(
             LoanKind.BORROW,
             f"a block of pid {os.getpid()}",
             uuids=uuids,
@@ -175,7 +183,7 @@ class StartedHold(HoldHandle):
 
     def __enter__(self) -> Self:
         try:
-            self._hold.ask(protocol.Lease(), protocol.Done)
+            self._hold.ask(requests.Lease(), protocol.Done)
             self._hold.wait_until_held()
         except BaseException:
             self.stop()

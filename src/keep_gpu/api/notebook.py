@@ -23,7 +23,7 @@ from keep_gpu.errors import (
 from keep_gpu.gpus import masks, torch_loader
 from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, LARGEST_CONTEXT_BYTES, Backend
 from keep_gpu.hold.events import log
-from keep_gpu.machine import directory, loan_client, protocol
+from keep_gpu.machine import directory, loan_client, requests
 from keep_gpu.machine.admission import granted_by
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import HoldOptions, HoldSettings, checked, parse_name, parse_option
@@ -62,7 +62,7 @@ class UsedHold(HoldHandle):
             if not self._loan or self._loan.request.need_bytes != need_bytes:
                 undo.callback(self.give_back)
                 earlier = self._loan
-                request = protocol.Lend(
+                request = requests.Lend(
                     LoanKind.BORROW,
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
@@ -212,7 +212,7 @@ def _start(settings: HoldSettings, gpus: Sequence[GPU]) -> Handle:
         raise
     except BaseException:
         # Otherwise it would take GPUs that nobody expects.
-        hold.stop(protocol.Stop("keep_gpu.use() gave up waiting"))
+        hold.stop(requests.Stop("keep_gpu.use() gave up waiting"))
         raise
 
 

@@ -1,5 +1,6 @@
 """The commands, put together for typer."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from keep_gpu import __version__
 from keep_gpu.cli import framework, output
 from keep_gpu.cli.flags import Flags, hold_options
 from keep_gpu.errors import SettingsError
-from keep_gpu.machine import attendants
+from keep_gpu.storage import spool
 from keep_gpu.system import signals
 
 # The commands by section of the help, each with its example, if any. Each is `NAME_command` in
@@ -67,7 +68,10 @@ _ENDED_BY_SIGNALS = {"start", "run", "service"}
 
 def run() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    _build(sys.argv[1:])(sys.argv[1:], prog_name="keep-gpu")
+    app = _build(sys.argv[1:])
+    gc.freeze()
+    gc.enable()
+    app(sys.argv[1:], prog_name="keep-gpu")
 
 
 def _print_version(wanted: bool) -> None:
@@ -76,7 +80,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@hold_options()
 def _root(
     context: typer.Context,
     flags: Flags,
@@ -94,16 +97,29 @@ def _root(
       keep-gpu status                                who has what
     """
     command = context.invoked_subcommand
-    attendants.revive()
     if command is None:
+        _revive_dispatcher()
         from keep_gpu.cli.bare_command import hold
 
         hold(flags)
     elif flags.typed or flags.file:
         option = next(iter(flags.typed), "config")
         raise SettingsError(f"options go after the command: keep-gpu {command} --{option} ...")
-    elif command not in _ENDED_BY_SIGNALS:
+    else:
+        _before_a_command(context)
+
+
+def _before_a_command(context: typer.Context) -> None:
+    _revive_dispatcher()
+    if context.invoked_subcommand not in _ENDED_BY_SIGNALS:
         signals.interrupt()
+
+
+def _revive_dispatcher() -> None:
+    if spool.ids(*spool.Stage):  # otherwise every command would pay for the import
+        from keep_gpu.machine import attendants
+
+        attendants.revive()
 
 
 def _build(arguments: list[str]) -> typer.Typer:
@@ -113,7 +129,10 @@ def _build(arguments: list[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback(invoke_without_command=True)(_root)
+    if arguments and arguments[0] in COMMANDS:  # then the hold's many options need not be made
+        app.callback()(_before_a_command)
+    else:
+        app.callback(invoke_without_command=True)(hold_options()(_root))
     for name in _needed(arguments):
         section = COMMANDS[name]
         module = import_module(f"keep_gpu.{_MODULES[name]}")

@@ -25,7 +25,7 @@ from keep_gpu.hold import background
 from keep_gpu.machine import directory, handle, snapshot
 from keep_gpu.machine.directory import where_it_is
 from keep_gpu.machine.handle import is_on
-from keep_gpu.machine.protocol import Stop, StopResult
+from keep_gpu.machine.requests import Stop, StopResult
 from keep_gpu.machine.resize_client import resize
 from keep_gpu.options import checked
 from keep_gpu.status import HoldStatus, Phase, State, how_it_ended

@@ -13,7 +13,7 @@ from keep_gpu.config import parse_flag
 from keep_gpu.errors import SettingsError
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold import background
-from keep_gpu.machine import directory, protocol
+from keep_gpu.machine import directory, protocol, requests
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import checked, one_of
 from keep_gpu.shell import opening, workspace
@@ -154,6 +154,6 @@ def _start_for_this_process(values: config.Values) -> Handle:
         )
     started = background.start(config.settings_from(values))
     hold = Handle(started.status)
-    hold.ask(protocol.Lease(), protocol.Done)
+    hold.ask(requests.Lease(), protocol.Done)
     output.say(f"{started.summary}. It ends with the shell.")
     return hold

@@ -27,7 +27,7 @@ from keep_gpu.gpus.base import HOLD_VARIABLE, Backend
 from keep_gpu.gpus.detect import find_backend
 from keep_gpu.gpus.masks import ENDED_VARIABLE, drop_masks
 from keep_gpu.ledger import locations
-from keep_gpu.machine import directory, snapshot
+from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU, end_of
 from keep_gpu.occupancy import ListedProcess
 from keep_gpu.status import UNRESPONSIVE, HoldStatus, Phase
@@ -114,6 +114,7 @@ def status_command(
 
 def _record_if_ended(name: str) -> str | None:
     from keep_gpu.cli.history_commands import detail
+    from keep_gpu.machine import directory
 
     hold = directory.find(name, past=True)  # a job on another machine has only its record
     record = None if hold.socket or hold.seen.phase else hold.record()

@@ -130,7 +130,7 @@ def _cut(text: str, width: int) -> str:
 
 def width_of(text: str) -> int:
     """In a terminal's cells."""
-    if text.isascii():
+    if text.strip("█▒·…").isascii():  # our own symbols, so that most tables need not load rich
         return len(text)
     from rich.cells import cell_len
 

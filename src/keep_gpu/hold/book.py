@@ -10,7 +10,7 @@ from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan
 from keep_gpu.hold.messages import Acquire, Call
-from keep_gpu.machine.protocol import Lend, Resize, Stop
+from keep_gpu.machine.requests import Lend, Resize, Stop
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind
 from keep_gpu.system.text import printable

@@ -20,7 +20,7 @@ from keep_gpu.hold.describer import Describer
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
-from keep_gpu.machine import claims, limits, protocol
+from keep_gpu.machine import claims, limits, protocol, requests
 from keep_gpu.machine.limits import Limit
 from keep_gpu.machine.loan_client import Loan
 from keep_gpu.machine.protocol import Wanted
@@ -173,7 +173,7 @@ class Hold:
         """Cancelling the future of a request for a loan gives up its place."""
 
         def on_done(future: futures.Future[Any]) -> None:
-            if future.cancelled() and isinstance(call.request, protocol.Lend):
+            if future.cancelled() and isinstance(call.request, requests.Lend):
                 self._inputs.put(m.HungUp(call))
 
         call.future.add_done_callback(on_done)
@@ -221,7 +221,7 @@ class Hold:
         """Raises `NotPermittedError` beyond the limit, which the admin may have changed since."""
         known = filter(None, [limits.current().duration, callers_limit])
         limit = min(known, key=lambda each: each.value, default=None)
-        self.post(m.Call(protocol.Extend(seconds, limit))).result()
+        self.post(m.Call(requests.Extend(seconds, limit))).result()
 
     def expire_within(self, seconds: float) -> None:
         self.post(m.Call(m.CapTime(seconds))).result()
@@ -250,7 +250,7 @@ class Hold:
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        loan, pid = Loan(self, protocol.Lend(LoanKind.BLOCK)), os.getpid()
+        loan, pid = Loan(self, requests.Lend(LoanKind.BLOCK)), os.getpid()
         try:
             loan.take(wait_seconds=0)
             yield

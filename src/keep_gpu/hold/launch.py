@@ -20,7 +20,7 @@ from keep_gpu.hold import events, messages
 from keep_gpu.hold.events import EventBus, Recording, Subscriber
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.machine import directory, limits, protocol, registration
+from keep_gpu.machine import directory, limits, protocol, registration, requests
 from keep_gpu.machine.handle import not_yours, other_version
 from keep_gpu.machine.protocol import Message, Request
 from keep_gpu.machine.server import Respond, Server
@@ -156,7 +156,7 @@ def responder(
             raise not_yours(describe())
         if not protocol.is_ours(message):
             raise other_version(describe())
-        return obey(peer, protocol.read_request(message))
+        return obey(peer, requests.read_request(message))
 
     return respond
 
@@ -172,20 +172,20 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
             return hold.requeue(uuids, at_ns)
         case _ if hold.job:
             return hold.job.obey(peer, request)
-        case protocol.GetListener():
+        case requests.GetListener():
             if not hold.notify_command:
                 return Listener("")
             return Listener(hold.notify_command, os.readlink("/proc/self/cwd"), dict(os.environ))
-        case protocol.Extend(seconds, limit):  # it reads the limits file, which may stall
+        case requests.Extend(seconds, limit):  # it reads the limits file, which may stall
             return in_thread(lambda: hold.extend(seconds, limit))
-        case protocol.Confirm():
+        case requests.Confirm():
             hold.confirm()
             return hold.snapshot()
-        case protocol.Lend(mark=protocol.STANDING_ROOM) | protocol.Return(protocol.STANDING_ROOM):
+        case requests.Lend(mark=requests.STANDING_ROOM) | requests.Return(requests.STANDING_ROOM):
             pid = None
-        case protocol.Lend() | protocol.Lease() if pid is None:
+        case requests.Lend() | requests.Lease() if pid is None:
             raise _out_of_sight(hold)
-        case protocol.Lease():
+        case requests.Lease():
             return in_thread(lambda: _lease(hold, peer.pid or 0))
     user, by_admin = processes.user_name(peer.uid), peer.uid != os.geteuid()
     return hold.post(messages.Call(request, pid, user, by_admin))

@@ -19,7 +19,7 @@ from keep_gpu.hold.loans import (
     choose_gpus,
 )
 from keep_gpu.hold.messages import Call, Effect, Reply
-from keep_gpu.machine.protocol import JobStarted, Lend, Lent, LentGPU, Return, Vacate
+from keep_gpu.machine.requests import JobStarted, Lend, Lent, LentGPU, Return, Vacate
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.system.text import plural
 

@@ -21,7 +21,7 @@ from keep_gpu.controller.controller import Report
 from keep_gpu.controller.policy import LoanTerms
 from keep_gpu.errors import NeverFitsError, NotObtainedError
 from keep_gpu.gpus.base import GPU
-from keep_gpu.machine.protocol import Lend
+from keep_gpu.machine.requests import Lend
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
 from keep_gpu.system.text import plural, printable

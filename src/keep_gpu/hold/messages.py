@@ -10,7 +10,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanTrigger
-from keep_gpu.machine.protocol import Lend, Resize
+from keep_gpu.machine.requests import Lend, Resize
 from keep_gpu.units import Size
 
 R = TypeVar("R", covariant=True)

@@ -12,7 +12,7 @@ from keep_gpu.errors import KeepGPUError, NeverFitsError, NotObtainedError, Sett
 from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book
-from keep_gpu.machine.protocol import Resize
+from keep_gpu.machine.requests import Resize
 from keep_gpu.status import State
 from keep_gpu.system.text import first_line, plural
 from keep_gpu.units import Size

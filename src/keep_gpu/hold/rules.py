@@ -25,8 +25,8 @@ from keep_gpu.hold.lending import Lending
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loans import terms_for
 from keep_gpu.hold.resizing import Resizing
-from keep_gpu.machine import limits, protocol
-from keep_gpu.machine.protocol import Stopped, StopResult
+from keep_gpu.machine import limits, requests
+from keep_gpu.machine.requests import Stopped, StopResult
 from keep_gpu.status import Cause, LoanPhase, Phase, State, notice_after
 from keep_gpu.units import format_duration
 
@@ -87,17 +87,17 @@ class _Step:
     def _obey(self, call: m.Call[Any]) -> None:
         """These are answered later, by whatever part of a step sees them through."""
         match call.request:
-            case protocol.Lend():
+            case requests.Lend():
                 self._lending.ask(call)
-            case protocol.Vacate():
+            case requests.Vacate():
                 self._lending.vacate(call)
-            case protocol.Return():
+            case requests.Return():
                 self._lending.give_back(call)
-            case protocol.Resize():
+            case requests.Resize():
                 self._resizing.ask(call)
-            case protocol.YieldToOwner():
+            case requests.YieldToOwner():
                 self._start_yielding(call)
-            case protocol.Stop():
+            case requests.Stop():
                 self._stop(call)
             case _:
                 self._obey_at_once(call)
@@ -106,14 +106,14 @@ class _Step:
     def _obey_at_once(self, call: m.Call[Any]) -> None:
         book = self.book
         match call.request:
-            case protocol.JobStarted():
+            case requests.JobStarted():
                 self._lending.job_has_started(call)
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
-            case protocol.Backlog(count):
+            case requests.Backlog(count):
                 book.check_not_ending()
                 book.backlog = count
-            case protocol.Extend(seconds, limit):
+            case requests.Extend(seconds, limit):
                 book.check_not_ending()
                 extended = book.expiry.extended(seconds, self._now)
                 if book.due_stop and extended.deadline > book.due_stop.at:
@@ -126,7 +126,7 @@ class _Step:
             case request:
                 raise SettingsError(f"a hold does not take the order {request.op!r}")
 
-    def _stop(self, call: m.Call[protocol.Stop]) -> None:
+    def _stop(self, call: m.Call[requests.Stop]) -> None:
         book, stop = self.book, call.request
         ending = Ending(Cause.STOPPED, stop.words(call.user))
         if stop.in_seconds:
@@ -148,7 +148,7 @@ class _Step:
         left = format_duration(due.at - self._now)
         return f"{self.book.name} is to be stopped in {left}, and only {who} can change that"
 
-    def _start_yielding(self, call: m.Call[protocol.YieldToOwner]) -> None:
+    def _start_yielding(self, call: m.Call[requests.YieldToOwner]) -> None:
         book = self.book
         book.check_not_ending()
         if not book.was_held:
@@ -161,7 +161,7 @@ class _Step:
             if report.why_blind and book.settings.yield_to == "none":
                 raise SettingsError(report.why_blind)
         book.yields_to_owner = True
-        self._lending.end_loan_of(None, protocol.STANDING_ROOM)
+        self._lending.end_loan_of(None, requests.STANDING_ROOM)
         book.awaiting[call] = tuple(book.reports)
 
     def _take_report(self, report: Report) -> None:
@@ -309,8 +309,8 @@ class _Step:
         for call, uuids in list(book.awaiting.items()):
             if book.has_obeyed(uuids) and unsettled.isdisjoint(uuids):
                 del book.awaiting[call]
-                is_resize = isinstance(call.request, protocol.Resize)
-                answer = protocol.Resized(book.has_given_masks) if is_resize else None
+                is_resize = isinstance(call.request, requests.Resize)
+                answer = requests.Resized(book.has_given_masks) if is_resize else None
                 self.effects.append(m.Reply(call, answer))
 
     def _answer_stops(self) -> None:

@@ -24,9 +24,9 @@ from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.standby import Standby
-from keep_gpu.machine import claims, loan_client, protocol, registration
+from keep_gpu.machine import claims, loan_client, protocol, registration, requests
 from keep_gpu.machine.handle import Handle, not_for_a_job
-from keep_gpu.machine.protocol import LentGPU, Stopped, StopResult
+from keep_gpu.machine.requests import LentGPU, Stopped, StopResult
 from keep_gpu.machine.server import Server
 from keep_gpu.machine.sockets import Peer
 from keep_gpu.status import Cause, HeldGPU, HoldStatus, LoanKind, Phase, State
@@ -51,7 +51,7 @@ class Borrower(ABC):
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
         self.id, self._job, self._on_stop = job.id, job, on_stop
         self._subscribers: list[Subscriber] = [subscriber, self._hear]
-        self._request = protocol.Lend(
+        self._request = requests.Lend(
             LoanKind.JOB, job.command, job.mark, job.settings.target_utilization
         )
         self._timeout_at: Timestamp | None = None
@@ -87,12 +87,12 @@ class Borrower(ABC):
 
     def obey(self, peer: Peer, request: protocol.Request) -> Any:
         match request:
-            case protocol.Backlog(count):
+            case requests.Backlog(count):
                 self._jobs_behind = count
                 return None
-            case protocol.Stop(by_name=False) if self._has_gpus:
+            case requests.Stop(by_name=False) if self._has_gpus:
                 return Stopped(StopResult.LEFT_RUNNING)
-            case protocol.Stop() if not request.is_for_later:
+            case requests.Stop() if not request.is_for_later:
                 self.stop = Cancellation(request.words(user_name(peer.uid)), request.by_name)
                 self._on_stop()
                 return in_thread(self._await_end)

@@ -14,7 +14,7 @@ from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.meter import Meter
 from keep_gpu.machine.admission import granted_by
 from keep_gpu.machine.loan_client import as_seen_here
-from keep_gpu.machine.protocol import LentGPU
+from keep_gpu.machine.requests import LentGPU
 from keep_gpu.storage.job import Job
 from keep_gpu.storage.report import GPUReport, JobReport
 from keep_gpu.system import processes

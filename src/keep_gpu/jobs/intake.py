@@ -18,7 +18,7 @@ from keep_gpu.errors import (
 )
 from keep_gpu.gpus import masks
 from keep_gpu.gpus.base import HOLD_VARIABLE
-from keep_gpu.machine import directory, limits, protocol
+from keep_gpu.machine import directory, limits, requests
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.registration import new_name
 from keep_gpu.options import JobSettings
@@ -146,7 +146,7 @@ def bound_to_its_hold(job: Job) -> tuple[Job, Handle]:
             f"the job needs {plural(count, 'GPU')}, and {status.name} has {gpus} for it; "
             "ask for fewer"
         )
-    listener = hold.ask(protocol.GetListener(), Listener)
+    listener = hold.ask(requests.GetListener(), Listener)
     job = replace(job, hold_id=hold.id, holds_listener=listener if listener.command else None)
     if warning := _expiry_warning(job, status):
         log.warning("%s", warning)

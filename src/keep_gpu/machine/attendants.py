@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.machine import client, protocol, registration, sockets
+from keep_gpu.machine import client, registration, requests, sockets
 from keep_gpu.status import mark_of
 from keep_gpu.storage import history, spool
 from keep_gpu.storage.job import read_job
@@ -39,7 +39,7 @@ def wake(timeout: float = _WAKE_SECONDS) -> None:
     with best_effort("starting the dispatcher of your waiting jobs"):
         while (left := deadline - time.monotonic()) > 0:
             names = registration.sockets_of(own_name(), FOLDER)
-            answers = client.ask(names, protocol.Wake(), left, only=owner)
+            answers = client.ask(names, requests.Wake(), left, only=owner)
             if any(answer.message is not None for answer in answers.values()):
                 return
             if answers:  # it was ending

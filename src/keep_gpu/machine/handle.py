@@ -1,6 +1,5 @@
 """One handle for a hold or a job, living or ended. `directory` finds one by its name."""
 
-import functools
 import math
 import os
 import signal
@@ -11,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from keep_gpu import __version__
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
@@ -19,18 +17,18 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.machine import attendants, client, limits, protocol, registration, sockets
-from keep_gpu.machine.protocol import Request, StopResult
+from keep_gpu.machine import attendants, client, limits, protocol, registration, requests, sockets
+from keep_gpu.machine.protocol import Request
+from keep_gpu.machine.requests import StopResult
+from keep_gpu.machine.roster import STATUS_SECONDS, is_stopped, read_waiting
 from keep_gpu.status import HoldStatus, Phase, how_it_ended, name_in
 from keep_gpu.storage import history, outcomes, spool
 from keep_gpu.storage.history import HistoryRecord
-from keep_gpu.storage.job import Job
 from keep_gpu.system import files, processes
 from keep_gpu.system.records import Record
 from keep_gpu.system.text import printable
 
 ORDER_SECONDS = 30
-STATUS_SECONDS = 0.7
 POLL_SECONDS = 0.1
 
 _EXIT_SECONDS = 2
@@ -57,7 +55,6 @@ class Handle:
         self.seen, self.socket = seen, socket  # as they were when it was found
         self.id, self.name = seen.id, seen.name
         self.other_host: str | None = None  # the machine that has it, if it is not this one
-        self.line: str | None = None  # of a job that was found in the spool
         self._revived_at = time.monotonic()
 
     @classmethod
@@ -133,7 +130,7 @@ class Handle:
         except HoldEndedError:
             if waited:
                 with suppress(FileNotFoundError):  # it was refused, and has left no trace
-                    return waiting_status(history.read_as(Job, str(self.id))[0])
+                    return read_waiting(str(self.id))
             raise
         status = answer.as_status(self.name)
         self.id = self.id or status.id
@@ -158,7 +155,7 @@ class Handle:
 
     def extend(self, seconds: float) -> HoldStatus:
         limit = limits.current().duration if self.is_own else None
-        self.order(protocol.Extend(seconds, limit), protocol.Done)
+        self.order(requests.Extend(seconds, limit), protocol.Done)
         return self.answering().seen
 
     def order(
@@ -169,10 +166,10 @@ class Handle:
             raise not_for_a_job(self.seen.label, request)
         return self.ask(request, reply, timeout)
 
-    def stop(self, request: protocol.Stop) -> StopResult:
+    def stop(self, request: requests.Stop) -> StopResult:
         """Unless that is for later, end it and return once its memory is free."""
         if request.is_for_later:
-            return self.order(request, protocol.Stopped).result
+            return self.order(request, requests.Stopped).result
         was_dropped = self._drop(request)
         try:
             return self._stop_process(request)
@@ -180,17 +177,17 @@ class Handle:
             if was_dropped:
                 attendants.wake()
 
-    def _drop(self, request: protocol.Stop) -> bool:
+    def _drop(self, request: requests.Stop) -> bool:
         reason = request.words(processes.user_name(os.getuid()))
         cause = outcomes.cause_of_stop(request.by_name)
         return self._is_in_spool() and attendants.drop(
             str(self.id), "cancelled", 128 + signal.SIGTERM, reason, cause
         )
 
-    def _stop_process(self, request: protocol.Stop) -> StopResult:
+    def _stop_process(self, request: requests.Stop) -> StopResult:
         process = processes.find(self.seen.pid) if self.seen.pid else None
         try:
-            reply = self.ask(request, protocol.Stopped)
+            reply = self.ask(request, requests.Stopped)
         except HoldEndedError:
             return StopResult.STOPPED
         if reply.exiting and process:  # the torch engine's context goes only with its process
@@ -295,7 +292,7 @@ class Handle:
 
 
 def stop_each(
-    found: Sequence[Handle], request: protocol.Stop
+    found: Sequence[Handle], request: requests.Stop
 ) -> list[tuple[HoldStatus, StopResult | KeepGPUError]]:
     """One that fails does not spare the others."""
 
@@ -328,12 +325,12 @@ def not_yours(hold: HoldStatus) -> NotPermittedError:
 
 def not_for_a_job(name: str, request: Request) -> KeepGPUError:
     match request:
-        case protocol.Stop(when_done=when_done):
+        case requests.Stop(when_done=when_done):
             flag = "--when-done" if when_done else "--in"
             return SettingsError(f"{name} is a job, and {flag} is for holds")
-        case protocol.Extend():
+        case requests.Extend():
             return SettingsError(f"{name} lasts as long as its job, and has no expiry to move")
-        case protocol.Resize():
+        case requests.Resize():
             return SettingsError(f"{name} is a job, and only a hold can be resized")
     return NotObtainedError(f"{name} belongs to another job")
 
@@ -349,27 +346,4 @@ def is_on(name: str, host: str) -> str:
     """Only that machine can tell whether it still runs."""
     return (
         f"{name} is on {host}, unless it was lost there\nCheck with: keep-gpu status --hosts {host}"
-    )
-
-
-def is_stopped(hold: HoldStatus) -> bool:
-    process = processes.find(hold.pid) if hold.pid else None
-    return process is not None and process.stopped
-
-
-@functools.lru_cache(maxsize=spool.MOST_WAITING)
-def in_spool(entry: spool.Entry) -> Handle:
-    """Cached, as `serve` lists the spool every 1.5 s. Raises as `history.read_as` does."""
-    job = Handle(waiting_status(history.read_as(Job, entry.id)[0]))
-    job.line = entry.line
-    return job
-
-
-def waiting_status(job: Job) -> HoldStatus:
-    """Of one of the caller's jobs that has no process yet."""
-    reason = f"waiting for its turn on {job.hold}" if job.hold else "behind its owner's other jobs"
-    uid = os.getuid()
-    user = processes.user_name(uid)
-    return job.describe(
-        HoldStatus(uid=uid, user=user, phase=Phase.QUEUED, reason=reason, version=__version__)
     )

@@ -15,9 +15,9 @@ from keep_gpu.errors import (
 )
 from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.gpus.detect import find_backend, select
-from keep_gpu.machine import handle, protocol
+from keep_gpu.machine import handle, protocol, requests
 from keep_gpu.machine.handle import NoAnswerError
-from keep_gpu.machine.protocol import LentGPU
+from keep_gpu.machine.requests import LentGPU
 from keep_gpu.options import MOST_SIMULATED, GPUSelector
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.records import Record
@@ -73,7 +73,7 @@ class Loan(NamedTuple):
     """The borrower's side of one loan."""
 
     hold: Lender
-    request: protocol.Lend
+    request: requests.Lend
 
     def take(
         self, wait_seconds: float, on_queued: Callable[[str], None] = lambda reason: None
@@ -88,7 +88,7 @@ class Loan(NamedTuple):
             timeout = left + _ANSWER_SECONDS if wait_seconds else handle.ORDER_SECONDS
             try:
                 asking = replace(self.request, patience_seconds=patience)
-                return self.hold.ask(asking, protocol.Lent, timeout).gpus
+                return self.hold.ask(asking, requests.Lent, timeout).gpus
             except (HoldEndedError, NeverFitsError):
                 raise
             except (NotObtainedError, NoAnswerError) as refusal:
@@ -109,13 +109,13 @@ class Loan(NamedTuple):
                     queued = True
 
     def job_has_started(self) -> None:
-        self.hold.ask(protocol.JobStarted(self.request.mark), protocol.Done)
+        self.hold.ask(requests.JobStarted(self.request.mark), protocol.Done)
 
     def vacate(self, uuid: str) -> None:
         """Close the lender's context on this GPU, which stays claimed."""
-        self.hold.ask(protocol.Vacate(self.request.mark, uuid), protocol.Done)
+        self.hold.ask(requests.Vacate(self.request.mark, uuid), protocol.Done)
 
     def give_back(self) -> None:
         """End the loan, or leave the line for it."""
         with suppress(HoldEndedError):
-            self.hold.ask(protocol.Return(self.request.mark), protocol.Done, _RETURN_SECONDS)
+            self.hold.ask(requests.Return(self.request.mark), protocol.Done, _RETURN_SECONDS)

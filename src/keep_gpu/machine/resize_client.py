@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.gpus.detect import select
-from keep_gpu.machine import loan_client, protocol, snapshot
+from keep_gpu.machine import loan_client, requests, snapshot
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import GPUSelector, HoldSettings
 from keep_gpu.status import HeldGPU, HoldStatus
@@ -50,7 +50,7 @@ def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: boo
     named = select(loan_client.backend_of(before).gpus(), selectors) if selectors else []
     if count and named and count > len(named):
         raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")
-    request = protocol.Resize(
+    request = requests.Resize(
         count or len(named) or None,
         tuple(gpu.uuid for gpu in named),
         size if vram else None,
@@ -58,7 +58,7 @@ def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: boo
     )
     waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once
     try:
-        reply = hold.order(request, protocol.Resized, timeout=math.inf)
+        reply = hold.order(request, requests.Resized, timeout=math.inf)
     except NotObtainedError as error:
         if type(error) is NotObtainedError and before.has_gpus and not wait:
             error.advising(python="Pass wait=True to queue.", flags="Add --wait to queue.")

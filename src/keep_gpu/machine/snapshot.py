@@ -15,7 +15,7 @@ from keep_gpu.gpus.base import GPU, Backend, Detail, Reading
 from keep_gpu.gpus.detect import find_backend
 from keep_gpu.gpus.monitor import HUNG_SECONDS, Monitor
 from keep_gpu.gpus.simulated import index_in, with_holds
-from keep_gpu.machine import claims, directory, queue
+from keep_gpu.machine import claims, queue, roster
 from keep_gpu.machine.choice import Rules
 from keep_gpu.machine.listing import (
     Asleep,
@@ -57,9 +57,9 @@ class Snapshot:
 
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
-        if found := tuple(hold for hold in self.holds if directory.is_named(hold, name)):
+        if found := tuple(hold for hold in self.holds if roster.is_named(hold, name)):
             return replace(self, holds=found)
-        raise directory.no_such_hold(name, self.holds)
+        raise roster.no_such_hold(name, self.holds)
 
 
 def take(backend: Backend | None = None) -> Snapshot:
@@ -179,10 +179,10 @@ class Sampler:
             feed.close()
 
     def _holds(self) -> list[HoldStatus]:
-        clients, now = directory.find_all(), time.monotonic()
-        found = [hold.seen for hold in clients]
+        clients, now = roster.everybody(), time.monotonic()
+        found = [hold.status for hold in clients]
         if now >= self._queue_due or any(hold.is_waiting for hold in found):
-            found = directory.with_queue(clients)
+            found = roster.with_queue(clients)
             anybody_waits = any(hold.is_waiting for hold in found)
             self._queue_due = now if anybody_waits else now + _EMPTY_QUEUE_SECONDS
         return found

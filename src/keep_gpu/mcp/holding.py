@@ -14,8 +14,8 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, resize_client, snapshot
 from keep_gpu.machine.handle import Handle, WaitTimeoutError
-from keep_gpu.machine.protocol import Stop, StopResult
 from keep_gpu.machine.registration import new_name
+from keep_gpu.machine.requests import Stop, StopResult
 from keep_gpu.machine.resize_client import ResizeResult
 from keep_gpu.mcp.arguments import (
     LONGEST_WAIT_SECONDS,

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.gpus import masks
-from keep_gpu.machine import loan_client, protocol
+from keep_gpu.machine import loan_client, protocol, requests
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import MaskStyle
 from keep_gpu.shell import watcher, workspace
@@ -81,14 +81,14 @@ def _make_room(shell: str, hold: Handle, need_bytes: int | None, say: Say) -> st
         done = f"You are in {name}, with {format_bytes(need_bytes)} of each GPU. It keeps the rest."
     else:
         try:
-            hold.ask(protocol.YieldToOwner(), protocol.Done)
+            hold.ask(requests.YieldToOwner(), protocol.Done)
         except SettingsError as error:
             say(f"{name} cannot see your programs arrive: {error}.")
             done = "So its GPUs are lent to this shell for its whole life."
         else:
             say(f"You are in {name}. It lends each GPU to your programs when they come to it.")
             return None
-    request = protocol.Lend(
+    request = requests.Lend(
         LoanKind.SHELL, shell, need_bytes=need_bytes, open_ended=bool(need_bytes)
     )
     loan_client.Loan(hold, request).take(math.inf, lambda reason: say(f"waiting: {reason}"))

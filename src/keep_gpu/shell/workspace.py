@@ -14,7 +14,7 @@ from keep_gpu.errors import NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.gpus import masks
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.gpus.masks import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
-from keep_gpu.machine import loan_client, protocol
+from keep_gpu.machine import loan_client, protocol, requests
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import MaskStyle
 from keep_gpu.status import HoldStatus, LoanKind
@@ -26,8 +26,8 @@ Variables = dict[str, str | None]  # None: unset it
 UNDO_VARIABLE = "_KEEP_GPU_UNDO"
 HOOKS_VARIABLE = "_KEEP_GPU_HOOKS"
 
-_ROOM = protocol.Lend(
-    LoanKind.SHELL, "its owner's programs", protocol.STANDING_ROOM, open_ended=True
+_ROOM = requests.Lend(
+    LoanKind.SHELL, "its owner's programs", requests.STANDING_ROOM, open_ended=True
 )
 _OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
 
@@ -82,7 +82,7 @@ def enter(hold: Handle, style: MaskStyle = "numbers", need_bytes: int | None = N
         loan_client.Loan(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
         return found
     try:
-        hold.ask(protocol.YieldToOwner(), protocol.Done)
+        hold.ask(requests.YieldToOwner(), protocol.Done)
     except SettingsError as error:
         raise SettingsError(
             f"{status.name} cannot see your programs arrive: {error}\n"

@@ -17,7 +17,8 @@ from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.gpus.masks import drop_masks
 from keep_gpu.machine import registration
 from keep_gpu.machine.handle import Handle
-from keep_gpu.machine.protocol import Confirm, Message, Refusal
+from keep_gpu.machine.protocol import Message, Refusal
+from keep_gpu.machine.requests import Confirm
 from keep_gpu.ssh.connection import LEASE_SECONDS, MARK, Hello, Progress
 from keep_gpu.status import Cause, HoldStatus
 from keep_gpu.system import processes, spawn

@@ -6,6 +6,7 @@ own, which only its owner can read, and which goes when the job completes.
 
 import functools
 import json
+import os
 import shlex
 import socket
 import time
@@ -14,13 +15,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from keep_gpu import __version__
 from keep_gpu.options import OPTIONS, HoldSettings, JobSettings
-from keep_gpu.status import LONGEST_TEXT, Asked, HoldStatus, mark_of
+from keep_gpu.status import LONGEST_TEXT, Asked, HoldStatus, Phase, mark_of
 from keep_gpu.storage import history, spool
 from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.storage.report import ReportFile
 from keep_gpu.system import files
 from keep_gpu.system.notify import Listener
+from keep_gpu.system.processes import user_name
 from keep_gpu.system.records import read_record
 from keep_gpu.system.spawn import Inheritance, Install
 from keep_gpu.system.text import printable, shortened
@@ -113,6 +116,13 @@ class Job:
             asked=None if gpus.held_since else asked,
             **more,
         )
+
+    def waiting_status(self) -> HoldStatus:
+        """While it has no process yet."""
+        uid, turn = os.getuid(), f"waiting for its turn on {self.hold}"
+        reason = turn if self.hold else "behind its owner's other jobs"
+        nobody = HoldStatus(uid=uid, user=user_name(uid), phase=Phase.QUEUED, version=__version__)
+        return self.describe(nobody, reason=reason)
 
     # Storage
 

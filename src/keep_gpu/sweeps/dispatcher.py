@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
-from keep_gpu.machine import attendants, handle, protocol, registration
+from keep_gpu.machine import attendants, protocol, registration, requests, roster
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.server import Server
 from keep_gpu.machine.sockets import Peer
@@ -139,7 +139,7 @@ class Dispatcher:
                 self._start_runner(job_id)
             case planning.Drop(job_id, reason, exit_code):
                 if attendants.drop(job_id, "failed", exit_code, reason):
-                    in_thread(lambda: Handle.of(job_id).stop(protocol.Stop()))  # its runner, if any
+                    in_thread(lambda: Handle.of(job_id).stop(requests.Stop()))  # its runner, if any
             case planning.LeaveHold(job_id, reason):
                 self._leave_hold(job_id, reason)
             case planning.TellEnd(job_id):
@@ -218,7 +218,7 @@ def _whole_job(job_id: str) -> Job | None:
 
 
 def _tell_count(own_id: str, count: int) -> None:
-    Handle.of(own_id).ask(protocol.Backlog(count), protocol.Done, handle.STATUS_SECONDS)
+    Handle.of(own_id).ask(requests.Backlog(count), protocol.Done, roster.STATUS_SECONDS)
 
 
 def _how_it_has_ended(hold_id: str) -> str | None:

@@ -12,8 +12,8 @@ from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold.background import Started, await_start
 from keep_gpu.jobs import intake
 from keep_gpu.machine import attendants, registration
-from keep_gpu.machine.handle import Handle, waiting_status
-from keep_gpu.machine.protocol import Stop
+from keep_gpu.machine.handle import Handle
+from keep_gpu.machine.requests import Stop
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import HoldStatus, name_in
 from keep_gpu.storage import history, spool
@@ -79,7 +79,7 @@ def _queue_behind(job: Job, ahead: int) -> Started:
     if not job.settings.wait:
         raise NotObtainedError("other jobs of yours are ahead of it; queue for it with --wait")
     store(job)
-    status = waiting_status(job)
+    status = job.waiting_status()
     if job.hold:
         return Started(status, status.queued_words(ahead + 1))
     return Started(status, f"{job.name} is queued, behind {plural(ahead, 'job')} of yours.")
@@ -92,7 +92,9 @@ def _queue_first(job: Job) -> Started:
         return start_runner(job, submitter_waits=True)
     except KeepGPUError as refusal:
         if isinstance(refusal, HoldEndedError) and job.settings.requeue:  # the dispatcher moves it
-            return Started(waiting_status(job), f"{job.name} is queued for the machine: {refusal}.")
+            return Started(
+                job.waiting_status(), f"{job.name} is queued for the machine: {refusal}."
+            )
         if spool.take(job.id):
             _discard(job.id)
         raise

@@ -27,7 +27,7 @@ from keep_gpu.gpus.detect import select
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, limits, registration
 from keep_gpu.machine.handle import Handle
-from keep_gpu.machine.protocol import Stop
+from keep_gpu.machine.requests import Stop
 from keep_gpu.options import HoldSettings, checked, parse_name
 from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history

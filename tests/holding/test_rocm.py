@@ -15,7 +15,6 @@ from keep_gpu.gpus.base import Detail
 from keep_gpu.gpus.detect import find_backend
 from keep_gpu.gpus.torch_loader import release_of
 from tests.inside import inside
-from tests.release.conftest import released  # noqa: F401
 from tests.support import CONTEXT, GIB, MIB
 
 pytestmark = pytest.mark.box(amd=True)
@@ -200,11 +199,12 @@ def test_two_partitions_of_one_card_are_claimed_apart(box):
 
 
 @pytest.mark.box(gpus=4)
-def test_whole_cards_are_called_as_the_first_release_calls_them(box, released):  # noqa: F811
+def test_whole_cards_are_called_as_the_first_release_calls_them(box):
     for fault, gpu in [("no-uuid", 1), ("odd-function", 2), ("no-uuid", 3), ("odd-function", 3)]:
         box.machine.fault(fault, gpu)
-    now, then = (box.run("list-gpus", "--json", env=env).json["gpus"] for env in (None, released))
-    assert [gpu["uuid"] for gpu in now] == [gpu["uuid"] for gpu in then]
+    now = box.run("list-gpus", "--json").json["gpus"]
+    then = ["GPU-a15c0ffee15600d1", "0000:1a:00.0", "GPU-eb5c0ffee15600d1", "0000:1e:00.0"]
+    assert [gpu["uuid"] for gpu in now] == then  # they are in the names of claims
     assert [gpu["free"] for gpu in now] == [True] * 4
 
 

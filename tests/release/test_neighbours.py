@@ -98,3 +98,13 @@ def test_its_later_ticket_does_not_keep_a_gpu_from_ours(box):
     old_waiter(box)
     old.kill()
     waiter.reaches("holding")
+
+
+def test_an_old_hold_is_one_row_and_any_order_says_to_restart_it(box):
+    old = old_hold(box)
+    row = box.holds()["old"]
+    assert (row["pid"], row["uid"], row["version"]) == (old.pid, os.getuid(), "0.2.0")
+    assert (row["held_since"], [gpu["index"] for gpu in row["gpus"]]) == (None, [0])
+    assert box.run("status").out.count("other version") == 2  # its state, and the reason
+    for line in ["stop old", "extend old 1h", "wait old", "env old", "run --hold old true"]:
+        assert f"Restart it: end it with `kill {old.pid}`" in box.run(*line.split(), expect=1).err

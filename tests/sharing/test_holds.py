@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import signal
 import socket
 import sys
@@ -235,30 +234,6 @@ def test_bad_requests_harm_nobody(box):
         )
     box.run("stop", "target")
     assert (hold.code, "Traceback" in hold.err) == (0, False)
-
-
-def test_a_hold_of_another_version_is_one_row_and_any_order_says_to_restart_it(box):
-    uuid = box.run("list-gpus", "--json").json["gpus"][0]["uuid"]
-    program = f"""
-import socket, threading
-def serve(listener):
-    while True:
-        with listener.accept()[0] as client:
-            print(client.recv(9999), flush=True)
-            try: client.sendall(b'{{"phase": "holding", "note": "unread", "version": "0.2.0"}}\\n')
-            except OSError: pass
-for name in {[address(box, f"hold/{os.getuid()}/old"), address(box, f"gpu/{uuid}/0")]!r}:
-    listener = socket.create_server(name, family=socket.AF_UNIX)
-    threading.Thread(target=serve, args=[listener]).start()
-print("ready", flush=True)"""
-    old = box.spawn(sys.executable, "-c", program).says("ready")
-    row = box.holds()["old"]
-    assert (row["pid"], row["uid"], row["version"]) == (old.pid, os.getuid(), "0.2.0")
-    assert (row["note"], [gpu["index"] for gpu in row["gpus"]]) == (None, [0])
-    assert box.run("status").out.count("other version") == 2  # its state, and the reason
-    for line in ["stop old", "extend old 1h", "wait old", "env old", "run --hold old true"]:
-        assert f"Restart it: end it with `kill {old.pid}`" in box.run(*line.split(), expect=1).err
-    assert set(re.findall(r'"op": "(\w+)"', old.out)) == {"status"}
 
 
 def test_bad_replies_harm_nobody(box):

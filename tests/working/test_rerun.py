@@ -98,6 +98,18 @@ def test_a_job_from_a_holds_shell_goes_back_to_the_mask_that_its_user_had_before
     assert "sees 1\n" in box.run("logs", "-f", "j").out
 
 
+@pytest.mark.box(gpus=3)
+def test_a_requeued_job_in_the_foreground_leaves_its_holds_mask_too(box):
+    confined = {"CUDA_VISIBLE_DEVICES": "1,2"}
+    box.hold("--name", "exp", "--gpus", "1", env=confined)
+    submit(box, "first", *ON_EXP)
+    script = 'eval "$("$@" env exp)"; "$@" run --requeue --name j printenv CUDA_VISIBLE_DEVICES'
+    run = box.spawn("sh", "-c", script, "sh", *KEEP_GPU, env=confined).says("j is queued")
+    box.run("stop", "exp")
+    until(lambda: run.out, 20, lambda: run.err)
+    assert (run.code, run.out) == (0, "1\n")
+
+
 def test_since_does_not_bound_a_job_that_is_named_in_full(box):
     store(box, days_ago=3, name="old", argv=["true"], folder="/", ended_at="2020-01-01T00:00:00Z")
     assert queued(box.run("rerun", "old", "--since", "1h", "--dry-run", "--json")) == [

@@ -129,6 +129,8 @@ class OnPrivateHold(Borrower):
     def _notify(self, event: Event, status: HoldStatus) -> None:
         """Of all but the hold's end, which is the job's: a job has one ending."""
         if self._job.settings.notify and not event.is_last:
+            if event.kind == "obtained":  # the hold's words tell of an expiry
+                event = event._replace(text=f"{status.label} has got its GPUs")
             events.to_command(self._job.settings.notify, event, status)
 
     def status(self) -> HoldStatus:

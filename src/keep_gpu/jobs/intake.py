@@ -91,6 +91,13 @@ def job_settings(values: config.Values, typed: config.Values, queues: bool) -> J
     return replace(settings, name=name, duration=None, idle_timeout=None, yield_to="none")
 
 
+def outside_its_hold(job: Job) -> Job:
+    """A job from a hold's shell has that hold's mask, which must not follow it elsewhere."""
+    environment = job.environment or {}
+    own = masks.before_any_hold(environment) if job.own_masks is None else job.own_masks
+    return replace(job, environment=masks.outside_any_hold(environment, own), own_masks=own)
+
+
 class CannotRunError(KeepGPUError):
     """With a shell's exit codes: 127 if there is no such command, and 126 if it does not run."""
 

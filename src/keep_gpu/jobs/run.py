@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import time
 from contextlib import closing, suppress
@@ -123,7 +124,9 @@ class Run:
             if not (self._job.settings.requeue and self._job.hold) or self._detached:
                 raise
             log.warning("%s; it now waits for the machine", error)
-            self._change_to(self._job.on_machine())
+            self._change_to(intake.outside_its_hold(self._job.on_machine()))
+            os.environ.clear()
+            os.environ.update(self._job.environment or {})
             self._execute(signals.in_background(self._new_borrower, CANCELLING))
 
     def _change_to(self, job: Job) -> None:

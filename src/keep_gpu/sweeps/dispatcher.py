@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
+from keep_gpu.jobs.intake import outside_its_hold
 from keep_gpu.machine import attendants, protocol, registration, requests, roster
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.server import Server
@@ -170,7 +171,7 @@ class Dispatcher:
         self._attempts.pop(job_id, None)
         with attendants.taken(job_id) as is_ours:
             if is_ours:
-                submission.store(submission.outside_its_hold(job.on_machine()))
+                submission.store(outside_its_hold(job.on_machine()))
 
     def _tell_end(self, job_id: str) -> None:
         if spool.is_waiting(job_id):  # it was only being stored when we looked

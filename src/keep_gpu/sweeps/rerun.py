@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.jobs.intake import outside_its_hold
 from keep_gpu.machine import attendants, directory
 from keep_gpu.status import mark_of
 from keep_gpu.storage import history, outcomes, spool
@@ -75,7 +76,7 @@ def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> Job:
         log.warning("%s: its environment is not kept, so it gets this command's", job.name)
         job = replace(job, environment=dict(os.environ), notify=notify)
     job = replace(
-        submission.outside_its_hold(job),
+        outside_its_hold(job),
         id=history.new_id(job.name),
         queued_at=now_text(),
         began=time.monotonic(),

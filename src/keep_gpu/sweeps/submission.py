@@ -126,13 +126,6 @@ def _line_of(job: Job) -> str:
     return job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
 
 
-def outside_its_hold(job: Job) -> Job:
-    """A job from a hold's shell has that hold's mask, which must not follow it elsewhere."""
-    environment = job.environment or {}
-    own = masks.before_any_hold(environment) if job.own_masks is None else job.own_masks
-    return replace(job, environment=masks.outside_any_hold(environment, own), own_masks=own)
-
-
 def _discard(job_id: str) -> None:
     for stage in Stage:
         with suppress(OSError):

@@ -306,6 +306,16 @@ class HoldSettings:
         "End the hold once you have not used it for this long.",
     )
 
+    @property
+    def wait_seconds(self) -> float:
+        """For how long it may queue. 0: not at all."""
+        return (self.wait_timeout or math.inf) if self.wait else 0
+
+    @property
+    def asked_count(self) -> int | None:
+        """How many GPUs it asks for. `None`: all that it can have."""
+        return self.count or len(self.gpu_ids or ()) or None
+
     @classmethod
     def parse(cls: type[Settings], values: Mapping[str, object]) -> Settings:
         """Settings from values as people give them. `None` means the default."""

@@ -11,11 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from keep_gpu.controller.controller import blank_status
-from keep_gpu.errors import (
-    HoldEndedError,
-    KeepGPUError,
-    SettingsError,
-)
+from keep_gpu.errors import HoldEndedError, KeepGPUError, SettingsError
 from keep_gpu.gpus import detect
 from keep_gpu.gpus.base import Backend
 from keep_gpu.hold.events import Recording

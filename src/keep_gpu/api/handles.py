@@ -44,13 +44,7 @@ from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.storage.report import ReportFile
 from keep_gpu.sweeps import submission
 from keep_gpu.system.text import plural
-from keep_gpu.units import (
-    format_bytes,
-    format_duration,
-    parse_duration,
-    parse_seconds,
-    parse_time,
-)
+from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_seconds, parse_time
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -58,9 +52,6 @@ if TYPE_CHECKING:
 GPUs = Iterable[GPUSelector] | str | None
 
 before_mask: dict[str, str | None] = {}  # what `use` has replaced in the environment; None: unset
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _NOT_FOR_JOBS = ("duration", "idle_timeout", "yield_to", "relu_iterations", "hold_gpus")
 
@@ -270,8 +261,7 @@ class JobHandle:
 
     def wait(self, timeout: str | float | None = None) -> HistoryRecord:
         """Its record, once it has ended. Raises `NotObtainedError` if time runs out first."""
-        seconds = math.inf if timeout is None else checked("timeout", parse_seconds, timeout)
-        record = self._job.wait(time.monotonic() + seconds)
+        record = self._job.wait(time.monotonic() + _seconds(timeout))
         assert isinstance(record, HistoryRecord)
         return record
 
@@ -284,7 +274,7 @@ def submit(
     argv: Sequence[str | os.PathLike[str]],
     *,
     hold: str | None = None,
-    gpu_ids: Iterable[GPUSelector] | str | None = None,
+    gpu_ids: GPUs = None,
     count: int | None = None,
     need: str | int | None = None,
     timeout: str | float | None = None,

@@ -74,9 +74,8 @@ def _begin() -> list[_Baseline]:
         gpus = backend.gpus()
     except UnavailableError:
         return []
-    with closing(
-        Monitors(backend, gpus)
-    ) as monitors:  # torch's own figure would open a context on each
+    # From the telemetry, as torch's own figure would open a context on each GPU.
+    with closing(Monitors(backend, gpus)) as monitors:
         readings = monitors.read(Detail.BASIC)
     cuda, baselines = _cuda(), []
     for gpu, reading in zip(gpus, readings, strict=True):

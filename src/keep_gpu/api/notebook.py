@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import time
@@ -73,7 +72,7 @@ class UsedHold(HoldHandle):
                 )
                 self._loan = loan_client.Loan(self._hold, request)
                 try:
-                    lent = self._loan.take(_timeout(settings), handles.say_wait)
+                    lent = self._loan.take(settings.wait_seconds, handles.say_wait)
                 except NeverFitsError:  # the hold has left the earlier loan as it was
                     self._loan = earlier
                     undo.pop_all()
@@ -164,10 +163,6 @@ def _on_the_same_gpus(settings: HoldSettings, earlier: UsedHold) -> HoldSettings
     return replace(settings, gpu_ids=first.gpu_ids, count=first.count)
 
 
-def _timeout(settings: HoldSettings) -> float:
-    return (settings.wait_timeout or math.inf) if settings.wait else 0
-
-
 def _find(name: str, settings: HoldSettings) -> Handle | None:
     """The caller's hold of this name, once it has its GPUs. One that is ending is waited out."""
     if hold := directory.own(name):
@@ -185,7 +180,7 @@ def _once_held(hold: Handle, settings: HoldSettings) -> Handle:
         handles.say_wait(f"{status.label} is {status.phase}: {printable(status.reason or '')}")
     status = hold.wait_until(
         lambda status: status.phase in (Phase.HOLDING, Phase.LENT),
-        time.monotonic() + _timeout(settings),
+        time.monotonic() + settings.wait_seconds,
     )
     return Handle(status, hold.socket)
 

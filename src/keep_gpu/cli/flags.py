@@ -28,13 +28,11 @@ Hosts = Annotated[
 ]
 JobId = Annotated[str | None, typer.Option("--job-id", hidden=True)]  # KeepGPU's name for NAME
 Simulate = Annotated[
-    str | None,
-    typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs."),
+    str | None, typer.Option(metavar="N", envvar="KEEP_GPU_SIMULATE", help="Use N pretend GPUs.")
 ]
 
 _Config = Annotated[
-    str | None,
-    typer.Option("--config", metavar="FILE", help="Read options from this TOML file."),
+    str | None, typer.Option("--config", metavar="FILE", help="Read options from this TOML file.")
 ]
 
 

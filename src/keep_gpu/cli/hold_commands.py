@@ -23,8 +23,6 @@ from keep_gpu.cli.flags import (
 from keep_gpu.errors import CancelledError, KeepGPUError, SettingsError
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, handle, snapshot
-from keep_gpu.machine.directory import where_it_is
-from keep_gpu.machine.handle import is_on
 from keep_gpu.machine.requests import Stop, StopResult
 from keep_gpu.machine.resize_client import resize
 from keep_gpu.options import checked
@@ -93,7 +91,7 @@ def wait_command(
         raise missing[0]
     for hold in found:
         if hold.other_host and (record := hold.record()) and record.kind == "job":
-            output.say(is_on(hold.name, hold.other_host))
+            output.say(handle.is_on(hold.name, hold.other_host))
         result = hold.wait(deadline)
         if isinstance(result, HoldStatus) and result.trouble:
             result = snapshot.latest(result)  # with the GPUs numbered as the reader counts
@@ -229,7 +227,7 @@ def stop_command(
     if everything and not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.value: [] for each in StopResult}
-    for error in map(where_it_is, missing):
+    for error in map(directory.where_it_is, missing):
         complain(error)
         report["error"] = output.error_record(error)
     listed = snapshot.latest_of([status for status, _ in results]) if as_json else []

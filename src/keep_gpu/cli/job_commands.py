@@ -28,8 +28,7 @@ def run_command(
         list[str], typer.Argument(metavar="COMMAND", help="The job and its arguments, after --.")
     ],
     detach: Annotated[
-        bool,
-        typer.Option("--detach", help="Queue it in the background, with its output in a log."),
+        bool, typer.Option("--detach", help="Queue it in the background, with its output in a log.")
     ] = False,
     as_json: Json = False,
 ) -> None:

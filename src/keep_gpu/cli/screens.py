@@ -50,11 +50,6 @@ def state(word: str) -> Cell:
     return Cell(word, _WORD_STYLES.get(word, Style.PLAIN))
 
 
-def state_of(row: Row) -> Cell:
-    how_long = row.asleep_since and _roughly(time.time() - parse_time(row.asleep_since))
-    return state(row.word)._replace(text=f"{row.word} {how_long}" if how_long else row.word)
-
-
 def gpu_state(hold: HoldStatus, gpu: HeldGPU) -> Cell:
     return state(word_for(hold, gpu))
 
@@ -168,10 +163,11 @@ def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]
 
 
 def _who(row: Row) -> table.Cells:
+    asleep = row.asleep_since and _roughly(time.time() - parse_time(row.asleep_since))
     return [
         row.user or output.UNKNOWN,
         _name(row),
-        state_of(row),
+        state(row.word)._replace(text=f"{row.word} {asleep}" if asleep else row.word),
         "" if row.kind == "process" else time_left(row.ends_at, row.ends_by),
         Cell(_note(row), Style.DIM),
     ]

@@ -24,8 +24,7 @@ Port = Annotated[
     str | None, typer.Option(metavar="N", help=f"0 picks a free one. Default: {DEFAULT_PORT}.")
 ]
 LedgerFile = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="Where to record. Default: in the state folder."),
+    str | None, typer.Option(metavar="FILE", help="Where to record. Default: in the state folder.")
 ]
 AllowHost = Annotated[
     list[str] | None,

@@ -9,7 +9,6 @@ import typer
 from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.flags import Flags, complete_name, flag, hold_options
-from keep_gpu.config import parse_flag
 from keep_gpu.errors import SettingsError
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold import background
@@ -58,7 +57,7 @@ def env_command(
         return
     if name is None:
         raise SettingsError("name one of your holds, or give --unset")
-    style, size = parse_flag("mask", mask), parse_flag("need", need)
+    style, size = config.parse_flag("mask", mask), config.parse_flag("need", need)
     hold = directory.find(name, own=True).answering()
     moves = form != "dotenv" and hold.seen.name != os.environ.get(HOLD_VARIABLE)
     if moves and workspace.follows_a_hold(os.getppid()):
@@ -94,16 +93,15 @@ def _leave(name: str | None) -> Variables:
     if not undo:
         output.say("There is no `keep-gpu env` to undo here. Leave a `keep-gpu shell` with `exit`.")
         return {}
-    if now := name and next((each for each in directory.find_all(name) if each.is_own), None):
+    if now := name and directory.own(name):
         undo = replace(undo, hold_id=str(now.id), made_room=True)  # whatever room it has now
     _give_room_back(undo)
     return undo.restored()
 
 
 def _give_room_back(undo: Undo) -> None:
-    with best_effort(
-        f"giving the room back to {name_in(undo.hold_id)}"
-    ):  # the variables must go regardless
+    """The variables must go even if this fails."""
+    with best_effort(f"giving the room back to {name_in(undo.hold_id)}"):
         undo.give_room_back()
 
 

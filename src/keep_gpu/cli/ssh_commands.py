@@ -106,8 +106,7 @@ def _own(holds: Sequence[HoldStatus]) -> str:
 def start(named: str, values: config.Values, as_json: bool) -> None:
     settings = config.settings_from(values)
     options = values | {"name": settings.name or new_name()}  # the same, wherever it lands
-    wait_seconds = (settings.wait_timeout or math.inf) if settings.wait else 0
-    race = Race(hosts.named(named), options, wait_seconds, output.say)
+    race = Race(hosts.named(named), options, settings.wait_seconds, output.say)
     try:
         signals.interrupt()
         race.run()

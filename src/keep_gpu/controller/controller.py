@@ -28,6 +28,8 @@ detect.preload()  # whatever can wait for GPUs imports this module first
 # Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
 _IDLE_LOOK_SECONDS = 1
 _LONGEST_IDLE_GAP_SECONDS = 2
+# Per-process figures take a sample or two to appear, and until then any high target is capped.
+_CAP_NOTICE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -250,10 +252,6 @@ class GPUController:
         before, self.report = self.report, report
         if report.gist != before.gist:
             self._on_report(report)
-
-
-# Per-process figures take a sample or two to appear, and until then any high target is capped.
-_CAP_NOTICE_SECONDS = 3
 
 
 class Remarks:

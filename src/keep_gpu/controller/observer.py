@@ -23,6 +23,22 @@ from keep_gpu.units import MIB
 _STAY_SECONDS = 1
 
 
+# How long a slow answer may hold up batches and orders. The first ones load the library.
+_TIMEOUT_SECONDS = 0.1
+_FIRST_TIMEOUT_SECONDS = 0.5
+
+_PROCESS_LIST_SECONDS = 1.0  # it costs several times as much as the utilization
+_SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
+
+# A job is listed 80 ms before it allocates, and freeing takes 33 ms. So for a while after any
+# process has started CUDA, the glances come quicker. Torch takes 4 s from there to a card.
+_GLANCE_SECONDS = 0.035
+_ALERT_GLANCE_SECONDS = 0.012
+_ALERT_SECONDS = 5
+
+_ENGINE_SCRATCH_BYTES = 2 * MIB  # what the torch engine takes besides the reservation
+
+
 class Arrivals:
     """Notices the processes that come to a GPU after we hold it, and whose they are."""
 
@@ -118,22 +134,6 @@ def _why_blind(reading: Reading, yield_to: YieldTo) -> str | None:
             "the listed pids belong to another namespace, as in a container, so hide their owners"
         )
     return None
-
-
-# How long a slow answer may hold up batches and orders. The first ones load the library.
-_TIMEOUT_SECONDS = 0.1
-_FIRST_TIMEOUT_SECONDS = 0.5
-
-_PROCESS_LIST_SECONDS = 1.0  # it costs several times as much as the utilization
-_SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
-
-# A job is listed 80 ms before it allocates, and freeing takes 33 ms. So for a while after any
-# process has started CUDA, the glances come quicker. Torch takes 4 s from there to a card.
-_GLANCE_SECONDS = 0.035
-_ALERT_GLANCE_SECONDS = 0.012
-_ALERT_SECONDS = 5
-
-_ENGINE_SCRATCH_BYTES = 2 * MIB  # what the torch engine takes besides the reservation
 
 
 class Observer:

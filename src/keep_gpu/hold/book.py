@@ -134,8 +134,7 @@ class Book:
         settings = self.settings
         size = "all memory" if settings.vram_to_keep.kind == "all" else str(settings.vram_to_keep)
         if not self.was_held:
-            count = settings.count or len(settings.gpu_ids or ()) or None
-            return Asked(count, size, self.expiry.duration)
+            return Asked(settings.asked_count, size, self.expiry.duration)
         return Asked(self.acquiring.count, size) if self.acquiring else None
 
     @property

@@ -11,14 +11,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
-from keep_gpu.status import (
-    UNRESPONSIVE,
-    Cause,
-    HeldGPU,
-    HoldStatus,
-    Phase,
-    State,
-)
+from keep_gpu.status import UNRESPONSIVE, Cause, HeldGPU, HoldStatus, Phase, State
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import Timestamp, now_text, time_in
 

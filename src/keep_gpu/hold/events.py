@@ -13,7 +13,7 @@ from keep_gpu.errors import KeepGPUError
 from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history
 from keep_gpu.storage.report import GPUReport
-from keep_gpu.system.notify import Notifier
+from keep_gpu.system.notify import Listener
 from keep_gpu.system.threads import Mailbox, best_effort
 from keep_gpu.units import now_text
 
@@ -112,7 +112,7 @@ def to_command(command: str, event: Event, hold: HoldStatus) -> None:
         gpus = tuple(gpu for gpu in hold.gpus if gpu.uuid in event.uuids or not event.uuids)
         details = asdict(replace(hold, gpus=gpus, cause=hold.cause if event.is_last else None))
         del details["state"]  # the event says what has become of the hold
-        Notifier(command).send(event.kind, details | {"message": event.text})
+        Listener(command).send(event.kind, details | {"message": event.text})
 
 
 class Recording:

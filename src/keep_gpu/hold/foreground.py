@@ -42,7 +42,7 @@ def hold_until_it_ends(
                 settings, subscribers=everyone, recording=recording, lessee=lessee
             )
         )
-        watching = threading.Thread(target=watcher or _ignore, args=(hold,), daemon=True)
+        watching = threading.Thread(target=watcher, args=(hold,), daemon=True)
         watching.start()
         try:
             _release(hold, _wait_for_ending(hold, drain))
@@ -60,10 +60,6 @@ def hold_in_background(task: tuple[HoldSettings, Process | None], send: spawn.Se
 
     settings, lessee = task
     hold_until_it_ends(settings, [tell], log_file=hold_log(str(settings.name)), lessee=lessee)
-
-
-def _ignore(hold: Hold) -> None:
-    pass
 
 
 def _wait_for_ending(hold: Hold, drain: bool) -> Ending:

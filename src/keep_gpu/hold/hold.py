@@ -65,7 +65,7 @@ class Hold:
         """`dedicated`: this process does nothing else."""
         self.name = settings.name or new_name()
         self.id, self.job = job.id if job else history.new_id(self.name), job
-        self._settings = settings = replace(settings, name=self.name)
+        settings, self.notify_command = replace(settings, name=self.name), settings.notify
         for_job = job is not None
         self._book = Book(
             settings,
@@ -136,10 +136,6 @@ class Hold:
         admission = self._acquisition.admission
         return admission.wants() if admission else Wanted()
 
-    @property
-    def notify_command(self) -> str | None:
-        return self._settings.notify
-
     def claim_descriptors(self) -> list[int]:
         """A child that inherits these keeps the GPUs claimed."""
         return self._server.descriptors(claims.FOLDER) if self._server else []
@@ -162,10 +158,6 @@ class Hold:
         self._wait_until(lambda: self.was_held or self.phase is Phase.ENDED)
         if not self.was_held and self.ending and self.ending.error:
             raise self.ending.error
-
-    def wait_until_ended(self, timeout: float) -> None:
-        if not self._wait_until(lambda: self.phase is Phase.ENDED, timeout):
-            raise self._book.release_timeout(timeout)
 
     # Steering
 
@@ -197,7 +189,8 @@ class Hold:
         """End at once, and return when the memory is free. Raises `ReleaseTimeoutError`."""
         deadline = time.monotonic() + timeout
         self.post(m.Call(m.End(ending, drain=False)))
-        self.wait_until_ended(timeout)
+        if not self._wait_until(lambda: self.phase is Phase.ENDED, timeout):
+            raise self._book.release_timeout(timeout)
         self.wait_for_subscribers(deadline - time.monotonic())
 
     def wait_for_subscribers(self, timeout: float | None = None) -> None:

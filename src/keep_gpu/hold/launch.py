@@ -100,7 +100,7 @@ def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
     own = directory.own(name)
     held = {gpu.uuid for gpu in own.seen.gpus} if own and own.seen.has_gpus else set()
     if all(gpu.uuid in held for gpu in backend.gpus()):
-        count = len(held) + (settings.count or len(settings.gpu_ids or ()) or 1)
+        count = len(held) + (settings.asked_count or 1)
         raise NotObtainedError(
             f"this shell sees only {name}'s GPUs, so a new hold would wait for those\n"
             f"For more, use your hold: keep-gpu resize {name} --count {count}"
@@ -109,7 +109,7 @@ def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
 
 def _register(hold: Hold) -> Server | None:
     """`None` where there are no abstract sockets."""
-    server = Server(responder_for(hold))
+    server = Server(responder(hold.id, hold.snapshot, functools.partial(_obey, hold), hold.wants))
     try:
         registration.register(server, hold.name)
     except BaseException as error:
@@ -159,10 +159,6 @@ def responder(
         return obey(peer, requests.read_request(message))
 
     return respond
-
-
-def responder_for(hold: Hold) -> Respond:
-    return responder(hold.id, hold.snapshot, functools.partial(_obey, hold), hold.wants)
 
 
 def _obey(hold: Hold, peer: Peer, request: Request) -> Any:

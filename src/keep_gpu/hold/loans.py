@@ -137,10 +137,7 @@ def _lent_bytes(gpu: GPU, loans: Sequence[Loan]) -> float:
 
 
 def choose_gpus(
-    asking: Loan,
-    reports: Mapping[str, Report],
-    loans: Sequence[Loan],
-    settings: HoldSettings,
+    asking: Loan, reports: Mapping[str, Report], loans: Sequence[Loan], settings: HoldSettings
 ) -> tuple[str, ...]:
     """The GPUs that a loan could have now, beside these others.
 

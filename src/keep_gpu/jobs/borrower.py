@@ -5,7 +5,6 @@ It borrows from one of its owner's holds, or from a private hold in its own proc
 
 import functools
 import logging
-import math
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -20,7 +19,6 @@ from keep_gpu.gpus.detect import find_backend, visible_uuids
 from keep_gpu.gpus.masks import drop_masks
 from keep_gpu.hold import events, launch
 from keep_gpu.hold.events import Event, EventBus, Subscriber
-from keep_gpu.hold.launch import launch_dedicated
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
 from keep_gpu.jobs.standby import Standby
@@ -113,7 +111,7 @@ class OnPrivateHold(Borrower):
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
         super().__init__(job, subscriber, on_stop)
-        self._hold = launch_dedicated(
+        self._hold = launch.launch_dedicated(
             replace(job.settings, notify=None),
             to_log=events.to_log_briefly,
             subscribers=[*self._subscribers, self._notify],
@@ -196,9 +194,8 @@ class OnHold(Borrower):
 
     def _take(self) -> tuple[LentGPU, ...]:
         settings = self._job.settings
-        wait_seconds = (settings.wait_timeout or math.inf) if settings.wait else 0
         try:
-            lent = self.loan.take(wait_seconds, self._on_queued)
+            lent = self.loan.take(settings.wait_seconds, self._on_queued)
         except HoldEndedError as error:
             raise HoldEndedError(f"its hold {error}") from None
         if os.environ.get(HOLD_VARIABLE) == settings.hold:

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, Backend, Detail
@@ -52,20 +52,17 @@ class Handover:
         self.card_bytes = min(gpu.total_bytes for gpu in gpus)
         self._mask = backend.mask(gpus, job.settings.mask)
         self._monitors = Monitors(backend, gpus)
-        self._strays, self._strays_due = StrayWatch(backend, gpus, _is_job), 0.0
+        self._strays, self._strays_due = StrayWatch(backend, gpus), 0.0
         self._meters: list[Meter] = []
         self._to_vacate: list[Meter] = []
         self._vacated: deque[Meter] = deque()  # filled by other threads
         for gpu, loan, start in zip(gpus, lent, self._monitors.read(Detail.BASIC), strict=True):
             self._check_exclusive(gpu, loan)
             context_bytes = 0 if gpu.exclusive else loan.context_bytes  # the lender closed it
-            lender_bytes, has_a_part = (
-                context_bytes + loan.kept_bytes,
-                bool(job.hold and job.settings.need),
-            )
-            self._meters.append(
-                meter := Meter(gpu, start, borrower.lender_pid, lender_bytes, _is_job, has_a_part)
-            )
+            lender_bytes = context_bytes + loan.kept_bytes
+            has_a_part = bool(job.hold and job.settings.need)
+            meter = Meter(gpu, start, borrower.lender_pid, lender_bytes, _is_job, has_a_part)
+            self._meters.append(meter)
             if loan.closes_context and not (gpu.exclusive or self._lender_works):
                 self._to_vacate.append(meter)
         backend.seconds_since_a_process_started()  # the first call starts the watch
@@ -149,12 +146,9 @@ def _warn(text: str) -> None:
 class StrayWatch:
     """Notices a job on GPUs that it was not given, as when its launcher replaces the mask."""
 
-    def __init__(
-        self, backend: Backend, given: Sequence[GPU], is_job: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, backend: Backend, given: Sequence[GPU]) -> None:
         others = [gpu for gpu in (*backend.gpus(), *backend.hidden_gpus()) if gpu not in given]
         self._monitors = {gpu: Monitor(backend, gpu) for gpu in others if not gpu.error}
-        self._is_job = is_job
         self.found: dict[GPU, GPUReport] = {}
 
     def look(self) -> list[GPU]:
@@ -164,7 +158,7 @@ class StrayWatch:
             monitor.ask(Detail.PROCESSES)
         for gpu, monitor in self._monitors.items():
             reading = monitor.read(Detail.PROCESSES, _STRAY_READ_SECONDS)
-            if reading and (pids := list(filter(self._is_job, reading.pids))):
+            if reading and (pids := list(filter(_is_job, reading.pids))):
                 if gpu not in self.found:
                     new.append(gpu)
                     self.found[gpu] = GPUReport(uuid=gpu.uuid, given=False)

@@ -24,16 +24,9 @@ from keep_gpu.system.records import read_record
 
 class Standby:
     def __init__(self, status: HoldStatus, mark: str, claim_descriptors: list[int]) -> None:
+        script = 'read -r task; read _; exec "$@" "$task"'
         self._shell = subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                'read -r task; read _; exec "$@" "$task"',
-                "sh",
-                sys.executable,
-                "-m",
-                __name__,
-            ],
+            ["/bin/sh", "-c", script, "sh", sys.executable, "-m", __name__],
             cwd="/",
             env=spawn.Install().starting(os.environ),
             stdin=subprocess.PIPE,

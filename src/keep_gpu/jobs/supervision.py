@@ -159,17 +159,9 @@ class Supervision:
                 numbers = []
                 report.notes.append(STRAY_DOUBT)
             diagnosis.record(report, refusals, numbers)
-            if job.hold and job.settings.need and numbers:
-                report.notes.append(
-                    need_after_running_out(
-                        job.hold,
-                        job.settings.need,
-                        handover.kept_bytes,
-                        gpus,
-                        refusals,
-                        handover.card_bytes,
-                    )
-                )
+            if (hold := job.hold) and (need := job.settings.need) and numbers:
+                kept, card = handover.kept_bytes, handover.card_bytes
+                report.notes.append(need_after_running_out(hold, need, kept, gpus, refusals, card))
         elif report.outcome == "timeout":
             diagnosis.note(report, self._watch.unanswered(until=self._forced_at), numbers)
             if self._limit:

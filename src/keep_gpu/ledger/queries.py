@@ -106,10 +106,7 @@ class UsageReport:
 
 
 def report(
-    since: str | None = None,
-    until: str | None = None,
-    by: str = "user",
-    ledger: Path | None = None,
+    since: str | None = None, until: str | None = None, by: str = "user", ledger: Path | None = None
 ) -> UsageReport:
     """By default over the whole of this machine's ledger. `period.parse` reads the two times.
 
@@ -194,6 +191,45 @@ def in_order(rows: Iterable[Usage], by: str) -> tuple[Usage, ...]:
 def _rank(row: Usage) -> tuple[float, ...]:
     wasted = (row.idle_seconds or 0) + (row.asleep_seconds or 0)
     return -wasted, -row.held_seconds, -(row.used_seconds or 0), row.gpu or 0
+
+
+def total_of(connection: sqlite3.Connection, period: Period, machine: Tally) -> Total:
+    """`machine` has the period's sums in that view."""
+    cards, asleep_capacity, unknown_load = Tally(), 0.0, 0.0
+    kinds = "waited_on_hold IS NULL, busy IS NULL"
+    for (is_old, lacks_load), part in database.grouped(connection, Grouping.GPU, period, kinds):
+        cards.add(part)
+        unknown_load += (part.used or 0) * lacks_load
+        asleep_capacity += 0 if is_old else part.observed or 0
+    cards, capacity = cards.filled(), cards.observed or 0.0
+    waits = [seconds for (seconds,) in connection.execute(_WAITS, period.bounds)]
+    return Total(
+        capacity_seconds=round(capacity, 1),
+        asleep_capacity_seconds=round(asleep_capacity, 1),
+        used_seconds=rounded(cards.used),
+        unknown_load_seconds=round(unknown_load, 1),
+        busy_seconds=rounded(cards.busy),
+        idle_seconds=rounded(cards.idle),
+        asleep_seconds=rounded(cards.asleep),
+        free_seconds=rounded(cards.free),
+        busy_share=share(cards.busy, capacity),
+        idle_share=share(cards.idle, capacity),
+        asleep_share=share(cards.asleep, asleep_capacity),
+        free_share=share(cards.free, capacity),
+        all_taken_seconds=rounded(machine.all_taken),
+        waits=None if machine.waited_on_hold is None else len(waits),
+        median_wait_seconds=rounded(statistics.median(waits) if waits else None),
+        longest_wait_seconds=rounded(max(waits, default=None)),
+    )
+
+
+def share(seconds: float | None, whole: float) -> float | None:
+    return round(min(1.0, seconds / whole), 4) if whole and seconds is not None else None
+
+
+def rounded(figure: float | None) -> float | None:
+    """Python does all the rounding, as SQLite breaks a tie the other way."""
+    return None if figure is None else round(float(figure), 1)
 
 
 # What each GPU was doing over a period, in equal slices.
@@ -283,42 +319,3 @@ def _track(count: int, *series: dict[int, float]) -> Track:
     )
     known = [each if place in series[-1] else None for place, each in enumerate(asleep)]
     return Track(used, idle, free, known)
-
-
-def total_of(connection: sqlite3.Connection, period: Period, machine: Tally) -> Total:
-    """`machine` has the period's sums in that view."""
-    cards, asleep_capacity, unknown_load = Tally(), 0.0, 0.0
-    kinds = "waited_on_hold IS NULL, busy IS NULL"
-    for (is_old, lacks_load), part in database.grouped(connection, Grouping.GPU, period, kinds):
-        cards.add(part)
-        unknown_load += (part.used or 0) * lacks_load
-        asleep_capacity += 0 if is_old else part.observed or 0
-    cards, capacity = cards.filled(), cards.observed or 0.0
-    waits = [seconds for (seconds,) in connection.execute(_WAITS, period.bounds)]
-    return Total(
-        capacity_seconds=round(capacity, 1),
-        asleep_capacity_seconds=round(asleep_capacity, 1),
-        used_seconds=rounded(cards.used),
-        unknown_load_seconds=round(unknown_load, 1),
-        busy_seconds=rounded(cards.busy),
-        idle_seconds=rounded(cards.idle),
-        asleep_seconds=rounded(cards.asleep),
-        free_seconds=rounded(cards.free),
-        busy_share=share(cards.busy, capacity),
-        idle_share=share(cards.idle, capacity),
-        asleep_share=share(cards.asleep, asleep_capacity),
-        free_share=share(cards.free, capacity),
-        all_taken_seconds=rounded(machine.all_taken),
-        waits=None if machine.waited_on_hold is None else len(waits),
-        median_wait_seconds=rounded(statistics.median(waits) if waits else None),
-        longest_wait_seconds=rounded(max(waits, default=None)),
-    )
-
-
-def share(seconds: float | None, whole: float) -> float | None:
-    return round(min(1.0, seconds / whole), 4) if whole and seconds is not None else None
-
-
-def rounded(figure: float | None) -> float | None:
-    """Python does all the rounding, as SQLite breaks a tie the other way."""
-    return None if figure is None else round(float(figure), 1)

@@ -60,7 +60,7 @@ def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Deman
         needs_telemetry=needs_free_gpus,
         size=settings.vram_to_keep if needs_free_gpus or (for_job and settings.share) else None,
     )
-    need = len(settings.gpu_ids or ()) if named else settings.count
+    need = settings.asked_count
     limits.check_count(limit, need or 1)
     return Demand(
         rules,

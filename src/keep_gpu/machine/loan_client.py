@@ -7,12 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from keep_gpu.errors import (
-    HoldEndedError,
-    NeverFitsError,
-    NotObtainedError,
-    SettingsError,
-)
+from keep_gpu.errors import HoldEndedError, NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.gpus.detect import find_backend, select
 from keep_gpu.machine import handle, protocol, requests

@@ -1,4 +1,4 @@
-"""Put a hold's name on the machine, where `holds` finds it."""
+"""Put a hold's name on the machine, where `directory` finds it."""
 
 import errno
 import os

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from keep_gpu.errors import (
-    SettingsError,
-)
+from keep_gpu.errors import SettingsError
 from keep_gpu.machine.limits import Limit
 from keep_gpu.machine.protocol import Message, Request
 from keep_gpu.options import OPTIONS

@@ -51,10 +51,7 @@ def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: boo
     if count and named and count > len(named):
         raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")
     request = requests.Resize(
-        count or len(named) or None,
-        tuple(gpu.uuid for gpu in named),
-        size if vram else None,
-        wait,
+        count or len(named) or None, tuple(gpu.uuid for gpu in named), size if vram else None, wait
     )
     waiting = _waiting_jobs(before) if hold.is_own else []  # one that does not fit ends at once
     try:

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -138,14 +138,6 @@ def _completed(reading: Reading, full: Reading) -> Reading:
     )
 
 
-def refresh_feeds(feeds: Sequence[Feed], with_shares: Collection[str]) -> None:
-    """Read all the GPUs in parallel, so that one which hangs delays the others only once."""
-    for feed in feeds:
-        feed.ask(shares=feed.gpu.uuid in with_shares)
-    for feed in feeds:
-        feed.collect()
-
-
 class Sampler:
     """Takes one snapshot after another, more cheaply than `take`. For one thread."""
 
@@ -162,7 +154,9 @@ class Sampler:
         for feed in self._feeds:
             if self._has_changed_hands(feed.gpu.uuid, claimed.get(feed.gpu.uuid, [])):
                 feed.want_full()  # the energy so far is the earlier holders'
-        refresh_feeds(self._feeds, with_shares=self._contested)
+            feed.ask(shares=feed.gpu.uuid in self._contested)
+        for feed in self._feeds:  # all were asked first, so one that hangs delays the rest once
+            feed.collect()
         kept = _kept_for(found) if any(feed.gpu.uuid not in claimed for feed in self._feeds) else {}
         pids = {each.pid for claimants in claimed.values() for each in claimants}
         holders = [hold for hold in found if hold.pid in pids]

@@ -1,4 +1,4 @@
-"""What `start_hold` and `wait` answer: how far a hold or a job has got, and what to do next."""
+"""The tools that start, wait for, change and stop holds. Their docstrings are for the agent."""
 
 import os
 import shlex
@@ -32,7 +32,7 @@ from keep_gpu.options import checked
 from keep_gpu.shell import workspace
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.storage.history import HistoryRecord
-from keep_gpu.system.text import is_pattern
+from keep_gpu.system.text import first_line, is_pattern
 from keep_gpu.units import now_text, parse_duration
 
 
@@ -108,7 +108,7 @@ def _ready_for_work(hold: HoldStatus) -> Progress:
     except HoldEndedError:
         raise
     except KeepGPUError as error:  # the GPUs are held anyway, so the call must not fail
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         advice = f"Put `run` before each command. There are no variables, because {cause}."
         return replace(ready, advice=advice)
     exports = " ".join(workspace.assignments(variables, "sh").splitlines())
@@ -163,8 +163,7 @@ def start_hold(
 def wait(
     name: Name,
     timeout_seconds: Annotated[
-        float,
-        Field(ge=0, le=LONGEST_WAIT_SECONDS, description="How long this call may wait."),
+        float, Field(ge=0, le=LONGEST_WAIT_SECONDS, description="How long this call may wait.")
     ] = 20,
 ) -> Progress:
     """Wait a little for a hold to get its GPUs, or for a job to end.

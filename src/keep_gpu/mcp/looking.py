@@ -116,8 +116,7 @@ def tail(path: Path, count: int) -> LogTail:
 
 
 def logs(
-    name: Name,
-    lines: Annotated[int, Field(ge=1, le=1000, description="The most to give.")] = 50,
+    name: Name, lines: Annotated[int, Field(ge=1, le=1000, description="The most to give.")] = 50
 ) -> LogTail:
     """Read the end of a hold's log, or of the output of a job started with `run --detach`.
 

@@ -66,7 +66,7 @@ _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
 
 
 class ToolServer(MCPServer[None]):
-    """Serves the tools, with `schemas` between them and the client."""
+    """Serves the tools, with flat schemas, and checks the arguments that a client sends."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -84,8 +84,8 @@ class ToolServer(MCPServer[None]):
     async def list_tools(self) -> list[Tool]:
         tools = await super().list_tools()
         for tool in tools:
-            tool.input_schema = arguments_schema(tool.input_schema)
-            tool.output_schema = tool.output_schema and result_schema(tool.output_schema)
+            tool.input_schema = _flattened(tool.input_schema, first_type_only=True)
+            tool.output_schema = tool.output_schema and _flattened(tool.output_schema, False)
         return tools
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
@@ -134,17 +134,11 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def arguments_schema(schema: Schema) -> Schema:
-    """Each argument has only its first type, since clients drop or refuse unions."""
-    return _flattened(schema, first_type_only=True)
-
-
-def result_schema(schema: Schema) -> Schema:
-    """Only the outer keys: the records within would take most of what an agent reads of us."""
-    return _flattened(schema, first_type_only=False)
-
-
 def _flattened(schema: Schema, first_type_only: bool) -> Schema:
+    """Only the outer keys: the records within would take most of what an agent reads of us.
+
+    An argument has only its first type, since clients drop or refuse unions.
+    """
     properties = {}
     for name, field in schema["properties"].items():
         types = [_resolved(each, schema)["type"] for each in field.get("anyOf", [field])]

@@ -31,7 +31,7 @@ from keep_gpu.runpod.offers import (
 from keep_gpu.runpod.payloads import Pod, PodRequest, RefusedError, total_price, unique_name
 from keep_gpu.runpod.renting import Launch, Stock, Survey, accounted_for
 from keep_gpu.system import notify
-from keep_gpu.system.notify import Notifier
+from keep_gpu.system.notify import Listener
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import format_duration, parse_bytes, parse_seconds
 
@@ -161,7 +161,7 @@ def watch(
     wanted = _parse_wanted(gpu_type, min_vram, min_cuda, max_price, cloud, count)
     seconds = checked("--interval", parse_seconds, interval)
     stock = Stock(_connect(env_file), wanted)
-    surveys = _announced([stock.look()] if once else stock.watch(seconds), Notifier(notify))
+    surveys = _announced([stock.look()] if once else stock.watch(seconds), Listener(notify or ""))
     if once:
         _print_once(next(surveys).offers, wanted.count, as_json)
         return
@@ -174,7 +174,7 @@ def watch(
             _print_changes(surveys, as_json)
 
 
-def _announced(surveys: Iterable[Survey], notifier: Notifier) -> Iterator[Survey]:
+def _announced(surveys: Iterable[Survey], notifier: Listener) -> Iterator[Survey]:
     """Pass the surveys on, and announce the offers that the survey before did not have."""
     before: list[Offer] = []
     for survey in surveys:
@@ -289,7 +289,7 @@ def launch(
             return
         pod = attempt.run(approve=lambda offers: yes or _plan_confirmed(plan(offers), wanted))
         message = f"pod {pod.id} is running, with {_gpus(pod)}"
-        Notifier(notify).send("launched", {"pod": pod.as_json(), "message": message})
+        Listener(notify or "").send("launched", {"pod": pod.as_json(), "message": message})
         if as_json:
             output.print_json({"pod": pod.as_json()})
         else:

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,6 @@ from keep_gpu.ledger.locations import SYSTEM_FOLDER
 from keep_gpu.machine import limits
 from keep_gpu.options import HoldSettings
 from keep_gpu.system import files
-from keep_gpu.system.files import write_atomically
 from keep_gpu.system.processes import user_name
 
 DEFAULT_NAME = "service"
@@ -115,10 +114,6 @@ def serve_unit_text(service: Service, user: str | None, flags: Sequence[str], le
     return _unit(service, user, _SERVE_DESCRIPTION, ["serve", *flags], exits, lines)
 
 
-def is_serve_unit(text: str) -> bool:
-    return f"\nDescription={_SERVE_DESCRIPTION}\n" in text
-
-
 def _unit(
     service: Service,
     user: str | None,
@@ -157,10 +152,6 @@ RestartPreventExitStatus=2 77
 [Install]
 WantedBy={"multi-user" if service.system else "default"}.target
 """
-
-
-def config_text(values: Mapping[str, object]) -> str:
-    return f"{MARK} Edit it, then restart the service.\n{tomli_w.dumps(values)}"
 
 
 def _quoted(word: str) -> str:
@@ -209,7 +200,8 @@ def install(service: Service, values: Values, run_as: str | None) -> None:
             raise SettingsError(f"{service.unit_name} is {present[1]}'s; give yours a --name")
     _check_systemd(service)
     # A notify command may hold a secret, so the config is its owner's alone.
-    _write(service.config_path, config_text(values | {"name": service.name}), 0o600, owner)
+    text = tomli_w.dumps(values | {"name": service.name})
+    _write(service.config_path, f"{MARK} Edit it, then restart the service.\n{text}", 0o600, owner)
     _start(service, unit_text(service, login(owner) if owner else None))
 
 
@@ -236,7 +228,8 @@ def _check_installable(service: Service) -> None:
 def _check_kind(service: Service) -> None:
     """A hold that is named `serve` has the same unit name as the server."""
     path = service.unit_path
-    if _is_ours(path) and is_serve_unit(path.read_text(errors="replace")) != service.serves:
+    line = f"\nDescription={_SERVE_DESCRIPTION}\n"
+    if _is_ours(path) and (line in path.read_text(errors="replace")) != service.serves:
         what, flag = ("a hold", "--name serve") if service.serves else ("the page", "--serve")
         raise SettingsError(
             f"{service.unit_name} is {what}; `keep-gpu service uninstall {flag}` removes it"
@@ -319,7 +312,7 @@ def _write(path: Path, text: str, mode: int, owner: pwd.struct_passwd | None = N
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
             path.parent.chmod(0o755)  # whatever the umask, the service's user must get in
-        write_atomically(path, text, mode, owner and (owner.pw_uid, owner.pw_gid))
+        files.write_atomically(path, text, mode, owner and (owner.pw_uid, owner.pw_gid))
 
 
 def _systemctl(service: Service, *words: str, failure: type[KeepGPUError] = KeepGPUError) -> None:

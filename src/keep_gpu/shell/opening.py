@@ -62,12 +62,9 @@ def become_shell(
         )
     if advice := multiplexer_advice(f"keep-gpu shell {hold.seen.name}"):
         say(advice)
-    found |= masks.remembered(os.environ)
-    found |= (
-        for_hook
-        | {workspace.UNDO_VARIABLE: None}
-        | ({processes.MARK_VARIABLE: mark} if mark else {})
-    )
+    found |= masks.remembered(os.environ) | for_hook | {workspace.UNDO_VARIABLE: None}
+    if mark:
+        found[processes.MARK_VARIABLE] = mark
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the shell would too
         signal.signal(number, signal.SIG_DFL)
     with processes.mark_passed_on(mark) if mark else nullcontext():

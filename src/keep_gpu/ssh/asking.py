@@ -60,13 +60,10 @@ class Session:
         try:
             if self.hello.uid < 0:
                 self.hello = read_hello(self._receive())
-            return Answer(self.host, None, self.hello, self._exchange(question))
+            self._connection.send(question)
+            return Answer(self.host, None, self.hello, self._receive())
         except (KeepGPUError, ValueError) as error:
             return Answer(self.host, printable(first_line(error), 300))
-
-    def _exchange(self, request: Message) -> Message:
-        self._connection.send(request)
-        return self._receive()
 
     def _receive(self) -> Message:
         message = self._inbox.get(self._deadline - time.monotonic())
@@ -111,11 +108,10 @@ def watching(hosts: Sequence[Host]) -> Iterator[dict[Host, Answer]]:
             latest[host] = answer = sessions[host].ask(STATUS)
             if answer.error:
                 sessions[host].close()
-            if (
-                not over.wait(_RECONNECT_SECONDS if answer.error else _WATCH_SECONDS)
-                and answer.error
-            ):
-                sessions[host] = Session(host)
+                if not over.wait(_RECONNECT_SECONDS):
+                    sessions[host] = Session(host)
+            else:
+                over.wait(_WATCH_SECONDS)
 
     for host in hosts:
         in_thread(partial(follow, host))

@@ -95,11 +95,8 @@ def _answer_status(requests: _Requests) -> None:
 def _answer_usage(request: Message) -> None:
     from keep_gpu.ledger import queries
 
-    send(
-        queries.report(
-            request.get("since"), request.get("until"), request.get("by", "user")
-        ).to_json()
-    )
+    since, until, by = request.get("since"), request.get("until"), request.get("by", "user")
+    send(queries.report(since, until, by).to_json())
 
 
 def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:

@@ -85,12 +85,8 @@ class Race:
         say: Callable[[str], None],
     ) -> None:
         """`options` are a hold's, by flag. With `wait_seconds` of 0, no machine may queue it."""
-        self._hosts, self._options, self._wait_seconds, self._say = (
-            hosts,
-            options,
-            wait_seconds,
-            say,
-        )
+        self._hosts, self._options = hosts, options
+        self._wait_seconds, self._say = wait_seconds, say
         self._inbox: Mailbox[tuple[_Request, Message | ConnectionLostError]] = Mailbox()
         self._requests: dict[Host, _Request] = {}
         self._said: dict[Host, str] = {}

@@ -12,21 +12,7 @@ from keep_gpu.options import checked, one_of
 from keep_gpu.ssh import asking
 from keep_gpu.ssh.hosts import Host
 from keep_gpu.system.records import read_record
-from keep_gpu.units import Timestamp, format_time
-
-
-@dataclass(frozen=True, kw_only=True)
-class Part:
-    """One machine's report."""
-
-    since: Timestamp
-    until: Timestamp
-    observed_seconds: float
-    unobserved_seconds: float
-    usage: tuple[Usage, ...] = ()
-    simulated: bool = False
-    estimated: bool = False
-    total: Total
+from keep_gpu.units import format_time
 
 
 @dataclass(frozen=True)
@@ -51,7 +37,7 @@ def report(
     answered_by: dict[object, str] = {}
     for answer in asking.ask_all(hosts, {"op": "usage", **options}):
         try:
-            part = read_record(Part, answer.content)
+            part = read_record(UsageReport, answer.content)
         except ValueError:
             coverage.append(Coverage(answer.host.name, answer.error or "its answer makes no sense"))
             continue
@@ -69,7 +55,7 @@ def report(
     return _sum_of(parts, by), coverage
 
 
-def _sum_of(parts: Sequence[Part], by: str) -> UsageReport:
+def _sum_of(parts: Sequence[UsageReport], by: str) -> UsageReport:
     alike = defaultdict(list)
     for row in (row for part in parts for row in part.usage):
         alike[tuple(getattr(row, key) for key in KEYS[by])].append(row)

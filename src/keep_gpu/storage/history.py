@@ -207,11 +207,7 @@ class HistoryWriter:
 
 
 def delete(record_id: str) -> None:
-    for path in (
-        _folder() / f"{record_id}.json",
-        job_log(record_id),
-        environment_path(record_id),
-    ):
+    for path in (_folder() / f"{record_id}.json", job_log(record_id), environment_path(record_id)):
         path.unlink(missing_ok=True)
 
 

@@ -73,7 +73,7 @@ class Job:
     def on_machine(self) -> "Job":
         """The job without its hold: it queues for as many GPUs as it would have borrowed."""
         settings = self.settings
-        count = settings.count or len(settings.gpu_ids or ()) or settings.hold_gpus or 1
+        count = settings.asked_count or settings.hold_gpus or 1
         return replace(self, hold_id=None).changed(hold=None, count=count, gpu_ids=None)
 
     @property

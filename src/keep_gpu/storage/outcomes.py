@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 from keep_gpu.status import Cause, how_it_ended
 from keep_gpu.storage.history import LOST, HistoryRecord
-from keep_gpu.system import notify
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_bytes, format_duration
@@ -119,6 +118,4 @@ def notify_of_empty_queue(
 def _send(listeners: Iterable[Listener | None], event: str, details: Mapping[str, object]) -> None:
     """A config file may give one command to a hold and to its jobs, and it hears only once."""
     for listener in {each.command: each for each in listeners if each}.values():
-        notify.Notifier(listener.command, listener.folder, listener.environment).send(
-            event, details
-        )
+        listener.send(event, details)

@@ -190,10 +190,8 @@ class Dispatcher:
 
     def _conclude(self, hold_id: str | None, job_ids: tuple[str, ...]) -> None:
         if listeners := self._listeners.pop(hold_id, None):
-            hold, records = (
-                hold_id and name_in(hold_id),
-                [*filter(None, map(history.load, job_ids))],
-            )
+            hold = hold_id and name_in(hold_id)
+            records = [*filter(None, map(history.load, job_ids))]
             self._outbox.put(lambda: outcomes.notify_of_empty_queue(listeners, hold, records))
         for job_id in job_ids:
             spool.path(job_id, Stage.ENDED).unlink(missing_ok=True)

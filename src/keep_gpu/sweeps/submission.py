@@ -55,9 +55,7 @@ def submit(job: Job) -> Started:
 def _check_sees_its_gpus(job: Job, hold: HoldStatus) -> None:
     shell_of = (job.environment or {}).get(HOLD_VARIABLE, job.hold)
     if (job.settings.gpu_ids or shell_of != job.hold) and job.environment == dict(os.environ):
-        from keep_gpu.machine import (
-            loan_client,  # only this needs the driver, which is slow to load
-        )
+        from keep_gpu.machine import loan_client  # it loads the driver, which is slow
 
         loan_client.uuids_of(hold, job.settings.gpu_ids)
         loan_client.check_visible(hold, shell_of)

@@ -1,6 +1,5 @@
 """Tell the user's own command about an event, or systemd about a service, and depend on neither."""
 
-import contextlib
 import json
 import logging
 import os
@@ -10,12 +9,12 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import IO
 
 from keep_gpu.system.text import printable
-from keep_gpu.units import format_time
+from keep_gpu.units import now_text
 
 log = logging.getLogger(__name__)
 
@@ -28,53 +27,32 @@ running: set[int] = set()  # the pids of this process's commands
 
 @dataclass(frozen=True)
 class Listener:
-    """A `--notify` command, for another process to run."""
+    """A `--notify` command. It gets each event as one line of JSON on its stdin."""
 
     command: str
-    folder: str | None = None  # None: that process's own
+    folder: str | None = None  # None: that of the process that runs it
     environment: dict[str, str] | None = field(default=None, compare=False)  # likewise
-
-
-class Notifier:
-    """Runs a shell command for each event, with the event as one line of JSON on its stdin."""
-
-    def __init__(
-        self,
-        command: str | None,
-        folder: str | None = None,
-        environment: Mapping[str, str] | None = None,
-    ) -> None:
-        self._command, self._environment = command, environment or os.environ
-        self._folder = folder if folder and os.path.isdir(folder) else None
 
     def send(self, event: str, details: Mapping[str, object]) -> None:
         """Start the command and return. It may outlive this process. `details` has a `message`."""
-        if not self._command:
+        if not self.command:
             return
         import tempfile  # most holds never notify
 
         host = socket.gethostname()
         message = printable(f"{host.partition('.')[0]}: {details['message']}", _LONGEST_MESSAGE)
-        line = json.dumps(
-            {
-                "event": event,
-                "time": format_time(time.time()),
-                **details,
-                "host": host,
-                "message": message,
-            }
-        )
+        record = {"event": event, "time": now_text(), **details, "host": host, "message": message}
         try:
             # Files, not pipes: a command that reads nothing or prints a lot blocks nobody.
-            with tempfile.TemporaryFile() as stdin, contextlib.ExitStack() as cleanup:
-                stdin.write(f"{line}\n".encode())
+            with tempfile.TemporaryFile() as stdin, ExitStack() as cleanup:
+                stdin.write(f"{json.dumps(record)}\n".encode())
                 stdin.seek(0)
                 output = cleanup.enter_context(tempfile.TemporaryFile())
                 process = subprocess.Popen(
                     # It may outlive us, so the time limit cannot be ours to keep.
-                    ["timeout", "-s", "KILL", str(TIMEOUT_SECONDS), "sh", "-c", self._command],
-                    cwd=self._folder,
-                    env={**self._environment, "KEEP_GPU_MESSAGE": message},
+                    ["timeout", "-s", "KILL", str(TIMEOUT_SECONDS), "sh", "-c", self.command],
+                    cwd=self.folder if self.folder and os.path.isdir(self.folder) else None,
+                    env={**(self.environment or os.environ), "KEEP_GPU_MESSAGE": message},
                     stdin=stdin,
                     stdout=output,
                     stderr=output,

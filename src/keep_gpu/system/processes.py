@@ -210,7 +210,7 @@ def _as_limit(mark: str) -> int:
 
 @contextmanager
 def mark_passed_on(mark: str) -> Iterator[None]:
-    """Put the mark in the limit of processes that this block starts. The caller sets the other."""
+    """Mark the processes that this block starts by their limit. The caller sets the variable."""
     before = resource.getrlimit(_RLIMIT_LOCKS)
     with suppress(ValueError):  # the hard limit is lower, which leaves the variable
         resource.setrlimit(_RLIMIT_LOCKS, (_as_limit(mark), before[1]))

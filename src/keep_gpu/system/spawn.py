@@ -170,10 +170,6 @@ def _be_the_child() -> None:
         raise
 
 
-if __name__ == "__main__":
-    console.run_as_main(_be_the_child)
-
-
 def _soft_limits() -> dict[str, int]:
     return {name: resource.getrlimit(getattr(resource, name))[0] for name in _LIMITS}
 
@@ -201,3 +197,7 @@ def _try(what: str, call: Callable[..., None], *arguments: object) -> None:
         call(*arguments)
     except (OSError, ValueError) as error:
         log.warning("the job cannot have the %s that it was submitted with: %s", what, error)
+
+
+if __name__ == "__main__":
+    console.run_as_main(_be_the_child)

@@ -1,4 +1,4 @@
-"""Words for people: other people's text made harmless, lists and suggestions."""
+"""Words for people: other people's text made harmless, plurals, suggestions and patterns."""
 
 import fnmatch
 import unicodedata

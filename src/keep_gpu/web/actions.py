@@ -235,7 +235,7 @@ def _check(settings: HoldSettings) -> None:
     with about("for"):
         limits.within(bounds.duration, settings.duration, "a hold")
     with about("count" if settings.count else "gpus"):
-        limits.check_count(bounds.gpus, settings.count or len(settings.gpu_ids or ()) or 1)
+        limits.check_count(bounds.gpus, settings.asked_count or 1)
     if settings.name and registration.is_registered(settings.name):
         raise FieldError("name", registration.name_is_taken(settings.name))
 

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 
 from keep_gpu import HeldGPU, HoldStatus, ListedGPU, Phase
 from keep_gpu.cli import screens, table
-from keep_gpu.cli.status_commands import gpu_table
+from keep_gpu.cli.screens import gpu_table
 from keep_gpu.cli.table import Column
 from keep_gpu.machine.snapshot import Snapshot
 from keep_gpu.occupancy import ListedClaim, ListedProcess

@@ -1,7 +1,7 @@
 import pytest
 
 from keep_gpu.errors import KeepGPUError
-from keep_gpu.mcp.looking import MOST_BYTES, tail
+from keep_gpu.mcp.read_tools import MOST_BYTES, tail
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from keep_gpu.gpus.base import GPU, GPUProcess, Reading
 from keep_gpu.machine.choice import Demand, Rules, assess, choose, sight, wants
-from keep_gpu.machine.queue import Waiter
+from keep_gpu.machine.queue import Ticket
 from keep_gpu.occupancy import view
 from keep_gpu.status import HeldGPU, HoldStatus, Phase
 from keep_gpu.system.processes import Identity
@@ -35,7 +35,7 @@ def chosen(request, sightings, ahead=(), now=0):
 
 
 def waiters(wants):
-    return [Waiter("bob", 7, frozenset(each)) for each in wants]
+    return [Ticket("bob", 7, frozenset(each)) for each in wants]
 
 
 def test_a_waiter_says_why():

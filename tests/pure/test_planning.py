@@ -10,8 +10,8 @@ from keep_gpu.sweeps.planning import (
     Attempt,
     ConcludeSweep,
     Drop,
-    Facts,
     LeaveHold,
+    SpoolState,
     StartRunner,
     TellEnd,
     next_deadline,
@@ -95,9 +95,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("entries", "facts", "actions"), CASES.values(), ids=CASES)
-def test_step(entries, facts, actions):
-    assert step(Facts(entries, NOW, **facts)) == actions
+@pytest.mark.parametrize(("entries", "state", "actions"), CASES.values(), ids=CASES)
+def test_step(entries, state, actions):
+    assert step(SpoolState(entries, NOW, **state)) == actions
 
 
 @pytest.mark.parametrize(
@@ -110,4 +110,4 @@ def test_step(entries, facts, actions):
     ],
 )
 def test_time_alone_matters_for_a_timeout_and_a_retry(entry, attempts, deadline):
-    assert next_deadline(Facts([entry], NOW, attempts=attempts)) == deadline
+    assert next_deadline(SpoolState([entry], NOW, attempts=attempts)) == deadline

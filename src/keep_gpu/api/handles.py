@@ -18,17 +18,16 @@ from keep_gpu.hold import background
 from keep_gpu.hold.events import log
 from keep_gpu.jobs.intake import job_settings, new_job
 from keep_gpu.machine import (
-    attendants,
     directory,
     loan_client,
     protocol,
     requests,
     resize_client,
     snapshot,
+    spool_access,
 )
 from keep_gpu.machine.handle import Handle, not_yours
 from keep_gpu.machine.listing import ListedGPU
-from keep_gpu.machine.requests import Stop
 from keep_gpu.options import (
     GPUSelector,
     HoldOptions,
@@ -159,7 +158,7 @@ class HoldHandle:
             count=wanted.count,
             need_bytes=parse_option("need", need),
         )
-        loan = loan_client.Loan(hold, request)
+        loan = loan_client.LoanClient(hold, request)
         try:
             lent = [gpu.uuid for gpu in loan.take(_seconds(timeout), say_wait)]
             backend = loan_client.backend_of(hold.seen)
@@ -232,7 +231,7 @@ def attach(name: str) -> HoldHandle:
 def holds() -> list[HoldStatus]:
     """Everybody's holds and jobs on this machine, oldest first."""
     in_users_program.set()
-    attendants.revive()
+    spool_access.revive()
     return list(snapshot.take().holds)
 
 
@@ -267,7 +266,7 @@ class JobHandle:
 
     def stop(self, reason: str | None = None) -> None:
         """Cancel it, whether it waits or runs."""
-        self._job.stop(Stop(reason))
+        self._job.stop(requests.Stop(reason))
 
 
 def submit(

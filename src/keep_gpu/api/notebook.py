@@ -44,7 +44,7 @@ class UsedHold(HoldHandle):
         super().__init__(hold)
         self._settings, self._gpus = settings, gpus
         self._mark = processes.new_mark()  # a loan replaces an earlier one with the same mark
-        self._loan: loan_client.Loan | None = None
+        self._loan: loan_client.LoanClient | None = None
         self._said: set[object] = set()
 
     def give_back(self) -> None:
@@ -70,7 +70,7 @@ class UsedHold(HoldHandle):
                     need_bytes=need_bytes,
                     open_ended=True,
                 )
-                self._loan = loan_client.Loan(self._hold, request)
+                self._loan = loan_client.LoanClient(self._hold, request)
                 try:
                     lent = self._loan.take(settings.wait_seconds, handles.say_wait)
                 except NeverFitsError:  # the hold has left the earlier loan as it was

@@ -117,9 +117,9 @@ def _before_a_command(context: typer.Context) -> None:
 
 def _revive_dispatcher() -> None:
     if spool.ids(*spool.Stage):  # otherwise every command would pay for the import
-        from keep_gpu.machine import attendants
+        from keep_gpu.machine import spool_access
 
-        attendants.revive()
+        spool_access.revive()
 
 
 def _build(arguments: list[str]) -> typer.Typer:

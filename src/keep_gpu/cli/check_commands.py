@@ -12,7 +12,7 @@ import typer
 from keep_gpu import doctor
 from keep_gpu.cli import output, table
 from keep_gpu.cli.flags import Json, Simulate, simulated_count
-from keep_gpu.cli.status_commands import gpu_table
+from keep_gpu.cli.screens import gpu_table
 from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
 from keep_gpu.gpus.base import GPU

@@ -9,6 +9,7 @@ from keep_gpu.cli import output, table
 from keep_gpu.cli.table import Cell, Column, Style, symbols
 from keep_gpu.machine.listing import EndsBy, Line, ListedGPU, Row, Waiter, word_for
 from keep_gpu.machine.snapshot import Snapshot
+from keep_gpu.occupancy import ListedProcess
 from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus
 from keep_gpu.system.text import plural, printable
 from keep_gpu.units import GIB, Timestamp, format_duration, parse_time
@@ -32,6 +33,16 @@ _GPU_COLUMNS = [
     Column("STATE", least=13),
     Column("LEFT", importance=4),
     Column("NOTE", least=11, importance=1),
+]
+_LIST_COLUMNS = [
+    Column("GPU"),
+    Column("UUID", importance=2),
+    Column("NAME", least=9, importance=4),
+    Column("MEMORY", importance=3),
+    Column("GiB", right=True),
+    Column("WORK", right=True),
+    Column("POWER", importance=1, right=True),
+    Column("USE", least=36, wraps=True),
 ]
 _QUEUE_COLUMNS = [
     Column("PLACE", right=True),
@@ -214,3 +225,36 @@ def _queue_row(waiter: Waiter) -> table.Cells:
         turn(waiter.served_by),
         waiter.reason or "",
     ]
+
+
+def gpu_table(gpus: Sequence[ListedGPU]) -> str:
+    rows: list[table.Cells] = [
+        [
+            str(gpu.index),
+            gpu.uuid[:12],
+            gpu.name.removeprefix("NVIDIA "),
+            memory_bar(gpu),
+            memory_figure(gpu),
+            output.percent(gpu.real_utilization),
+            output.watts(gpu.watts),
+            Cell(_use(gpu), activity_style(gpu)),
+        ]
+        for gpu in gpus
+    ]
+    return table.render(_LIST_COLUMNS, rows)
+
+
+def _use(gpu: ListedGPU) -> str:
+    if gpu.error:
+        return f"error: {gpu.error}"
+    if gpu.processes:
+        return ", ".join(_process(each, gpu) for each in gpu.processes)
+    return "free" if gpu.free else gpu.reason
+
+
+def _process(process: ListedProcess, gpu: ListedGPU) -> str:
+    kind = "job" if any(each.is_job and each.pid == process.pid for each in gpu.claims) else "hold"
+    what = f"{kind} {process.hold}" if process.hold else process.name or output.UNKNOWN
+    size = "" if process.used_bytes == 0 else f", {output.size(process.used_bytes)}"
+    whose = f"{process.user}'s " if process.user else ""
+    return f"{whose}{what} (pid {process.pid}{size})"

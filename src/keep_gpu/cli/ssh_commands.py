@@ -13,7 +13,7 @@ from keep_gpu.errors import CancelledError, KeepGPUError, UnavailableError
 from keep_gpu.machine.listing import ListedGPU, end_of
 from keep_gpu.machine.registration import new_name
 from keep_gpu.ssh import asking, hosts
-from keep_gpu.ssh.asking import Answer
+from keep_gpu.ssh.asking import HostAnswer
 from keep_gpu.ssh.race import Race
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import signals
@@ -48,12 +48,12 @@ def watched(named: str) -> Iterator[Callable[[], str]]:
         yield lambda: screen(list(latest.values()))
 
 
-def _record(answer: Answer) -> dict[str, object]:
+def _record(answer: HostAnswer) -> dict[str, object]:
     seen = {"gpus": None, "holds": None} if answer.error else asdict(answer.machine)
     return {"host": answer.host.name, "error": answer.error, **seen}
 
 
-def screen(answers: Sequence[Answer]) -> str:
+def screen(answers: Sequence[HostAnswer]) -> str:
     rows = [_row(each, each.hello.uid) for each in answers if each.hello]
     problems: list[table.Cells] = [
         [each.host.name, Cell(each.error, Style.RED)] for each in answers if each.error
@@ -62,7 +62,7 @@ def screen(answers: Sequence[Answer]) -> str:
     return "\n\n".join(table.render(columns, rows) for columns, rows in tables if rows)
 
 
-def _row(answer: Answer, uid: int) -> table.Cells:
+def _row(answer: HostAnswer, uid: int) -> table.Cells:
     machine = answer.machine
     free = sum(gpu.free for gpu in machine.gpus)
     waiting = [hold for hold in machine.holds if hold.is_waiting and not hold.borrows_from]

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from typing import Annotated
@@ -20,7 +20,7 @@ from keep_gpu.cli.flags import (
     name_or_job_id,
     simulated_count,
 )
-from keep_gpu.cli.table import Cell, Column
+from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError, UnavailableError
 from keep_gpu.gpus import detect
 from keep_gpu.gpus.base import HOLD_VARIABLE, Backend
@@ -28,8 +28,7 @@ from keep_gpu.gpus.detect import find_backend
 from keep_gpu.gpus.masks import ENDED_VARIABLE, drop_masks
 from keep_gpu.ledger import locations
 from keep_gpu.machine import snapshot
-from keep_gpu.machine.listing import ListedGPU, end_of
-from keep_gpu.occupancy import ListedProcess
+from keep_gpu.machine.listing import end_of
 from keep_gpu.status import UNRESPONSIVE, HoldStatus, Phase
 from keep_gpu.system import spawn
 from keep_gpu.system.text import plural
@@ -44,17 +43,6 @@ _GPU_COLUMNS = [
     Column("HELD", right=True),
     Column("ENGINE", importance=1),
     Column("WHY", least=24, wraps=True),
-]
-
-_LIST_COLUMNS = [
-    Column("GPU"),
-    Column("UUID", importance=2),
-    Column("NAME", least=9, importance=4),
-    Column("MEMORY", importance=3),
-    Column("GiB", right=True),
-    Column("WORK", right=True),
-    Column("POWER", importance=1, right=True),
-    Column("USE", least=36, wraps=True),
 ]
 
 
@@ -195,37 +183,4 @@ def list_gpus_command(as_json: Json = False, simulate: Simulate = None) -> None:
     if as_json:
         output.print_json({"gpus": [asdict(gpu) for gpu in gpus]})
     else:
-        output.show(gpu_table(gpus))
-
-
-def gpu_table(gpus: Sequence[ListedGPU]) -> str:
-    rows: list[table.Cells] = [
-        [
-            str(gpu.index),
-            gpu.uuid[:12],
-            gpu.name.removeprefix("NVIDIA "),
-            screens.memory_bar(gpu),
-            screens.memory_figure(gpu),
-            output.percent(gpu.real_utilization),
-            output.watts(gpu.watts),
-            Cell(_use(gpu), screens.activity_style(gpu)),
-        ]
-        for gpu in gpus
-    ]
-    return table.render(_LIST_COLUMNS, rows)
-
-
-def _use(gpu: ListedGPU) -> str:
-    if gpu.error:
-        return f"error: {gpu.error}"
-    if gpu.processes:
-        return ", ".join(_process(each, gpu) for each in gpu.processes)
-    return "free" if gpu.free else gpu.reason
-
-
-def _process(process: ListedProcess, gpu: ListedGPU) -> str:
-    kind = "job" if any(each.is_job and each.pid == process.pid for each in gpu.claims) else "hold"
-    what = f"{kind} {process.hold}" if process.hold else process.name or output.UNKNOWN
-    size = "" if process.used_bytes == 0 else f", {output.size(process.used_bytes)}"
-    whose = f"{process.user}'s " if process.user else ""
-    return f"{whose}{what} (pid {process.pid}{size})"
+        output.show(screens.gpu_table(gpus))

@@ -70,7 +70,7 @@ class Report(NamedTuple):
         return cls(gpu, blank_status(gpu, State.ALLOCATING, "reserving memory"))
 
     @property
-    def gist(self) -> tuple[object, ...]:
+    def without_readings(self) -> tuple[object, ...]:
         """All but the status's reason and utilization, which change often and decide nothing."""
         _gpu, status, *rest = self
         return status.state, status.attempts, *rest
@@ -98,7 +98,7 @@ class GPUController:
         self._dedicated, self._on_report, self._orders = dedicated, on_report, orders
         self._reservation = Reservation(backend, gpu, settings)
         self._remarks = Remarks(gpu, settings, dedicated, on_remark)
-        self._doorbell: Mailbox[Orders] = Mailbox()
+        self._wakeups: Mailbox[Orders] = Mailbox()
         self._glance_seconds = math.inf
 
     def start(self) -> None:
@@ -110,7 +110,7 @@ class GPUController:
 
     def order(self, orders: Orders) -> None:
         self._orders = orders
-        self._doorbell.put(orders)
+        self._wakeups.put(orders)
 
     # The thread
 
@@ -180,9 +180,9 @@ class GPUController:
         """True if new orders, or a change on the GPU, cut the sleep short."""
         self.due = end = time.monotonic() + max(seconds, 0.0)
         if self._glance_seconds == math.inf:
-            return self._doorbell.get(seconds) is not None
+            return self._wakeups.get(seconds) is not None
         for glances_left in range(max(1, math.ceil(seconds / self._glance_seconds)), 0, -1):
-            if self._doorbell.get((end - time.monotonic()) / glances_left) is not None:
+            if self._wakeups.get((end - time.monotonic()) / glances_left) is not None:
                 return True
             if self._observer.glance() or self._observer.glance_seconds < self._glance_seconds:
                 return True
@@ -250,7 +250,7 @@ class GPUController:
 
     def _publish(self, report: Report) -> None:
         before, self.report = self.report, report
-        if report.gist != before.gist:
+        if report.without_readings != before.without_readings:
             self._on_report(report)
 
 

@@ -64,21 +64,21 @@ class Follower:
     def __init__(self, tell: Callable[[Seen], None]) -> None:
         self._tell = tell
         self._loans: tuple[Loan, ...] = ()
-        self._doorbell: Mailbox[bool] = Mailbox(1)  # false: end
+        self._wakeups: Mailbox[bool] = Mailbox(1)  # false: end
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="keep-gpu-follower", daemon=True).start()
 
     def follow(self, loans: tuple[Loan, ...]) -> None:
         self._loans = loans
-        self._doorbell.put(True)
+        self._wakeups.put(True)
 
     def close(self) -> None:
-        self._doorbell.put(False)
+        self._wakeups.put(False)
 
     def _run(self) -> None:
         borrowers: dict[int, _Borrower] = {}
-        while self._doorbell.get(LOOK_SECONDS if self._loans else math.inf) is not False:
+        while self._wakeups.get(LOOK_SECONDS if self._loans else math.inf) is not False:
             loans = self._loans
             borrowers = {loan.id: borrowers[loan.id] for loan in loans if loan.id in borrowers}
             for loan in loans:

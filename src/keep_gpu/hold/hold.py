@@ -22,7 +22,7 @@ from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
 from keep_gpu.machine import claims, limits, protocol, requests
 from keep_gpu.machine.limits import Limit
-from keep_gpu.machine.loan_client import Loan
+from keep_gpu.machine.loan_client import LoanClient
 from keep_gpu.machine.protocol import Wanted
 from keep_gpu.machine.registration import new_name
 from keep_gpu.machine.server import Server, most_unanswered
@@ -243,7 +243,7 @@ class Hold:
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        loan, pid = Loan(self, requests.Lend(LoanKind.BLOCK)), os.getpid()
+        loan, pid = LoanClient(self, requests.Lend(LoanKind.BLOCK)), os.getpid()
         try:
             loan.take(wait_seconds=0)
             yield

@@ -1,7 +1,4 @@
-"""Start a hold in this process: with its subscribers, its name on the machine, and its answers.
-
-Anybody may look at a hold, and only its owner or root may steer it.
-"""
+"""Start a hold in this process: with its log, its notifications and its name on the machine."""
 
 import atexit
 import functools
@@ -9,28 +6,22 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from keep_gpu.errors import HoldEndedError, NotObtainedError, ReleaseTimeoutError, SettingsError
+from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
 from keep_gpu.gpus import detect
 from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, Backend
-from keep_gpu.hold import events, messages
+from keep_gpu.hold import answers, events
 from keep_gpu.hold.events import EventBus, Recording, Subscriber
 from keep_gpu.hold.hold import RELEASE_SECONDS, ForJob, Hold
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.machine import directory, limits, protocol, registration, requests
-from keep_gpu.machine.handle import not_yours, other_version
-from keep_gpu.machine.protocol import Message, Request
-from keep_gpu.machine.server import Respond, Server
-from keep_gpu.machine.sockets import Peer
+from keep_gpu.machine import directory, limits, registration
+from keep_gpu.machine.server import Server
 from keep_gpu.options import HoldSettings
-from keep_gpu.status import Cause, HoldStatus, name_in
-from keep_gpu.system import processes
-from keep_gpu.system.notify import Listener
+from keep_gpu.status import Cause
 from keep_gpu.system.processes import Process
-from keep_gpu.system.threads import in_thread
 
 _EXIT_SECONDS = 2
 _RECORD_SECONDS = 30  # for a slow disk. A hold whose end is not written reads as lost
@@ -109,7 +100,7 @@ def _check_not_in_own_shell(settings: HoldSettings, backend: Backend) -> None:
 
 def _register(hold: Hold) -> Server | None:
     """`None` where there are no abstract sockets."""
-    server = Server(responder(hold.id, hold.snapshot, functools.partial(_obey, hold), hold.wants))
+    server = Server(answers.responder_for(hold))
     try:
         registration.register(server, hold.name)
     except BaseException as error:
@@ -135,63 +126,3 @@ def _release_all() -> None:
             hold.release(ending, deadline - time.monotonic())
     for hold in started:  # only a stalled disk takes this long
         hold.wait_for_subscribers(deadline + RELEASE_SECONDS - time.monotonic())
-
-
-def responder(
-    own_id: str,
-    describe: Callable[[], HoldStatus],
-    obey: Callable[[Peer, Request], Any],
-    wants: Callable[[], protocol.Wanted] = protocol.Wanted,
-) -> Respond:
-    """For a `Server`. None of the three may block: for slow work, `obey` returns a future."""
-
-    def respond(peer: Peer, message: Message) -> Any:
-        if message.get("to") not in (None, own_id):
-            raise HoldEndedError(f"{name_in(own_id)} has ended")  # and this one has its name now
-        if message.get("op") == protocol.GetStatus.op:
-            return describe()
-        if message.get("op") == protocol.GetWanted.op:
-            return wants()
-        if peer.uid not in (0, os.geteuid()):
-            raise not_yours(describe())
-        if not protocol.is_ours(message):
-            raise other_version(describe())
-        return obey(peer, requests.read_request(message))
-
-    return respond
-
-
-def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
-    pid = peer.pid
-    match request:
-        case protocol.Requeue(uuids, at_ns):
-            return hold.requeue(uuids, at_ns)
-        case _ if hold.job:
-            return hold.job.obey(peer, request)
-        case requests.GetListener():
-            if not hold.notify_command:
-                return Listener("")
-            return Listener(hold.notify_command, os.readlink("/proc/self/cwd"), dict(os.environ))
-        case requests.Extend(seconds, limit):  # it reads the limits file, which may stall
-            return in_thread(lambda: hold.extend(seconds, limit))
-        case requests.Confirm():
-            hold.confirm()
-            return hold.snapshot()
-        case requests.Lend(mark=requests.STANDING_ROOM) | requests.Return(requests.STANDING_ROOM):
-            pid = None
-        case requests.Lend() | requests.Lease() if pid is None:
-            raise _out_of_sight(hold)
-        case requests.Lease():
-            return in_thread(lambda: _lease(hold, peer.pid or 0))
-    user, by_admin = processes.user_name(peer.uid), peer.uid != os.geteuid()
-    return hold.post(messages.Call(request, pid, user, by_admin))
-
-
-def _lease(hold: Hold, pid: int) -> None:
-    if not (process := processes.find(pid)):
-        raise _out_of_sight(hold)
-    hold.lease_to(process)
-
-
-def _out_of_sight(hold: Hold) -> SettingsError:
-    return SettingsError(f"{hold.name} cannot see this process, so cannot follow it")

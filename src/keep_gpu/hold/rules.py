@@ -21,10 +21,10 @@ from keep_gpu.errors import (
 from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
-from keep_gpu.hold.lending import Lending
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
+from keep_gpu.hold.loan_rules import Lending
 from keep_gpu.hold.loans import terms_for
-from keep_gpu.hold.resizing import Resizing
+from keep_gpu.hold.resize_rules import Resizing
 from keep_gpu.machine import limits, requests
 from keep_gpu.machine.requests import Stopped, StopResult
 from keep_gpu.status import Cause, LoanPhase, Phase, State, notice_after

@@ -17,7 +17,7 @@ from keep_gpu.errors import HoldEndedError, KeepGPUError
 from keep_gpu.gpus.base import HOLD_VARIABLE, Backend
 from keep_gpu.gpus.detect import find_backend, visible_uuids
 from keep_gpu.gpus.masks import drop_masks
-from keep_gpu.hold import events, launch
+from keep_gpu.hold import answers, events, launch
 from keep_gpu.hold.events import Event, EventBus, Subscriber
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.rules import STOP_SECONDS
@@ -43,7 +43,7 @@ class Cancellation(NamedTuple):
 class Borrower(ABC):
     """The job is listed on the machine as soon as this is made."""
 
-    loan: loan_client.Loan
+    loan: loan_client.LoanClient
     lender_pid: int
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
@@ -118,7 +118,7 @@ class OnPrivateHold(Borrower):
             job=self,
         )
         self._standby: Standby | None = None
-        self.loan, self.lender_pid = loan_client.Loan(self._hold, self._request), os.getpid()
+        self.loan, self.lender_pid = loan_client.LoanClient(self._hold, self._request), os.getpid()
 
     @property
     def backend(self) -> Backend:
@@ -169,7 +169,7 @@ class OnHold(Borrower):
             need_bytes=settings.need,
             spooled=spooled,
         )
-        self.loan, self.lender_pid = loan_client.Loan(hold, request), lender.pid or 0
+        self.loan, self.lender_pid = loan_client.LoanClient(hold, request), lender.pid or 0
         self._gpus = HoldStatus(
             pid=os.getpid(),
             uid=lender.uid,
@@ -178,7 +178,7 @@ class OnHold(Borrower):
             simulated=lender.simulated,
             version=__version__,
         )
-        self._server = Server(launch.responder(job.id, self.status, self.obey))
+        self._server = Server(answers.responder(job.id, self.status, self.obey))
         registration.register(self._server, job.name)
         self._events = EventBus()
         for each in (events.to_log_briefly, *self._subscribers):

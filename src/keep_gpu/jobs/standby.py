@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from keep_gpu.errors import KeepGPUError, SettingsError
+from keep_gpu.hold.answers import responder
 from keep_gpu.hold.follower import LOOK_SECONDS, Leftovers
-from keep_gpu.hold.launch import responder
 from keep_gpu.machine import claims, registration
 from keep_gpu.machine.server import Server
 from keep_gpu.status import HoldStatus

@@ -20,7 +20,7 @@ LONGEST_STEP_SECONDS = 10
 RequestKey = tuple[str, str]  # the user, and the hold's key. That is empty for the user's jobs
 
 
-class Demand(NamedTuple):
+class Waiting(NamedTuple):
     requests: dict[RequestKey, HoldStatus]  # for the machine. A user's jobs are one: the first
     on_holds: Counter[tuple[str, str]]  # the jobs in each line, by user and hold
 
@@ -220,7 +220,7 @@ def _holds_of(user: str, claims: Sequence[ListedClaim]) -> set[str]:
 
 
 def _add_waiting(
-    tallies: defaultdict[TallyKey, Tally], machine: Snapshot, demand: Demand, seconds: float
+    tallies: defaultdict[TallyKey, Tally], machine: Snapshot, demand: Waiting, seconds: float
 ) -> None:
     """A wait counts once for its user, however many GPUs it could take or jobs it stands for."""
 
@@ -242,10 +242,10 @@ def _add_waiting(
             tallies[TallyKey(Grouping.GPU, gpu.uuid)].add(on_hold)
 
 
-def demand_on(machine: Snapshot) -> Demand:
+def demand_on(machine: Snapshot) -> Waiting:
     present = {gpu.uuid for gpu in machine.gpus}
     simulated = any(gpu.simulated for gpu in machine.gpus)
-    demand = Demand({}, Counter())
+    demand = Waiting({}, Counter())
     for hold in machine.holds:
         if not hold.is_waiting or hold.simulated != simulated:
             continue

@@ -95,7 +95,7 @@ class Admission:
         self._own_claims: dict[GPU, str] = {}  # the name of each one's socket
         self._sightings: dict[GPU, Sighting] = {}
         self._wants = [gpu.uuid for gpu in self._gpus]
-        self._ahead: list[queue.Waiter] = []
+        self._ahead: list[queue.Ticket] = []
         self._counted_at = float("-inf")
         self._looked_at = time.monotonic()
         self._queue, self._joined_ns = queue.QueueReader(), time.monotonic_ns()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from keep_gpu.gpus.base import CONTEXT_BYTES, GPU
-from keep_gpu.machine.queue import Waiter
+from keep_gpu.machine.queue import Ticket
 from keep_gpu.occupancy import ListedClaim, ListedProcess, View
 from keep_gpu.system.text import plural
 from keep_gpu.units import MIB, Size, Timestamp, format_bytes, format_duration, parse_time
@@ -215,7 +215,7 @@ def _kept_too_long(sighting: Sighting, now: float) -> bool:
 def choose(
     demand: Demand,
     sightings: Sequence[Sighting],
-    ahead: Sequence[Waiter],
+    ahead: Sequence[Ticket],
     now: float,
     owned: Collection[str] = (),
 ) -> Choice:
@@ -253,7 +253,7 @@ def _within_limit(gpus: list[GPU], owned: Collection[str], most: float) -> list[
 
 
 def _obstacle(
-    demand: Demand, sighting: Sighting, ahead: Sequence[Waiter], now: float
+    demand: Demand, sighting: Sighting, ahead: Sequence[Ticket], now: float
 ) -> Obstacle | None:
     view = sighting.view
     if sighting.assessment.obstacle:

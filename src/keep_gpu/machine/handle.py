@@ -17,7 +17,7 @@ from keep_gpu.errors import (
     NotPermittedError,
     SettingsError,
 )
-from keep_gpu.machine import attendants, client, limits, protocol, registration, requests, sockets
+from keep_gpu.machine import client, limits, protocol, registration, requests, sockets, spool_access
 from keep_gpu.machine.protocol import Request
 from keep_gpu.machine.requests import StopResult
 from keep_gpu.machine.roster import STATUS_SECONDS, is_stopped, read_waiting
@@ -175,12 +175,12 @@ class Handle:
             return self._stop_process(request)
         finally:
             if was_dropped:
-                attendants.wake()
+                spool_access.wake()
 
     def _drop(self, request: requests.Stop) -> bool:
         reason = request.words(processes.user_name(os.getuid()))
         cause = outcomes.cause_of_stop(request.by_name)
-        return self._is_in_spool() and attendants.drop(
+        return self._is_in_spool() and spool_access.drop(
             str(self.id), "cancelled", 128 + signal.SIGTERM, reason, cause
         )
 
@@ -251,7 +251,7 @@ class Handle:
             raise WaitTimeoutError(f"time is up, and {self.seen.label} {state}")
         time.sleep(POLL_SECONDS)
         if time.monotonic() - self._revived_at > _REVIVE_SECONDS:  # or we might wait for ever
-            attendants.revive()
+            spool_access.revive()
             self._revived_at = time.monotonic()
 
     # What it has left
@@ -311,7 +311,7 @@ def stop_each(
     # Waiters go first, from the back, or each would start in the place of the one before.
     waiting = [stop(hold) for hold in reversed(found) if hold.seen.phase is Phase.QUEUED]
     if any(status.for_job for status, _ in waiting) and spool.ids(*spool.Stage):
-        attendants.wake()
+        spool_access.wake()
     return waiting + [stop(hold) for hold in found if hold.seen.phase is not Phase.QUEUED]
 
 

@@ -64,7 +64,7 @@ class Lender(Protocol):
     ) -> Record: ...
 
 
-class Loan(NamedTuple):
+class LoanClient(NamedTuple):
     """The borrower's side of one loan."""
 
     hold: Lender

@@ -16,7 +16,7 @@ FOLDER = "queue/"
 _TIMEOUT_SECONDS = 0.4
 
 
-class Waiter(NamedTuple):
+class Ticket(NamedTuple):
     user: str
     pid: int | None
     wants: frozenset[str]  # the UUIDs of the GPUs to leave to it
@@ -31,9 +31,9 @@ def ticket(joined_ns: int, requeued_ns: int = 0) -> str:
 
 class QueueReader:
     def __init__(self) -> None:
-        self._known: dict[str, Waiter | None] = {}  # by ticket; None: it did not answer
+        self._known: dict[str, Ticket | None] = {}  # by ticket; None: it did not answer
 
-    def ahead_of(self, own_ticket: str | None, afresh: bool) -> list[Waiter]:
+    def ahead_of(self, own_ticket: str | None, afresh: bool) -> list[Ticket]:
         """The earlier waiters. Unless `afresh`, only new ones are asked what they want."""
         earlier = sorted(sockets.listening(FOLDER))
         earlier = [name for name in earlier if own_ticket is None or name < own_ticket]
@@ -43,7 +43,7 @@ class QueueReader:
         for name, answer in client.ask(unknown, protocol.GetWanted(), _TIMEOUT_SECONDS).items():
             if answer.peer and answer.message:
                 wanted, user = read_record(protocol.Wanted, answer.message), answer.peer.uid
-                self._known[name] = Waiter(
+                self._known[name] = Ticket(
                     processes.user_name(user),
                     answer.peer.pid,
                     frozenset(wanted.wants),

@@ -12,7 +12,7 @@ from mcp.types import Tool, ToolAnnotations
 
 from keep_gpu import __version__
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.mcp import holding, looking
+from keep_gpu.mcp import hold_tools, read_tools
 from keep_gpu.mcp.arguments import CALL_SECONDS, within
 from keep_gpu.system import console
 from keep_gpu.system.text import did_you_mean, printable
@@ -50,18 +50,18 @@ def _changes(*, destructive: bool, idempotent: bool) -> ToolAnnotations:
 
 
 _TOOLS: list[tuple[Callable[..., object], str, ToolAnnotations]] = [
-    (looking.list_gpus, "List GPUs", _READS),
-    (looking.status, "List holds and the queue", _READS),
-    (holding.start_hold, "Hold GPUs", _changes(destructive=False, idempotent=False)),
+    (read_tools.list_gpus, "List GPUs", _READS),
+    (read_tools.status, "List holds and the queue", _READS),
+    (hold_tools.start_hold, "Hold GPUs", _changes(destructive=False, idempotent=False)),
     # It does not only read: it tells a hold that is ready to make room for its owner.
-    (holding.wait, "Wait for a hold or a job", _changes(destructive=False, idempotent=True)),
+    (hold_tools.wait, "Wait for a hold or a job", _changes(destructive=False, idempotent=True)),
     # It does not only add: a hold that had no expiry gets one.
-    (holding.extend, "Extend a hold", _changes(destructive=True, idempotent=False)),
-    (holding.resize, "Resize a hold", _changes(destructive=True, idempotent=True)),
-    (holding.stop, "Stop a hold or a job", _changes(destructive=True, idempotent=True)),
-    (looking.history, "List past holds and jobs", _READS),
-    (looking.logs, "Read the end of a log", _READS),
-    (looking.usage, "Compare held with used GPU time", _READS),
+    (hold_tools.extend, "Extend a hold", _changes(destructive=True, idempotent=False)),
+    (hold_tools.resize, "Resize a hold", _changes(destructive=True, idempotent=True)),
+    (hold_tools.stop, "Stop a hold or a job", _changes(destructive=True, idempotent=True)),
+    (read_tools.history, "List past holds and jobs", _READS),
+    (read_tools.logs, "Read the end of a log", _READS),
+    (read_tools.usage, "Compare held with used GPU time", _READS),
 ]
 
 

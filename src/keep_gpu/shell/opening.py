@@ -88,7 +88,7 @@ def _make_room(shell: str, hold: Handle, need_bytes: int | None, say: Say) -> st
     request = requests.Lend(
         LoanKind.SHELL, shell, need_bytes=need_bytes, open_ended=bool(need_bytes)
     )
-    loan_client.Loan(hold, request).take(math.inf, lambda reason: say(f"waiting: {reason}"))
+    loan_client.LoanClient(hold, request).take(math.inf, lambda reason: say(f"waiting: {reason}"))
     say(done)
     return request.mark
 

@@ -79,7 +79,7 @@ def enter(hold: Handle, style: MaskStyle = "numbers", need_bytes: int | None = N
     status = hold.answering().seen
     found = variables(status, style)
     if need_bytes:
-        loan_client.Loan(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
+        loan_client.LoanClient(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
         return found
     try:
         hold.ask(requests.YieldToOwner(), protocol.Done)
@@ -92,7 +92,7 @@ def enter(hold: Handle, style: MaskStyle = "numbers", need_bytes: int | None = N
 
 
 def give_room_back(hold: Handle) -> None:
-    loan_client.Loan(hold, _ROOM).give_back()
+    loan_client.LoanClient(hold, _ROOM).give_back()
 
 
 @dataclass(frozen=True)

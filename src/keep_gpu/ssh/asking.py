@@ -36,7 +36,7 @@ class Machine:
     holds: tuple[HoldStatus, ...] = ()
 
 
-class Answer(NamedTuple):
+class HostAnswer(NamedTuple):
     host: Host
     error: str | None = None
     hello: Hello | None = None
@@ -55,15 +55,15 @@ class Session:
         self._connection = Connection(host, self._inbox.put)
         self.host, self.hello = host, Hello(uid=-1)
 
-    def ask(self, question: Message) -> Answer:
+    def ask(self, question: Message) -> HostAnswer:
         self._deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
             if self.hello.uid < 0:
                 self.hello = read_hello(self._receive())
             self._connection.send(question)
-            return Answer(self.host, None, self.hello, self._receive())
+            return HostAnswer(self.host, None, self.hello, self._receive())
         except (KeepGPUError, ValueError) as error:
-            return Answer(self.host, printable(first_line(error), 300))
+            return HostAnswer(self.host, printable(first_line(error), 300))
 
     def _receive(self) -> Message:
         message = self._inbox.get(self._deadline - time.monotonic())
@@ -79,7 +79,7 @@ class Session:
         self._connection.close()
 
 
-def ask_all(hosts: Sequence[Host], question: Message) -> list[Answer]:
+def ask_all(hosts: Sequence[Host], question: Message) -> list[HostAnswer]:
     """In the order of the hosts. A machine that is listed under two names answers once."""
     sessions = [Session(host) for host in hosts]
     try:
@@ -93,14 +93,14 @@ def ask_all(hosts: Sequence[Host], question: Message) -> list[Answer]:
         if answer.hello and answer.hello.boot_id:
             name = first_names.setdefault(answer.hello.boot_id, answer.host.name)
             if name != answer.host.name:
-                answers[place] = Answer(answer.host, f"it is the same machine as {name}")
+                answers[place] = HostAnswer(answer.host, f"it is the same machine as {name}")
     return answers
 
 
 @contextmanager
-def watching(hosts: Sequence[Host]) -> Iterator[dict[Host, Answer]]:
+def watching(hosts: Sequence[Host]) -> Iterator[dict[Host, HostAnswer]]:
     """Each machine's status, which threads keep fresh."""
-    latest = {host: Answer(host, "connecting") for host in hosts}
+    latest = {host: HostAnswer(host, "connecting") for host in hosts}
     sessions, over = {host: Session(host) for host in hosts}, threading.Event()
 
     def follow(host: Host) -> None:

@@ -7,9 +7,9 @@ The peer's lines have a mark, which tells them from whatever a login prints.
     the client's op    the peer's answer
     (none)             Hello
     status, usage      what those commands' --json has
-    start              a Progress whenever there is news of the provisional hold
-    renew              an empty Progress
-    confirm            a Progress that is `confirmed`
+    start              a StartProgress whenever there is news of the provisional hold
+    renew              an empty StartProgress
+    confirm            a StartProgress that is `confirmed`
 
 A `Refusal` can take the place of any answer.
 """
@@ -76,7 +76,7 @@ def read_hello(message: Message) -> Hello:
 
 
 @dataclass(frozen=True)
-class Progress:
+class StartProgress:
     stage: Stage | None = None
     hold: HoldStatus | None = None
     text: str = ""  # its summary or, without a stage, a warning

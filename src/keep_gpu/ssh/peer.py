@@ -19,7 +19,7 @@ from keep_gpu.machine import registration
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.protocol import Message, Refusal
 from keep_gpu.machine.requests import Confirm
-from keep_gpu.ssh.connection import LEASE_SECONDS, MARK, Hello, Progress
+from keep_gpu.ssh.connection import LEASE_SECONDS, MARK, Hello, StartProgress
 from keep_gpu.status import Cause, HoldStatus
 from keep_gpu.system import processes, spawn
 from keep_gpu.system.console import as_our_error
@@ -108,7 +108,7 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
     requests.timeout, values = LEASE_SECONDS, config.gather(options)
     values.pop("wait-timeout", None)  # the client keeps the time
     if registration.is_registered(str(values.get("name"))):
-        send(Progress("exists"))
+        send(StartProgress("exists"))
         return
 
     settings = config.settings_from(values)
@@ -120,12 +120,12 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
     for request in requests:
         if request.get("op") == "confirm" and granted:
             with suppress(HoldEndedError):  # then the relay tells how it has ended
-                send(Progress("confirmed", Handle(granted[0]).ask(Confirm(), HoldStatus)))
+                send(StartProgress("confirmed", Handle(granted[0]).ask(Confirm(), HoldStatus)))
                 return
             break
-        send(Progress())
+        send(StartProgress())
     else:
-        send(Progress("lapsed"))
+        send(StartProgress("lapsed"))
     child.terminate()
     relaying.result()
     if new_log:
@@ -138,11 +138,11 @@ def _relay(child: spawn.Child, granted: list[HoldStatus]) -> None:
         while True:
             event, hold = child.receive()
             if event.is_last and hold.cause == Cause.STOPPED:
-                send(Progress("stopped", text=hold.ending_words))
+                send(StartProgress("stopped", text=hold.ending_words))
             elif event.kind in ("queued", "obtained"):
                 granted += [hold] * hold.has_gpus
-                send(Progress("granted" if hold.has_gpus else "queued", hold, event.text))
+                send(StartProgress("granted" if hold.has_gpus else "queued", hold, event.text))
             elif event.level >= logging.WARNING:
-                send(Progress(text=event.text))
+                send(StartProgress(text=event.text))
     except KeepGPUError as error:
         send_error(error)

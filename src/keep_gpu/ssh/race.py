@@ -26,8 +26,8 @@ from keep_gpu.ssh.connection import (
     Connection,
     ConnectionLostError,
     Hello,
-    Progress,
     Stage,
+    StartProgress,
     read_hello,
 )
 from keep_gpu.ssh.hosts import Host
@@ -160,7 +160,7 @@ class Race:
             if request.asked_at is None:
                 self._ask(request, read_hello(news))
             else:
-                self._take_in(request, read_reply(Progress, news))
+                self._take_in(request, read_reply(StartProgress, news))
         except KeepGPUError as error:
             self._end(request, error)
         except ValueError:
@@ -174,7 +174,7 @@ class Race:
         options = self._options | {"wait": bool(self._wait_seconds)}
         request.connection.send({"op": "start", "options": options})
 
-    def _take_in(self, request: _Request, progress: Progress) -> None:
+    def _take_in(self, request: _Request, progress: StartProgress) -> None:
         request.stage = progress.stage or request.stage
         if progress.stage == "confirmed" and progress.hold and request is self._confirming:
             self.won, self._confirming = Won(request.host, progress.hold, request.summary), None

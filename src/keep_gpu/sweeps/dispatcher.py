@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.jobs.intake import outside_its_hold
-from keep_gpu.machine import attendants, protocol, registration, requests, roster
+from keep_gpu.machine import protocol, registration, requests, roster, spool_access
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.server import Server
 from keep_gpu.machine.sockets import Peer
@@ -23,7 +23,7 @@ from keep_gpu.storage import history, outcomes, spool
 from keep_gpu.storage.job import Job, read_job
 from keep_gpu.storage.spool import Stage
 from keep_gpu.sweeps import planning, submission
-from keep_gpu.sweeps.planning import Attempt, Facts
+from keep_gpu.sweeps.planning import Attempt, SpoolState
 from keep_gpu.system import notify, spawn
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.threads import Mailbox, best_effort, in_thread
@@ -58,7 +58,7 @@ class Dispatcher:
         self._listeners: dict[str | None, set[Listener]] = {}  # of each sweep, by its hold's id
         self._outbox: Mailbox[Callable[[], None] | None] = Mailbox()
         self._server = Server(self._respond)
-        registration.register(self._server, attendants.own_name(), attendants.FOLDER)
+        registration.register(self._server, spool_access.own_name(), spool_access.FOLDER)
 
     def _respond(self, peer: Peer, message: protocol.Message) -> Future[None]:
         if peer.uid != os.geteuid():
@@ -73,29 +73,29 @@ class Dispatcher:
 
     def serve(self) -> None:
         sender, busy_at = in_thread(self._send_in_order), time.monotonic()
-        facts, due_at = Facts([], busy_at), -math.inf
-        while facts.entries or self._counted_holds or time.monotonic() - busy_at < _LINGER_SECONDS:
+        state, due_at = SpoolState([], busy_at), -math.inf
+        while state.entries or self._counted_holds or time.monotonic() - busy_at < _LINGER_SECONDS:
             wakers: list[Future[None]] = []
             timeout = min(_LOOK_SECONDS, due_at - time.monotonic())
             while waker := self._wakers.get(timeout):
                 wakers.append(waker)
                 timeout = 0
-            if wakers or time.monotonic() >= due_at or attendants.attended() != facts.attended:
+            if wakers or time.monotonic() >= due_at or spool_access.attended() != state.attended:
                 busy_at = time.monotonic()
                 due_at = busy_at + _LOOK_SECONDS  # unless all goes well
                 with best_effort("looking after the spool"):
-                    facts = self._settle()
-                    rest = _LOOK_SECONDS if facts.silent_holds else _LONGEST_REST_SECONDS
-                    due_at = min(planning.next_deadline(facts), facts.now + rest)
+                    state = self._settle()
+                    rest = _LOOK_SECONDS if state.silent_holds else _LONGEST_REST_SECONDS
+                    due_at = min(planning.next_deadline(state), state.now + rest)
             for waker in wakers:
                 waker.set_result(None)
         self._server.close()
         self._outbox.put(None)
         sender.result()
 
-    def _settle(self) -> Facts:
+    def _settle(self) -> SpoolState:
         """Act until there is nothing left to do. Raises if an action has failed."""
-        while actions := planning.step(facts := self._look()):
+        while actions := planning.step(state := self._look()):
             errors = []
             for action in actions:
                 try:
@@ -104,14 +104,14 @@ class Dispatcher:
                     errors.append(error)
             if errors:
                 raise errors[0]
-        return facts
+        return state
 
     # Looking
 
-    def _look(self) -> Facts:
+    def _look(self) -> SpoolState:
         # In this order, since a job is attended before it is taken, and before its runner reports.
         entries, attempts = spool.entries(), self._attempts.copy()
-        attended = attendants.attended()
+        attended = spool_access.attended()
         lines = planning.lines_of(entries)
         waiting = {entry.id for line in lines.values() for entry in line}
         for job_id in attempts.keys() - waiting:
@@ -130,7 +130,7 @@ class Dispatcher:
         for first, *others in (line for line in lines.values() if not line[0].hold_id):
             with suppress(KeepGPUError):  # it has no runner yet, and its runner will wake us
                 _tell_count(first.id, len(others))
-        return Facts(entries, time.monotonic(), attended, attempts, ended, silent)
+        return SpoolState(entries, time.monotonic(), attended, attempts, ended, silent)
 
     # Acting
 
@@ -139,7 +139,7 @@ class Dispatcher:
             case planning.StartRunner(job_id):
                 self._start_runner(job_id)
             case planning.Drop(job_id, reason, exit_code):
-                if attendants.drop(job_id, "failed", exit_code, reason):
+                if spool_access.drop(job_id, "failed", exit_code, reason):
                     in_thread(lambda: Handle.of(job_id).stop(requests.Stop()))  # its runner, if any
             case planning.LeaveHold(job_id, reason):
                 self._leave_hold(job_id, reason)
@@ -151,7 +151,7 @@ class Dispatcher:
     def _start_runner(self, job_id: str) -> None:
         if not (job := _whole_job(job_id)) or job.environment is None:
             reason = f"its environment is gone from {history.environment_path(job_id).parent}"
-            attendants.drop(job_id, "failed", 1, reason)
+            spool_access.drop(job_id, "failed", 1, reason)
             return
         number = last.number + 1 if (last := self._attempts.get(job_id)) else 1
         self._attempts[job_id] = attempt = Attempt(number, time.monotonic(), is_starting=True)
@@ -166,10 +166,10 @@ class Dispatcher:
     def _leave_hold(self, job_id: str, reason: str) -> None:
         job = _whole_job(job_id)
         if not (job and job.settings.requeue and job.environment is not None):
-            attendants.drop(job_id, "failed", HoldEndedError.exit_code, reason)
+            spool_access.drop(job_id, "failed", HoldEndedError.exit_code, reason)
             return
         self._attempts.pop(job_id, None)
-        with attendants.taken(job_id) as is_ours:
+        with spool_access.taken(job_id) as is_ours:
             if is_ours:
                 submission.store(outside_its_hold(job.on_machine()))
 

@@ -31,7 +31,7 @@ class Attempt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Facts:
+class SpoolState:
     entries: Sequence[Entry]  # oldest first
     now: float
     attended: Collection[str] = ()  # the marks of the jobs that some process sees to
@@ -84,51 +84,51 @@ def lines_of(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     return lines
 
 
-def step(facts: Facts) -> list[Action]:
+def step(state: SpoolState) -> list[Action]:
     actions: list[Action] = [
         TellEnd(entry.id)
-        for entry in facts.entries
-        if entry.stage is Stage.TAKEN and mark_of(entry.id) not in facts.attended
+        for entry in state.entries
+        if entry.stage is Stage.TAKEN and mark_of(entry.id) not in state.attended
     ]
-    for line in lines_of(facts.entries).values():
-        actions += _serve(line, facts)
+    for line in lines_of(state.entries).values():
+        actions += _serve(line, state)
     sweeps: dict[str | None, list[Entry]] = {}
-    for entry in facts.entries:
+    for entry in state.entries:
         sweeps.setdefault(entry.hold_id, []).append(entry)
     for hold_id, sweep in sweeps.items():
-        if hold_id not in facts.silent_holds and all(each.stage is Stage.ENDED for each in sweep):
+        if hold_id not in state.silent_holds and all(each.stage is Stage.ENDED for each in sweep):
             actions.append(ConcludeSweep(hold_id, tuple(each.id for each in sweep)))
     return actions
 
 
-def _serve(line: list[Entry], facts: Facts) -> Iterator[Action]:
-    if reason := facts.ended_holds.get(line[0].hold_id or ""):
+def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
+    if reason := state.ended_holds.get(line[0].hold_id or ""):
         yield from (LeaveHold(entry.id, reason) for entry in line)
         return
     patient = []
     for entry in line:
-        if facts.now < (entry.give_up_at or math.inf):
+        if state.now < (entry.give_up_at or math.inf):
             patient.append(entry)
         else:
             waited = format_duration(entry.wait_seconds or 0)
             yield Drop(entry.id, f"gave up after waiting {waited}", NotObtainedError.exit_code)
     # Not only the first: a job that is requeued may be older than the one that has the runner.
-    if not patient or any(_has_runner(entry, facts) for entry in patient):
+    if not patient or any(_has_runner(entry, state) for entry in patient):
         return
-    first, last = patient[0], facts.attempts.get(patient[0].id)
+    first, last = patient[0], state.attempts.get(patient[0].id)
     if last and last.number >= MOST_RUNNERS:
         yield Drop(first.id, f"its runner ended {last.number} times; its log may say why", 1)
-    elif not last or facts.now >= last.retry_at:
+    elif not last or state.now >= last.retry_at:
         yield StartRunner(first.id)
 
 
-def _has_runner(entry: Entry, facts: Facts) -> bool:
-    attempt = facts.attempts.get(entry.id)
-    return mark_of(entry.id) in facts.attended or bool(attempt and attempt.is_starting)
+def _has_runner(entry: Entry, state: SpoolState) -> bool:
+    attempt = state.attempts.get(entry.id)
+    return mark_of(entry.id) in state.attended or bool(attempt and attempt.is_starting)
 
 
-def next_deadline(facts: Facts) -> float:
+def next_deadline(state: SpoolState) -> float:
     """When the passing of time alone calls for the next step."""
-    times = [each.give_up_at or math.inf for each in facts.entries if each.stage is Stage.WAITING]
-    times += [attempt.retry_at for attempt in facts.attempts.values()]
-    return min((each for each in times if each > facts.now), default=math.inf)
+    times = [each.give_up_at or math.inf for each in state.entries if each.stage is Stage.WAITING]
+    times += [attempt.retry_at for attempt in state.attempts.values()]
+    return min((each for each in times if each > state.now), default=math.inf)

@@ -10,7 +10,7 @@ from typing import Any
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.jobs.intake import outside_its_hold
-from keep_gpu.machine import attendants, directory
+from keep_gpu.machine import directory, spool_access
 from keep_gpu.status import mark_of
 from keep_gpu.storage import history, outcomes, spool
 from keep_gpu.storage.history import Stored
@@ -32,7 +32,7 @@ def select(
 ) -> list[Stored]:
     """The latest use of each name, if it is a job that has ended so. In the order of submission."""
     if spool.ids(*spool.Stage):  # so that each job that will not run is recorded as such
-        attendants.wake(_SETTLE_SECONDS)
+        spool_access.wake(_SETTLE_SECONDS)
     latest: dict[str, Stored] = {}
     for each in history.find(names):
         if each.is_own and (each.is_here or each.record.name in names):

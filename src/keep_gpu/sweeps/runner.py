@@ -13,7 +13,7 @@ from keep_gpu.hold.events import Event
 from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.run import Run
-from keep_gpu.machine import attendants
+from keep_gpu.machine import spool_access
 from keep_gpu.status import HoldStatus
 from keep_gpu.storage import spool
 from keep_gpu.storage.job import Job, read_job
@@ -24,7 +24,7 @@ def main(task: tuple[str, bool], send: spawn.Send) -> NoReturn:
     """The task has the job's id, and whether its submitter still waits to hear of a refusal."""
     job_id, submitter_waits = task
     try:
-        attendance, job = attendants.attend(job_id, "runner"), read_job(job_id)
+        attendance, job = spool_access.attend(job_id, "runner"), read_job(job_id)
     except OSError:  # it has another runner, or has been refused
         raise SystemExit(0) from None
     with attendance:
@@ -34,7 +34,7 @@ def main(task: tuple[str, bool], send: spawn.Send) -> NoReturn:
     if not run.report.started_at:
         send(run.error or KeepGPUError(f"{job.name} was cancelled"))
     if run.has_taken or not run.submitter_waits:
-        attendants.wake()
+        spool_access.wake()
     raise SystemExit(exit_code)
 
 
@@ -83,7 +83,7 @@ class _SpooledRun(Run):
         where = f" on {status.borrows_from}" if status.borrows_from else ""
         self._send((Event("obtained", f"{status.name} is running{where}."), status))
         if not self.submitter_waits:  # or else the submitter does
-            attendants.wake()
+            spool_access.wake()
 
     def _finish(self) -> None:
         # The submitter sees to a refusal, and the dispatcher to the line of a hold that has ended.

@@ -11,7 +11,7 @@ from keep_gpu.gpus import masks
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold.background import Started, await_start
 from keep_gpu.jobs import intake
-from keep_gpu.machine import attendants, registration
+from keep_gpu.machine import registration, spool_access
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.requests import Stop
 from keep_gpu.options import HoldSettings
@@ -35,9 +35,9 @@ def submit(job: Job) -> Started:
         _check_sees_its_gpus(job, hold.seen)
     try:
         ahead = _jobs_ahead(job)
-        with attendants.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
+        with spool_access.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
             started = _queue_behind(job, ahead) if ahead else _queue_first(job)
-        attendants.wake()
+        spool_access.wake()
     except OSError as error:
         _discard(job.id)
         raise SettingsError(

@@ -15,7 +15,7 @@ import ray
 from ray.experimental import internal_kv
 
 import keep_gpu
-from keep_gpu.ray.ray_commands import command
+from keep_gpu.ray.ray_commands import ray_command as command
 
 others = []
 loan = contextlib.ExitStack()  # keeps a `with` block open from one call to the next

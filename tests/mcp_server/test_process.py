@@ -21,7 +21,7 @@ timeouts.ORDER_SECONDS = 1
 # A library that prints, and a disk that hangs.
 TROUBLED = """
 import os, threading
-from keep_gpu.reports import history
+from keep_gpu.storage import history
 from keep_gpu.mcp import timeouts
 timeouts.CALL_SECONDS = 1
 

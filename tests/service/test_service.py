@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from keep_gpu.cli.service_commands import command as service_command
+from keep_gpu.cli.service_commands import service_command
 from tests.service.manager import AS_NOBODY, NOBODY, PYTHON, Manager, need_analyze
 from tests.support import GIB, holds_about, until
 

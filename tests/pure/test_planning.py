@@ -71,8 +71,13 @@ CASES = {
     ),
     "a hold's end empties its line alone": (
         [on("x", A), on("x", B), on("y", C)],
-        {"ended_holds": {"x": "gone"}, "attended": {"1-a", "3-c"}},
+        {"ended_holds": {"x": "gone"}, "attended": {"3-c"}},
         [LeaveHold(A, "gone"), LeaveHold(B, "gone")],
+    ),
+    "once its runner has left": (
+        [on("x", A), on("x", B)],
+        {"ended_holds": {"x": "gone"}, "attended": {"1-a"}},
+        [],
     ),
     "and leaves a job that runs": (
         [on("x", A, "taken")],

@@ -30,7 +30,7 @@ def presumed_peer(socket: str) -> sockets.Peer | None:
 def sockets_of(name: str, folder: str = FOLDER, uid: int | None = None) -> list[str]:
     """The sockets on which a user's hold of this name could be. Anybody may have bound them."""
     socket = f"{folder}{os.getuid() if uid is None else uid}/{name}"
-    return [each for each in sockets.listening(socket) if f"{each}/".startswith(f"{socket}/")]
+    return [socket, *sockets.listening(f"{socket}/")]  # a listing may skip one, so do not ask it
 
 
 def is_registered(name: str, folder: str = FOLDER, besides: str | None = None) -> bool:

@@ -9,7 +9,7 @@ import socket
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine import client, registration, requests, sockets
@@ -25,7 +25,7 @@ FOLDER = "dispatcher/"
 _ATTENDANTS = "runner/"
 _WAKE_SECONDS = 2
 _RETRY_SECONDS = 0.02
-_MOVE_SECONDS = 5  # for another process to finish its move
+_TURN_SECONDS = 5
 
 
 def own_name() -> str:
@@ -74,26 +74,40 @@ def attended() -> set[str]:
     return {name.split("/")[1] for name in sockets.listening(_ATTENDANTS)}
 
 
+def has_runner(job_id: str) -> bool:
+    return bool(client.peers([f"{_ATTENDANTS}{mark_of(job_id)}/runner"]))
+
+
 @contextmanager
-def taken(job_id: str) -> Iterator[bool]:
-    """Take a job that has not started, for a block that settles its fate. False if it has gone."""
-    deadline = time.monotonic() + _MOVE_SECONDS
-    with ExitStack() as attendance:
-        while time.monotonic() < deadline:  # and no longer, as anybody can bind any name
+def _alone(name: str) -> Iterator[None]:
+    """Wait for any other process that is in such a block, but not long: anybody can bind a name."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    with ExitStack() as bound:
+        while time.monotonic() < deadline:
             with suppress(OSError):
-                attendance.enter_context(attend(job_id, "mover"))
+                bound.enter_context(sockets.listen(name))
                 break
             time.sleep(_RETRY_SECONDS)
-        try:
-            is_ours = spool.take(job_id)
-        except OSError as error:
-            raise KeepGPUError(f"cannot change {spool.folder()}: {error.strerror}") from None
-        yield is_ours
+        yield
+
+
+def naming(name: str) -> AbstractContextManager[None]:
+    """For a block that finds a job's name free and then takes it."""
+    return _alone(f"naming/{own_name()}/{zlib.crc32(name.encode()):08x}")
+
+
+def moving(job_id: str) -> AbstractContextManager[None]:
+    """For a block that drops a waiting job, or puts it into another line."""
+    return _alone(f"{_ATTENDANTS}{mark_of(job_id)}/mover")
 
 
 def drop(job_id: str, outcome: str, exit_code: int, reason: str, cause: str | None = None) -> bool:
     """End a job that has not started. False if it has, or has ended already."""
-    with taken(job_id) as is_ours:
+    with moving(job_id):
+        try:
+            is_ours = spool.take(job_id)
+        except OSError as error:
+            raise KeepGPUError(f"cannot change {spool.folder()}: {error.strerror}") from None
         if is_ours:
             with best_effort("recording a job's end"):
                 job = read_job(job_id)

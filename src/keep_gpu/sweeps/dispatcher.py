@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
-from keep_gpu.jobs.intake import outside_its_hold
 from keep_gpu.machine import protocol, registration, requests, roster, spool_access
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.server import Server
@@ -169,12 +168,11 @@ class Dispatcher:
             spool_access.drop(job_id, "failed", HoldEndedError.exit_code, reason)
             return
         self._attempts.pop(job_id, None)
-        with spool_access.taken(job_id) as is_ours:
-            if is_ours:
-                submission.store(outside_its_hold(job.on_machine()))
+        submission.move_to_machine(job)
 
     def _tell_end(self, job_id: str) -> None:
-        if spool.is_waiting(job_id):  # it was only being stored when we looked
+        # It may only have been on its way into the spool, and a listing of sockets can skip one.
+        if spool.is_waiting(job_id) or spool_access.has_runner(job_id):
             return
         job, record = _whole_job(job_id), history.load(job_id, as_stored=True)
         if job and record:

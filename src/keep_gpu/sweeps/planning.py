@@ -102,7 +102,10 @@ def step(state: SpoolState) -> list[Action]:
 
 
 def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
-    if reason := state.ended_holds.get(line[0].hold_id or ""):
+    # Not only the first: a job that is requeued may be older than the one that has the runner.
+    with_runner = {entry.id for entry in line if _has_runner(entry, state)}
+    # A runner leaves when its hold ends. Until then it could take a job that is being moved.
+    if (reason := state.ended_holds.get(line[0].hold_id or "")) and not with_runner:
         yield from (LeaveHold(entry.id, reason) for entry in line)
         return
     patient = []
@@ -112,8 +115,7 @@ def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
         else:
             waited = format_duration(entry.wait_seconds or 0)
             yield Drop(entry.id, f"gave up after waiting {waited}", NotObtainedError.exit_code)
-    # Not only the first: a job that is requeued may be older than the one that has the runner.
-    if not patient or any(_has_runner(entry, state) for entry in patient):
+    if reason or not patient or any(entry.id in with_runner for entry in patient):
         return
     first, last = patient[0], state.attempts.get(patient[0].id)
     if last and last.number >= MOST_RUNNERS:

@@ -28,15 +28,19 @@ def submit(job: Job) -> Started:
     """If this raises, the job will not run."""
     if job.folder is None:
         raise SettingsError("the folder that you are in has been deleted; change to another")
+    if not os.path.isabs(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "/")):
+        raise SettingsError("for a detached job, XDG_STATE_HOME must be an absolute path")
     intake.check_program(job.argv[0], job.folder, job.environment or {})
     intake.check_limits(job)
     if job.hold:
         job, hold = intake.bound_to_its_hold(job)
         _check_sees_its_gpus(job, hold.seen)
     try:
-        ahead = _jobs_ahead(job)
         with spool_access.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
-            started = _queue_behind(job, ahead) if ahead else _queue_first(job)
+            with spool_access.naming(job.name):
+                ahead = _jobs_ahead(job)
+                _store(job)
+            started = _queued_behind(job, ahead) if ahead else _start_first(job)
         spool_access.wake()
     except OSError as error:
         _discard(job.id)
@@ -47,8 +51,7 @@ def submit(job: Job) -> Started:
     except KeyboardInterrupt:
         Handle.of(job.id).stop(Stop("its submission was cut short"))
         raise
-    if job.settings.wait_timeout and (record := history.load(job.id)) and was_not_run(record):
-        raise NotObtainedError(record.reason)
+    _check_has_not_given_up(job)
     return started
 
 
@@ -70,22 +73,21 @@ def _jobs_ahead(job: Job) -> int:
         )
     if job.name in (name_in(each.id) for each in waiting) or registration.is_registered(job.name):
         raise registration.name_is_taken(job.name)
-    return sum(each.line == line for each in waiting)
-
-
-def _queue_behind(job: Job, ahead: int) -> Started:
-    if not job.settings.wait:
+    ahead = sum(each.line == line for each in waiting)
+    if ahead and not job.settings.wait:
         raise NotObtainedError("other jobs of yours are ahead of it; queue for it with --wait")
-    store(job)
+    return ahead
+
+
+def _queued_behind(job: Job, ahead: int) -> Started:
     status = job.waiting_status()
     if job.hold:
         return Started(status, status.queued_words(ahead + 1))
     return Started(status, f"{job.name} is queued, behind {plural(ahead, 'job')} of yours.")
 
 
-def _queue_first(job: Job) -> Started:
+def _start_first(job: Job) -> Started:
     """Only its runner can tell whether it is refused. A job that is, leaves no trace."""
-    store(job)
     try:
         return start_runner(job, submitter_waits=True)
     except KeepGPUError as refusal:
@@ -95,7 +97,15 @@ def _queue_first(job: Job) -> Started:
             )
         if spool.take(job.id):
             _discard(job.id)
+        else:  # its record may say better why, once whoever has dropped it is done
+            with spool_access.moving(job.id):
+                _check_has_not_given_up(job)
         raise
+
+
+def _check_has_not_given_up(job: Job) -> None:
+    if job.settings.wait_timeout and (record := history.load(job.id)) and was_not_run(record):
+        raise NotObtainedError(record.reason)
 
 
 def start_runner(job: Job, submitter_waits: bool = False) -> Started:
@@ -106,14 +116,31 @@ def start_runner(job: Job, submitter_waits: bool = False) -> Started:
     return await_start(child) if submitter_waits else await_start(child, lambda warning: None)
 
 
-def store(job: Job) -> None:
-    """For whoever attends the job. It waits only once all its files are there. Raises `OSError`."""
-    job.store_private()
+def _store(job: Job) -> None:
+    """It waits only once all its files are there. If this raises, it has none."""
+    try:
+        job.store_private()
+        spool.write(replace(_entry_of(job), stage=Stage.TAKEN))  # or its record would read as lost
+        history.store(job.record(detached=True), job.public)
+        spool.move(job.id, Stage.TAKEN, Stage.WAITING)
+    except BaseException:
+        _discard(job.id)
+        raise
+
+
+def move_to_machine(job: Job) -> None:
+    """For a job with no runner. It waits throughout, so a move that is cut short is made again."""
+    job = intake.outside_its_hold(job.on_machine())
+    with spool_access.moving(job.id):
+        if spool.is_waiting(job.id):
+            job.store_private()
+            history.store(job.record(detached=True), job.public)
+            spool.write(_entry_of(job))
+
+
+def _entry_of(job: Job) -> Entry:
     timeout = job.settings.wait_timeout
-    entry = Entry(job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout)
-    spool.write(replace(entry, stage=Stage.TAKEN))
-    history.store(job.record(detached=True), job.public)
-    spool.move(job.id, Stage.TAKEN, Stage.WAITING)
+    return Entry(job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout)
 
 
 def _line_of(job: Job) -> str:

@@ -111,7 +111,7 @@ def descendants(
 ) -> list[Process]:
     """Everything below `roots`, zombies included, except the branches that `skip` starts at."""
     found: dict[int, Process] = {}
-    parents = list(roots)
+    parents = list(roots) * 2  # again at the end, for an orphan that has moved up meanwhile
     while parents:
         for pid in children(parents.pop()):
             if pid not in found and not skip(pid) and (process := find(pid)):

@@ -15,15 +15,15 @@ from tests.support import GIB, holds_about, until
 pytestmark = pytest.mark.xdist_group("mcp")
 
 IMPATIENT = """
-from keep_gpu.mcp import timeouts
-timeouts.ORDER_SECONDS = 1
+from keep_gpu.mcp import arguments
+arguments.ORDER_SECONDS = 1
 """
 # A library that prints, and a disk that hangs.
 TROUBLED = """
 import os, threading
 from keep_gpu.storage import history
-from keep_gpu.mcp import timeouts
-timeouts.CALL_SECONDS = 1
+from keep_gpu.mcp import arguments
+arguments.CALL_SECONDS = 1
 
 def records(name, since):
     os.write(1, b"noise without a newline")

@@ -1,7 +1,7 @@
 import pytest
 
 from keep_gpu import SettingsError, config
-from keep_gpu.options import OPTIONS, HoldOptions
+from keep_gpu.options import OPTIONS, HoldOptions, HoldSettings
 from tests.support import GIB
 
 PLAIN = 'gpus = "0,1"\nvram = "20GiB"\nbusy-threshold = 40\nfor = "2h"\nwait = true\nnote = "é"\n'
@@ -100,4 +100,5 @@ def test_a_megabyte_of_gpus_is_refused_at_once(read):
 
 
 def test_type_checkers_know_every_option():
-    assert {*HoldOptions.__annotations__, "gpu_ids", "count"} == OPTIONS.keys()
+    of_holds = OPTIONS.keys() & vars(HoldSettings())
+    assert {*HoldOptions.__annotations__, "gpu_ids", "count"} == of_holds

@@ -81,7 +81,7 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
         backend = find_backend()
         return closing(LedgerRecorder(backend, default_ledger(), lambda: time.time() + ahead))
 
-    assert locations.recorded() == {}
+    assert locations.recorded_asleep() == {}
     box.hold("--gpus", "0")  # whose batches are not the notebook's work
     notebook = box.job(0, gib=70)
     box.job(1, duty=1)
@@ -90,20 +90,20 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
             ahead += 5
             assert ahead < DAY
         assert [row.word for row in machine.rows] == ["asleep", "in use"]
-        assert locations.recorded() == machine.asleep
+        assert locations.recorded_asleep() == machine.asleep
         assert "asleep" in box.run("status").out
         (totals,) = recorder.latest.totals.values()
         assert 0 < totals.asleep <= 10 < totals.used
         (since,) = machine.asleep.values()
         assert 300 <= recorder.latest.taken_at - parse_time(since) < 315
-    assert locations.recorded() == {}
+    assert locations.recorded_asleep() == {}
     with recording() as recorder:
         assert recorder.latest.machine.asleep == machine.asleep
         notebook.kill()
         until(lambda: not recorder.sample().machine.asleep)
-        assert locations.recorded() == {}
+        assert locations.recorded_asleep() == {}
     default_ledger().write_text("not a database, but long enough to have had a header" * 9)
-    assert locations.recorded() == {}
+    assert locations.recorded_asleep() == {}
 
 
 @inside
@@ -115,7 +115,7 @@ def test_a_writer_that_has_gone_silent_is_not_believed(box):
                 ("GPU-0", "alice"): accounts.Spell(now - DAY, now - ago, frozenset([2]))
             }
             ledger.write()
-            assert len(locations.recorded()) == expected
+            assert len(locations.recorded_asleep()) == expected
 
 
 def test_a_sleeper_ranks_with_the_idle_and_the_summary_adds_up(box, path):

@@ -12,6 +12,7 @@ from keep_gpu.units import Timestamp, format_bytes, format_duration, parse_time
 _LONGEST_NOTICE_SECONDS = 300
 LONGEST_TEXT = 1000  # of a command or a reason in a status. A longer one ends in "..."
 UNRESPONSIVE = "unresponsive"  # in place of a state, when there is no word from a hold or a GPU
+OTHER_VERSION = "other version"  # likewise, when its word cannot be read
 
 
 def name_in(any_id: str) -> str:

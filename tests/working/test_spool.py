@@ -33,6 +33,18 @@ from tests.working.trials import (
 pytestmark = pytest.mark.box(gpus=1)
 
 ON_EXP = ("--hold", "exp")
+SLOW_DISK = """
+import pathlib, time
+replace, stall = pathlib.Path.replace, pathlib.Path("{folder}/stall")
+
+def replace_slowly(source, target):
+    replace(source, target)
+    while pathlib.Path(target).match("history/*-slow.json") and stall.exists():
+        stall.with_name("stalled").touch()
+        time.sleep(0.01)
+
+pathlib.Path.replace = replace_slowly
+"""
 
 
 @pytest.fixture
@@ -183,6 +195,66 @@ def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
     assert "not run" in box.run("history", "hasty").out
     assert outcomes(box)["patient"] == "queued"
     assert "gave up" in submit(box, "at-once", "--wait-timeout", "0.01", expect=75).err
+
+
+@pytest.fixture
+def slow_disk(box):
+    """Once `stall` exists, whoever has written a job's record waits there until it is gone."""
+    (site := box.folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(SLOW_DISK.format(folder=str(box.folder)))
+    box.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), box.env.get("PYTHONPATH")]))
+    return box.folder / "stall"
+
+
+def test_a_job_on_its_way_to_the_machine_is_listed_and_outlives_the_dispatcher(box, slow_disk):
+    box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    submit(box, "slow", *ON_EXP, "--requeue", script="true")
+    slow_disk.touch()
+    box.run("stop", "exp")
+    until((box.folder / "stalled").exists)
+    assert "slow" in box.holds()
+    kill(detached(box, "dispatcher"))
+    slow_disk.unlink()
+    finish(box, "first")
+    box.run("wait", "slow")
+
+
+def test_of_two_submissions_of_one_name_one_is_refused(box, slow_disk, busy_hold):
+    slow_disk.touch()
+    arguments = ["run", "--detach", *ON_EXP, "--name", "slow", "true"]
+    earlier = box.start(*arguments)
+    until((box.folder / "stalled").exists)
+    later = box.start(*arguments)
+    steadily(lambda: len(list(box.folder.glob("keep-gpu/history/*-slow.json"))) == 1)
+    slow_disk.unlink()
+    assert (earlier.code, later.code, "already have" in later.err) == (0, 2, True)
+
+
+def test_a_submission_that_is_cut_short_while_it_is_stored_leaves_nothing(box, slow_disk):
+    slow_disk.touch()
+    submitting = box.start("run", "--detach", "--name", "slow", "true")
+    until((box.folder / "stalled").exists)
+    assert submitting.send(signal.SIGTERM).code == 143
+    assert not list(box.folder.glob("keep-gpu/*/*-slow*"))
+
+
+def test_a_relative_state_folder_is_refused(box):
+    assert "absolute path" in submit(box, "j", env={"XDG_STATE_HOME": "state"}, expect=2).err
+
+
+def test_the_jobs_behind_a_stopped_job_are_not_said_to_be_left(box, busy_hold):
+    for name in "abc":
+        submit(box, name)
+    until(lambda: box.holds()["a"]["waiting_jobs"] == 2)
+    stopped = box.run("stop", "a")
+    assert "leaves" not in stopped.out + stopped.err
+
+
+def test_a_hold_whose_environment_is_too_large_for_its_jobs_says_so(box):
+    large = {f"LARGE_{number}": "x" * 50_000 for number in range(3)}
+    box.hold("--name", "exp", "--notify", "true", env=large)
+    assert "--notify" in submit(box, "j", *ON_EXP, expect=2).err
 
 
 def test_past_the_most_waiting_jobs_a_submission_is_refused(box, busy_hold):

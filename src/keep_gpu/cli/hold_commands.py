@@ -254,7 +254,7 @@ def _what_the_stop_did(hold: HoldStatus, result: StopResult, request: Stop) -> s
     if request.when_done and result is StopResult.DRAINING:
         return f"{hold.label} will end once its jobs have."
     text = _SENTENCES[result].format(hold.label)
-    if waiting := hold.waiting_jobs:
+    if (waiting := hold.waiting_jobs) and not hold.for_job:  # those behind a job move up
         text += f"\nThat leaves {plural(waiting, 'waiting job')}. {_WAY_BACK}"
     return text
 

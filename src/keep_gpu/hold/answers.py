@@ -55,9 +55,7 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
         case _ if hold.job:
             return hold.job.obey(peer, request)
         case requests.GetListener():
-            if not hold.notify_command:
-                return Listener("")
-            return Listener(hold.notify_command, os.readlink("/proc/self/cwd"), dict(os.environ))
+            return _listener(hold.notify_command)
         case requests.Extend(seconds, limit):  # it reads the limits file, which may stall
             return in_thread(lambda: hold.extend(seconds, limit))
         case requests.Confirm():
@@ -81,3 +79,15 @@ def _lease(hold: Hold, pid: int) -> None:
 
 def _out_of_sight(hold: Hold) -> SettingsError:
     return SettingsError(f"{hold.name} cannot see this process, so cannot follow it")
+
+
+def _listener(command: str | None) -> Listener:
+    if not command:
+        return Listener("")
+    listener = Listener(command, os.readlink("/proc/self/cwd"), dict(os.environ))
+    if len(repr(listener)) > protocol.MAX_BYTES:
+        raise SettingsError(
+            "the hold's environment is too large to pass on with its --notify to a job; "
+            "start the hold with fewer variables"
+        )
+    return listener

@@ -11,7 +11,7 @@ from typing import Literal
 
 from keep_gpu.machine.choice import Obstacle, Rules, assess
 from keep_gpu.occupancy import Activity, ListedClaim, ListedProcess, View
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase, State
+from keep_gpu.status import OTHER_VERSION, UNRESPONSIVE, HeldGPU, HoldStatus, Phase, State
 from keep_gpu.units import Timestamp, format_time, parse_time
 
 # Each GPU has exactly one. `kept` is for somebody in the queue.
@@ -160,7 +160,7 @@ def rows_of(
         _if_asleep(_hold_row(hold, held, idle.get((held.uuid, hold.pid))), asleep)
         for hold in holds
         if hold.phase not in (Phase.LOOKING, Phase.QUEUED)
-        for held in hold.gpus or [HeldGPU(state=hold.phase or UNRESPONSIVE)]
+        for held in hold.gpus or [HeldGPU(state=_word_without_gpus(hold))]
         if held.state != State.RELEASED
     ]
     by_name = {(row.uuid, row.uid, row.name): row for row in rows}
@@ -374,3 +374,7 @@ def _waiter(hold: HoldStatus, served_at: float | None) -> Waiter:
         command=hold.command if hold.for_job else None,
         simulated=hold.simulated,
     )
+
+
+def _word_without_gpus(hold: HoldStatus) -> str:
+    return hold.phase or (OTHER_VERSION if hold.is_of_other_version else UNRESPONSIVE)

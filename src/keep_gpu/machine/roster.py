@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import claims, client, protocol, queue, registration, sockets
 from keep_gpu.machine.sockets import Peer
-from keep_gpu.status import UNRESPONSIVE, HeldGPU, HoldStatus, Phase, name_in
+from keep_gpu.status import OTHER_VERSION, UNRESPONSIVE, HeldGPU, HoldStatus, Phase, name_in
 from keep_gpu.storage import spool
 from keep_gpu.system import processes
 from keep_gpu.system.text import did_you_mean
@@ -76,7 +76,7 @@ def _unheard(hold: HoldStatus, uuids: list[str]) -> HoldStatus:
     """A hold that says nothing that we can read still has its claims, which tell its GPUs."""
     state, reason = UNRESPONSIVE, "its program is too busy to answer just now"
     if hold.is_of_other_version:
-        state, reason = "other version", "it runs another version of keep-gpu; restart it"
+        state, reason = OTHER_VERSION, "it runs another version of keep-gpu; restart it"
     elif is_stopped(hold):
         reason = "its process is stopped"
     gpus = tuple(HeldGPU(uuid=uuid, state=state, reason=reason) for uuid in uuids)
@@ -192,8 +192,8 @@ def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
     ahead: list[set[str]] = []
     everything = {gpu.uuid for waiter in waiters.values() for gpu in waiter.gpus}
     for ticket, waiter in sorted(waiters.items()):
-        # A hold that grows lists the GPUs that it has, and would take any other.
-        wanted = everything if waiter.growing_since else {gpu.uuid for gpu in waiter.gpus}
+        # A hold that grows lists the GPUs that it has, and a silent one lists none.
+        wanted = (not waiter.growing_since and {gpu.uuid for gpu in waiter.gpus}) or everything
         positions[ticket] = 1 + len([each for each in ahead if each & wanted])
         ahead.append(wanted)
     return positions

@@ -243,7 +243,8 @@ function standing(hold, machine) {
 /** `hold` is as it was before. */
 function afterStop({ hold, result }, whenDone, machine) {
   const gpus = extent(hold.gpus, machine);
-  const left = hold.waiting_jobs > 0 && `That leaves ${plural(hold.waiting_jobs, "waiting job")} not run; ${WAY_BACK}`;
+  const dropped = hold.for_job ? 0 : hold.waiting_jobs;
+  const left = dropped > 0 && `That leaves ${plural(dropped, "waiting job")} not run; ${WAY_BACK}`;
   const later = result === "draining";
   if (whenDone && later) return `${hold.name} gives up ${hold.held_since ? gpus : "its GPUs"} when its jobs are done.`;
   if (hold.phase === "queued") return sentences(`${hold.name} has left the queue.`, left);

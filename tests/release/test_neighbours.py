@@ -87,6 +87,8 @@ def test_its_earlier_ticket_keeps_the_gpu_that_it_wants(box):
     waiter = box.start("--gpus", "0", "--wait", "--settle", "0.01").reaches("queued")
     steadily(lambda: waiter.status["phase"] == "queued")
     assert old.alive
+    assert box.holds()[waiter.status["name"]]["queue_position"] == 2
+    assert "unresponsive" not in box.run("status").out
     old.kill()
     waiter.reaches("holding")
 

@@ -45,6 +45,19 @@ def replace_slowly(source, target):
 
 pathlib.Path.replace = replace_slowly
 """
+SKIPS_HOLDS = """
+import builtins, io, sys
+real_open = open
+
+def open_without_holds(path, *arguments, **options):
+    file = real_open(path, *arguments, **options)
+    if path != "/proc/net/unix" or sys.argv[-1] != "dispatcher":
+        return file
+    with file:
+        return io.BytesIO(b"".join(line for line in file if b"/hold/" not in line))
+
+builtins.open = open_without_holds
+"""
 
 
 @pytest.fixture
@@ -197,12 +210,16 @@ def test_a_waiting_job_gives_up_at_its_own_timeout(box, busy_hold):
     assert "gave up" in submit(box, "at-once", "--wait-timeout", "0.01", expect=75).err
 
 
+def in_every_python(box, code):
+    (site := box.folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(code)
+    box.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), box.env.get("PYTHONPATH")]))
+
+
 @pytest.fixture
 def slow_disk(box):
     """Once `stall` exists, whoever has written a job's record waits there until it is gone."""
-    (site := box.folder / "site").mkdir()
-    (site / "sitecustomize.py").write_text(SLOW_DISK.format(folder=str(box.folder)))
-    box.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), box.env.get("PYTHONPATH")]))
+    in_every_python(box, SLOW_DISK.format(folder=box.folder))
     return box.folder / "stall"
 
 
@@ -237,6 +254,15 @@ def test_a_submission_that_is_cut_short_while_it_is_stored_leaves_nothing(box, s
     until((box.folder / "stalled").exists)
     assert submitting.send(signal.SIGTERM).code == 143
     assert not list(box.folder.glob("keep-gpu/*/*-slow*"))
+
+
+def test_a_line_outlives_a_listing_of_sockets_that_skips_its_hold(box, busy_hold):
+    submit(box, "a", *ON_EXP)
+    submit(box, "b", *ON_EXP)
+    in_every_python(box, SKIPS_HOLDS)
+    kill(detached(box, "dispatcher") + detached(box, "a"))
+    submit(box, "c", *ON_EXP)
+    assert [outcomes(box)[name] for name in "abc"] == ["queued"] * 3
 
 
 def test_a_relative_state_folder_is_refused(box):

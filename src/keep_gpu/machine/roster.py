@@ -128,7 +128,7 @@ def with_queue(clients: Sequence[Listed]) -> list[HoldStatus]:
     silent = [
         Peer(hold.pid, hold.uid)
         for hold in found
-        if hold.phase is None and hold.pid and hold.uid is not None
+        if not (hold.phase or hold.is_of_other_version) and hold.pid and hold.uid is not None
     ]
     tickets = queue.in_order(silent)
     if unlisted := _unlisted(tickets, found):
@@ -192,7 +192,7 @@ def _positions(waiters: dict[str, HoldStatus]) -> dict[str, int]:
     ahead: list[set[str]] = []
     everything = {gpu.uuid for waiter in waiters.values() for gpu in waiter.gpus}
     for ticket, waiter in sorted(waiters.items()):
-        # A hold that grows lists the GPUs that it has, and a silent one lists none.
+        # A hold that grows lists the GPUs that it has, and one of another version none.
         wanted = (not waiter.growing_since and {gpu.uuid for gpu in waiter.gpus}) or everything
         positions[ticket] = 1 + len([each for each in ahead if each & wanted])
         ahead.append(wanted)

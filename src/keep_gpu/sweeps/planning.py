@@ -102,10 +102,8 @@ def step(state: SpoolState) -> list[Action]:
 
 
 def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
-    # Not only the first: a job that is requeued may be older than the one that has the runner.
-    with_runner = {entry.id for entry in line if _has_runner(entry, state)}
     # A runner leaves when its hold ends. Until then it could take a job that is being moved.
-    if (reason := state.ended_holds.get(line[0].hold_id or "")) and not with_runner:
+    if (reason := state.ended_holds.get(line[0].hold_id or "")) and not _has_runner(line, state):
         yield from (LeaveHold(entry.id, reason) for entry in line)
         return
     patient = []
@@ -115,7 +113,7 @@ def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
         else:
             waited = format_duration(entry.wait_seconds or 0)
             yield Drop(entry.id, f"gave up after waiting {waited}", NotObtainedError.exit_code)
-    if reason or not patient or any(entry.id in with_runner for entry in patient):
+    if reason or not patient or _has_runner(patient, state):
         return
     first, last = patient[0], state.attempts.get(patient[0].id)
     if last and last.number >= MOST_RUNNERS:
@@ -124,9 +122,10 @@ def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
         yield StartRunner(first.id)
 
 
-def _has_runner(entry: Entry, state: SpoolState) -> bool:
-    attempt = state.attempts.get(entry.id)
-    return mark_of(entry.id) in state.attended or bool(attempt and attempt.is_starting)
+def _has_runner(line: list[Entry], state: SpoolState) -> bool:
+    """Not always for the first: a job that is requeued may be older than the one that has it."""
+    starting = {job_id for job_id, attempt in state.attempts.items() if attempt.is_starting}
+    return any(mark_of(each.id) in state.attended or each.id in starting for each in line)
 
 
 def next_deadline(state: SpoolState) -> float:

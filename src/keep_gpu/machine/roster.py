@@ -5,7 +5,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from keep_gpu.errors import KeepGPUError, SettingsError
@@ -46,12 +45,19 @@ def everybody(name: str | None = None) -> list[Listed]:
 
 
 def _in_spool(name: str | None) -> list[Listed]:
+    if name and name not in map(name_in, spool.ids(spool.Stage.WAITING)):
+        return []  # which is quicker to tell than to read each entry
+    try:
+        entries = spool.entries()
+    except (OSError, KeepGPUError):  # then nothing can have been submitted
+        return []
     found = []
-    if any(name in (None, name_in(each)) for each in spool.ids(spool.Stage.WAITING)):
-        for entry in spool.entries():
-            if entry.stage is spool.Stage.WAITING and name in (None, name_in(entry.id)):
-                with suppress(FileNotFoundError, KeepGPUError):
-                    found.append(_listed(entry))
+    for entry in entries:
+        if entry.stage is spool.Stage.WAITING and (not name or name == name_in(entry.id)):
+            try:
+                found.append(_listed(entry))
+            except (FileNotFoundError, KeepGPUError):  # it was refused, or its record is damaged
+                continue
     return found
 
 

@@ -1,6 +1,5 @@
 """NVIDIA's telemetry, through nvidia-ml-py."""
 
-import functools
 import itertools
 import os
 import re
@@ -20,14 +19,9 @@ _MISMATCH = "the NVIDIA driver and its library differ in version; reboot or relo
 _SHORTEST_SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 0.15, 1.2
 
 
-@functools.cache
-def _start() -> None:
-    pynvml.nvmlInit()  # reference-counted, so the host program's own use is unaffected
-
-
 def driver_version() -> str | None:
     try:
-        _start()
+        pynvml.nvmlInit()
         return str(pynvml.nvmlSystemGetDriverVersion())
     except pynvml.NVMLError:
         return None
@@ -41,9 +35,11 @@ class NvmlReader:
         self._lost = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
     def __call__(self, detail: Detail) -> Reading:
+        if self._handle is not None:
+            with suppress(pynvml.NVMLError):  # as once the host program has shut NVML down
+                return self._read(detail)
         try:
-            if self._handle is None:
-                self._handle = self._find()
+            self._handle = self._find()
             return self._read(detail)
         except pynvml.NVMLError as error:
             if error.value in self._lost:
@@ -53,7 +49,7 @@ class NvmlReader:
             return Reading(error=f"NVML failed: {error}")
 
     def _find(self) -> Any:
-        _start()
+        pynvml.nvmlInit()  # reference-counted, so the host program's own use is unaffected
         try:
             return pynvml.nvmlDeviceGetHandleByUUID(self._gpu.uuid)
         except pynvml.NVMLError:
@@ -140,7 +136,7 @@ def _sample_seconds(handle: Any) -> float | None:
 def inventory() -> list[GPU]:
     """Every GPU, whatever the mask, numbered by NVML. One that CUDA may not count has an error."""
     try:
-        _start()
+        pynvml.nvmlInit()
         return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError:
         return []

@@ -27,6 +27,7 @@ CONTEXT = 500 * MIB  # what gpusim charges for one
 SHRUNK_CONTEXT = 236 * MIB  # the driver engine's own
 ROOT = Path(__file__).resolve().parent.parent
 KEEP_GPU = [sys.executable, "-m", "keep_gpu"]
+UNYIELDING = ("--yield-to", "none")  # where the test's own job stands for anybody's
 ALICE, BOB = 60001, 60002  # uids without accounts
 
 # A shell starts background commands with these ignored, and our children would inherit that.

@@ -1,4 +1,4 @@
-"""Prove keep-gpu on this machine: hold a little with each engine, and ask the telemetry."""
+"""Prove keep-gpu on this machine: hand a GPU to a job, and hold a little with each engine."""
 
 import importlib.metadata
 import os
@@ -19,6 +19,7 @@ from keep_gpu.gpus.monitor import Monitors
 from keep_gpu.hold import events
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Ending
+from keep_gpu.jobs import race
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.options import GPUSelector, HoldSettings
@@ -62,6 +63,7 @@ class Checkup:
     masks: dict[str, str | None]
     gpus: tuple[ListedGPU, ...] = ()
     engines: list[Trial] = field(default_factory=list)
+    handover: race.Result | None = None
     advice: list[str] = field(default_factory=list)
     failure: KeepGPUError | None = None
 
@@ -79,7 +81,13 @@ def check(
         checkup.advice = backend.advice()
         gpu = _pick(select(backend.gpus(), selectors), checkup.gpus)
         on_hold(gpu)
-        checkup.engines = trials = _try_engines(backend, gpu, simulate)
+        with closing(Monitors(backend, [gpu])) as monitors:
+            idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
+        if not simulate:  # first, as the torch engine will leave a context on the GPU
+            checkup.handover = race.race(gpu)
+        checkup.engines = trials = _try_engines(backend, gpu, simulate, idle_watts)
+        if checkup.handover == "lost":
+            raise KeepGPUError("a job came before its memory was free; give jobs `--need all`")
         if found := [f"{each.engine}: {problem}" for each in trials for problem in each.problems]:
             raise KeepGPUError("; ".join(found))
         if all(trial.skipped for trial in trials):
@@ -112,10 +120,10 @@ def _pick(candidates: list[GPU], listed: Sequence[ListedGPU]) -> GPU:
     raise (UnavailableError if blind else NotObtainedError)(f"no free GPU to try: {reasons}")
 
 
-def _try_engines(backend: Backend, gpu: GPU, simulate: int | None) -> list[Trial]:
+def _try_engines(
+    backend: Backend, gpu: GPU, simulate: int | None, idle_watts: float | None
+) -> list[Trial]:
     """Each in a process of its own, since each starts the driver in its own way."""
-    with closing(Monitors(backend, [gpu])) as monitors:
-        idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
     first, *others = (
         partial(_judged, Trial(engine=name, gpu=gpu.index, idle_watts=idle_watts), gpu, simulate)
         for name in backend.engines

@@ -55,6 +55,7 @@ class ListedClaim:
     idle: bool | None  # none of its owner's work is on the GPU
     borrows_from: str | None = None
     promised_bytes: int | None = None
+    need_bytes: int | None = None
     since: Timestamp | None = None
     is_job: bool = False
     ends_at: Timestamp | None = None  # at the latest, if that is known
@@ -302,6 +303,7 @@ def _claim(hold: HoldStatus, workers: Sequence[ListedProcess], doubtful: bool) -
         idle=idle,
         borrows_from=hold.borrows_from and printable(hold.borrows_from, 60),
         promised_bytes=held.promised_bytes,
+        need_bytes=hold.need_bytes,
         since=hold.held_since,
         is_job=hold.for_job,
         ends_at=hold.latest_end,

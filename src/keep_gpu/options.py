@@ -23,6 +23,7 @@ MAX_GPUS = 1024
 
 EngineName = Literal["auto", "driver", "torch"]
 YieldTo = Literal["none", "me", "anyone"]
+Need = int | Literal["all"]  # the bytes of each GPU that are to be free before the work starts
 MaskStyle = Literal["numbers", "uuid", "hip"]  # on NVIDIA, the last is the first
 
 NEVER_BACK_OFF = -1
@@ -77,6 +78,10 @@ def _selectors(word: str) -> list[GPUSelector]:
     if re.fullmatch(r"(gpu-|mig-|sim-)?[0-9a-f][0-9a-f:.-]*", word.lower()):
         return [word]
     raise SettingsError(f"{word!r} is not a GPU number, a range like 0-3 or the start of a UUID")
+
+
+def parse_need(value: object) -> Need:
+    return "all" if str(value).strip().lower() == "all" else parse_bytes(value)
 
 
 def whole_number(least: int, most: float = math.inf) -> Callable[[object], int]:
@@ -277,15 +282,14 @@ class HoldSettings:
         _TUNING,
         "--settle TIME",
         parse_seconds,
-        "How long a GPU must stay clear before it is taken, or taken back.",
+        "How long a GPU that another user has left must stay clear before it is taken.",
         default="5s",
     )
-    yield_to: YieldTo = _option(
+    yield_to: YieldTo | None = _option(
         _SHARING,
         "--yield-to none|me|anyone",
         one_of(*get_args(YieldTo)),
-        "Free the memory while such a process is on the GPU.",
-        default="none",
+        "Free the memory while such a process is on the GPU. Default: me, if it can be seen.",
     )
     notify: str | None = _option(
         _SHARING,
@@ -339,8 +343,11 @@ class JobSettings(HoldSettings):
         str,
         "Borrow from this hold of yours: all its GPUs, or --count or --gpus of them.",
     )
-    need: int | None = _option(
-        _JOB, "--need SIZE", parse_bytes, "Borrow only this much of each GPU, such as 20GiB."
+    need: Need | None = _option(
+        _JOB,
+        "--need SIZE",
+        parse_need,
+        "Use only this much of each GPU, such as 20GiB, beside your other jobs; or all.",
     )
     requeue: bool = _option(
         _JOB,
@@ -373,6 +380,11 @@ class JobSettings(HoldSettings):
         _JOB, "", whole_number(1), "Never typed: how many GPUs its hold has for it."
     )
 
+    @property
+    def need_bytes(self) -> int | None:
+        """If it needs only a part of each GPU."""
+        return None if self.need == "all" else self.need
+
 
 OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in fields(JobSettings)}
 
@@ -400,6 +412,6 @@ class HoldOptions(TypedDict, total=False):
     wait: bool
     wait_timeout: str | float | None
     settle: str | float
-    yield_to: YieldTo
+    yield_to: YieldTo | None
     notify: str | None
     simulate: int | None

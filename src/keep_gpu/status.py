@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -159,7 +159,7 @@ class HeldGPU:
     shortfall_bytes: int | None = None
     own_utilization: float | None = None
     other_utilization: float | None = None
-    promised_bytes: int | None = None  # to its job, which may not have allocated them yet
+    promised_bytes: int | None = None  # its size, or the needs that it has lent, allocated or not
     context_bytes: int | None = None  # what the hold takes besides its reservation; 0 if closed
     used_by_program: bool | None = None  # by the program that the hold lives in
     simulated: bool = False
@@ -192,6 +192,15 @@ class LoanStatus:
     command: str | None = None
     uuids: tuple[str, ...] = ()
     need_bytes: int | None = None  # of each GPU. None: all of it
+
+
+@dataclass(frozen=True)
+class StrayProgram:
+    """One from a hold's shell or notebook, on a GPU that is not the hold's."""
+
+    pid: int
+    uuid: str
+    words: str = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -238,6 +247,7 @@ class HoldStatus:
     queue_position: int | None = None  # from 1, among those who wait for the same GPUs
     for_job: bool = False  # made by `run`, and ends with its job
     borrows_from: str | None = None  # for a job on a hold, that hold's name
+    need_bytes: int | None = None  # of each GPU, for a job that takes only a part
     waiting_pids: tuple[int, ...] = ()  # of the jobs that wait to borrow from it, in order
     simulated: bool = False
     gpus: tuple[HeldGPU, ...] = ()
@@ -253,6 +263,7 @@ class HoldStatus:
     asked: Asked | None = None  # while it waits
     timeout_at: Timestamp | None = None  # of a job that runs
     idle_at: Timestamp | None = None  # when its idle timeout ends it, while it is unused
+    strays: tuple[StrayProgram, ...] = ()  # of the last few seconds
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", self._state())

@@ -6,7 +6,7 @@ import pytest
 
 from keep_gpu import GlobalGPUController, NotObtainedError, UnavailableError
 from tests.inside import inside
-from tests.support import GIB
+from tests.support import GIB, UNYIELDING
 
 
 def test_each_command_gives_the_holds_record_as_status_does(box):
@@ -82,7 +82,9 @@ def test_job_id_names_a_hold_everywhere(box):
 
 def test_the_first_failure_says_how_long_the_retries_will_take(box):
     box.job(0, gib=70)
-    starting = box.start("start", "--gpus", "0", "--vram", "20GiB", "--interval", "300")
+    starting = box.start(
+        "start", "--gpus", "0", "--vram", "20GiB", "--interval", "300", *UNYIELDING
+    )
     starting.says("up to 25 min").says("--max-retries")
 
 

@@ -37,7 +37,7 @@ def test_stalled_output_does_not_block_a_hold(box, full_pipe, output, ending):
     else:
         hold = Terminal(box, *KEEP_GPU, "--name", "exp").shows("FILLER").type("\x13").process
     job = box.job(0, duty=1)  # each change of state is a line to write
-    hold.has_gpu("resting")
+    hold.has_gpu("yielded")
     job.kill()
     ENDINGS[ending](box, hold.reaches("holding"))
     assert (hold.code, box.used()) == (0, [0, 0])

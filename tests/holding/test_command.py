@@ -7,7 +7,17 @@ import sys
 import pytest
 
 import keep_gpu
-from tests.support import CONTEXT, GIB, KEEP_GPU, MIB, ROOT, holds_about, steadily, until
+from tests.support import (
+    CONTEXT,
+    GIB,
+    KEEP_GPU,
+    MIB,
+    ROOT,
+    UNYIELDING,
+    holds_about,
+    steadily,
+    until,
+)
 from tests.terminal import Terminal
 
 both_vendors = pytest.mark.parametrize(
@@ -18,7 +28,7 @@ both_vendors = pytest.mark.parametrize(
 @both_vendors
 @pytest.mark.box(gpus=3)
 def test_holds_works_rests_for_a_job_and_releases(box, vendor):
-    hold = box.hold("--vram", "20GiB", "--gpus", "0,1")
+    hold = box.hold("--vram", "20GiB", "--gpus", "0,1", *UNYIELDING)
     assert [holds_about(used, 20 * GIB) for used in box.used()[:2]] == [True, True]
     assert box.used()[2] == 0
     steadily(lambda: all(24 <= box.gpu(index)["utilization"] <= 36 for index in (0, 1)))
@@ -101,7 +111,9 @@ def test_a_hold_expires_and_logs_only_its_changes(box):
 
 def test_spent_retries_exit_75_and_leave_nothing_on_any_gpu(box):
     box.job(1, gib=70)
-    hold = box.run("--vram", "20GiB", "--max-retries", "2", "--interval", "0.05", expect=75)
+    hold = box.run(
+        "--vram", "20GiB", "--max-retries", "2", "--interval", "0.05", *UNYIELDING, expect=75
+    )
     for attempt in (1, 2, 3):
         assert f"GPU 1: attempt {attempt} of 3: 11.16 GiB short" in hold.err
     assert box.used() == [0, 70 * GIB + CONTEXT]
@@ -109,7 +121,9 @@ def test_spent_retries_exit_75_and_leave_nothing_on_any_gpu(box):
 
 def test_a_retry_succeeds_once_there_is_room_even_for_the_context(box):
     job = box.job(0, gib=79)
-    hold = box.start("--gpus", "0", "--vram", "20GiB", "--max-retries", "999", "--interval", "0.05")
+    hold = box.start(
+        "--gpus", "0", "--vram", "20GiB", "--max-retries", "999", "--interval", "0.05", *UNYIELDING
+    )
     hold.until(lambda status: status["gpus"][0]["attempts"])
     assert "20 GiB and a context wanted" in hold.reason()
     job.kill()
@@ -124,7 +138,7 @@ def test_a_size_that_can_never_fit_fails_at_once(box, size):
 
 def test_all_leaves_its_stated_margin(box):
     box.job(0, gib=10)
-    hold = box.hold("--gpus", "0", "--vram", "all")
+    hold = box.hold("--gpus", "0", "--vram", "all", *UNYIELDING)
     assert 0 <= 512 * MIB - box.gpu(0)["free_bytes"] <= 2 * MIB
     hold.says("less 512 MiB")
 

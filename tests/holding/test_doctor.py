@@ -16,8 +16,10 @@ def test_doctor_tries_each_engine_on_a_free_gpu(box):
         return not running.alive
 
     until(has_ended, 120)
-    assert (running.code, list(boosts.values())) == (0, [False, True]), running.err
+    assert (running.code, list(boosts.values())[-2:]) == (0, [False, True]), running.err
     report = running.json
+    assert report["handover"] == "won"
+    assert box.run("history", "--json").json == {"history": []}
     assert (report["ok"], report["versions"]["cuda_driver"]) == (True, "13.0")
     assert report["masks"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     seen = [(e["engine"], e["gpu"], e["taken_bytes"], e["left_bytes"]) for e in report["engines"]]
@@ -35,9 +37,11 @@ def test_doctor_says_when_a_newer_driver_would_save_power(box):
 @pytest.mark.box(amd=True)
 def test_doctor_fails_when_utilization_is_off(box):
     running = box.start("doctor").says("Holding")
+    until(lambda: box.use_of(running.pid))
     box.job(0, duty=1, gib=0)
     assert running.code == 1
     assert "instead of 30%" in running.out
+    assert "so the memory is freed first" in running.out
 
 
 def test_doctor_reports_what_it_can_without_a_gpu_to_try(box):

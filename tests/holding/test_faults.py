@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.holding.test_command import both_vendors
-from tests.support import GIB, holds_about, until
+from tests.support import GIB, UNYIELDING, holds_about, until
 
 
 @both_vendors
@@ -43,7 +43,7 @@ def test_a_gpu_lost_before_the_start_is_a_row_skipped_or_refused(box, vendor):
 @both_vendors
 @pytest.mark.box(faults=["no-utilization"])
 def test_without_utilization_batches_run_only_while_alone(box, vendor):
-    hold = box.hold("--gpus", "0").has_gpu("working")
+    hold = box.hold("--gpus", "0", *UNYIELDING).has_gpu("working")
     box.job(0)
     assert "utilization is unknown" in hold.has_gpu("resting").reason()
 
@@ -73,7 +73,7 @@ def test_without_per_process_figures_a_high_target_is_capped_and_a_job_still_see
 
 
 def test_with_per_process_figures_a_high_target_is_met_and_a_job_still_seen(box):
-    hold = box.hold("--gpus", "0", "--target", "95")
+    hold = box.hold("--gpus", "0", "--target", "95", *UNYIELDING)
     until(lambda: box.gpu(0)["utilization"] >= 90)
     box.job(0, duty=1)
     hold.has_gpu("resting")

@@ -9,7 +9,7 @@ import pytest
 
 from keep_gpu import CudaGPUController
 from tests.inside import inside
-from tests.support import CONTEXT, GIB, MIB, SHRUNK_CONTEXT, steadily, until
+from tests.support import ALICE, BOB, CONTEXT, GIB, MIB, SHRUNK_CONTEXT, steadily, until
 
 SHOW = 'echo "${CUDA_DISABLE_PERF_BOOST-unset} ${CUDA_DEVICE_MAX_CONNECTIONS-unset}"'
 
@@ -81,7 +81,7 @@ def three_seconds_of(box, hold):
     return {name: sorted(each[name] for each in seconds) for name in seconds[0]}
 
 
-@pytest.mark.parametrize(("fault", "launches"), [("no-uvm", 10), ("no-samples", 30)])
+@pytest.mark.parametrize(("fault", "launches"), [("old-driver", 10), ("no-samples", 30)])
 def test_batches_follow_the_cards_sample_period_and_little_else_is_asked(box, fault, launches):
     box.machine.fault(fault)
     hold = box.hold("--gpus", "0")
@@ -94,14 +94,21 @@ def test_batches_follow_the_cards_sample_period_and_little_else_is_asked(box, fa
     assert statistics.mean(rates["compute_processes"]) <= 1.5
 
 
-def test_a_hold_that_yields_looks_closely_once_any_process_starts_the_driver(box):
-    hold = box.hold("--gpus", "0", "--yield-to", "me")
-    until(lambda: 20 <= counts_over(box, hold, 0.5)["compute_processes"] <= 35)
-    _, middle, highest = three_seconds_of(box, hold)["compute_processes"]
-    assert 20 <= middle <= highest <= 35
-    box.job(1, 0, 0, 0)
+def test_a_hold_looks_closely_only_while_its_owner_has_started_the_driver(box, two_users):
+    hold = box.hold("--gpus", "0", "--target", "0", user=ALICE)
+    box.job(1, user=BOB)
+    until(lambda: counts_over(box, hold, 1)["compute_processes"] <= 2)
+    program = box.job(1, user=ALICE)
     lowest, middle, _ = three_seconds_of(box, hold)["compute_processes"]
-    assert (lowest > 35, middle > 50) == (True, True), (lowest, middle)
+    assert (lowest > 25, middle > 35) == (True, True), (lowest, middle)
+    program.kill()
+    until(lambda: counts_over(box, hold, 1)["compute_processes"] <= 2)
+
+
+@pytest.mark.box(faults=["no-uvm"])
+def test_a_hold_that_cannot_watch_the_driver_always_looks_closely(box):
+    hold = box.hold("--gpus", "0")
+    until(lambda: 25 <= counts_over(box, hold, 0.5)["compute_processes"] <= 50)
 
 
 @pytest.mark.box(faults=["no-uvm"])

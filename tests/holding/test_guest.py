@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -165,7 +166,7 @@ def test_a_forgotten_hold_does_not_keep_the_interpreter_alive(box, engine):
 @inside
 def test_a_failed_start_leaves_nothing_held(box):
     job = box.job(1, gib=70)
-    held = GlobalGPUController(vram_to_keep="20GiB", max_allocation_retries=0)
+    held = GlobalGPUController(vram_to_keep="20GiB", max_allocation_retries=0, yield_to="none")
     with pytest.raises(AllocationError, match="GPU 1"):
         held.keep()
     assert [status.state for status in held.status()] == [State.RELEASED, State.FAILED]
@@ -175,7 +176,7 @@ def test_a_failed_start_leaves_nothing_held(box):
 @inside
 def test_an_interrupted_start_leaves_nothing_held(box):
     job = box.job(1, gib=70)
-    held = GlobalGPUController(vram_to_keep="20GiB", interval=3600)
+    held = GlobalGPUController(vram_to_keep="20GiB", interval=3600, yield_to="none")
 
     def interrupt():
         until(lambda: held.status()[0].held_bytes and held.status()[1].attempts)
@@ -285,3 +286,15 @@ def test_a_program_can_give_its_hold_an_expiry(box):
     with CudaGPUController() as held:
         held.extend("10ms")
         until(lambda: held.status().reason == "its time is up")
+
+
+@inside
+def test_the_filler_goes_on_when_the_program_shuts_nvml_down(box):
+    import pynvml
+
+    with CudaGPUController():
+        until(lambda: box.gpu(0)["utilization"] > 20)
+        with suppress(pynvml.NVMLError_Uninitialized):
+            while True:  # as often as it has been started
+                pynvml.nvmlShutdown()
+        steadily(lambda: box.gpu(0)["utilization"] > 20, 1.5)

@@ -7,7 +7,18 @@ import sys
 
 import pytest
 
-from tests.support import ALICE, BOB, CONTEXT, GIB, KEEP_GPU, holds_about, steadily, until
+from tests.support import (
+    ALICE,
+    BOB,
+    CONTEXT,
+    GIB,
+    KEEP_GPU,
+    ROOT,
+    UNYIELDING,
+    holds_about,
+    steadily,
+    until,
+)
 
 UNTIL_GO = 'echo waiting for go; until [ -e go ]; do sleep 0.02; done; echo going >&2; exec "$@"'
 
@@ -21,10 +32,10 @@ def go(box):
     (box.folder / "go").touch()
 
 
-def test_the_card_is_freed_but_never_looks_empty_and_the_keeper_then_leaves(box):
+def test_the_card_is_held_until_the_job_comes_and_the_keeper_then_leaves(box):
     run = box.start("run", "--vram", "60GiB", "--name", "train", *gated(*box.job_argv()))
     run.says("waiting for go")
-    assert holds_about(box.use_of(run.pid)["bytes"], 0)
+    assert holds_about(box.use_of(run.pid)["bytes"], 60 * GIB)
     hold = box.holds()["train"]
     assert (hold["state"], hold["gpus"][0]["state"]) == ("running", "yielded")
     assert "gpusim.py job" in hold["command"]
@@ -75,8 +86,10 @@ def test_a_hold_that_cannot_take_its_memory_back_keeps_trying(box):
         "0.05",
         "--max-retries",
         "0",
+        *UNYIELDING,
     )
-    run = box.start("run", "--hold", "exp", *gated("true")).says("waiting for go")
+    run = box.start("run", "--hold", "exp", "--need", "all", *gated("true"))
+    run.says("waiting for go")
     squatter = box.job(0, gib=70)
     go(box)
     assert run.code == 0
@@ -200,3 +213,15 @@ for options in ({}, {"wait": True}):
         print(held.status().uuid)"""
     done = box.run("run", "--gpus", "1", "--vram", "60GiB", "--", sys.executable, "-c", program)
     assert done.out.split() == [box.gpu(1)["uuid"]] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.box(gpus=0)
+def test_the_quickest_job_never_loses_the_race_on_this_hardware(box):
+    gpu = box.run("list-gpus", "--json").json["gpus"][0]
+    if not gpu["name"].startswith(("NVIDIA", "Tesla", "Quadro")):
+        pytest.skip("optional: the job calls NVIDIA's driver; `doctor` runs the race on AMD")
+    size = gpu["total_bytes"] * 3 // 4
+    box.hold("--gpus", "0", "--vram", size, "--name", "exp")
+    for _ in range(20):
+        box.run("run", "--hold", "exp", sys.executable, ROOT / "benchmarks/quickest_job.py", size)

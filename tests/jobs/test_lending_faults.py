@@ -58,7 +58,7 @@ def hold_with_few_descriptors(box, most):
 @inside
 def test_released_frees_the_other_gpus_while_a_job_has_one(box):
     with GlobalGPUController([0, 1], name="exp", vram_to_keep="60GiB") as held:
-        run = box.start("run", "--hold", "exp", "--gpus", "0", *gated("true"))
+        run = box.start("run", "--hold", "exp", "--gpus", "0", "--need", "all", *gated("true"))
         run.says("waiting for go")
         with held.released():
             assert max(box.used()) < GIB
@@ -82,7 +82,7 @@ def test_a_jobs_gpu_is_not_taken_back_inside_released(box):
 def test_a_hold_that_cannot_read_proc_does_not_think_its_borrower_gone(box, borrower):
     hold = box.hold("--gpus", "0", "--name", "exp")
     if borrower == "job":
-        running = box.start("run", "--hold", "exp", "sh", "-c", JOB)
+        running = box.start("run", "--hold", "exp", "--need", "all", "sh", "-c", JOB)
     else:
         running = box.spawn(sys.executable, "-c", BLOCKS, 1)
     until(lambda: turns(box))

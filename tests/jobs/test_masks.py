@@ -59,7 +59,7 @@ def test_a_job_on_another_gpu_is_warned_of_at_once_and_its_error_is_put_there(bo
     if hidden:
         env, ours, theirs = {"CUDA_VISIBLE_DEVICES": "1"}, "0", box.gpu(0)["uuid"][:12]
     run = box.start("run", "--gpus", ours, "--report", "r.json", "sh", "-c", script, env=env)
-    run.says(f"the job is on GPU {theirs}, which it was not given")
+    run.says(f"the job went to GPU {theirs}, which it was not given")
     (box.folder / "go").touch()
     assert run.code == 1
     gpus = report(box)["gpus"]

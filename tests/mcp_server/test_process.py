@@ -74,7 +74,11 @@ def test_a_hold_outlives_a_client_that_ends_the_servers_descendants(box):
 
 def test_a_start_that_retries_and_a_stop_that_drags_on_return_early(box):
     filler = box.job(gpu=0, gib=75)
-    retrying = {"KEEP_GPU_INTERVAL": "0.2", "KEEP_GPU_MAX_RETRIES": "5000"}
+    retrying = {
+        "KEEP_GPU_INTERVAL": "0.2",
+        "KEEP_GPU_MAX_RETRIES": "5000",
+        "KEEP_GPU_YIELD_TO": "none",
+    }
     stubborn = ["sh", "-c", "trap '' TERM; echo started; exec sleep 170"]
     job = box.start("run", "--gpus", "1", "--name", "slow", "--kill-after", "2m", *stubborn)
     with connect(box, retrying, command_after(IMPATIENT)) as agent:

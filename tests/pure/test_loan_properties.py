@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanTrigger
-from keep_gpu.machine.requests import JobStarted, Lent, Resize, Return, Stop
+from keep_gpu.machine.requests import JobStarted, Lent, Reoccupy, Resize, Return, Stop, Vacate
 from keep_gpu.status import Cause, LoanKind, Phase
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig
@@ -44,13 +44,14 @@ class AnyOrder(RuleBasedStateMachine):
         kind=st.sampled_from(["job", "job", "job", "borrow", "block", "shell"]),
         wishes=st.sampled_from([{"count": 1}, {"count": 2}, {}, {"uuids": ("GPU-1",)}]),
         timeout=st.sampled_from([3600, 20, 0]),
-        need=st.sampled_from([None, None, 20 * GIB, 50 * GIB]),
+        need=st.sampled_from([None, None, "all", 20 * GIB, 50 * GIB]),
         open_ended=st.booleans(),
     )
     def ask(self, kind, wishes, timeout, need, open_ended):
         pid = next(self.pids)
         wishes = wishes if kind in ("job", "borrow") else {}
-        terms = {"need_bytes": need, "open_ended": open_ended and kind in ("borrow", "shell")}
+        terms = {"at_once": True} if need == "all" else {"need_bytes": need}
+        terms["open_ended"] = open_ended and kind in ("borrow", "shell")
         self.calls.append(self.hold.ask(pid, kind, timeout, **wishes, **terms))
 
     @rule(count=st.integers(1, 4), among=st.sampled_from([(), ("GPU-1", "GPU-3")]))
@@ -85,6 +86,11 @@ class AnyOrder(RuleBasedStateMachine):
         book = self.hold.book
         if loan := self.pick([*book.lent.values(), *book.line.values()], pick):
             self.calls.append(self.hold.say(loan.pid, kind))
+
+    @rule(pick=PICK, kind=st.sampled_from([Vacate, Reoccupy]), index=GPUS)
+    def work_comes_or_goes(self, pick, kind, index):
+        if loan := self.pick(self.hold.book.lent.values(), pick):
+            self.calls.append(self.hold.call(kind(loan.request.mark, f"GPU-{index}"), loan.pid))
 
     @rule(pick=PICK, trigger=st.sampled_from(["AWAKE", "GONE", "PAUSED", "LEFT_RUNNING"]))
     def see(self, pick, trigger):
@@ -126,7 +132,12 @@ class AnyOrder(RuleBasedStateMachine):
                 assert uuid in book.leaving
                 assert all(each.kind is LoanKind.SHELL for each in loans)
             else:
-                lent = sum((each.need_bytes or math.inf) + GIB for each in loans)
+                freed = [
+                    loan.request.need_bytes or math.inf
+                    for loan in book.lent.values()
+                    if uuid in loan.uuids and uuid not in loan.awaited - loan.vacated
+                ]
+                lent = sum(freed) + len(freed) * GIB
                 assert (orders.loan.lent_bytes if orders.loan else 0) == lent
 
     @invariant()
@@ -135,6 +146,12 @@ class AnyOrder(RuleBasedStateMachine):
         for gpu in self.hold.gpus:
             needs = [loan.request.need_bytes or math.inf for loan in jobs if gpu.uuid in loan.uuids]
             assert len(needs) < 2 or sum(needs) + len(needs) * GIB <= gpu.total_bytes
+
+    @invariant()
+    def no_byte_is_promised_twice(self):
+        for gpu in self.hold.gpus:
+            loans = [loan for loan in self.hold.book.lent.values() if gpu.uuid in loan.uuids]
+            assert sum(loan.request.need_bytes or 0 for loan in loans) <= gpu.total_bytes
 
     @invariant()
     def no_job_has_its_turn_before_an_earlier_one(self):

@@ -119,7 +119,7 @@ def test_a_loan_lasts_while_the_job_has_processes_and_says_which():
     hold.see(1, "LEFT_RUNNING", "sleep (pid 7)")
     hold.settle()
     assert (returned in hold.replies, hold.kept) == (True, [])
-    assert hold.orders[0].loan.reason == "lent to sleep (pid 7), left running by job 1"
+    assert hold.orders[0].loan.reason == "kept for sleep (pid 7), left running by job 1"
     hold.see(1, "GONE")
     assert (hold.kept, hold.book.life.phase) == ([0], Phase.HOLDING)
 

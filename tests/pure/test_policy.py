@@ -90,8 +90,18 @@ def test_retries_are_spaced_and_bounded():
     assert plan(memory=failed._replace(attempts=3), settings=settings).step is Step.GIVE_UP
 
 
-def test_memory_is_yielded_at_once_and_taken_back_after_the_settle_time():
-    crowded = plan(yielded_to="pid 7", now=100)
+def test_the_filler_goes_on_beside_the_owners_program_and_the_memory_is_taken_back_at_once():
+    assert plan(yielded_to="pid 7").step is Step.FREE
+    light, busy = (plan(total, memory=GIVEN_UP, yielded_to="pid 7") for total in (10, 90))
+    assert [(each.state, each.duty) for each in (light, busy)] == [
+        (State.YIELDED, 20),
+        (State.YIELDED, 0),
+    ]
+    assert plan(memory=GIVEN_UP, last=busy).step is Step.RESERVE
+
+
+def test_after_a_stranger_the_memory_is_taken_back_once_the_settle_time_is_over():
+    crowded = plan(yielded_to="pid 7", yields_to_stranger=True, now=100)
     assert (crowded.state, crowded.step) == (State.YIELDED, Step.FREE)
     clear = plan(memory=GIVEN_UP, last=crowded, now=104)
     assert (clear.state, clear.step) == (State.YIELDED, Step.STAY)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.sharing.test_residents import mps_server
-from tests.support import ALICE, GIB, holds_about, until
+from tests.support import ALICE, GIB, UNYIELDING, holds_about, until
 
 pytestmark = pytest.mark.xdist_group("ray-hold")
 
@@ -69,7 +69,9 @@ def test_of_two_rivals_for_a_name_one_wins(cluster):
 
 def test_if_one_gpu_is_short_of_memory_none_is_held(cluster):
     job = cluster.job(gpu=1, gib=70)
-    done = cluster.ray("hold", "--count=2", "--vram=20GiB", "--max-retries=1", expect=75)
+    done = cluster.ray(
+        "hold", "--count=2", "--vram=20GiB", "--max-retries=1", *UNYIELDING, expect=75
+    )
     assert "node b: GPU 1" in done.err
     assert "short" in done.err
     assert "--wait" not in done.err  # which would not help here

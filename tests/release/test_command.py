@@ -53,7 +53,7 @@ FLAGS = {
 VARIABLES = """GPUS GPU_IDS COUNT VRAM FOR NAME JOB_ID NOTE WAIT WAIT_TIMEOUT SETTLE SHARE YIELD_TO
     TARGET BUSY_THRESHOLD UTIL_THRESHOLD INTERVAL MAX_RETRIES ENGINE SIMULATE IDLE_TIMEOUT"""
 
-DEFAULTS = """vram=1GiB yield-to=none interval=1 util-threshold=25 target=30 max-retries=5
+DEFAULTS = """vram=1GiB interval=1 util-threshold=25 target=30 max-retries=5
     engine=auto settle=5s"""
 
 

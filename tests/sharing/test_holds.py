@@ -15,7 +15,17 @@ from keep_gpu import CudaGPUController, NotObtainedError, State, __version__
 from keep_gpu.machine.protocol import NUMBER
 from keep_gpu.units import parse_time
 from tests.inside import inside
-from tests.support import ALICE, BOB, GIB, KEEP_GPU, MIB, SHRUNK_CONTEXT, holds_about, until
+from tests.support import (
+    ALICE,
+    BOB,
+    GIB,
+    KEEP_GPU,
+    MIB,
+    SHRUNK_CONTEXT,
+    UNYIELDING,
+    holds_about,
+    until,
+)
 from tests.terminal import Terminal
 
 
@@ -49,7 +59,7 @@ def test_start_status_extend_and_stop(box):
         "shortfall_bytes": None,
         "own_utilization": 30,
         "other_utilization": 0,
-        "promised_bytes": None,
+        "promised_bytes": GIB,
         "context_bytes": SHRUNK_CONTEXT + 2 * MIB,
         "used_by_program": False,
         "other_users": [],
@@ -78,7 +88,7 @@ def test_start_status_extend_and_stop(box):
 
 def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
-    failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", expect=75)
+    failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", *UNYIELDING, expect=75)
     assert "keep-gpu: GPU 0: attempt 1 of 1: 11.16 GiB short" in failed.err
     assert not list(box.folder.glob("keep-gpu/*.log"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
@@ -95,7 +105,7 @@ def test_a_started_hold_outlives_its_terminal_and_holds_no_pipe(box):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupting_start_leaves_nothing_and_is_no_success(box, number):
     job = box.job(1, gib=70)
-    starting = box.start("start", "--vram", "20GiB", "--interval", "3600")
+    starting = box.start("start", "--vram", "20GiB", "--interval", "3600", *UNYIELDING)
     until(lambda: box.used()[0] > 20 * GIB)
     assert starting.send(number).code == 128 + number
     assert (box.used(), box.holds()) == ([0, box.use_of(job.pid, 1)["bytes"]], {})

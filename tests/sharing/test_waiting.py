@@ -9,7 +9,7 @@ import time
 import pytest
 
 from keep_gpu.units import parse_time
-from tests.support import ALICE, BOB, until
+from tests.support import ALICE, BOB, UNYIELDING, until
 
 WAIT = ("--wait", "--settle", "0.2", "--target", "0")
 
@@ -43,7 +43,7 @@ def test_a_waiter_says_why_opens_no_context_and_takes_all_or_nothing(box):
 def test_a_named_gpu_waits_for_memory_but_not_for_its_owners_job(box):
     job = box.job(0, gib=70)
     box.run(*WAIT, "--gpus", "0", "--for", "0.1s")
-    short = waiter(box, "--gpus", "0", "--vram", "20GiB")
+    short = waiter(box, "--gpus", "0", "--vram", "20GiB", *UNYIELDING)
     assert short.reason() == "11.43 GiB short"
     job.kill()
     short.reaches("holding")

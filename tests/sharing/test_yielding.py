@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.support import ALICE, BOB, CONTEXT, GIB, holds_about, until
+from tests.support import ALICE, BOB, CONTEXT, GIB, UNYIELDING, holds_about, until
 
 HOLD = ("--gpus", "0", "--vram", "60GiB", "--settle", "0.3")
 
@@ -51,8 +51,8 @@ def test_yielding_is_refused_where_arrivals_cannot_be_seen(box, fault, who, reas
     assert box.used() == [0, 0]
 
 
-def test_without_the_option_the_owner_is_told_once(box):
-    hold = box.hold(*HOLD, "--name", "exp")
+def test_a_hold_that_does_not_yield_tells_its_owner_once(box):
+    hold = box.hold(*HOLD, *UNYIELDING, "--name", "exp")
     box.job(0)
     hold.says("60 GiB is still held").says("keep-gpu run --hold exp")
     box.job(0, duty=1)

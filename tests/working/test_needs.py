@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.jobs.test_handover import gated, go
-from tests.support import ALICE, BOB, GIB, holds_about, steadily, until
+from tests.support import ALICE, BOB, GIB, UNYIELDING, holds_about, steadily, until
 from tests.working.trials import OUT_OF_MEMORY, history
 
 pytestmark = pytest.mark.box(gpus=1)
@@ -89,8 +89,10 @@ def test_a_hold_that_yields_to_its_owner_does_not_yield_to_a_borrower(box):
 
 @pytest.mark.parametrize("size", ["70GiB", "all"])
 def test_other_memory_on_the_card_comes_out_of_the_holds_part(box, size):
-    hold = box.hold("--vram", size, "--name", "dbg", "--interval", "0.1")
-    whole = box.start("run", "--hold", "dbg", *gated("true")).says("waiting for go")
+    hold = box.hold("--vram", size, "--name", "dbg", "--interval", "0.1", *UNYIELDING)
+    whole = box.start("run", "--hold", "dbg", "--need", "all", *gated("true")).says(
+        "waiting for go"
+    )
     program = box.job(gib=20)
     argv = ["sh", "-c", 'until [ -e now ]; do sleep 0.02; done; exec "$@"', "sh"]
     job = box.start(
@@ -169,7 +171,7 @@ def test_jobs_are_told_which_need_to_try(box):
 @pytest.mark.parametrize(
     ("options", "code", "cause"),
     [
-        (["--need", "20GiB"], 2, "--need is for a job on a hold"),
+        (["--need", "20GiB", "--vram", "30GiB"], 2, "leave --vram out"),
         (["--hold", "dbg", "--need", "20"], 2, "--need: '20' is ambiguous"),
         (["--hold", "dbg", "--need", "90GiB", "--wait"], 75, "90 GiB can never fit"),
     ],

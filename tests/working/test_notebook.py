@@ -96,15 +96,18 @@ def new_kernel():
 def test_cuda_is_the_held_card_through_reruns_the_holds_end_and_a_restart(
     make_box, new_kernel, amd
 ):
-    box = make_box(3, torch=True, amd=amd)
+    box = make_box(3, torch=True, amd=amd, faults=["slow-arrival"])
     box.job(gpu=0)
     box.job(gpu=2)
     kernel = new_kernel(box)
     assert kernel.run("import keep_gpu, torch; len(keep_gpu.list_gpus())") == "3"
-    lent = r"<hold nb: 1 GPU, lent, (8 h|7 h 59 min) left; this process has all of cuda:0 \(79"
+    lent = r"<hold nb: 1 GPU, .*lent, (8 h|7 h 59 min) left; this process has all of cuda:0 \(79"
     assert re.match(lent, kernel.run(USE))
     # Notebooks are full of such lines.
-    assert kernel.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = '0'; {TENSOR}") == ""
+    kernel.run("os.environ['CUDA_VISIBLE_DEVICES'] = '0'")
+    assert kernel.run(TENSOR) == (
+        "" if amd else "CUDA_VISIBLE_DEVICES led out of the hold, and is 1 again\n"
+    )
     assert (kernel.gib(box), kernel.run("torch.cuda.device_count()")) == ([None, 30, None], "1")
     assert re.match(lent, kernel.run(USE))
     assert "restart the kernel" in kernel.run("keep_gpu.use('nb', count=2)")
@@ -167,7 +170,7 @@ def test_another_need_changes_the_loan_and_a_later_start_sees_the_machine(box, n
 
 def test_the_next_cell_says_once_that_the_card_is_taken(box, new_kernel, two_users):
     kernel = new_kernel(box)
-    kernel.run(USE)
+    kernel.run(FIRST_CELL.format(", need='all'"))
     box.job(gib=30, user=BOB)
     assert "nb: GPU 0 is taken by" in until(lambda: kernel.run("pass"))
     assert re.fullmatch("<hold nb: .*; GPU 0 is taken by .*>", kernel.run("hold"))

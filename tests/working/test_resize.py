@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ALICE, BOB, GIB, holds_about, until
+from tests.support import ALICE, BOB, GIB, UNYIELDING, holds_about, until
 from tests.working.trials import finish, history, outcomes, started, submit
 
 pytestmark = pytest.mark.box(gpus=3)
@@ -101,7 +101,7 @@ def test_a_lost_gpu_is_replaced(box):
 
 
 def test_the_size_changes_and_stays_so_after_a_job(box):
-    hold = box.hold(*EXP, "--gpus", "0")
+    hold = box.hold(*EXP, "--gpus", "0", *UNYIELDING)
     for gib in (60, 5):
         assert f"with {gib} GiB" in box.run("resize", "exp", "--vram", f"{gib}GiB").err
         assert holds_about(box.used()[0], gib * GIB)

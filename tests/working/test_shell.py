@@ -192,10 +192,10 @@ def test_a_shell_without_a_name_mentions_the_hold_that_is_there(box):
 
 @pytest.mark.parametrize("vendor", ["nvidia", pytest.param("amd", marks=pytest.mark.box(amd=True))])
 @pytest.mark.box(gpus=3)
-def test_inside_a_hold_status_shows_free_cards_and_numbers_only_the_shells(box, vendor):
+def test_inside_a_hold_status_shows_free_cards_and_both_numbers_of_the_shells(box, vendor):
     box.hold("--gpus", "2,1", "--name", "exp")
     rows = box.run("status", env=variables_of(box, "exp", "--need", "1MiB")).out.splitlines()[1:]
-    assert [row.split()[0] for row in rows] == [box.gpu(0)["uuid"][:12], "1", "0"]
+    assert [row[:8].strip() for row in rows] == ["0", "1 cuda:1", "2 cuda:0"]
     assert ["free" in row for row in rows] == [True, False, False]
 
 

@@ -169,7 +169,7 @@ def test_a_claim_lasts_as_long_as_the_job_even_if_run_is_killed_at_once(box, hol
         assert "1 of 2 GPUs is taken" in box.run("--count", "2", expect=75).err
         name = "exp" if hold else "j"
         until(lambda: f"sleep (pid {pid})" in json.dumps(box.holds().get(name)))
-        assert box.used()[0] < GIB
+        assert (box.used()[0] > GIB) == bool(hold)  # kept for what the job may yet start
     finally:
         os.kill(pid, signal.SIGKILL)
     if lender:

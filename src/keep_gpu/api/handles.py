@@ -152,12 +152,8 @@ class HoldHandle:
         wanted = HoldSettings.parse({"gpu_ids": gpu_ids, "count": count})
         uuids = loan_client.uuids_of(hold.seen, wanted.gpu_ids)
         request = requests.Lend(
-            LoanKind.BORROW,
-            f"a block of pid {os.getpid()}",
-            uuids=uuids,
-            count=wanted.count,
-            need_bytes=parse_option("need", need),
-        )
+            LoanKind.BORROW, f"a block of pid {os.getpid()}", uuids=uuids, count=wanted.count
+        ).needing(parse_option("need", need) or "all")
         loan = loan_client.LoanClient(hold, request)
         try:
             lent = [gpu.uuid for gpu in loan.take(_seconds(timeout), say_wait)]

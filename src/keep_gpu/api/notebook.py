@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -15,7 +15,6 @@ from keep_gpu.api.handles import GPUs, HoldHandle
 from keep_gpu.errors import (
     HoldEndedError,
     KeepGPUError,
-    NeverFitsError,
     NotObtainedError,
     SettingsError,
 )
@@ -25,15 +24,17 @@ from keep_gpu.hold.events import log
 from keep_gpu.machine import directory, loan_client, requests
 from keep_gpu.machine.admission import granted_by
 from keep_gpu.machine.handle import Handle
-from keep_gpu.options import HoldOptions, HoldSettings, checked, parse_name, parse_option
-from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
+from keep_gpu.options import HoldOptions, HoldSettings, Need, checked, parse_name, parse_option
+from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase, StrayProgram
 from keep_gpu.system import processes
 from keep_gpu.system.text import first_line, plural, printable
+from keep_gpu.system.threads import best_effort_in_thread
 from keep_gpu.units import MIB, Size, format_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_STRAY_LOOK_SECONDS = 1
 _RESTART = "restart the kernel or program to work on other GPUs"
 
 
@@ -53,31 +54,28 @@ class UsedHold(HoldHandle):
             self._loan.give_back()
         self._loan = None
 
-    def _borrow(self, settings: HoldSettings, need_bytes: int | None) -> None:
+    def _borrow(self, settings: HoldSettings, need: Need | None) -> None:
         status, uuids = self._hold.seen, tuple(gpu.uuid for gpu in self._gpus)
         if not {*uuids} <= {gpu.uuid for gpu in status.gpus}:
             raise SettingsError(f"{status.label} no longer has this process's GPUs; {_RESTART}")
         with ExitStack() as undo:
-            if not self._loan or self._loan.request.need_bytes != need_bytes:
+            if not self._loan:  # a hold leaves an earlier loan as it was, if it refuses the next
                 undo.callback(self.give_back)
-                earlier = self._loan
+            if not self._loan or self._loan.request != self._loan.request.needing(need):
                 request = requests.Lend(
                     LoanKind.BORROW,
                     f"keep_gpu.use() in pid {os.getpid()}",
                     self._mark,
                     uuids=uuids or loan_client.uuids_of(status, settings.gpu_ids),
                     count=settings.count,
-                    need_bytes=need_bytes,
                     open_ended=True,
                 )
-                self._loan = loan_client.LoanClient(self._hold, request)
-                try:
-                    lent = self._loan.take(settings.wait_seconds, handles.say_wait)
-                except NeverFitsError:  # the hold has left the earlier loan as it was
-                    self._loan = earlier
-                    undo.pop_all()
-                    raise
-                uuids = tuple(gpu.uuid for gpu in lent)
+                loan = loan_client.LoanClient(self._hold, request.needing(need))
+                self._loan = self._loan or loan
+                uuids = tuple(
+                    gpu.uuid for gpu in loan.take(settings.wait_seconds, handles.say_wait)
+                )
+                self._loan = loan
             self._gpus = _make_default(loan_client.backend_of(status), uuids, self.name)
             undo.pop_all()
 
@@ -108,6 +106,7 @@ class UsedHold(HoldHandle):
 
 # A process starts CUDA once, and its tensors stay where they are. So it keeps its first GPUs.
 _current: UsedHold | None = None
+_mask: dict[str, str | None] = {}  # the variables that lead to them
 
 
 def use(  # type: ignore[misc]  # `name` is among the options too
@@ -124,7 +123,7 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     are those of `start`, for a hold that does not exist yet. It is safe to call again.
     """
     global _current
-    name, need_bytes = checked("name", parse_name, name), parse_option("need", need)
+    name, parsed_need = checked("name", parse_name, name), parse_option("need", need)
     asked = {"wait": True, **options, "name": name, "gpu_ids": gpu_ids, "count": count}
     settings, earlier = HoldSettings.parse(asked), _current
     torch_loader.in_users_program.set()
@@ -137,17 +136,42 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     handle = UsedHold(found or _start(settings, gpus), settings, gpus)
     if earlier and handle._hold.id == earlier._hold.id:
         earlier._hold, earlier._settings, handle = handle._hold, settings, earlier
-    handle._borrow(settings, need_bytes)
+    handle._borrow(settings, parsed_need)
     _current = handle
     ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if ipython and not earlier:
-        ipython.events.register("pre_run_cell", _before_cell)
+    if not earlier:
+        best_effort_in_thread("looking for strays", _tell_of_strays)
+        if ipython:
+            ipython.events.register("pre_run_cell", _before_cell)
     return handle
 
 
+def _tell_of_strays() -> None:
+    """At once, since the next cell may be hours away."""
+    told: set[StrayProgram] = set()
+    while True:
+        time.sleep(_STRAY_LOOK_SECONDS)
+        with suppress(KeepGPUError, OSError):
+            strays = {*_current._hold.status().strays} if _current and _current._loan else set()
+            for stray in strays - told:
+                log.warning("%s", printable(stray.words))
+            told = strays
+
+
 def _before_cell(*cell: object) -> None:
+    _keep_the_mask()
     if _current:
         _current._say_news()
+
+
+def _keep_the_mask() -> None:
+    """Until the driver starts, a cell can lead "cuda" elsewhere. It may narrow the mask."""
+    if torch_loader.torch_has_started():
+        return
+    for name, ours in masks.naming_gpus(_mask).items():
+        if not {*os.environ.get(name, "all").split(",")} <= {*ours.split(","), "", "-1"}:
+            log.warning("%s led out of the hold, and is %s again", name, ours)
+            _set_variables({name: ours})
 
 
 def _on_the_same_gpus(settings: HoldSettings, earlier: UsedHold) -> HoldSettings:
@@ -226,24 +250,24 @@ def _size_that_fits(size: Size, gpus: Sequence[GPU]) -> Size:
 
 def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU]:
     """Lead plain "cuda" to these GPUs, and return them as this process then numbers them."""
+    if not torch_loader.torch_has_started():
+        _set_variables(_mask)  # a cell may have changed them since an earlier call
     gpus = loan_client.as_seen_here(backend, uuids)
     if gpus[0].simulated:
         log.warning('the GPUs of %s are simulated, so "cuda" is left as it was', name)
         return gpus
-    if not (handles.before_mask or torch_loader.torch_has_started()):
-        # HIP does not tell whether it has started, so set the mask and see if it takes. Starting
-        # the driver also keeps a later cell's CUDA_VISIBLE_DEVICES=0 from leading elsewhere.
+    if not (_mask or torch_loader.torch_has_started()):
+        # The driver is left unstarted, or the program's forked workers could not use it. If
+        # something else has started it, the mask does not take.
         variables = backend.mask(gpus) | masks.remembered(os.environ) | {HOLD_VARIABLE: name}
-        before = handles.set_variables(variables)
+        before = _set_variables(variables)
         try:
-            torch_loader.forget_device_count()
-            backend.start_driver()
             if _sees_only(backend, uuids):
+                _mask.update(variables)
                 handles.before_mask.update(before)
         finally:
-            if not handles.before_mask:
-                handles.set_variables(before)
-                torch_loader.forget_device_count()
+            if not _mask:
+                _set_variables(before)
         gpus = loan_client.as_seen_here(backend, uuids)
     if not _sees_only(backend, uuids):
         log.warning(
@@ -257,6 +281,11 @@ def _make_default(backend: Backend, uuids: Sequence[str], name: str) -> list[GPU
             gpus[0].index
         )
     return gpus
+
+
+def _set_variables(changes: Mapping[str, str | None]) -> dict[str, str | None]:
+    torch_loader.forget_device_count()
+    return handles.set_variables(changes)
 
 
 def _sees_only(backend: Backend, uuids: Sequence[str]) -> bool:

@@ -29,6 +29,12 @@ _TRIAL_COLUMNS = [
     Column("RESULT", least=14, wraps=True),
 ]
 
+_HANDOVER = {
+    "won": "ok, held until the job came and free by then",
+    "lost": "the job came before the memory was free",
+    "freed first": "arrivals cannot be seen, so the memory is freed first",
+}
+
 
 def limits_command(
     user: Annotated[
@@ -90,13 +96,15 @@ def doctor_command(
             parts.append(gpu_table(checkup.gpus))
         if checkup.engines:
             parts.append(_trials(checkup.engines))
+        if checkup.handover:
+            parts.append(f"Hand-over to a job: {_HANDOVER[checkup.handover]}")
         output.show("\n\n".join([*parts, *map(textwrap.fill, checkup.advice)]))
     if failure:
         raise failure
 
 
 def _announce(gpu: GPU) -> None:
-    output.say(f"Holding {output.size(doctor.SIZE_BYTES)} on {gpu} for a few seconds...")
+    output.say(f"Holding {gpu} for a few seconds...")
 
 
 def _pairs(values: Mapping[str, str | None], absent: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from keep_gpu.cli import output, table
 from keep_gpu.cli.table import Cell, Column, Style, symbols
@@ -65,7 +65,7 @@ def gpu_state(hold: HoldStatus, gpu: HeldGPU) -> Cell:
     return state(word_for(hold, gpu))
 
 
-def gpu_number(gpu: HeldGPU | Row, simulated: bool) -> str:
+def gpu_number(gpu: HeldGPU | ListedGPU | Row, simulated: bool) -> str:
     """The GPU's number, or the start of its UUID if the viewer's mask hides the GPU."""
     number = (gpu.uuid or "-")[:12] if gpu.index is None else str(gpu.index)
     return f"{number} (simulated)" if simulated else number
@@ -121,14 +121,16 @@ def activity_style(gpu: ListedGPU) -> Style:
     return _ACTIVITY_STYLES.get(gpu.activity, Style.RED)
 
 
-def screen(machine: Snapshot, visible: Sequence[str] | None = None) -> str:
-    """`visible` has the UUIDs that the viewer counts, if the snapshot was taken past their mask."""
+def screen(machine: Snapshot, numbers: Mapping[str, str] = {}) -> str:
+    """`numbers` has what to call the GPUs, by UUID, if that is not their index."""
     rows, listed = _without_repeats(machine.rows), {gpu.uuid for gpu in machine.gpus}
     lines = [
         line
         for gpu in machine.gpus
         for line in _lines_of(
-            gpu, _number(gpu, visible), [row for row in rows if row.uuid == gpu.uuid]
+            gpu,
+            numbers.get(gpu.uuid) or gpu_number(gpu, gpu.simulated),
+            [row for row in rows if row.uuid == gpu.uuid],
         )
     ]
     # On pretend GPUs, on GPUs that the viewer's mask hides, or on none that is known.
@@ -147,13 +149,6 @@ def _without_repeats(rows: Sequence[Row]) -> list[Row]:
         flat += row.jobs if row.jobs and row.key in shown else [row, *row.jobs]
         shown.add(row.key)
     return flat
-
-
-def _number(gpu: ListedGPU, visible: Sequence[str] | None) -> str:
-    index: int | None = gpu.index
-    if visible is not None:
-        index = visible.index(gpu.uuid) if gpu.uuid in visible else None
-    return gpu_number(HeldGPU(index=index, uuid=gpu.uuid), gpu.simulated)
 
 
 def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]:

@@ -22,7 +22,7 @@ from keep_gpu.system import processes
 from keep_gpu.system.threads import best_effort
 
 Need = Annotated[
-    str | None, flag("need", "Free this much of each GPU now. The hold keeps the rest.")
+    str | None, flag("need", "Free this much of each GPU now, or all. The hold keeps the rest.")
 ]
 Mask = Annotated[str, flag("mask")]
 
@@ -120,12 +120,13 @@ def shell_command(
 ) -> None:
     """Open your shell on a hold's GPUs. Programs that you run there just get them.
 
-    Without NAME, it starts a hold of one GPU, which ends with the shell.
+    Without NAME, it starts a hold of one GPU, which ends with the shell's last program.
     """
     style, size = config.parse_flag("mask", mask), config.parse_flag("need", need)
-    shell = opening.users_shell()
+    shell, mark = opening.users_shell(), None
     if hold_name is None:
-        hold = _start_for_this_process(flags.gather())
+        mark = processes.new_mark()
+        hold = _start_for_this_process(flags.gather(), mark)
     elif flags.typed:
         option = next(iter(flags.typed))
         raise SettingsError(
@@ -138,10 +139,10 @@ def shell_command(
                 f"{hold.seen.label} is waiting for its GPUs. The shell opens once it has them."
             )
     hold.wait_until_held()
-    opening.become_shell(shell, hold, style, size, prompt, output.say)
+    opening.become_shell(shell, hold, style, size, prompt, output.say, mark)
 
 
-def _start_for_this_process(values: config.Values) -> Handle:
+def _start_for_this_process(values: config.Values, mark: str) -> Handle:
     if "gpus" not in values:
         values.setdefault("count", 1)
     own = [each.seen for each in directory.find_all() if each.is_own]
@@ -152,6 +153,6 @@ def _start_for_this_process(values: config.Values) -> Handle:
         )
     started = background.start(config.settings_from(values))
     hold = Handle(started.status)
-    hold.ask(requests.Lease(), protocol.Done)
-    output.say(f"{started.summary}. It ends with the shell.")
+    hold.ask(requests.Lease(mark), protocol.Done)
+    output.say(f"{started.summary}. It ends with the shell's last program.")
     return hold

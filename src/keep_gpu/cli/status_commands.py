@@ -81,14 +81,14 @@ def status_command(
         listed = (machine.named(name) if name else machine).holds
         output.show(json.dumps({"holds": listed}, indent=2, default=vars))
         return
-    backend, visible = (None, None) if name else _whole_machine(pretend_gpus)
+    backend, numbers = (None, {}) if name else _whole_machine(pretend_gpus)
     with closing(snapshot.Sampler(backend)) as sampler:
 
         def screen() -> str:
             if name:
                 return "\n\n".join(map(_detail, sampler.take().named(name).holds))
             machine = replace(sampler.take(), asleep=locations.recorded_asleep(bool(pretend_gpus)))
-            return screens.screen(machine, visible)
+            return screens.screen(machine, numbers)
 
         if watch:
             _watch(screen)
@@ -109,13 +109,20 @@ def _record_if_ended(name: str) -> str | None:
     return detail(record) if record and record.kind == "job" else None
 
 
-def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, list[str] | None]:
-    """In a hold's shell, this looks past the mask, and also tells which GPUs programs see there."""
+def _whole_machine(pretend_gpus: int | None) -> tuple[Backend | None, dict[str, str]]:
+    """In a hold's shell, this looks past the mask, and says what programs call the GPUs."""
     if pretend_gpus or not {HOLD_VARIABLE, ENDED_VARIABLE} & os.environ.keys():
-        return _backend(pretend_gpus), None
+        return _backend(pretend_gpus), {}
     masks = drop_masks()
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as a hold's mask counts
     visible = in_thread(lambda: spawn.call(detect.visible_uuids, masks))  # on ROCm, both are slow
-    return _backend(None), visible.result()
+    backend = _backend(None)
+    numbers = {gpu.uuid: gpu.index for gpu in backend.gpus()} if backend else {}
+    return backend, {
+        uuid: f"{numbers[uuid]} cuda:{index}"
+        for index, uuid in enumerate(visible.result())
+        if uuid in numbers
+    }
 
 
 def _backend(pretend_gpus: int | None) -> Backend | None:

@@ -17,6 +17,7 @@ from keep_gpu.controller.reservation import Reservation
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
 from keep_gpu.gpus import detect
 from keep_gpu.gpus.base import GPU, Backend, Engine
+from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import GPUStatus, OtherUser, State
 from keep_gpu.system.text import first_line, plural
@@ -57,6 +58,7 @@ class Report(NamedTuple):
     context_bytes: int | None = 0  # an estimate; 0 while it is closed
     used_by_program: bool | None = None
     closes_context: bool = True
+    all_bytes: int | None = None  # what a size of `all` last came to
     why_blind: str | None = None  # to the arrival of the owner's processes
     other_users_process: str | None = None  # one that has come since the hold began
     other_users: tuple[OtherUser, ...] = ()  # the owners of all those
@@ -83,6 +85,7 @@ class GPUController:
         backend: Backend,
         settings: HoldSettings,
         orders: Orders,
+        driver: DriverWatch,
         *,
         dedicated: bool,
         on_report: Callable[[Report], None],
@@ -98,7 +101,8 @@ class GPUController:
         self._dedicated, self._on_report, self._orders = dedicated, on_report, orders
         self._reservation = Reservation(backend, gpu, settings)
         self._remarks = Remarks(gpu, settings, dedicated, on_remark)
-        self._wakeups: Mailbox[Orders] = Mailbox()
+        self._driver = driver
+        self._wakeups: Mailbox[bool] = Mailbox(1)
         self._glance_seconds = math.inf
 
     def start(self) -> None:
@@ -110,14 +114,19 @@ class GPUController:
 
     def order(self, orders: Orders) -> None:
         self._orders = orders
-        self._wakeups.put(orders)
+        self.wake()
+
+    def wake(self) -> None:
+        self._wakeups.put(True)
 
     # The thread
 
     def _run(self) -> None:
         """However the loop ends, free first and report last."""
         try:
-            self._observer = Observer(self._backend, self._gpu, self._settings, self._dedicated)
+            self._observer = Observer(
+                self._backend, self._gpu, self._settings, self._dedicated, self._driver
+            )
             with closing(self._observer):
                 self._loop()
             self._reservation.close()
@@ -131,8 +140,7 @@ class GPUController:
         plan, pacer = Plan(), Pacer(self._sleep)
         looked_at, unused_seconds = time.monotonic(), 0.0
         while not (orders := self._orders).stop:
-            if orders.yield_to_owner and observer.arrivals.yield_to == "none":
-                observer.arrivals.yield_to = "me"
+            observer.arrivals.owner_is_expected = orders.yield_to_owner
             reservation.want(orders.size, orders.loan.lent_bytes if orders.loan else 0)
             facts = observer.look(reservation, pacer, plan, orders.loan)
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
@@ -156,6 +164,9 @@ class GPUController:
                     reservation.close()
                 case Step.OPEN:
                     reservation.show_presence(facts.reading)
+                case Step.BEGIN_LENT:
+                    reservation.begin_lent(facts.reading)
+                    observer.begin_lent()
                 case Step.GIVE_UP:
                     advice = "ask for less, or try again once there is room"
                     raise AllocationError(f"{plan.reason}; {advice}", facts.memory.shortfall_bytes)
@@ -166,9 +177,8 @@ class GPUController:
 
     def _pace(self, pacer: Pacer, plan: Plan) -> None:
         observer, engine = self._observer, self._reservation.engine
-        must_yield = observer.arrivals.yield_to != "none" and self._reservation.memory.held_bytes
         # A batch follows a glance and ends by the next, so that a free need not wait for it.
-        self._glance_seconds = observer.glance_seconds if must_yield else math.inf
+        self._glance_seconds = observer.glance_seconds(bool(self._reservation.memory.held_bytes))
         sample_seconds = observer.sample_seconds if engine and engine.times_its_batches else None
         cycle = cycle_seconds(plan.duty, sample_seconds, self._glance_seconds)
         longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
@@ -184,7 +194,7 @@ class GPUController:
         for glances_left in range(max(1, math.ceil(seconds / self._glance_seconds)), 0, -1):
             if self._wakeups.get((end - time.monotonic()) / glances_left) is not None:
                 return True
-            if self._observer.glance() or self._observer.glance_seconds < self._glance_seconds:
+            if self._observer.glance():
                 return True
         return False
 
@@ -227,6 +237,7 @@ class GPUController:
                 context_bytes=reservation.open_context_bytes,
                 used_by_program=self._observer.used_by_program,
                 closes_context=reservation.closes_context,
+                all_bytes=reservation.last_all_bytes,
                 why_blind=arrivals.why_blind,
                 other_users_process=facts.other_users_process,
                 other_users=by_user(arrivals.other_users) if facts.other_users_process else (),

@@ -1,5 +1,6 @@
 """Gather what the policy needs to know about one GPU, and ask the telemetry for no more."""
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from keep_gpu.controller.policy import Facts, LoanTerms, Memory, Plan, duty_cap
 from keep_gpu.controller.reservation import Reservation
 from keep_gpu.errors import DeviceError, SettingsError
 from keep_gpu.gpus.base import GPU, Backend, Detail, Reading
+from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.gpus.monitor import Monitor
 from keep_gpu.gpus.torch_loader import torch_footprint, torch_has_context
 from keep_gpu.occupancy import ListedProcess, View
@@ -30,11 +32,12 @@ _FIRST_TIMEOUT_SECONDS = 0.5
 _PROCESS_LIST_SECONDS = 1.0  # it costs several times as much as the utilization
 _SAMPLE_PERIOD_SECONDS = 10  # a card that has not told it by then never will
 
-# A job is listed 80 ms before it allocates, and freeing takes 33 ms. So for a while after any
-# process has started CUDA, the glances come quicker. Torch takes 4 s from there to a card.
-_GLANCE_SECONDS = 0.035
+# A job is listed 80 ms before it allocates, and freeing takes 33 ms. For a while after any process
+# has started the driver, the glances come quicker still. Torch takes 4 s from there to a card.
+_GLANCE_SECONDS = 0.025
 _ALERT_GLANCE_SECONDS = 0.012
 _ALERT_SECONDS = 5
+_EXIT_SECONDS = 0.5  # a process that has left the driver is soon off the list too
 
 _ENGINE_SCRATCH_BYTES = 2 * MIB  # what the torch engine takes besides the reservation
 
@@ -42,8 +45,9 @@ _ENGINE_SCRATCH_BYTES = 2 * MIB  # what the torch engine takes besides the reser
 class Arrivals:
     """Notices the processes that come to a GPU after we hold it, and whose they are."""
 
-    def __init__(self, yield_to: YieldTo) -> None:
-        self.yield_to = yield_to
+    def __init__(self, yield_to: YieldTo | None) -> None:
+        self._setting = yield_to
+        self.owner_is_expected = False  # in a shell or for a loan, whatever the setting
         self.why_blind: str | None = "the telemetry has not answered yet"  # to the owner's arrivals
         self.other_user_has_stayed = False
         self._before: set[int] | None = None  # ourselves, under whatever pid, and earlier comers
@@ -51,6 +55,23 @@ class Arrivals:
         self._arrived_at: dict[int, float] = {}
         self._started_by_borrowers: set[int] = set()
         self._borrowing: set[int] = set()
+        self._programs: frozenset[int] = frozenset()
+
+    @property
+    def yield_to(self) -> YieldTo:
+        if self._setting in ("me", "anyone"):
+            return self._setting
+        wanted = self._setting is None or self.owner_is_expected
+        return "me" if wanted and not self.why_blind else "none"
+
+    def begin_beside(self, view: View) -> None:
+        """In place of the first view: the owner's programs count as having arrived."""
+        self.why_blind = None  # or they would not be known as the owner's
+        self._before = view.reading.pids - {
+            each.pid for each in filter(_is_owners_program, view.processes)
+        }
+        self._before.add(os.getpid())
+        self.update(view)
 
     def update(self, view: View) -> None:
         """The first view must be taken while our own context is on the GPU."""
@@ -69,6 +90,17 @@ class Arrivals:
                 now - self._arrived_at[each.pid] >= _STAY_SECONDS for each in self.other_users
             )
 
+    def set_programs(self, pids: frozenset[int]) -> None:
+        """A program that borrows for itself has arrived, however long it has been there.
+
+        Once it has given back, its context alone is no reason to yield, unless that was asked for.
+        """
+        if self._before is not None:
+            if self._setting not in ("me", "anyone"):
+                self._before |= self._programs
+            self._before, self._programs = self._before - pids, pids
+            self._arrived = [each for each in self._arrived if each.pid not in self._before]
+
     def set_borrowers(self, pids: frozenset[int | None], who: Mapping[int, Identity]) -> None:
         """Their processes have been given their room, so the hold need not yield to them."""
         # A job's process may be listed for a moment after its loan is over.
@@ -83,7 +115,7 @@ class Arrivals:
 
     @property
     def owners(self) -> list[ListedProcess]:
-        return [each for each in self._arrived if each.uid == os.getuid()]
+        return list(filter(_is_owners_program, self._arrived))
 
     @property
     def owners_without_a_loan(self) -> list[ListedProcess]:
@@ -105,6 +137,12 @@ class Arrivals:
     def yielded_to(self) -> list[ListedProcess]:
         found = {"none": [], "me": self.owners, "anyone": self._arrived}[self.yield_to]
         return [each for each in found if each.pid not in self._borrowing]
+
+
+def _is_owners_program(process: ListedProcess) -> bool:
+    """Not one of their holds, or two holds on one GPU would yield to each other."""
+    is_ours = process.pid == os.getpid() or process.name == processes.OUR_NAME
+    return process.uid == os.getuid() and not is_ours
 
 
 def by_user(found: list[ListedProcess]) -> tuple[OtherUser, ...]:
@@ -137,14 +175,23 @@ def _why_blind(reading: Reading, yield_to: YieldTo) -> str | None:
 
 
 class Observer:
-    def __init__(self, backend: Backend, gpu: GPU, settings: HoldSettings, dedicated: bool) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        gpu: GPU,
+        settings: HoldSettings,
+        dedicated: bool,
+        driver: DriverWatch,
+    ) -> None:
         self.arrivals = Arrivals(settings.yield_to)
         self.late = False  # the last reading has not come yet, and the one before stands in
         self.sample_seconds: float | None = None
         self.used_by_program: bool | None = None
         self._view: View | None = None  # as of the last list of processes
         self._identities: dict[int, Identity] = {}
-        self._backend, self._monitor = backend, Monitor(backend, gpu)
+        self._loan: LoanTerms | None = None
+        self._driver, self._monitor = driver, Monitor(backend, gpu)
+        self._may_begin_lent = settings.yield_to != "none" and not gpu.integrated
         self._reading = Reading(error="the telemetry has not answered yet")
         self._gpu, self._dedicated = gpu, dedicated
         self._timeout = _FIRST_TIMEOUT_SECONDS
@@ -161,6 +208,9 @@ class Observer:
     ) -> Facts:
         """`plan` is the one that has been followed since the last look."""
         memory = reservation.memory
+        if loan != self._loan:  # what its borrowers use now decides how much is left to hold
+            self._loan, self._list_due = loan, 0
+        self.arrivals.set_programs(loan.programs if loan else frozenset())
         if not self.late:
             self._asked, self._asked_after_holding = self._needed(memory), memory.ever_held
         reading = self._monitor.read(self._asked, self._timeout)
@@ -181,10 +231,20 @@ class Observer:
             own_duty=pacer.duty_range(time.monotonic()),
             others_share=self._others_share(),
             yielded_to=name_one(self.arrivals.yielded_to),
+            yields_to_stranger=any(each.uid != os.getuid() for each in self.arrivals.yielded_to),
             other_users_process=name_one(self.arrivals.other_users),
+            owners_work_bytes=self._owners_work_bytes(),
             others_present=self._others_present(),
             loan=loan,
         )
+
+    def _owners_work_bytes(self) -> int:
+        listed = self._view.processes if self._view and self._may_begin_lent else ()
+        return sum(each.used_bytes or 0 for each in listed if _is_owners_program(each))
+
+    def begin_lent(self) -> None:
+        assert self._view
+        self.arrivals.begin_beside(self._view)
 
     def _needed(self, memory: Memory) -> Detail:
         now = time.monotonic()
@@ -230,11 +290,16 @@ class Observer:
         surplus = (torch_footprint(self._gpu) or 0) - reservation.memory.held_bytes
         return surplus > _ENGINE_SCRATCH_BYTES or None
 
-    @property
-    def glance_seconds(self) -> float:
-        """The longest time between two glances, for a hold that must yield in time."""
-        alert = self._backend.seconds_since_a_process_started() < _ALERT_SECONDS
-        return _ALERT_GLANCE_SECONDS if alert else _GLANCE_SECONDS
+    def glance_seconds(self, holds_memory: bool) -> float:
+        """The longest time between two glances, so as to yield in time and take back at once."""
+        yield_to, quiet_seconds = self.arrivals.yield_to, self._driver.quiet_seconds
+        if yield_to == "none":
+            return math.inf
+        if not holds_memory:
+            return _GLANCE_SECONDS if quiet_seconds < _EXIT_SECONDS else math.inf
+        if yield_to == "me" and not self._driver.program_may_come:
+            return math.inf
+        return _ALERT_GLANCE_SECONDS if quiet_seconds < _ALERT_SECONDS else _GLANCE_SECONDS
 
     def glance(self) -> bool:
         """Check only who is on the GPU. True if it is time for a proper look."""

@@ -4,7 +4,7 @@ import math
 from enum import Enum, auto
 from typing import NamedTuple
 
-from keep_gpu.gpus.base import Reading
+from keep_gpu.gpus.base import CONTEXT_BYTES, Reading
 from keep_gpu.options import NEVER_BACK_OFF, HoldSettings
 from keep_gpu.status import State
 
@@ -21,6 +21,7 @@ class Step(Enum):
     FREE = auto()
     CLOSE = auto()  # the context too
     OPEN = auto()  # only the context
+    BEGIN_LENT = auto()  # the owner's work has the room, so the hold counts as yielded to it
     GIVE_UP = auto()
 
 
@@ -35,7 +36,8 @@ class LoanTerms(NamedTuple):
     ids: frozenset[int] = frozenset()  # so that each new loan gets a fresh look at the GPU
     for_shell: bool = False  # whatever comes to the GPU is the owner's program, and no job
     open_ended: bool = False  # no job or block is among the loans
-    borrowers: frozenset[int | None] = frozenset()  # pids. None: any program of the owner's
+    borrowers: frozenset[int | None] = frozenset()  # the pids with a need. None: any of the owner's
+    programs: frozenset[int] = frozenset()  # those that borrow for their own process
 
 
 class Memory(NamedTuple):
@@ -58,7 +60,9 @@ class Facts(NamedTuple):
     own_duty: tuple[float, float] = (0, 0)  # the least and the most that the reading may include
     others_share: float | None = None  # from per-process figures, where they can be trusted
     yielded_to: str | None = None  # a process that we yield to
+    yields_to_stranger: bool = False  # one of those is not known to be the owner's
     other_users_process: str | None = None  # another user's process, which arrived after us
+    owners_work_bytes: int = 0  # of the programs that we would yield to, were they not there first
     others_present: bool | None = None  # whether any other process shows on the GPU
     loan: LoanTerms | None = None
 
@@ -70,7 +74,7 @@ class Plan(NamedTuple):
     duty: float = 0  # percent of the time in which to run batches
     other: float | None = None  # our estimate of other work
     pause: float = 0  # until the next look
-    occupied_at: float | None = None  # when we last saw a process that keeps us yielded
+    occupied_at: float | None = None  # when we last saw a stranger who keeps us yielded
     capped: bool = False  # the duty is below the target, so that a job can be seen
 
 
@@ -79,6 +83,8 @@ def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan
     if loan and not memory.wanted_bytes:
         return _lend(settings, last, facts, loan)
     if not memory.ever_held:
+        if _owner_has_the_room(settings, facts):
+            return Plan(step=Step.BEGIN_LENT)
         return _first_reservation(settings, memory, now)
     if facts.yielded_to or not memory.held_bytes:
         return _yield(settings, last, facts, now)
@@ -91,6 +97,14 @@ def decide(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan
         plan = _keep_busy(settings, last, facts, settings.target_utilization)
     short = f"cannot hold more yet: {memory.problem}; {plan.reason}"
     return plan._replace(reason=short) if memory.attempts else plan
+
+
+def _owner_has_the_room(settings: HoldSettings, facts: Facts) -> bool:
+    free, work = facts.reading.free_bytes, facts.owners_work_bytes
+    if free is None or not work:
+        return False
+    wanted = facts.memory.wanted_bytes + CONTEXT_BYTES * (not facts.memory.context_open)
+    return settings.vram_to_keep.kind == "all" or free < wanted <= free + work + CONTEXT_BYTES
 
 
 def _first_reservation(settings: HoldSettings, memory: Memory, now: float) -> Plan:
@@ -132,10 +146,15 @@ def _beside_job(settings: HoldSettings, last: Plan, facts: Facts, loan: LoanTerm
 def _yield(settings: HoldSettings, last: Plan, facts: Facts, now: float) -> Plan:
     memory, other = facts.memory, facts.reading.utilization
     pause = min(settings.interval, WORKING_CHECK_SECONDS)
-    if process := facts.yielded_to or (None if settings.share else facts.other_users_process):
-        step = Step.FREE if memory.held_bytes else Step.STAY
+    stranger = None if settings.share else facts.other_users_process
+    if process := facts.yielded_to or stranger:
         reason = f"lent to {process}" if facts.yielded_to else f"left to {process}"
-        return Plan(State.YIELDED, reason, step, other=other, pause=pause, occupied_at=now)
+        step = Step.FREE if memory.held_bytes else Step.STAY
+        # Another user's loop may have gaps. The owner's next program gets the memory again.
+        if stranger or facts.yields_to_stranger:
+            return Plan(State.YIELDED, reason, step, other=other, pause=pause, occupied_at=now)
+        plan = _keep_busy(settings, last, facts, settings.target_utilization * memory.context_open)
+        return plan._replace(state=State.YIELDED, reason=reason, step=step, pause=pause)
     if last.occupied_at is not None and now - last.occupied_at < settings.settle:
         reason = "the GPU is clear, and will be taken back if it stays so"
         return Plan(State.YIELDED, reason, other=other, pause=pause, occupied_at=last.occupied_at)

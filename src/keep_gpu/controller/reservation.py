@@ -16,10 +16,12 @@ from keep_gpu.gpus.base import (
     Reading,
 )
 from keep_gpu.options import HoldSettings
-from keep_gpu.units import ALL_MARGIN_BYTES, MIB, Size, format_bytes
+from keep_gpu.units import ALL_MARGIN_BYTES, GIB, MIB, Size, format_bytes
 
 NOT_ALL_OF_THE_SYSTEM = "its memory is the system's own, so 'all' is refused; give a size"
 
+_BLOCK_BYTES = GIB  # so that freeing a part opens hardly more than that part to others
+_AMPLE_BYTES = 4 * GIB  # with less free, even our context could make the owner's work fail
 _LEAST_STEP_BYTES = 256 * MIB  # beside a job, what is free changes a little all the time
 
 
@@ -47,6 +49,7 @@ class Reservation:
         self._all_bytes: int | None = None  # what `all` came to, until it is next freed
         # The least that `all` settles for. It is taken back only once half of it is free again.
         self._least_bytes = MIB
+        self.last_all_bytes: int | None = None  # likewise, but known while it is lent
         self._is_unified = False  # with the system's memory
         self.closes_context = True  # as the last engine does
         self.context_bytes = 0  # estimated from what was free before and after it opened
@@ -97,7 +100,7 @@ class Reservation:
         if self.memory.held_bytes == wanted:
             self.memory = Memory(True, wanted, wanted, ever_held=True, has_tried=True)
             if measures_all:
-                self._all_bytes = int(wanted + self._lent_bytes)
+                self.last_all_bytes = self._all_bytes = int(wanted + self._lent_bytes)
                 self._least_bytes = max(self._least_bytes, self._all_bytes // 2)
         elif no_growth:
             self._fail(f"it could make {no_growth} fail")
@@ -124,20 +127,33 @@ class Reservation:
         return None
 
     def _resize(self, engine: Engine, size: int) -> None:
-        """Growing frees nothing. Shrinking frees the newest blocks, and at once tops up again."""
-        kept = len([total for total in accumulate(self._blocks) if total <= size])
-        if kept < len(self._blocks):
-            engine.free(kept)
-            del self._blocks[kept:]
-            self.memory = self.memory._replace(held_bytes=sum(self._blocks))
-        if missing := size - sum(self._blocks):
-            engine.reserve(missing)
-            self._blocks.append(missing)
-            self.memory = self.memory._replace(held_bytes=size)
+        """Grow by all that is missing or by nothing. Shrinking frees the newest blocks."""
+        self._keep(engine, len([total for total in accumulate(self._blocks) if total <= size]))
+        before = len(self._blocks)
+        try:
+            while missing := size - sum(self._blocks):
+                block = missing % _BLOCK_BYTES or _BLOCK_BYTES  # the odd one first, to go last
+                engine.reserve(block)
+                self._blocks.append(block)
+        except OutOfMemoryError:
+            self._keep(engine, before)
+            raise
+        self.memory = self.memory._replace(held_bytes=size)
+
+    def _keep(self, engine: Engine, blocks: int) -> None:
+        engine.free(blocks)
+        del self._blocks[blocks:]
+        self.memory = self.memory._replace(held_bytes=sum(self._blocks))
 
     def _note_blocks(self) -> None:
         memory, held = self.memory, sum(self._blocks)
         self.memory = Memory(self.engine is not None, held, memory.wanted_bytes, memory.ever_held)
+
+    def begin_lent(self, reading: Reading) -> None:
+        if (reading.free_bytes or 0) >= _AMPLE_BYTES and not self.engine:
+            self.show_presence(reading)
+        self.memory = self.memory._replace(ever_held=True)
+        self._note_blocks()
 
     def show_presence(self, reading: Reading) -> None:
         """Open only the context, unless somebody has come meanwhile and left no room for it."""

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -159,6 +158,7 @@ class Backend(ABC):
 
     vendor: ClassVar[str]
     engines: ClassVar[tuple[str, ...]]
+    device: ClassVar[str | None] = None  # what a process opens when it starts the driver
 
     @abstractmethod
     def gpus(self) -> list[GPU]:
@@ -195,7 +195,3 @@ class Backend(ABC):
     def advice(self) -> list[str]:
         """What the machine's admin could do to make holds cheaper."""
         return []
-
-    def seconds_since_a_process_started(self) -> float:
-        """Since any process on the machine last started to use the driver, as far as is known."""
-        return math.inf

@@ -26,6 +26,15 @@ def masks_in(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name in MASK_VARIABLES}
 
 
+def naming_gpus(variables: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if value and name in MASKS}
+
+
+def as_typed(variables: Mapping[str, str | None]) -> str:
+    """The masks among these, as they would stand before a command."""
+    return " ".join(f"{name}={value}" for name, value in naming_gpus(variables).items())
+
+
 def before_any_hold(environment: Mapping[str, str]) -> dict[str, str]:
     """The user's own masks. Empty if a hold's variables came without them, as in a dotenv file."""
     with suppress(KeyError, ValueError, TypeError):

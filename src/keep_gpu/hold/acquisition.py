@@ -100,7 +100,7 @@ class Acquisition:
     def _ask(self, settings: HoldSettings, candidates: Sequence[GPU]) -> Admission:
         self._withdraw()
         for gpu in candidates:
-            if gpu.exclusive and settings.yield_to != "none":
+            if gpu.exclusive and settings.yield_to in ("me", "anyone"):
                 raise SettingsError(
                     f"{gpu}: --yield-to needs to see processes arrive, but in exclusive-process "
                     "mode none can start during a hold; lend it with `keep-gpu run`"

@@ -65,16 +65,16 @@ def _obey(hold: Hold, peer: Peer, request: Request) -> Any:
             pid = None
         case requests.Lend() | requests.Lease() if pid is None:
             raise _out_of_sight(hold)
-        case requests.Lease():
-            return in_thread(lambda: _lease(hold, peer.pid or 0))
+        case requests.Lease(mark):
+            return in_thread(lambda: _lease(hold, peer.pid or 0, mark))
     user, by_admin = processes.user_name(peer.uid), peer.uid != os.geteuid()
     return hold.post(messages.Call(request, pid, user, by_admin))
 
 
-def _lease(hold: Hold, pid: int) -> None:
+def _lease(hold: Hold, pid: int, mark: str | None) -> None:
     if not (process := processes.find(pid)):
         raise _out_of_sight(hold)
-    hold.lease_to(process)
+    hold.lease_to(process, mark)
 
 
 def _out_of_sight(hold: Hold) -> SettingsError:

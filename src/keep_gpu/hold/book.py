@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 from keep_gpu.controller.controller import Orders, Report
 from keep_gpu.errors import ReleaseTimeoutError
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
-from keep_gpu.hold.loans import Loan
+from keep_gpu.hold.loans import Loan, promised_bytes
 from keep_gpu.hold.messages import Acquire, Call
 from keep_gpu.machine.requests import Lend, Resize, Stop
 from keep_gpu.options import HoldSettings
-from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind
+from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind, StrayProgram
 from keep_gpu.system.text import printable
 from keep_gpu.units import Size, format_duration
 
 # So that a status of 64 GPUs, or of hundreds of small jobs, fits in one message.
 _LONGEST_GPU_REASON = 250
 _MOST_LISTED_LOANS = 100
+_MOST_LISTED_STRAYS = 8
 
 
 class Visit(NamedTuple):
@@ -46,6 +47,7 @@ class Book:
     backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
     remarks: frozenset[str] = frozenset()  # those that have been made
     told_of: dict[Visit, float] = field(default_factory=dict)  # when each was last seen
+    strays: tuple[StrayProgram, ...] = ()
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
     orders: dict[str, Orders] = field(default_factory=dict)
@@ -154,6 +156,12 @@ class Book:
         shells = [loan for loan in self.lent.values() if loan.request.kind is LoanKind.SHELL]
         return self.yields_to_owner or bool(shells)
 
+    @property
+    def notebook_pids(self) -> set[int | None]:
+        """Of the programs that have called `use`."""
+        borrowed = [loan for loan in self.lent.values() if loan.request.kind is LoanKind.BORROW]
+        return {loan.pid for loan in borrowed if loan.request.open_ended}
+
     def check_not_ending(self) -> None:
         if refusal := self.life.refusal(self.name):
             raise refusal
@@ -183,6 +191,7 @@ class Book:
             waiting_jobs=self.waiting_jobs,
             ends_when_done=self.when_done is not None,
             growth_error=_brief(self.growth_error),
+            strays=self.strays[:_MOST_LISTED_STRAYS],
         )
 
     def _as_seen_by_all(self, report: Report) -> HeldGPU:
@@ -192,6 +201,7 @@ class Book:
             **vars(replace(status, reason=printable(status.reason, _LONGEST_GPU_REASON))),
             context_bytes=report.context_bytes,
             used_by_program=report.used_by_program,
+            promised_bytes=promised_bytes(report, list(self.lent.values()), self.settings),
             leaving=uuid in self.leaving,
             other_users=report.other_users,
             taken=bool(report.other_users) and not (status.held_bytes or in_use),

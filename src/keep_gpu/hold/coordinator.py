@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from keep_gpu.controller.controller import GPUController, Orders, Report
 from keep_gpu.gpus.base import GPU, Backend
+from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.hold.events import Event, remark
 from keep_gpu.options import HoldSettings
 
@@ -21,7 +22,11 @@ class Coordinator:
         self._tell = tell
         self._controllers: dict[GPU, GPUController] = {}
 
-    def order(self, gpu: GPU, orders: Orders) -> None:
+    def wake_all(self) -> None:
+        for controller in list(self._controllers.values()):
+            controller.wake()
+
+    def order(self, gpu: GPU, orders: Orders, driver: DriverWatch) -> None:
         """Returns at once. The first order for a GPU starts its controller."""
         if orders.number > 1:
             self._controllers[gpu].order(orders)
@@ -31,6 +36,7 @@ class Coordinator:
             self._backend,
             self._settings,
             orders,
+            driver,
             dedicated=self._dedicated,
             on_report=self._tell,
             on_remark=lambda text: self._tell(remark(text)),

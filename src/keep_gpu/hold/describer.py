@@ -82,9 +82,6 @@ class Describer:
 
     def _completed(self, book: Book, held: HeldGPU, report: Report) -> HeldGPU:
         gpu = report.gpu
-        if book.for_job:  # of `all`, a job is promised the whole card
-            promised = book.settings.vram_to_keep.on(gpu.total_bytes, gpu.total_bytes)
-            held = replace(held, promised_bytes=promised)
         # A guest's threads also stand still while its program keeps the GIL.
         stuck = book.dedicated and self._coordinator.is_stuck(gpu, _STUCK_SECONDS)
         if stuck and report.status.state.holds_memory:

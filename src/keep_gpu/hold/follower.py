@@ -13,33 +13,11 @@ from keep_gpu.hold.loans import BEFORE_GRANT, Loan, LoanTrigger
 from keep_gpu.hold.messages import Seen
 from keep_gpu.status import LoanPhase
 from keep_gpu.system import processes
-from keep_gpu.system.processes import Process
-from keep_gpu.system.spawn import is_detached
+from keep_gpu.system.leftovers import Leftovers
 from keep_gpu.system.threads import Mailbox
 
 # A job that ends in good order says so at once. Only a runner's death waits for a look.
 LOOK_SECONDS = 0.25
-
-
-class Leftovers:
-    """The processes that a job has left running, known by its mark."""
-
-    def __init__(self, mark: str) -> None:
-        self._mark = mark
-        self._found: list[Process] = []
-
-    def look(self, runner: Process | None = None) -> str:
-        """Names them, or is empty if there are none. Orphans go to a `runner` that still lives."""
-        self._found = [
-            each for each in self._found if not (each.has_ended() or is_detached(each.pid))
-        ] or self._search(runner)
-        return processes.describe(self._found)
-
-    def _search(self, runner: Process | None) -> list[Process]:
-        marked = [each for each in processes.marked(self._mark) if not is_detached(each.pid)]
-        roots = [each.pid for each in (*marked, runner) if each]
-        found = {*marked, *processes.descendants(roots, is_detached)}
-        return [each for each in found if not each.zombie]
 
 
 class _Borrower:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseTimeoutError
 from keep_gpu.gpus.base import GPU, Backend
+from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.hold import messages as m
 from keep_gpu.hold import rules
 from keep_gpu.hold.acquisition import Acquisition
@@ -20,6 +21,7 @@ from keep_gpu.hold.describer import Describer
 from keep_gpu.hold.events import EventBus
 from keep_gpu.hold.follower import LOOK_SECONDS, Follower
 from keep_gpu.hold.lifecycle import Ending, Expiry
+from keep_gpu.hold.lookout import Lookout
 from keep_gpu.machine import claims, limits, protocol, requests
 from keep_gpu.machine.limits import Limit
 from keep_gpu.machine.loan_client import LoanClient
@@ -31,6 +33,7 @@ from keep_gpu.options import HoldSettings
 from keep_gpu.status import Cause, GPUStatus, HoldStatus, LoanKind, Phase, State
 from keep_gpu.storage import history
 from keep_gpu.system.console import as_our_error
+from keep_gpu.system.leftovers import Leftovers
 from keep_gpu.system.processes import Process
 from keep_gpu.system.records import Record
 from keep_gpu.system.threads import Mailbox, best_effort, best_effort_in_thread
@@ -81,15 +84,24 @@ class Hold:
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._lessee: Process | None = None
         self._follower = Follower(self._inputs.put)
+        self._lookout, self._device = (
+            Lookout(backend, lambda: self._book, self._inputs.put),
+            backend.device,
+        )
         self._describer = Describer(self.id, candidates, self._coordinator, self._acquisition)
 
     def start(self, server: Server | None, bus: EventBus) -> None:
         """`server` has the hold's name, and will have its ticket and claims."""
         self._server, self._bus = server, bus
         self._thread = threading.Thread(target=self._run, name="keep-gpu-hold", daemon=True)
+        self._driver = DriverWatch(self._device, self._wake_watchers)
         self._follower.start()
         self._thread.start()
         self._acquisition.start(server)
+
+    def _wake_watchers(self) -> None:
+        self._coordinator.wake_all()
+        self._lookout.wake()
 
     # Looking
 
@@ -219,12 +231,14 @@ class Hold:
     def expire_within(self, seconds: float) -> None:
         self.post(m.Call(m.CapTime(seconds))).result()
 
-    def lease_to(self, process: Process) -> None:
-        """End when that process does, unless `confirm` comes first."""
+    def lease_to(self, process: Process, mark: str | None = None) -> None:
+        """End once that process has, and all that carry the mark, unless `confirm` comes first."""
 
         def follow() -> None:
+            leftovers = Leftovers(mark) if mark else None
             while not self._wait_until(lambda: self.ending is not None, LOOK_SECONDS):
-                if process.has_ended() and self._lessee is process:
+                is_over = process.has_ended() and not (leftovers and leftovers.look_or("unknown"))
+                if is_over and self._lessee is process:
                     reason = "the shell or program that it was for has ended"
                     self.end(Ending(Cause.RELEASED, reason))
 
@@ -243,7 +257,7 @@ class Hold:
     @contextmanager
     def freed(self) -> Iterator[None]:
         """Free all the memory for a block of this program. Raises if the hold is ending."""
-        loan, pid = LoanClient(self, requests.Lend(LoanKind.BLOCK)), os.getpid()
+        loan, pid = LoanClient(self, requests.Lend(LoanKind.BLOCK, at_once=True)), os.getpid()
         try:
             loan.take(wait_seconds=0)
             yield
@@ -262,6 +276,8 @@ class Hold:
         while message := self._inputs.get(0):
             self._step(message, stepped_at)
         self._follower.close()
+        self._driver.close()
+        self._lookout.wake()  # to end
         if self._server:
             self._server.close()
         self._bus.join()
@@ -278,6 +294,8 @@ class Hold:
         self._describer.note_times(before, book)
         self._book = book
         self._carry_out(effects)
+        if book.has_given_masks or book.notebook_pids:
+            self._lookout.start(self._driver)
         if book.life != before.life:
             with self._changed:
                 self._changed.notify_all()
@@ -289,7 +307,7 @@ class Hold:
                     case m.Reply(call, answer):
                         _reply(call.future, answer)
                     case m.Order(gpu, orders):
-                        self._coordinator.order(gpu, orders)
+                        self._coordinator.order(gpu, orders, self._driver)
                     case m.Follow(loans):
                         self._follower.follow(loans)
                     case m.Errand():

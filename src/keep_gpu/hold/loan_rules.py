@@ -16,10 +16,12 @@ from keep_gpu.hold.loans import (
     Loan,
     LoanTrigger,
     bytes_taken,
+    can_await_work,
     choose_gpus,
+    spare_bytes,
 )
 from keep_gpu.hold.messages import Call, Effect, Reply
-from keep_gpu.machine.requests import JobStarted, Lend, Lent, LentGPU, Return, Vacate
+from keep_gpu.machine.requests import JobStarted, Lend, Lent, LentGPU, Reoccupy, Return, Vacate
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.system.text import plural
 
@@ -38,14 +40,10 @@ class Lending:
     def ask(self, call: Call[Lend]) -> None:
         book, request = self._book, call.request
         book.check_not_ending()
-        find = self._loans_of if request.open_ended else self._in_line
-        earlier = find(call.pid, request.mark)
+        earlier = self._in_line(call.pid, request.mark)
         loan = Loan(earlier[0].id if earlier else book.last_loan_id + 1, request, call.pid)
-        if loan.id in book.lent:  # it has a new need, and keeps its turn
-            if isinstance(chosen := self._choose(loan), NeverFitsError):
-                raise chosen
-            self.move(earlier[0], LoanTrigger.GONE)
-            book.line = dict(sorted({**book.line, loan.id: loan}.items()))
+        if self._renewed_by(loan):  # it has a new need, and keeps its turn
+            book.line = {loan.id: loan} | book.line
         book.last_loan_id = max(book.last_loan_id, loan.id)
         self._answer(loan, NotObtainedError("it has asked again"))
         book.line[loan.id], book.asking[loan.id] = loan, call
@@ -68,6 +66,10 @@ class Lending:
         self._book.lent[loan.id] = replace(loan, vacated=loan.vacated | {uuid})
         self._book.awaiting[call] = (uuid,)
 
+    def reoccupy(self, call: Call[Reoccupy]) -> None:
+        loan = self._lent_to(call.pid, call.request.mark)
+        self._book.lent[loan.id] = replace(loan, vacated=loan.vacated - {call.request.uuid})
+
     def give_back(self, call: Call[Return]) -> None:
         """Answered after one attempt to take the memory back, or once it is known to stay lent."""
         self._book.awaiting[call] = self.end_loan_of(call.pid, call.request.mark)
@@ -80,7 +82,12 @@ class Lending:
         return tuple(uuid for loan in loans for uuid in loan.uuids)
 
     def _loans_of(self, pid: int | None, mark: str) -> list[Loan]:
-        return _of(self._book.lent, pid, mark) or self._in_line(pid, mark)
+        return _of(self._book.lent, pid, mark) + self._in_line(pid, mark)
+
+    def _renewed_by(self, loan: Loan) -> list[Loan]:
+        """The loan that this one is to replace. That lasts until this one has its turn."""
+        lent = _of(self._book.lent, loan.pid, loan.request.mark)
+        return lent if loan.request.open_ended else []
 
     def _in_line(self, pid: int | None, mark: str) -> list[Loan]:
         return _of(self._book.line, pid, mark)
@@ -128,10 +135,16 @@ class Lending:
             self._effects.append(Reply(call, answer))
 
     def _describe(self, loan: Loan, uuid: str) -> LentGPU:
-        report = self._book.reports[uuid]
-        closes = report.closes_context and bytes_taken(loan.request, report.gpu) == math.inf
-        is_new = uuid in self._book.added
-        return LentGPU(uuid, report.context_bytes or 0, closes, report.status.held_bytes, is_new)
+        book, report = self._book, self._book.reports[uuid]
+        return LentGPU(
+            uuid,
+            report.context_bytes or 0,
+            report.closes_context and bytes_taken(loan.request, report.gpu) == math.inf,
+            report.status.held_bytes,
+            awaits_work=uuid in loan.awaited,
+            spare_bytes=spare_bytes(report, list(book.lent.values()), book.settings),
+            is_new=uuid in book.added,
+        )
 
     # What follows from any change
 
@@ -154,7 +167,9 @@ class Lending:
         while book.line and self._take_turn(next(iter(book.line.values()))):
             pass
         for loan in overdue:
-            if loan.id in book.line:
+            if loan.id in book.line and self._renewed_by(loan):  # it has no place to lose
+                self.move(loan, LoanTrigger.GIVEN_UP, self._why_it_waits(loan))
+            elif loan.id in book.line:
                 self._answer(loan, self._why_it_waits(loan))
                 book.line[loan.id] = replace(loan, deadline=self._now + ASK_AGAIN_SECONDS)
 
@@ -165,15 +180,23 @@ class Lending:
             if isinstance(chosen, NeverFitsError):
                 self.move(loan, LoanTrigger.GIVEN_UP, chosen)
             elif isinstance(chosen, tuple):
-                self.move(loan, LoanTrigger.TURN, uuids=chosen, deadline=self._now + START_SECONDS)
+                self._begin(loan, chosen)
         return loan.id not in self._book.line
+
+    def _begin(self, loan: Loan, uuids: tuple[str, ...]) -> None:
+        for earlier in self._renewed_by(loan):
+            self.move(earlier, LoanTrigger.GONE)
+        reports, deadline = self._book.reports, self._now + START_SECONDS
+        awaited = frozenset(each for each in uuids if can_await_work(loan.request, reports[each]))
+        self.move(loan, LoanTrigger.TURN, uuids=uuids, awaited=awaited, deadline=deadline)
 
     def _choose(self, loan: Loan) -> tuple[str, ...] | NotObtainedError:
         book = self._book
         if not book.was_held:
             return NotObtainedError(f"{book.name} has no GPUs yet")
         try:
-            lent = list(book.lent.values())
+            renewed = self._renewed_by(loan)
+            lent = [each for each in book.lent.values() if each not in renewed]
             return choose_gpus(loan, book.lendable, lent, book.settings)
         except NotObtainedError as error:
             return error

@@ -7,7 +7,8 @@
     shell    no               no               its last process has gone
 
 A loan with a need takes that much of each GPU, and room for a context. It keeps another job off
-only if the two needs do not fit. An open-ended loan, of any kind, is also over once the hold ends.
+only if the two needs do not fit. One without a need has whole GPUs, whose memory stays held until
+its work comes. An open-ended loan, of any kind, is also over once the hold ends.
 
 A trigger that a phase does not list is news that has come too late, and changes nothing.
 """
@@ -72,12 +73,16 @@ class Loan:
     phase: LoanPhase = LoanPhase.WAITING
     deadline: float = math.inf  # of its wait; after its turn, of the next job's wait for its start
     uuids: tuple[str, ...] = ()
-    vacated: frozenset[str] = frozenset()  # the GPUs on which our context may close
+    awaited: frozenset[str] = frozenset()  # the GPUs that stay held until its work comes
+    vacated: frozenset[str] = frozenset()  # those to which it has come
     leftovers: str = ""  # the processes that it lingers for, once the follower has looked
 
     @property
     def may_linger(self) -> bool:
         return self.pid is not None and self.request.kind in (LoanKind.JOB, LoanKind.SHELL)
+
+    def awaits_work_on(self, gpu: GPU) -> bool:
+        return gpu.uuid in self.awaited - self.vacated
 
     @property
     def borrower(self) -> str:
@@ -106,25 +111,60 @@ class Loan:
         )
 
 
-def terms_for(gpu: GPU, loans: Sequence[Loan], ending: bool) -> LoanTerms | None:
+def can_await_work(request: Lend, report: Report) -> bool:
+    """Where the work's arrival could not be seen, the memory is freed first."""
+    is_blind = report.why_blind or report.gpu.exclusive or report.gpu.simulated
+    return not (request.need_bytes or request.at_once or is_blind)
+
+
+def awaits_work(gpu: GPU, loans: Sequence[Loan]) -> bool:
+    return any(loan.awaits_work_on(gpu) for loan in loans)
+
+
+def size_bytes(report: Report, settings: HoldSettings) -> int:
+    """What the hold's size comes to on this GPU."""
+    size, total = settings.vram_to_keep, report.gpu.total_bytes
+    return (report.all_bytes or total) if size.kind == "all" else size.on(total, total)
+
+
+def promised_bytes(report: Report, loans: Sequence[Loan], settings: HoldSettings) -> int:
+    """What nobody else may count on: the hold's size, or more if it has lent more."""
+    return max(size_bytes(report, settings), _needed_bytes(report.gpu, loans))
+
+
+def terms_for(
+    report: Report, loans: Sequence[Loan], settings: HoldSettings, ending: bool
+) -> LoanTerms | None:
     """What a GPU's controller is to do for the loans that cover it. A job's terms come first.
 
     A hold that is `ending` keeps nothing beside its last jobs.
     """
+    gpu = report.gpu
     if not (covering := _covering(gpu, loans)):
         return None
     loan = max(covering, key=lambda each: each.request.waits_its_turn)
-    requests, vacate = [each.request for each in covering], gpu.uuid in loan.vacated
+    requests, target, reason = [each.request for each in covering], loan.request.target, loan.reason
+    lent = _lent_bytes(gpu, [each for each in covering if not each.awaits_work_on(gpu)])
+    if loan.awaits_work_on(gpu):
+        target, reason = target or settings.target_utilization, f"kept for {loan.borrower}"
+        # A process is listed only once it has a context, so there must be room for that.
+        if size_bytes(report, settings) + 2 * _BORROWERS_CONTEXT_BYTES > gpu.total_bytes:
+            lent += _BORROWERS_CONTEXT_BYTES
+    elif ending:
+        lent = math.inf
     return LoanTerms(
-        loan.reason + (f", and {len(covering) - 1} more" if covering[1:] else ""),
-        lent_bytes=math.inf if ending else _lent_bytes(gpu, loans),
-        target=0 if vacate else loan.request.target,
-        vacate=vacate,
+        reason + (f", and {len(covering) - 1} more" if covering[1:] else ""),
+        lent_bytes=lent,
+        target=target,
+        vacate=gpu.uuid in loan.vacated and report.closes_context and not target,
         alone=gpu.exclusive and loan.request.kind is not LoanKind.BLOCK,
         ids=frozenset(each.id for each in covering),
         for_shell=all(each.kind is LoanKind.SHELL for each in requests),
         open_ended=all(each.open_ended for each in requests),
         borrowers=frozenset(each.pid for each in covering if each.request.need_bytes),
+        programs=frozenset(
+            each.pid for each in covering if each.pid and each.request.kind is LoanKind.BORROW
+        ),
     )
 
 
@@ -136,6 +176,11 @@ def _lent_bytes(gpu: GPU, loans: Sequence[Loan]) -> float:
     return sum(bytes_taken(loan.request, gpu) for loan in _covering(gpu, loans))
 
 
+def _needed_bytes(gpu: GPU, loans: Sequence[Loan]) -> int:
+    needs = filter(None, (loan.request.need_bytes for loan in _covering(gpu, loans)))
+    return sum(need + _BORROWERS_CONTEXT_BYTES for need in needs)
+
+
 def choose_gpus(
     asking: Loan, reports: Mapping[str, Report], loans: Sequence[Loan], settings: HoldSettings
 ) -> tuple[str, ...]:
@@ -143,7 +188,7 @@ def choose_gpus(
 
     Raises `NeverFitsError` if waiting cannot help, and otherwise `NotObtainedError`.
     """
-    name, request = settings.name, asking.request
+    name, request = str(settings.name), asking.request
     if strange := [uuid for uuid in request.uuids if uuid not in reports]:
         raise NeverFitsError(f"{name} does not hold {strange[0]}")
     asked = [reports[uuid] for uuid in request.uuids or reports]
@@ -156,16 +201,18 @@ def choose_gpus(
             "ask for fewer"
         )
     need = request.need_bytes or 0
-    if len(large := [each for each in sound if each.gpu.total_bytes >= need]) < count:
-        card = format_bytes(min(each.gpu.total_bytes for each in sound))
-        raise NeverFitsError(f"a need of {format_bytes(need)} can never fit: the card has {card}")
-    if not request.waits_its_turn:
+    if len(large := [each for each in sound if _largest_need(each, settings) >= need]) < count:
+        most = format_bytes(min(_largest_need(each, settings) for each in sound))
+        has = (
+            f"{name} shares its GPUs, and has {most}" if settings.share else f"the card has {most}"
+        )
+        raise NeverFitsError(f"a need of {format_bytes(need)} can never fit: {has}")
+    if not (request.waits_its_turn or need):
         return tuple(each.gpu.uuid for each in large)
     if len(free := [each for each in large if _fits(request, each, loans, settings)]) < count:
-        taken = {each.gpu.uuid for each in large if each not in free}
-        in_the_way = [loan for loan in _jobs(loans) if taken & {*loan.uuids}]
-        borrowers = f"{len(in_the_way)} jobs" if in_the_way[1:] else in_the_way[0].borrower
-        raise NotObtainedError(f"{name} is already lent to {borrowers}")
+        raise NotObtainedError(_why_not(name, [each for each in large if each not in free], loans))
+    if not request.waits_its_turn:
+        return tuple(each.gpu.uuid for each in free)
     obstacles = {
         each.gpu: None if settings.share else _process_in_the_way(each, asking) for each in free
     }
@@ -182,16 +229,44 @@ def _jobs(loans: Sequence[Loan]) -> list[Loan]:
     return [loan for loan in loans if loan.request.kind is not LoanKind.SHELL]
 
 
+def _largest_need(report: Report, settings: HoldSettings) -> int:
+    """The claim covers the whole card, however little is reserved, unless others share it."""
+    return size_bytes(report, settings) if settings.share else report.gpu.total_bytes
+
+
+def spare_bytes(report: Report, loans: Sequence[Loan], settings: HoldSettings) -> int | None:
+    """The most that other holds may have promised beside these needs.
+
+    `None` if the needs lie within the hold's own size, which the others have left to it.
+    """
+    needed = _needed_bytes(report.gpu, loans)
+    if needed <= size_bytes(report, settings) + _BORROWERS_CONTEXT_BYTES:
+        return None
+    return max(0, report.gpu.total_bytes - (report.context_bytes or 0) - needed)
+
+
 def _fits(request: Lend, report: Report, loans: Sequence[Loan], settings: HoldSettings) -> bool:
-    gpu, jobs = report.gpu, _jobs(loans)
-    if not _covering(gpu, jobs):
-        return True
-    # The claim covers the whole card, however little is reserved, unless others share it.
-    room = gpu.total_bytes - (report.context_bytes or 0)
-    if settings.share:
-        room = settings.vram_to_keep.on(gpu.total_bytes, room)
-    shells = [loan for loan in loans if loan not in jobs and loan.request.need_bytes]
-    return _lent_bytes(gpu, jobs + shells) + bytes_taken(request, gpu) <= room
+    gpu = report.gpu
+    # Work without a need is promised nothing, and a shell's does not keep jobs off.
+    rivals = [
+        loan
+        for loan in _covering(gpu, loans)
+        if (request.need_bytes and loan.request.need_bytes)
+        or (request.waits_its_turn and loan.request.kind is not LoanKind.SHELL)
+    ]
+    room = _largest_need(report, settings) - (0 if settings.share else report.context_bytes or 0)
+    if rivals and _lent_bytes(gpu, rivals) + bytes_taken(request, gpu) > room:
+        return False
+    spare = spare_bytes(report, [*rivals, Loan(0, request, None, uuids=(gpu.uuid,))], settings)
+    return spare is None or request.promised_elsewhere.get(gpu.uuid, 0) <= spare
+
+
+def _why_not(name: str, full: Sequence[Report], loans: Sequence[Loan]) -> str:
+    in_the_way = [loan for loan in loans if any(each.gpu.uuid in loan.uuids for each in full)]
+    if in_the_way := _jobs(in_the_way) or in_the_way:
+        borrowers = f"{len(in_the_way)} jobs" if in_the_way[1:] else in_the_way[0].borrower
+        return f"{name} is already lent to {borrowers}"
+    return f"the memory beyond {name}'s own size is promised to another hold on its GPU"
 
 
 def _process_in_the_way(report: Report, loan: Loan) -> str | None:

@@ -11,6 +11,7 @@ from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanTrigger
 from keep_gpu.machine.requests import Lend, Resize
+from keep_gpu.status import StrayProgram
 from keep_gpu.units import Size
 
 R = TypeVar("R", covariant=True)
@@ -85,9 +86,26 @@ class Seen:
     leftovers: str = ""
 
 
+@dataclass(frozen=True)
+class Strayed:
+    """What the lookout has found, in place of all that it had."""
+
+    programs: tuple[StrayProgram, ...]
+
+
 # An `Event` is another thread's remark, and `None` is the passing of time.
 Input = (
-    Call[Any] | Blocked | Claimed | Acquiring | Unclaimed | Report | Event | HungUp | Seen | None
+    Call[Any]
+    | Blocked
+    | Claimed
+    | Acquiring
+    | Unclaimed
+    | Report
+    | Event
+    | HungUp
+    | Seen
+    | Strayed
+    | None
 )
 
 # Effects

@@ -23,7 +23,7 @@ from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loan_rules import Lending
-from keep_gpu.hold.loans import terms_for
+from keep_gpu.hold.loans import awaits_work, terms_for
 from keep_gpu.hold.resize_rules import Resizing
 from keep_gpu.machine import limits, requests
 from keep_gpu.machine.requests import Stopped, StopResult
@@ -79,6 +79,11 @@ class _Step:
                 self.effects.append(announcements.ended(book))
             case m.Seen(loan_id, trigger, leftovers) if loan := book.loan(loan_id):
                 lending.move(loan, trigger, leftovers=leftovers)
+            case m.Strayed(programs):
+                self.effects += [
+                    events.remark(each.words) for each in programs if each not in book.strays
+                ]
+                book.strays = programs
             case m.HungUp(call):
                 lending.hang_up(call)
             case m.Call():
@@ -108,6 +113,8 @@ class _Step:
         match call.request:
             case requests.JobStarted():
                 self._lending.job_has_started(call)
+            case requests.Reoccupy():
+                self._lending.reoccupy(call)
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
             case requests.Backlog(count):
@@ -158,7 +165,7 @@ class _Step:
                 raise SettingsError(
                     "in exclusive-process mode, no process can arrive during a hold"
                 )
-            if report.why_blind and book.settings.yield_to == "none":
+            if report.why_blind and book.settings.yield_to != "anyone":
                 raise SettingsError(report.why_blind)
         book.yields_to_owner = True
         self._lending.end_loan_of(None, requests.STANDING_ROOM)
@@ -284,7 +291,7 @@ class _Step:
         book, lent = self.book, list(self.book.lent.values())
         for report in book.active:
             last, stop = book.orders.get(report.gpu.uuid), None
-            terms = terms_for(report.gpu, lent, ending=book.life.ending is not None)
+            terms = terms_for(report, lent, book.settings, ending=book.life.ending is not None)
             if book.life.ending and (book.life.is_stopping or not terms):
                 stop = book.life.ending.reason
             elif report.gpu.uuid in book.leaving and not book.delaying(report.gpu.uuid):
@@ -293,7 +300,8 @@ class _Step:
                 stop = "another GPU of the hold was not to be had"
             is_joining = report.gpu.uuid in book.joining
             size = book.size_to_join if is_joining else book.settings.vram_to_keep
-            orders = Orders(last.number if last else 0, size, terms, book.yields_to_owner, stop)
+            yields = book.yields_to_owner or awaits_work(report.gpu, lent)
+            orders = Orders(last.number if last else 0, size, terms, yields, stop)
             if orders != last and not (last and last.stop):
                 book.orders[report.gpu.uuid] = orders = replace(orders, number=orders.number + 1)
                 self.effects.append(m.Order(report.gpu, orders))

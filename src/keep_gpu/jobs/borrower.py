@@ -32,7 +32,7 @@ from keep_gpu.storage.job import Job
 from keep_gpu.system import spawn
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.threads import in_thread
-from keep_gpu.units import Timestamp, now_text, time_in
+from keep_gpu.units import Size, Timestamp, now_text, time_in
 
 
 class Cancellation(NamedTuple):
@@ -111,14 +111,17 @@ class OnPrivateHold(Borrower):
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
         super().__init__(job, subscriber, on_stop)
+        need = job.settings.need_bytes
+        size = Size("bytes", need) if need else job.settings.vram_to_keep
         self._hold = launch.launch_dedicated(
-            replace(job.settings, notify=None),
+            replace(job.settings, vram_to_keep=size, notify=None, yield_to="none"),
             to_log=events.to_log_briefly,
             subscribers=[*self._subscribers, self._notify],
             job=self,
         )
         self._standby: Standby | None = None
-        self.loan, self.lender_pid = loan_client.LoanClient(self._hold, self._request), os.getpid()
+        request = replace(self._request, at_once=job.settings.need == "all")
+        self.loan, self.lender_pid = loan_client.LoanClient(self._hold, request), os.getpid()
 
     @property
     def backend(self) -> Backend:
@@ -163,10 +166,9 @@ class OnHold(Borrower):
         self._hold, lender, settings = hold, hold.seen, job.settings
         loan_client.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         request = replace(
-            self._request,
+            self._request.needing(settings.need),
             uuids=loan_client.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
-            need_bytes=settings.need,
             spooled=spooled,
         )
         self.loan, self.lender_pid = loan_client.LoanClient(hold, request), lender.pid or 0

@@ -82,13 +82,17 @@ def job_settings(values: config.Values, typed: config.Values, queues: bool) -> J
             key: each for key, each in values.items() if key in typed or key not in _FOR_THE_LOAN
         }
     else:
-        for key in filter(values.get, ("requeue", "need")):
-            raise SettingsError(f"--{key} is for a job on a hold; name one with --hold")
+        if values.get("requeue"):
+            raise SettingsError("--requeue is for a job on a hold; name one with --hold")
+        if typed.get("need", "all") != "all" and "vram" in typed:
+            raise SettingsError(
+                "--need is also the size that is held for the job; leave --vram out"
+            )
         if "gpus" not in values:
             values.setdefault("count", 1)
     settings = JobSettings.parse(config.by_python_name(values))
     name = settings.name or new_name("job")
-    return replace(settings, name=name, duration=None, idle_timeout=None, yield_to="none")
+    return replace(settings, name=name, duration=None, idle_timeout=None, yield_to=None)
 
 
 def outside_its_hold(job: Job) -> Job:

@@ -7,8 +7,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from keep_gpu.jobs.intake import CannotRunError
 from keep_gpu.system import processes
@@ -104,6 +104,22 @@ class JobProcess:
                     [os.getpid()], lambda pid: pid in helpers or is_detached(pid)
                 )
             time.sleep(_RETRY_SECONDS)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Parents stop first and go on last, so that no shell takes its child for suspended."""
+        stopped: list[Process] = []
+        try:
+            while running := [
+                each for each in self.members() if not (each.stopped or each in stopped)
+            ]:
+                for member in running:
+                    stopped.append(member)
+                    _send(member, signal.SIGSTOP)
+            yield
+        finally:
+            for member in reversed(stopped):
+                _send(member, signal.SIGCONT)
 
     def terminate(self) -> None:
         """Send TERM to each process that has not had it."""

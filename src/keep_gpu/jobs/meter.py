@@ -6,6 +6,7 @@ from keep_gpu import occupancy
 from keep_gpu.gpus.base import GPU, LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES, Reading
 from keep_gpu.machine.claims import ClaimReader
 from keep_gpu.storage.report import GPUReport
+from keep_gpu.system import processes
 
 
 class Meter:
@@ -17,10 +18,12 @@ class Meter:
         start: Reading,
         lender_pid: int,
         lender_bytes: int,
+        leaving_bytes: int,
         is_job: Callable[[int], bool],
         has_a_part: bool = False,
     ) -> None:
-        """`lender_bytes` is an estimate, for where the lender is not listed.
+        """`lender_bytes` is an estimate, for where the lender is not listed. At most
+        `leaving_bytes` of them go once the job has come.
 
         If the job `has_a_part` of the GPU, the total also moves with the hold and its other jobs.
         """
@@ -29,9 +32,10 @@ class Meter:
         self.pids: set[int] = set()  # the job's, at the last reading
         self.at_work = False  # it ran kernels or took more memory just then
         self._lender_bytes = start.bytes_of(lender_pid) or lender_bytes
+        self._leaving_bytes = leaving_bytes
         self._lender_pid, self._is_job = lender_pid, is_job
         self._per_process = start.bytes_of(lender_pid) is not None
-        self._start, self._has_a_part = start, has_a_part
+        self._has_a_part = has_a_part
         self._free_without_job = start.free_bytes
         self._own_bytes = self._own_peak = self._total_peak = 0
         self._samples = self._missed = 0
@@ -41,13 +45,14 @@ class Meter:
 
     @property
     def had_room(self) -> bool:
-        """Whether the GPU had room for the job's context at the start."""
-        return (self._start.free_bytes or 0) >= LARGEST_CONTEXT_BYTES
+        """Whether the GPU had room for the job's context."""
+        return (self._free_without_job or 0) >= LARGEST_CONTEXT_BYTES
 
     def lender_left(self) -> None:
+        gone_bytes, self._leaving_bytes = min(self._leaving_bytes, self._lender_bytes), 0
         if self._free_without_job is not None:
-            self._free_without_job += self._lender_bytes
-        self._lender_bytes = 0
+            self._free_without_job += gone_bytes
+        self._lender_bytes -= gone_bytes
 
     def add(self, reading: Reading) -> None:
         needs_list = self.job_seen and self._per_process
@@ -65,13 +70,9 @@ class Meter:
         if self._free_without_job is not None and reading.free_bytes is not None:
             total_bytes = self._free_without_job - reading.free_bytes
             self._total_peak = max(self._total_peak, total_bytes)
-        if (
-            total_bytes >= SMALLEST_CONTEXT_BYTES
-            and not (own or self.job_seen)
-            and self._lender_bytes
-        ):
-            # Memory is being taken, and a list that has lost the lender may not show by whom.
-            self._per_process &= self._lender_pid in reading.pids
+        if total_bytes >= SMALLEST_CONTEXT_BYTES and not (own or self.job_seen):
+            # Memory is being taken, and a list with no process that we know cannot show by whom.
+            self._per_process &= bool(processes.identify(reading.pids))
         present = bool(own) or (not self._per_process and total_bytes >= SMALLEST_CONTEXT_BYTES)
         if present or not self.job_seen:  # ignore processes that come after the job has left
             ours = own | {self._lender_pid}

@@ -14,11 +14,12 @@ from dataclasses import asdict, replace
 
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.hold.answers import responder
-from keep_gpu.hold.follower import LOOK_SECONDS, Leftovers
+from keep_gpu.hold.follower import LOOK_SECONDS
 from keep_gpu.machine import claims, registration
 from keep_gpu.machine.server import Server
 from keep_gpu.status import HoldStatus
 from keep_gpu.system import spawn
+from keep_gpu.system.leftovers import Leftovers
 from keep_gpu.system.records import read_record
 
 
@@ -49,7 +50,7 @@ class Standby:
 
 def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> None:
     job = Leftovers(mark)
-    if not (left := _look(job, "its processes")):
+    if not (left := job.look_or("its processes")):
         return
 
     def describe() -> HoldStatus:
@@ -67,15 +68,8 @@ def _stand_in(status: HoldStatus, mark: str, inherited_claims: list[int]) -> Non
         os.close(descriptor)
     with suppress(SettingsError):  # a later job has the name by now
         registration.register(server, status.name)
-    while left := _look(job, left):
+    while left := job.look_or(left):
         time.sleep(LOOK_SECONDS)
-
-
-def _look(job: Leftovers, if_unknown: str) -> str:
-    try:
-        return job.look()
-    except OSError:
-        return if_unknown
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Supervision:
     def start(self, descriptors: list[int], relay_stdout: bool) -> None:
         job, stderr = self._job, self.relay.job_end
         stdout = stderr if relay_stdout else None
+        self._handover.gate.watch(self._process.paused)
         self._process.start(
             job.argv, self._handover.environment(), job.mark, stdout, stderr, descriptors
         )
@@ -78,6 +79,8 @@ class Supervision:
             pass
         interrupted = exit_code and self._ended_at - self._interrupted_at < _INTERRUPT_SECONDS
         outcome = self._forced or ("cancelled" if self._signalled or interrupted else None)
+        if self._handover.trespass and not self._borrower.stop:  # even if it was quicker to end
+            outcome, exit_code = "failed", exit_code or 1
         report.runtime_seconds = round(self._ended_at - self._began, 3)
         report.outcome = outcome or ("failed" if exit_code else "completed")
         report.exit_code = TIMEOUT_EXIT_CODE if outcome == "timeout" else exit_code
@@ -100,9 +103,8 @@ class Supervision:
         sample_at, timeout_at = self._began, self._began + (self._job.settings.timeout or math.inf)
         while (exit_code := self._process.exit_code) is None:
             now, kill_at = time.monotonic(), self._forced_at + self._job.settings.kill_after
-            if not self._forced and (now >= timeout_at or self._borrower.stop):
-                self._forced = "cancelled" if self._borrower.stop else "timeout"
-                self._forced_at = now
+            if not self._forced and (outcome := self._why_to_end(now >= timeout_at)):
+                self._forced, self._forced_at = outcome, now
                 self._process.terminate()
             elif now >= kill_at:
                 self._process.kill()
@@ -115,6 +117,11 @@ class Supervision:
             else:
                 self._hear(min(sample_at, kill_at if self._forced else timeout_at) - now)
         return exit_code
+
+    def _why_to_end(self, time_is_up: bool) -> Outcome | None:
+        if self._borrower.stop:
+            return "cancelled"
+        return "failed" if self._handover.trespass else "timeout" if time_is_up else None
 
     def _hear(self, seconds: float) -> bool:
         """Act on the next signal. False if none came in time."""
@@ -139,6 +146,7 @@ class Supervision:
             signals.wait(0.05)
 
     def close(self) -> None:
+        self._handover.gate.close()
         self._process.close()
         self.relay.close()
 
@@ -151,15 +159,17 @@ class Supervision:
                 f"{format_bytes(size)} of its output is missing from its log: {cause}"
             )
         if report.outcome == "failed":
-            self.last_error = self._watch.last_error()
+            self.last_error = handover.trespass or self._watch.last_error()
         numbers, gpus = handover.account(report), report.gpus.values()
+        if handover.trespass:
+            return
         if report.outcome == "failed" and (refusals := self._watch.verdict(self._ended_at)):
             if handover.job_never_seen and all(each.asked_bytes is None for each in refusals):
                 # A job that strays to a full card is refused a context, and so shows nowhere.
                 numbers = []
                 report.notes.append(STRAY_DOUBT)
             diagnosis.record(report, refusals, numbers)
-            if (hold := job.hold) and (need := job.settings.need) and numbers:
+            if (hold := job.hold) and (need := job.settings.need_bytes) and numbers:
                 kept, card = handover.kept_bytes, handover.card_bytes
                 report.notes.append(need_after_running_out(hold, need, kept, gpus, refusals, card))
         elif report.outcome == "timeout":

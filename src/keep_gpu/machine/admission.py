@@ -26,7 +26,7 @@ from keep_gpu.machine.limits import Limit
 from keep_gpu.machine.protocol import Wanted
 from keep_gpu.machine.server import Server
 from keep_gpu.occupancy import View
-from keep_gpu.options import HoldSettings
+from keep_gpu.options import HoldSettings, JobSettings
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.text import plural
@@ -49,6 +49,7 @@ def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Deman
     named = settings.gpu_ids is not None and settings.count is None
     needs_free_gpus = settings.count is not None or settings.wait
     granted = os.environ.get(GRANTED_BY, "").split(",")
+    packs = isinstance(settings, JobSettings) and settings.need_bytes is not None
     rules = Rules(
         uid=os.getuid(),
         pid=os.getpid(),
@@ -58,7 +59,10 @@ def _demand(settings: HoldSettings, for_job: bool, limit: Limit | None) -> Deman
         own_jobs=settings.count is not None or for_job,
         unknown_use=settings.wait or not named,
         needs_telemetry=needs_free_gpus,
-        size=settings.vram_to_keep if needs_free_gpus or (for_job and settings.share) else None,
+        size=settings.vram_to_keep,
+        needs_room=needs_free_gpus or (for_job and settings.share) or packs,
+        may_begin_lent=settings.yield_to != "none",
+        packs=packs,
     )
     need = settings.asked_count
     limits.check_count(limit, need or 1)
@@ -178,7 +182,7 @@ class Admission:
         return chosen._replace(gpus=[])
 
     def _look(self, abandoned: Callable[[], bool]) -> Choice:
-        holds = self._claims.read()
+        holds = self._claims.read(afresh=self._demand.rules.may_join)
         readings = self._monitors.read(Detail.FULL, abandoned)
         self._looked_at = now = time.monotonic()
         for gpu, reading in zip(self._gpus, readings, strict=True):
@@ -216,9 +220,8 @@ class Admission:
         """Claim all, or else none, and return the GPU that another request claimed first."""
         if self._server is None:
             return None
-        blocks = self._demand.rules.claim_blocks
         for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # one order, so one request wins all
-            name = claims.claim(self._server, gpu.uuid, lambda hold: blocks(hold.pid, hold.uid))
+            name = claims.claim(self._server, gpu.uuid, self._demand.rules.claim_blocks)
             if name is not None:
                 self._own_claims[gpu] = name
             if name is None or self._overbooked(gpu):
@@ -228,14 +231,15 @@ class Admission:
 
     def _overbooked(self, gpu: GPU) -> bool:
         """Whether a claim that ours does not clash with has taken our room since we looked."""
-        if not (self._demand.rules.share or self._limit):
+        rules = self._demand.rules
+        if not (rules.may_join or self._limit):
             return False
-        holds = self._claims.read()
+        holds = self._claims.read(afresh=True)
         if gpu.uuid not in self._owned_before and len(self._owned(holds)) > self._demand.most_gpus:
             return True
         reading = self._sightings[gpu].view.reading
         view = self._view(gpu, reading, holds)
-        return self._demand.rules.share and assess(view, self._demand.rules).obstacle is not None
+        return rules.may_join and assess(view, rules).obstacle is not None
 
     def _leave_queue(self) -> None:
         with self._ticket_lock:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from keep_gpu.gpus.base import CONTEXT_BYTES, GPU
 from keep_gpu.machine.queue import Ticket
 from keep_gpu.occupancy import ListedClaim, ListedProcess, View
+from keep_gpu.status import HoldStatus
 from keep_gpu.system.text import plural
 from keep_gpu.units import MIB, Size, Timestamp, format_bytes, format_duration, parse_time
 
@@ -33,12 +34,24 @@ class Rules(NamedTuple):
     own_jobs: bool = True
     unknown_use: bool = True
     needs_telemetry: bool = True
-    size: Size | None = None  # None: a lack of memory is left to the retries
+    size: Size | None = None
+    needs_room: bool = True  # false: a lack of memory is left to the retries, unless it is lent
+    may_begin_lent: bool = False  # beside the owner's programs
+    packs: bool = False  # a job with a need, which goes beside its owner's other such jobs
 
-    def claim_blocks(self, pid: int | None, uid: int | None) -> bool:
-        if self.share:
+    @property
+    def may_join(self) -> bool:
+        """Whether it can take a GPU that has a claim, so that the promises there count."""
+        return self.share or self.packs or not self.own_holds
+
+    def claim_blocks(self, claim: ListedClaim | HoldStatus) -> bool:
+        if self.share or self.packs_with(claim):
             return False
-        return uid != self.uid or (self.own_holds and pid not in self.granted_by)
+        return claim.uid != self.uid or (self.own_holds and claim.pid not in self.granted_by)
+
+    def packs_with(self, claim: ListedClaim | HoldStatus) -> bool:
+        alike = claim.uid == self.uid and claim.need_bytes and not claim.borrows_from
+        return self.packs and bool(alike)
 
     def process_blocks(self, process: ListedProcess) -> bool:
         """Whether a process is in the way. A hold's own is judged by `claim_blocks` instead."""
@@ -72,20 +85,26 @@ def assess(view: View, rules: Rules) -> Assessment:
         return Assessment(warning=doubt)
     unknown = next((each for each in view.processes if each.uid is None), None)
     use = f"{view.describe(unknown)}, and its owner cannot be known" if unknown else view.hidden_use
-    if use and rules.unknown_use and not rules.share:
+    joins = rules.share or any(map(rules.packs_with, view.claims))
+    if use and rules.unknown_use and not joins:
         return Assessment(Obstacle(use))
     if lack := _lack_of_room(view, rules):
         return Assessment(Obstacle(lack), is_temporary=not view.vacant)
-    return Assessment(warning=None if rules.share else use)
+    return Assessment(warning=None if joins else use)
 
 
 def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
     """The holds and processes in the way, largest first. A hold and its jobs count once."""
-    claims = [each for each in view.claims if rules.claim_blocks(each.pid, each.uid)]
+    claims = [each for each in view.claims if rules.claim_blocks(each)]
     claims.sort(key=view.used_bytes)
     by_hold = {(each.uid, each.borrows_from or each.hold): each for each in claims}
     found: list[ListedClaim | ListedProcess] = [*by_hold.values()]
-    found += [each for each in view.processes if rules.process_blocks(each)]
+    siblings = {(each.uid, each.hold) for each in view.claims if rules.packs_with(each)}
+    found += [
+        each
+        for each in view.processes
+        if rules.process_blocks(each) and (each.uid, each.job) not in siblings
+    ]
     if not found:
         return None
     named = ", ".join(map(view.describe, sorted(found, key=view.used_bytes, reverse=True)[:2]))
@@ -101,27 +120,40 @@ def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
 
 def _lack_of_room(view: View, rules: Rules) -> str | None:
     total, free = view.gpu.total_bytes, view.reading.free_bytes
-    if rules.size is None or free is None:
+    claims = [each for each in view.claims if each.pid not in (rules.pid, *rules.granted_by)]
+    lent = [each for each in claims if (each.promised_bytes or 0) > (each.held_bytes or 0)]
+    if rules.size is None or free is None or not (rules.needs_room or lent):
         return None
+    if lent and rules.size.kind == "all":
+        return f"'all' would take what is promised to {lent[0].user}'s {lent[0].hold}"
+    if rules.may_begin_lent and not lent:
+        own = [each for each in view.processes if each.uid == rules.uid and not each.hold]
+        free += sum(map(view.used_bytes, own))
     unpromised = total
     # A job may be among processes whose owners are hidden, and its memory must not count twice.
     owners_known = bool(view.processes) and all(each.name for each in view.processes)
-    for claim in view.claims:
-        if claim.pid in (rules.pid, *rules.granted_by):
-            continue
+    for claim in claims:
         if claim.held_bytes is None:
             return f"{claim.user}'s pid {claim.pid} does not say how much it was promised"
         if claim.promised_bytes and claim.promised_bytes > 0:
             promised = claim.promised_bytes + CONTEXT_BYTES
-            its = [each for each in view.processes if claim.hold in (each.job, each.hold)]
-            allocated = sum(view.used_bytes(each) for each in its if each.uid == claim.uid)
             unpromised -= promised
-            free -= max(0, promised - allocated) if owners_known else 0
+            free -= max(0, promised - _allocated(view, claim)) if owners_known else 0
     free = min(free, unpromised)
     needed = rules.size.on(total, free - CONTEXT_BYTES) + CONTEXT_BYTES
     # A context's size is a guess, so an empty card is always worth a try.
     short = min(needed, total - _EMPTY_SLACK_BYTES) - free
     return f"{format_bytes(short)} short" if short > 0 else None
+
+
+def _allocated(view: View, claim: ListedClaim) -> int:
+    """The part of its promise that is in use. A hold lends to any of its owner's work."""
+    return sum(
+        each.used_bytes or 0
+        for each in view.processes
+        if each.uid == claim.uid
+        if claim.hold in (each.job, each.hold) or not (claim.is_job or each.hold)
+    )
 
 
 def why_not(passed_over: Mapping[GPU, Obstacle], free: int) -> str:
@@ -228,6 +260,7 @@ def choose(
             ready.append(each.view)
     if demand.emptiest_first:
         ready.sort(key=lambda view: view.gpu.total_bytes - (view.reading.free_bytes or 0))
+    ready.sort(key=lambda view: not any(map(demand.rules.packs_with, view.claims)))
     allowed = _within_limit([view.gpu for view in ready], owned, demand.most_gpus)
     if len(allowed) >= (demand.need or 1):
         return Choice(allowed[: demand.need], passed_over)
@@ -260,8 +293,8 @@ def _obstacle(
         return sighting.assessment.obstacle
     for waiter in ahead:
         # One that shares takes nothing from those who need the card to themselves, and they have
-        # no use for a card that is occupied.
-        competes = waiter.shares if demand.rules.share else view.vacant
+        # no use for a card that is occupied. But one that is packed would then never come free.
+        competes = waiter.shares if demand.rules.share else view.vacant or demand.rules.packs
         if competes and view.gpu.uuid in waiter.wants and not _kept_too_long(sighting, now):
             return Obstacle(f"kept for an earlier request of {waiter.user}'s")
     if now < sighting.settled_at:

@@ -10,6 +10,7 @@ leaves there with another socket, so that nobody takes it for work.
 import errno
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -21,6 +22,7 @@ FOLDER = "gpu/"
 
 _CONTEXTS = "gpu-context/"
 _SLOTS = 256
+_UNKNOWN_BYTES = 2**50  # a hold that does not answer may have been promised the whole card
 _TIMEOUT_SECONDS = 0.3
 
 
@@ -42,6 +44,20 @@ def by_pid() -> dict[int | None, list[str]]:
     return claimed
 
 
+def promised_besides(pid: int | None) -> dict[str, int]:
+    """What the other holds on that process's GPUs have been promised, by UUID."""
+    peers = client.peers(sockets.listening(FOLDER))
+    uuids = {_uuid_in(name) for name, peer in peers.items() if peer and peer.pid == pid}
+    holds = _holders([name for name in peers if _uuid_in(name) in uuids])
+    ours = {pid, *(loan.pid for hold in holds.values() if hold.pid == pid for loan in hold.loans)}
+    promised: Counter[str] = Counter()
+    for name, hold in holds.items():
+        if hold.pid not in ours:
+            here = [gpu.promised_bytes or 0 for gpu in hold.gpus if gpu.uuid == _uuid_in(name)]
+            promised[_uuid_in(name)] += sum(here) if hold.phase else _UNKNOWN_BYTES
+    return dict(+promised)  # without zeros
+
+
 def _has_its_memory(hold: HoldStatus, uuid: str) -> bool:
     """A hold that grows has GPUs, but not yet the one that it has just claimed."""
     here = [gpu for gpu in hold.gpus if gpu.uuid == uuid and gpu.state != State.ALLOCATING]
@@ -55,8 +71,10 @@ class ClaimReader:
         self._known: dict[tuple[str, int], HoldStatus] = {}  # by the socket's name and inode
         self.idle_contexts: dict[str, list[int]] = {}  # pids by UUID, as of the last `read`
 
-    def read(self, timeout: float = _TIMEOUT_SECONDS) -> dict[str, list[HoldStatus]]:
-        """The holds on each GPU, by UUID."""
+    def read(
+        self, timeout: float = _TIMEOUT_SECONDS, afresh: bool = False
+    ) -> dict[str, list[HoldStatus]]:
+        """The holds on each GPU, by UUID. Only `afresh` are their promises up to date."""
         both = sockets.listening("gpu")
         present = {name: inode for name, inode in both.items() if name.startswith(FOLDER)}
         self.idle_contexts = {}
@@ -65,7 +83,7 @@ class ClaimReader:
         self._known = {
             key: hold
             for key, hold in self._known.items()
-            if key in present.items() and _has_its_memory(hold, _uuid_in(key[0]))
+            if not afresh and key in present.items() and _has_its_memory(hold, _uuid_in(key[0]))
         }
         new = [name for name, inode in present.items() if (name, inode) not in self._known]
         for name, hold in _holders(new, timeout).items():

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from keep_gpu.errors import HoldEndedError, NeverFitsError, NotObtainedError, SettingsError
 from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.gpus.detect import find_backend, select
-from keep_gpu.machine import handle, protocol, requests
+from keep_gpu.machine import claims, handle, protocol, requests
 from keep_gpu.machine.handle import NoAnswerError
 from keep_gpu.machine.requests import LentGPU
 from keep_gpu.options import MOST_SIMULATED, GPUSelector
@@ -82,8 +82,7 @@ class LoanClient(NamedTuple):
             # One that may wait outlasts any silence. If it hung up, it could miss its own loan.
             timeout = left + _ANSWER_SECONDS if wait_seconds else handle.ORDER_SECONDS
             try:
-                asking = replace(self.request, patience_seconds=patience)
-                return self.hold.ask(asking, requests.Lent, timeout).gpus
+                return self._ask(patience, timeout)
             except (HoldEndedError, NeverFitsError):
                 raise
             except (NotObtainedError, NoAnswerError) as refusal:
@@ -103,12 +102,34 @@ class LoanClient(NamedTuple):
                     on_queued(str(refusal))
                     queued = True
 
+    def _ask(self, patience: float, timeout: float) -> tuple[LentGPU, ...]:
+        """A hold knows only its own promises, so the borrower brings it those of the others."""
+        if promised := self._promised_elsewhere():
+            patience = min(patience, _ASK_AGAIN_SECONDS)  # they may change
+        asking = replace(self.request, patience_seconds=patience, promised_elsewhere=promised)
+        lent = self.hold.ask(asking, requests.Lent, timeout).gpus
+        # Ours is public now. So of two promises made at once, at least one sees the other.
+        if spare := {gpu.uuid: gpu.spare_bytes for gpu in lent if gpu.spare_bytes is not None}:
+            promised = self._promised_elsewhere()
+            if any(promised.get(uuid, 0) > most for uuid, most in spare.items()):
+                self.give_back()
+                raise NotObtainedError("that memory has just been promised to another hold")
+        return lent
+
+    def _promised_elsewhere(self) -> dict[str, int]:
+        if self.request.need_bytes and isinstance(self.hold, handle.Handle):
+            return claims.promised_besides(self.hold.seen.pid)
+        return {}
+
     def job_has_started(self) -> None:
         self.hold.ask(requests.JobStarted(self.request.mark), protocol.Done)
 
     def vacate(self, uuid: str) -> None:
-        """Close the lender's context on this GPU, which stays claimed."""
+        """Return once the lender has left this GPU, which stays claimed."""
         self.hold.ask(requests.Vacate(self.request.mark, uuid), protocol.Done)
+
+    def reoccupy(self, uuid: str) -> None:
+        self.hold.ask(requests.Reoccupy(self.request.mark, uuid), protocol.Done, _ANSWER_SECONDS)
 
     def give_back(self) -> None:
         """End the loan, or leave the line for it."""

@@ -4,13 +4,13 @@ The record that is sent is also the input of the hold's step.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.limits import Limit
 from keep_gpu.machine.protocol import Message, Request
-from keep_gpu.options import OPTIONS
+from keep_gpu.options import OPTIONS, Need
 from keep_gpu.status import LoanKind
 from keep_gpu.system.processes import new_mark
 from keep_gpu.system.records import read_record
@@ -102,6 +102,8 @@ class Lend(Request):
     uuids: tuple[str, ...] = ()  # the GPUs to choose from; none: all of the hold's
     count: int | None = None  # None: all of those
     need_bytes: int | None = None  # of each GPU, besides a context. None: all of it
+    at_once: bool = False  # all of it is freed now, and not only when the work comes
+    promised_elsewhere: dict[str, int] = field(default_factory=dict)  # by other holds, by UUID
     open_ended: bool = False  # the hold may end, or count as idle, while this loan lasts
     spooled: bool = False  # it is one of those that `Backlog` counts
     patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
@@ -110,6 +112,9 @@ class Lend(Request):
         _check(OPTIONS["target_utilization"].parse, self.target)
         _check(OPTIONS["count"].parse, self.count)
         _check(parse_bytes, self.need_bytes)
+
+    def needing(self, need: Need | None) -> "Lend":
+        return replace(self, need_bytes=None if need == "all" else need, at_once=need == "all")
 
     @property
     def waits_its_turn(self) -> bool:
@@ -126,7 +131,9 @@ class LentGPU:
     uuid: str
     context_bytes: int  # an estimate of what the lender still occupies
     closes_context: bool  # once the job shows on the GPU
-    kept_bytes: int = 0  # the part of the reservation that is not lent
+    kept_bytes: int = 0  # the part of the reservation that is not free
+    awaits_work: bool = False  # that part is freed when the work comes
+    spare_bytes: int | None = None  # the most that others may have promised, if that matters
     is_new: bool = False  # a resize has added it, so the mask of a shell may lack it
 
 
@@ -137,9 +144,18 @@ class Lent:
 
 @dataclass(frozen=True)
 class Vacate(Request):
-    """From the borrower: the job shows on this GPU, so the lender's context may close."""
+    """From the borrower: a process has come to this GPU, so free it, and close the context too."""
 
     op = "vacate"
+    mark: str
+    uuid: str
+
+
+@dataclass(frozen=True)
+class Reoccupy(Request):
+    """From the borrower: the GPU is empty again, so hold it until the next `Vacate`."""
+
+    op = "reoccupy"
     mark: str
     uuid: str
 
@@ -169,10 +185,12 @@ class YieldToOwner(Request):
     op = "yield_to_owner"
 
 
+@dataclass(frozen=True)
 class Lease(Request):
-    """End when the process that sends this does."""
+    """End when the process that sends this has, and with it all those that carry the mark."""
 
     op = "lease"
+    mark: str | None = None
 
 
 class Confirm(Request):

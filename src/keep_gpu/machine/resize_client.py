@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from keep_gpu.errors import NotObtainedError, SettingsError
 from keep_gpu.gpus.detect import select
-from keep_gpu.machine import loan_client, requests, snapshot
+from keep_gpu.machine import claims, loan_client, requests, snapshot
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import GPUSelector, HoldSettings
 from keep_gpu.status import HeldGPU, HoldStatus
 from keep_gpu.storage import history
 from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.system.text import plural
-from keep_gpu.units import format_bytes
+from keep_gpu.units import Size, format_bytes
 
 _MOST_NAMES = 3
 
@@ -50,6 +50,8 @@ def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: boo
     named = select(loan_client.backend_of(before).gpus(), selectors) if selectors else []
     if count and named and count > len(named):
         raise SettingsError(f"{plural(count, 'GPU')} cannot be chosen from {len(named)}")
+    if vram is not None:
+        _check_not_promised(before, size)
     request = requests.Resize(
         count or len(named) or None, tuple(gpu.uuid for gpu in named), size if vram else None, wait
     )
@@ -62,6 +64,16 @@ def resize(hold: Handle, gpu_ids: object, count: object, vram: object, wait: boo
         raise
     after = snapshot.latest(before)
     return ResizeResult(after, tuple(_warnings(before, after, waiting, reply.has_given_masks)))
+
+
+def _check_not_promised(hold: HoldStatus, size: Size) -> None:
+    if not (promised := claims.promised_besides(hold.pid)):
+        return
+    own = {gpu.uuid: gpu.promised_bytes or 0 for gpu in hold.gpus}
+    for gpu in loan_client.as_seen_here(loan_client.backend_of(hold), list(promised)):
+        wanted = size.on(gpu.total_bytes, gpu.total_bytes)
+        if wanted > max(own.get(gpu.uuid, 0), gpu.total_bytes - promised[gpu.uuid]):
+            raise NotObtainedError(f"{gpu}: that memory is promised to another hold; ask for less")
 
 
 def _waiting_jobs(hold: HoldStatus) -> list[HistoryRecord]:

@@ -8,6 +8,7 @@ import shutil
 import signal
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.gpus import masks
 from keep_gpu.machine import loan_client, protocol, requests
 from keep_gpu.machine.handle import Handle
-from keep_gpu.options import MaskStyle
+from keep_gpu.options import MaskStyle, Need
 from keep_gpu.shell import watcher, workspace
 from keep_gpu.shell.workspace import Variables, assignments, multiplexer_advice
 from keep_gpu.status import LoanKind
@@ -37,13 +38,24 @@ def users_shell() -> str:
 
 
 def become_shell(
-    shell: str, hold: Handle, style: MaskStyle, need_bytes: int | None, prompt: bool, say: Say
+    shell: str,
+    hold: Handle,
+    style: MaskStyle,
+    need: Need | None,
+    prompt: bool,
+    say: Say,
+    mark: str | None,
 ) -> NoReturn:
-    """Replace this process with the shell, so that it has the real terminal and job control."""
+    """Replace this process with the shell, so that it has the real terminal and job control.
+
+    `mark` is for the shell's programs, if the hold is to end with them.
+    """
     hold = hold.answering()
     # All of them, since a start-up file may set one that the hold's mask has no use for.
     found = workspace.present() | workspace.variables(hold.seen, style)
-    mark = _make_room(shell, hold, need_bytes, say)
+    request = requests.Lend(LoanKind.SHELL, shell, mark or processes.new_mark())
+    if _make_room(request, hold, need, say):
+        mark = request.mark
     kind = re.sub(r"-?[\d.]+$", "", os.path.basename(shell))  # as in zsh-5.9
     try:
         arguments, for_hook = _hook(kind)
@@ -52,12 +64,9 @@ def become_shell(
         # Fish reads its config even for a script.
         arguments = ["--init-command", assignments(found, "fish")] if kind == "fish" else []
         for_hook = {}
-        mask = " ".join(
-            f"{name}={value}" for name, value in found.items() if value and "VISIBLE" in name
-        )
         say(
             f"keep-gpu: warning: {error}.\n"
-            f"So its start-up files may replace {mask or 'the mask'},\n"
+            f"So its start-up files may replace {masks.as_typed(found) or 'the mask'},\n"
             f"and the mask stays when {hold.seen.name} changes or ends."
         )
     if advice := multiplexer_advice(f"keep-gpu shell {hold.seen.name}"):
@@ -71,11 +80,13 @@ def become_shell(
         os.execve(shell, [shell, *arguments], processes.environment_with(found))
 
 
-def _make_room(shell: str, hold: Handle, need_bytes: int | None, say: Say) -> str | None:
-    """If that takes a loan, returns the mark that the shell must carry."""
+def _make_room(request: requests.Lend, hold: Handle, need: Need | None, say: Say) -> bool:
+    """True if that takes a loan."""
     name = hold.seen.label
-    if need_bytes:
-        done = f"You are in {name}, with {format_bytes(need_bytes)} of each GPU. It keeps the rest."
+    if need == "all":
+        done = f"You are in {name}, with all of each GPU."
+    elif need:
+        done = f"You are in {name}, with {format_bytes(need)} of each GPU. It keeps the rest."
     else:
         try:
             hold.ask(requests.YieldToOwner(), protocol.Done)
@@ -84,13 +95,11 @@ def _make_room(shell: str, hold: Handle, need_bytes: int | None, say: Say) -> st
             done = "So its GPUs are lent to this shell for its whole life."
         else:
             say(f"You are in {name}. It lends each GPU to your programs when they come to it.")
-            return None
-    request = requests.Lend(
-        LoanKind.SHELL, shell, need_bytes=need_bytes, open_ended=bool(need_bytes)
-    )
+            return False
+    request = replace(request.needing(need or "all"), open_ended=bool(need))
     loan_client.LoanClient(hold, request).take(math.inf, lambda reason: say(f"waiting: {reason}"))
     say(done)
-    return request.mark
+    return True
 
 
 def _hook(kind: str) -> tuple[list[str], Variables]:

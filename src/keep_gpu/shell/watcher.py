@@ -119,12 +119,17 @@ def _successor(task: Task) -> str | None:
 def _warn_of(successor: str, task: Task) -> None:
     name = task.hold.seen.name
     text = (
-        f"\r\nkeep-gpu: warning: `exec` has replaced this shell with {printable(successor)}, "
+        f"`exec` has replaced this shell with {printable(successor)}, "
         f"which does not follow {name} and may have another mask.\r\n"
-        f"To follow it, set SHELL to the shell that you want, and type: keep-gpu shell {name}\r\n"
+        f"To follow it, set SHELL to the shell that you want, and type: keep-gpu shell {name}"
     )
+    _interrupt_with(text, task)
+
+
+def _interrupt_with(warning: str, task: Task) -> None:
+    """For what cannot wait for the next prompt."""
     with open(os.open(task.terminal, os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
-        terminal.write(os.fsencode(text))
+        terminal.write(os.fsencode(f"\r\nkeep-gpu: warning: {warning}\r\n"))
 
 
 class _News:
@@ -167,6 +172,7 @@ class _Watcher:
         self._task, self._name, self.ended = task, task.hold.seen.name, False
         self._uuids = [gpu.uuid for gpu in task.hold.seen.usable_gpus]
         self._told: dict[str, tuple[object, str]] = {}  # by topic: the fact, and its sentence
+        self._strays = {*task.hold.seen.strays}
         self.news = _News()
         self.news.set(task.variables)
         self._label(self._name)
@@ -182,6 +188,9 @@ class _Watcher:
         if status.has_gpus:
             self._follow_gpus(status)
             self._follow_notices(status)
+            new, self._strays = {*status.strays} - self._strays, {*status.strays}
+            for stray in new:
+                _interrupt_with(printable(stray.words), self._task)
         elif status.phase in (Phase.STOPPING, Phase.ENDED):
             self._end(status.reason)
 

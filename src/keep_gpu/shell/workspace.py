@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from keep_gpu.errors import NotObtainedError, SettingsError, UnavailableError
 from keep_gpu.gpus import masks
@@ -16,7 +16,7 @@ from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.gpus.masks import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
 from keep_gpu.machine import loan_client, protocol, requests
 from keep_gpu.machine.handle import Handle
-from keep_gpu.options import MaskStyle
+from keep_gpu.options import MaskStyle, Need
 from keep_gpu.status import HoldStatus, LoanKind
 from keep_gpu.system import processes, spawn
 from keep_gpu.system.records import read_record
@@ -74,12 +74,12 @@ def _mask_from_scratch(status: HoldStatus, style: MaskStyle) -> Variables:
     return _mask(status, style)
 
 
-def enter(hold: Handle, style: MaskStyle = "numbers", need_bytes: int | None = None) -> Variables:
-    """The variables. The hold frees `need_bytes` now, or else a GPU whenever its owner comes."""
+def enter(hold: Handle, style: MaskStyle = "numbers", need: Need | None = None) -> Variables:
+    """The variables. The hold frees `need` now, or else a GPU whenever its owner comes."""
     status = hold.answering().seen
     found = variables(status, style)
-    if need_bytes:
-        loan_client.LoanClient(hold, replace(_ROOM, need_bytes=need_bytes)).take(wait_seconds=0)
+    if need:
+        loan_client.LoanClient(hold, _ROOM.needing(need)).take(wait_seconds=0)
         return found
     try:
         hold.ask(requests.YieldToOwner(), protocol.Done)

@@ -96,7 +96,8 @@ class Job:
     def describe(self, gpus: HoldStatus, **more: Any) -> HoldStatus:
         """Its status, from that of the GPUs that it has or waits for."""
         options = self.options  # and not `settings`, which is slow for a thousand jobs
-        size = options.get("need" if self.hold else "vram_to_keep")
+        need = options.get("need")
+        size = need or (None if self.hold else options.get("vram_to_keep"))
         asked = Asked(
             options.get("count") or len(options.get("gpu_ids") or ()) or None,
             format_bytes(size) if isinstance(size, int) else size,
@@ -112,6 +113,7 @@ class Job:
             started_at=self.queued_at,
             for_job=True,
             borrows_from=self.hold,
+            need_bytes=need if isinstance(need, int) else None,
             simulated="simulate" in options,
             asked=None if gpus.held_since else asked,
             **more,

@@ -64,7 +64,9 @@ def as_label(record: HistoryRecord) -> str:
         return _cancelled(record)
     if record.kind == "hold" and record.is_over and record.outcome not in (LOST, Cause.RELEASED):
         return how_it_ended(record.outcome, record.reason).removeprefix("has ").removeprefix("was ")
-    return "timed out" if record.outcome == "timeout" else record.outcome
+    strays = ",".join(number for number, gpu in record.gpus.items() if not gpu.given)
+    label = "timed out" if record.outcome == "timeout" else record.outcome
+    return f"{label}, strayed to GPU {strays}" if strays else label
 
 
 def _cancelled(record: HistoryRecord) -> str:

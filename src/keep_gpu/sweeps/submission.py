@@ -148,7 +148,7 @@ def _line_of(job: Job) -> str:
     request = replace(job.settings, name=None, note=None, notify=None, wait_timeout=None)
     seen = sorted(masks.masks_in(job.environment or {}).items())
     wanted = [getattr(request, name) for name in HoldSettings.__dataclass_fields__]
-    return job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
+    return job.hold_id or f"{zlib.crc32(ascii((wanted, request.need, seen)).encode()):08x}"
 
 
 def _discard(job_id: str) -> None:

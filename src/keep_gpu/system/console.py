@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.system import processes
 from keep_gpu.system.text import first_line, printable
 
 _PACKAGE_LOG = logging.getLogger("keep_gpu")
@@ -59,6 +60,7 @@ class _LogLines(logging.Handler):
 
 def run_as_main(main: Callable[[], object]) -> NoReturn:
     """Log to stderr, turn an error into a message and an exit code, and exit."""
+    processes.take_our_name()
     _PACKAGE_LOG.handlers = [_LogLines()]
     _PACKAGE_LOG.propagate = False
     _PACKAGE_LOG.setLevel(logging.INFO)

@@ -20,6 +20,7 @@ from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, format_time
 
 MARK_VARIABLE = "_KEEP_GPU_JOB"
+OUR_NAME = "keep-gpu"
 
 _RLIMIT_LOCKS = 10  # Python has no name for it
 _LEAST_LIMIT = 2**32
@@ -56,6 +57,11 @@ def read(pid: int, name: str) -> bytes:
             return file.read()
     except _GONE_OR_HIDDEN:
         return b""
+
+
+def has_variable(pid: int, name: str, value: str) -> bool:
+    """As the process was started."""
+    return f"{name}={value}".encode(errors="replace") in read(pid, "environ").split(b"\0")
 
 
 def find(pid: int) -> Process | None:
@@ -159,6 +165,21 @@ def name(pid: int) -> str | None:
     return None
 
 
+def take_our_name() -> None:
+    """Be listed as keep-gpu, and not as Python. Holds also know each other by that."""
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(OUR_NAME)
+
+
+def has_open(pid: int, path: str) -> bool:
+    with suppress(*_GONE_OR_HIDDEN):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(FileNotFoundError):
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == path:
+                    return True
+    return False
+
+
 def describe(found: Collection[Process]) -> str:
     """The oldest few, by name and pid."""
     oldest = sorted(found, key=lambda each: (each.start_ticks, each.pid))[:3]
@@ -222,12 +243,11 @@ def mark_passed_on(mark: str) -> Iterator[None]:
 
 def marked(mark: str) -> list[Process]:
     """The running processes that carry the mark."""
-    entry = f"{MARK_VARIABLE}={mark}".encode(errors="replace")
     limit = re.compile(rb"Max file locks +%d " % _as_limit(mark))
 
     def has_it(pid: int) -> bool:
         in_limits = limit.search(read(pid, "limits")) is not None
-        return in_limits or entry in read(pid, "environ").split(b"\0")
+        return in_limits or has_variable(pid, MARK_VARIABLE, mark)
 
     found = map(find, filter(has_it, all_pids()))
     return [process for process in found if process and not process.zombie]

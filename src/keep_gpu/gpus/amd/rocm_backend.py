@@ -13,20 +13,23 @@ from keep_gpu.gpus.base import GPU, Backend, Engine, Reader
 from keep_gpu.gpus.torch_engine import TorchEngine
 from keep_gpu.gpus.torch_loader import in_users_program, load_torch
 from keep_gpu.options import HoldSettings, MaskStyle
-from keep_gpu.system import spawn
+from keep_gpu.system import processes, spawn
 from keep_gpu.system.text import first_line
 
 MASKS = rocm_masks.MASKS
 
+_DEVICE = "/dev/kfd"
+
 
 def is_installed() -> bool:
     """Whether this looks like an AMD machine, judged without loading anything."""
-    return os.path.exists("/dev/kfd") or bool(smi.installed_libraries())
+    return os.path.exists(_DEVICE) or bool(smi.installed_libraries())
 
 
 class AmdBackend(Backend):
     vendor = "amd"
     engines = ("torch",)
+    device = _DEVICE
 
     def __init__(self) -> None:
         if not is_installed():
@@ -45,7 +48,9 @@ class AmdBackend(Backend):
 
     def gpus(self) -> list[GPU]:
         if not self._torch.cuda.is_initialized():
-            return _seen_apart(*map(os.environ.get, MASKS)).copy()
+            if not processes.has_open(os.getpid(), _DEVICE):  # HIP does not tell if it has started
+                return _seen_apart(*map(os.environ.get, MASKS)).copy()
+            self.start_driver()
         if count := self._torch.cuda.device_count():
             return [self._describe(index) for index in range(count)]
         raise UnavailableError(_why_none("PyTorch counts none"))
@@ -94,7 +99,7 @@ def _visible_gpus() -> list[GPU]:
 def _why_none(cause: str) -> str:
     if in_force := rocm_masks.in_force():
         return f"no AMD GPU is visible under {in_force} ({cause})"
-    if os.path.exists("/dev/kfd") and not os.access("/dev/kfd", os.R_OK | os.W_OK):
+    if os.path.exists(_DEVICE) and not os.access(_DEVICE, os.R_OK | os.W_OK):
         return "no permission for /dev/kfd; join the group that owns it (render or video)"
     return f"ROCm finds no AMD GPU ({cause})"
 

@@ -2,12 +2,10 @@
 
 import ctypes
 import functools
-import math
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from keep_gpu.errors import UnavailableError
 from keep_gpu.gpus.base import GPU, Backend, Engine, Reader
@@ -32,13 +30,11 @@ FIRST_FRUGAL_DRIVER = (580, 105, 8)  # older ones boost anyway
 # process that cannot reach the daemon runs without it.
 WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/dev/null"}
 
-_UVM_DEVICE = b"/dev/nvidia-uvm"
-_IN_OPEN = 0x20
-
 
 class NvidiaBackend(Backend):
     vendor = "nvidia"
     engines = ("driver", "torch")
+    device = "/dev/nvidia-uvm"
 
     def __init__(self, dedicated: bool = False, engine: str = "auto") -> None:
         """`dedicated`: this process does no CUDA work but holding, with `engine`."""
@@ -125,9 +121,6 @@ class NvidiaBackend(Backend):
                 "50 W. From 580.105.08 on, a hold can save that."
             ]
         return []
-
-    def seconds_since_a_process_started(self) -> float:
-        return start_watch().seconds_since_last()
 
 
 def holding_variables(engine: str) -> dict[str, str]:
@@ -261,23 +254,3 @@ def environment(ours: Mapping[str, str]) -> Iterator[None]:
                 os.putenv(name, os.environ[name])
             else:
                 os.unsetenv(name)
-
-
-class StartWatch:
-    """Notices any process starting CUDA: each opens nvidia-uvm well before it can allocate."""
-
-    def __init__(self) -> None:
-        libc = ctypes.CDLL(None)
-        self._last_start = -math.inf
-        # Where the device cannot be watched, no start is ever heard of.
-        self._events: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        libc.inotify_add_watch(self._events, _UVM_DEVICE, _IN_OPEN)
-
-    def seconds_since_last(self) -> float:
-        with suppress(OSError):
-            os.read(self._events, 4096)
-            self._last_start = time.monotonic()
-        return time.monotonic() - self._last_start
-
-
-start_watch = functools.cache(StartWatch)

@@ -91,8 +91,9 @@ class DriverEngine(Engine):
             self._blocks.append(cu.get("cuMemAlloc_v2", size_bytes))
 
     def free(self, keep_blocks: int = 0) -> None:
-        while self._blocks[keep_blocks:]:
+        if self._blocks[keep_blocks:]:
             cu.call("cuEventSynchronize", self._done)  # sleeps, where the free itself might spin
+        while self._blocks[keep_blocks:]:
             cu.call("cuMemFree_v2", self._blocks[-1])
             self._blocks.pop()
 

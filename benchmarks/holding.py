@@ -19,14 +19,14 @@ LEFT = "Left on the card after release() (MiB)"
 SLOWDOWN = "A busy job's slowdown over 10 s"
 CPU_GROWTH = "Host CPU, 20 GPUs against 2"
 MEMORY_GROWTH = "Resident memory, 20 GPUs against 2"
-YIELDING_CPU = "Host CPU under `--yield-to` (% of a core per GPU)"
+YIELDING_CPU = "Host CPU under `--yield-to me` (% of a core per GPU)"
 SWING = "Furthest sample from 30% (points)"
 REACTION = "A job is listed until the free begins, worst of 20 (ms)"
 RACES = 50
 RACES_LOST = f"Races lost to the quickest job, of {RACES}"
 
 YIELDING = ("--yield-to", "me", "--settle", "0.1")
-_QUICKEST_JOB = Path(__file__).with_name("quickest_job.py")
+QUICKEST_JOB = Path(__file__).with_name("quickest_job.py")
 _RELEASE = """
 import sys, time
 from keep_gpu.single_gpu_controller.cuda_gpu_controller import CudaGPUController
@@ -167,7 +167,7 @@ def races_lost(box, hold, job_bytes):
     for race in range(RACES):
         hold.has_gpu("working")
         time.sleep(0.1 + 0.007 * race)  # so that arrivals fall at different phases
-        job = box.spawn(sys.executable, _QUICKEST_JOB, job_bytes)
+        job = box.spawn(sys.executable, QUICKEST_JOB, job_bytes)
         assert job.code in (0, 3), job.err
         lost += 1 if job.code else 0
     return lost

@@ -282,7 +282,7 @@ class HoldSettings:
         _TUNING,
         "--settle TIME",
         parse_seconds,
-        "How long a GPU that another user has left must stay clear before it is taken.",
+        "How long a GPU must stay clear before it is taken, or taken back after another user.",
         default="5s",
     )
     yield_to: YieldTo | None = _option(

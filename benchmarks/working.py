@@ -57,6 +57,21 @@ def idle_hold():
     yield "Host CPU of an idle hold, median of 3 (% of a core)", cpu, 0.6
 
 
+def watchful():
+    """While the work is on another GPU, and could come to this one at any moment."""
+    with machine(2, call_costs=True) as box:
+        hold = box.hold("--vram", "70GiB", "--gpus", "0,1", "--name", "exp")
+        for way, wrapper in [
+            ("a plain program", []),
+            ("a job", [*KEEP_GPU, "run", "--hold", "exp"]),
+        ]:
+            work = box.spawn(*wrapper, *box.job_argv(duty=1)).says("started")
+            time.sleep(6)
+            cpu = sum(cpu_percent(each.pid, 6) for each in [hold, *[work] * bool(wrapper)])
+            yield f"Host CPU for two GPUs, with {way} on one (% of a core)", cpu, None
+            work.kill()
+
+
 def taking_back():
     with machine(1, call_costs=True) as box:
         hold = box.hold("--vram", "70GiB", "--name", "exp")
@@ -89,4 +104,4 @@ def long_history():
             )
 
 
-ALL = [unmodified_jobs, races, idle_hold, taking_back, long_history]
+ALL = [unmodified_jobs, races, idle_hold, watchful, taking_back, long_history]

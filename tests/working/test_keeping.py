@@ -164,3 +164,42 @@ def test_lending_a_part_frees_only_that_part(box):
         kept.append(box.use_of(hold.pid)["bytes"])
     assert min(kept) >= 28 * GIB
     assert holds_about(box.use_of(hold.pid)["bytes"], 28 * GIB)
+
+
+@pytest.mark.parametrize("size", ["70GiB", "all"])
+def test_a_hold_also_starts_beside_a_training_under_run(box, size):
+    run = box.start("run", *box.job_argv(gib=40)).says("started")
+    box.run("start", "--gpus", "0", "--vram", size)
+    assert box.used()[0] < 42 * GIB
+    run.kill()
+    until(lambda: box.used()[0] > 70 * GIB)
+
+
+def test_a_need_waits_while_a_plain_program_has_its_memory(box):
+    box.hold(*HOLD)
+    box.machine.fault("slow-arrival")
+    program = box.job(gib=60)
+    until(
+        lambda: (
+            "is on a GPU"
+            in box.start("run", "--hold", "exp", "--need", "40GiB", "true").says("\n").err
+        )
+    )
+    box.run("run", "--hold", "exp", "--need", "10GiB", "--count", "1", "true")
+    job = box.start("run", "--hold", "exp", "--need", "40GiB", "--wait", *box.job_argv(gib=40))
+    job.reaches("queued")
+    program.kill()
+    job.says("started")
+
+
+def test_what_a_job_leaves_is_not_left_paused(box):
+    box.hold(*HOLD)
+    hang = f"{sys.executable} gpusim.py fault telemetry-hangs"
+    run = box.run(
+        "run", "--hold", "exp", "sh", "-c", f"(sleep 0.7; {hang}; exec sleep 170) & echo $!"
+    )
+    assert not processes.find(int(run.out)).stopped
+
+
+def test_a_size_that_leaves_no_room_for_a_context_is_warned_of(box):
+    box.hold("--vram", "79GiB").says("no room to start")

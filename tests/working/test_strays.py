@@ -70,7 +70,9 @@ def test_a_notebook_hears_at_once_of_its_own_programs_alone(box):
     handler = logging.Handler()
     handler.emit = lambda record: heard.append(record.getMessage())
     logging.getLogger("keep_gpu").addHandler(handler)
-    subprocess.run(["sh", "-c", f"{shlex.join(map(str, box.job_argv(2)))} >other &"], check=True)
+    subprocess.run(
+        ["sh", "-c", f"{shlex.join(map(str, box.job_argv(2)))} >/dev/null &"], check=True
+    )
     until(lambda: box.used()[2])
     keep_gpu.use("nb", gpu_ids=[1])
     box.spawn(*script(box))

@@ -16,13 +16,13 @@ from keep_gpu.controller.policy import Facts, LoanTerms, Plan, Step
 from keep_gpu.controller.reservation import Reservation
 from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
 from keep_gpu.gpus import detect
-from keep_gpu.gpus.base import GPU, Backend, Engine
+from keep_gpu.gpus.base import GPU, SMALLEST_CONTEXT_BYTES, Backend, Engine
 from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import GPUStatus, OtherUser, State
 from keep_gpu.system.text import first_line, plural
 from keep_gpu.system.threads import Mailbox
-from keep_gpu.units import Size, format_bytes, format_duration
+from keep_gpu.units import ALL_MARGIN_BYTES, GIB, Size, format_bytes, format_duration
 
 detect.preload()  # whatever can wait for GPUs imports this module first
 
@@ -65,6 +65,7 @@ class Report(NamedTuple):
     other_user_has_stayed: bool = False  # for long enough to be worth telling
     has_owners_process: bool = False
     yielded_to: tuple[int | None, ...] = ()  # the pids that the memory is free for; None: hidden
+    yielded_bytes: tuple[tuple[int, int], ...] = ()  # what each of those pids uses
     unused_seconds: float = 0  # for how long it has been seen without its owner's work
 
     @classmethod
@@ -244,7 +245,11 @@ class GPUController:
                 other_user_has_stayed=arrivals.other_user_has_stayed,
                 has_owners_process=bool(arrivals.owners),
                 yielded_to=yielded_to,
-                unused_seconds=math.floor(unused_seconds),  # or each look would be news
+                yielded_bytes=tuple(  # in whole GiB, or each look would be news
+                    (each.pid, math.ceil((each.used_bytes or 0) / GIB) * GIB)
+                    for each in arrivals.yielded_to
+                ),
+                unused_seconds=math.floor(unused_seconds),  # likewise
             )
         )
 
@@ -296,6 +301,13 @@ class Remarks:
                 "mps",
                 f"{self._gpu}: this hold is a client of an MPS server, which serves one user at a "
                 "time, so other users' programs may stall until it ends",
+            )
+        left_bytes = self._gpu.total_bytes - facts.memory.held_bytes
+        if left_bytes < ALL_MARGIN_BYTES + SMALLEST_CONTEXT_BYTES and not self._gpu.simulated:
+            self._once(
+                "full",
+                f"{self._gpu}: this size leaves a program no room to start, unless it is a job; "
+                "hold less, or 'all'",
             )
         if own_job and facts.memory.held_bytes:
             name, held = self._settings.name, format_bytes(facts.memory.held_bytes)

@@ -293,7 +293,7 @@ class Observer:
     def glance_seconds(self, holds_memory: bool) -> float:
         """The longest time between two glances, so as to yield in time and take back at once."""
         yield_to, quiet_seconds = self.arrivals.yield_to, self._driver.quiet_seconds
-        if yield_to == "none":
+        if yield_to == "none" or (self._loan and self._loan.gated):
             return math.inf
         if not holds_memory:
             return _GLANCE_SECONDS if quiet_seconds < _EXIT_SECONDS else math.inf

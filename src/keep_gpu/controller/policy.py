@@ -36,6 +36,7 @@ class LoanTerms(NamedTuple):
     ids: frozenset[int] = frozenset()  # so that each new loan gets a fresh look at the GPU
     for_shell: bool = False  # whatever comes to the GPU is the owner's program, and no job
     open_ended: bool = False  # no job or block is among the loans
+    gated: bool = False  # a job's runner looks out for arrivals, so we need not
     borrowers: frozenset[int | None] = frozenset()  # the pids with a need. None: any of the owner's
     programs: frozenset[int] = frozenset()  # those that borrow for their own process
 

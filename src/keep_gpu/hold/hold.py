@@ -84,10 +84,8 @@ class Hold:
         self._acquisition = Acquisition(settings, backend, candidates, for_job, self._inputs.put)
         self._lessee: Process | None = None
         self._follower = Follower(self._inputs.put)
-        self._lookout, self._device = (
-            Lookout(backend, lambda: self._book, self._inputs.put),
-            backend.device,
-        )
+        self._lookout = Lookout(backend, lambda: self._book, self._inputs.put)
+        self._device = backend.device
         self._describer = Describer(self.id, candidates, self._coordinator, self._acquisition)
 
     def start(self, server: Server | None, bus: EventBus) -> None:

@@ -81,6 +81,10 @@ class Loan:
     def may_linger(self) -> bool:
         return self.pid is not None and self.request.kind in (LoanKind.JOB, LoanKind.SHELL)
 
+    @property
+    def is_job_with_runner(self) -> bool:
+        return self.request.kind is LoanKind.JOB and self.phase is not LoanPhase.LINGERING
+
     def awaits_work_on(self, gpu: GPU) -> bool:
         return gpu.uuid in self.awaited - self.vacated
 
@@ -161,6 +165,7 @@ def terms_for(
         ids=frozenset(each.id for each in covering),
         for_shell=all(each.kind is LoanKind.SHELL for each in requests),
         open_ended=all(each.open_ended for each in requests),
+        gated=loan.awaits_work_on(gpu) and loan.is_job_with_runner,
         borrowers=frozenset(each.pid for each in covering if each.request.need_bytes),
         programs=frozenset(
             each.pid for each in covering if each.pid and each.request.kind is LoanKind.BORROW
@@ -214,7 +219,8 @@ def choose_gpus(
     if not request.waits_its_turn:
         return tuple(each.gpu.uuid for each in free)
     obstacles = {
-        each.gpu: None if settings.share else _process_in_the_way(each, asking) for each in free
+        each.gpu: None if settings.share else _process_in_the_way(each, asking, loans)
+        for each in free
     }
     if len(clear := [gpu for gpu, process in obstacles.items() if not process]) < count:
         process = next(filter(None, obstacles.values()))
@@ -269,10 +275,18 @@ def _why_not(name: str, full: Sequence[Report], loans: Sequence[Loan]) -> str:
     return f"the memory beyond {name}'s own size is promised to another hold on its GPU"
 
 
-def _process_in_the_way(report: Report, loan: Loan) -> str | None:
-    """Who is in a job's way. The owner's own program is, if the choice of GPUs is left to us."""
+def _process_in_the_way(report: Report, loan: Loan, loans: Sequence[Loan]) -> str | None:
+    """Who is in a job's way.
+
+    The owner's own programs are if they have its need, or else if the choice of GPUs is left to us.
+    """
     if report.status.held_bytes:
         return None
     # A notebook keeps its context between two loans, and is not in its own way.
-    programs = [pid for pid in report.yielded_to if loan.request.count and pid != loan.pid]
-    return report.other_users_process or next((f"pid {pid or '?'}" for pid in programs), None)
+    programs = [pid for pid in report.yielded_to if pid != loan.pid]
+    in_the_way = bool(loan.request.count)
+    if need := loan.request.need_bytes:
+        used = sum(size for pid, size in report.yielded_bytes if pid in programs)
+        in_the_way = used + _needed_bytes(report.gpu, loans) + need > report.gpu.total_bytes
+    own = f"pid {programs[0] or '?'}" if programs and in_the_way else None
+    return report.other_users_process or own

@@ -76,6 +76,7 @@ class Handover:
         self.gate = Gate(
             backend,
             held,
+            self._driver,
             borrower.lender_pid,
             self._vacate,
             lambda gpu: borrower.loan.reoccupy(gpu.uuid),

@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -44,6 +45,8 @@ class JobProcess:
         self._helpers = helpers
         self._group_signals = GroupSignals(FORWARDED)
         self._terminated: set[Process] = set()
+        self._paused: list[Process] = []
+        self._pausing, self._closed = threading.Lock(), False
 
     def start(
         self,
@@ -108,18 +111,23 @@ class JobProcess:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Parents stop first and go on last, so that no shell takes its child for suspended."""
-        stopped: list[Process] = []
         try:
-            while running := [
-                each for each in self.members() if not (each.stopped or each in stopped)
-            ]:
-                for member in running:
-                    stopped.append(member)
-                    _send(member, signal.SIGSTOP)
+            with self._pausing:
+                while not self._closed and (running := self._still_running()):
+                    for member in running:
+                        self._paused.append(member)
+                        _send(member, signal.SIGSTOP)
             yield
         finally:
-            for member in reversed(stopped):
-                _send(member, signal.SIGCONT)
+            self._resume()
+
+    def _still_running(self) -> list[Process]:
+        return [each for each in self.members() if not (each.stopped or each in self._paused)]
+
+    def _resume(self) -> None:
+        with self._pausing:
+            while self._paused:
+                _send(self._paused.pop(), signal.SIGCONT)
 
     def terminate(self) -> None:
         """Send TERM to each process that has not had it."""
@@ -137,6 +145,8 @@ class JobProcess:
             time.sleep(0.01)
 
     def close(self) -> None:
+        self._closed = True
+        self._resume()  # we may exit before a pause is over
         self._group_signals.close()
 
 

@@ -146,8 +146,8 @@ class Supervision:
             signals.wait(0.05)
 
     def close(self) -> None:
-        self._handover.gate.close()
         self._process.close()
+        self._handover.gate.close()
         self.relay.close()
 
     def account(self) -> None:

@@ -121,14 +121,18 @@ def _holds_and_processes(view: View, rules: Rules) -> Obstacle | None:
 def _lack_of_room(view: View, rules: Rules) -> str | None:
     total, free = view.gpu.total_bytes, view.reading.free_bytes
     claims = [each for each in view.claims if each.pid not in (rules.pid, *rules.granted_by)]
+    if rules.size is None or free is None:
+        return None
+    work = [each for each in view.processes if each.uid == rules.uid and not each.hold]
+    fits = rules.size.kind != "all" and rules.size.on(total, free) + CONTEXT_BYTES <= free
+    if rules.may_begin_lent and work and not fits:  # it takes nothing until that work has ended
+        free += sum(map(view.used_bytes, work))
+        claims = [each for each in claims if each.hold not in {process.job for process in work}]
     lent = [each for each in claims if (each.promised_bytes or 0) > (each.held_bytes or 0)]
-    if rules.size is None or free is None or not (rules.needs_room or lent):
+    if not (rules.needs_room or lent):
         return None
     if lent and rules.size.kind == "all":
         return f"'all' would take what is promised to {lent[0].user}'s {lent[0].hold}"
-    if rules.may_begin_lent and not lent:
-        own = [each for each in view.processes if each.uid == rules.uid and not each.hold]
-        free += sum(map(view.used_bytes, own))
     unpromised = total
     # A job may be among processes whose owners are hidden, and its memory must not count twice.
     owners_known = bool(view.processes) and all(each.name for each in view.processes)

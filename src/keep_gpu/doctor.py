@@ -19,7 +19,7 @@ from keep_gpu.gpus.monitor import Monitors
 from keep_gpu.hold import events
 from keep_gpu.hold.launch import launch
 from keep_gpu.hold.lifecycle import Ending
-from keep_gpu.jobs import race
+from keep_gpu.jobs import rehearsal
 from keep_gpu.machine import snapshot
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.options import GPUSelector, HoldSettings
@@ -63,7 +63,7 @@ class Checkup:
     masks: dict[str, str | None]
     gpus: tuple[ListedGPU, ...] = ()
     engines: list[Trial] = field(default_factory=list)
-    handover: race.Result | None = None
+    handover: rehearsal.Result | None = None
     advice: list[str] = field(default_factory=list)
     failure: KeepGPUError | None = None
 
@@ -84,7 +84,7 @@ def check(
         with closing(Monitors(backend, [gpu])) as monitors:
             idle_watts = _mean([each.watts for each in _watch(monitors, 3)])
         if not simulate:  # first, as the torch engine will leave a context on the GPU
-            checkup.handover = race.race(gpu)
+            checkup.handover = rehearsal.race(gpu)
         checkup.engines = trials = _try_engines(backend, gpu, simulate, idle_watts)
         if checkup.handover == "lost":
             raise KeepGPUError("a job came before its memory was free; give jobs `--need all`")

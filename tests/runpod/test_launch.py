@@ -59,14 +59,15 @@ def test_a_pod_is_not_ready_while_its_image_downloads(runpod, run, nothing):
     assert result.err.index("waiting for its container") < result.err.index("pod1 is running")
 
 
-def test_a_pod_whose_container_never_comes_up_is_reported_as_billing(runpod, client):
+def test_a_pod_whose_container_never_comes_up_is_terminated(runpod, client):
     runpod.runtimes.extend([None] * 1000)
     launch = new_launch(client)
     pod = launch.create(Stock(client, WANTED).look().offers)
     pod = [client.pod(pod.id) for _ in range(2)][-1]
     with pytest.raises(KeepGPUError, match=r"not running after .*waiting for its container"):
         launch.until_running(pod, timeout=0.3)
-    assert launch.may_be_billing
+    assert not launch.may_be_billing
+    assert [each for each in client.pods() if each.status != "terminated"] == []
 
 
 def test_a_reply_that_leaves_the_runtime_out_is_judged_by_its_status(runpod, run):
@@ -207,7 +208,7 @@ def test_a_pod_that_never_starts_is_not_followed_for_ever(runpod, client, fault)
     launch = new_launch(client)
     with pytest.raises(KeepGPUError, match="not running after"):
         launch.until_running(launch.create(Stock(client, WANTED).look().offers), timeout=0.3)
-    assert launch.may_be_billing
+    assert launch.may_be_billing == bool(fault)  # one whose state is unknown is left alone
 
 
 @pytest.mark.parametrize(

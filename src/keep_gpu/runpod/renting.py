@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from keep_gpu.errors import KeepGPUError, NotObtainedError, NotPermittedError, SettingsError
 from keep_gpu.runpod.offers import Catalog, GPUType, Offer, OfferFilter, format_price, launch_order
@@ -175,7 +175,7 @@ class Launch:
 
     def until_running(self, pod: Pod, timeout: float = START_TIMEOUT_SECONDS) -> Pod:
         """Follow the new pod, checking each cost that is reported: the first may not be final."""
-        deadline = time.monotonic() + timeout
+        deadline, before = time.monotonic() + timeout, pod
         log.info("created pod %s", pod)
         while True:
             self._enforce_cap(pod)
@@ -189,10 +189,11 @@ class Launch:
                     f"the pod's status is {pod.status}, not running; RunPod's console has its logs"
                 )
             if time.monotonic() >= deadline:
-                raise KeepGPUError(
-                    f"the pod is not running after {format_duration(timeout)}: "
-                    f"it is {printable(pod.progress)}"
-                )
+                waited, progress = format_duration(timeout), printable(pod.progress)
+                why = f"the pod is not running after {waited}: it is {progress}"
+                if pod is before:  # RunPod has stopped answering, so it may be at work by now
+                    raise KeepGPUError(why)
+                self._terminate(pod, why)
             before, pod = pod, self._next_report(pod, deadline)
             self._pod = pod
             if pod.progress != before.progress:
@@ -295,12 +296,15 @@ class Launch:
             f"pod {printable(pod.id)} costs {format_price(pod.price_per_hour)}, "
             f"above the cap of {format_price(self._wanted.max_price)}"
         )
+        self._terminate(pod, excess)
+
+    def _terminate(self, pod: Pod, why: str) -> NoReturn:
         try:
             self._client.terminate(pod.id)
         except RequestError as error:
-            raise KeepGPUError(f"{excess}, and could not be terminated: {error}") from None
+            raise KeepGPUError(f"{why}, and could not be terminated: {error}") from None
         self._terminated = True
-        raise KeepGPUError(f"{excess}, so it was terminated")
+        raise KeepGPUError(f"{why}, so it was terminated")
 
 
 def _why_none(refusals: Sequence[RefusedError]) -> KeepGPUError:

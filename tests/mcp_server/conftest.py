@@ -37,5 +37,5 @@ def shared_box(_served):
 def agent(_served, shared_box):
     _, agent = _served
     yield agent
-    for hold in agent.call("status")["holds"]:
-        agent.call("stop", name=hold["name"])
+    if names := [f"{hold['user']}/{hold['name']}" for hold in agent.call("status")["holds"]]:
+        _ = shared_box.spawn("stop", *names, fork_with=()).code  # some may have ended meanwhile

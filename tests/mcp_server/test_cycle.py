@@ -157,7 +157,17 @@ def test_root_must_name_the_owner_to_change_another_users_hold(agent, shared_box
         assert f"is {owner}'s hold" in agent.error("stop", name=name)
     assert (theirs.status["phase"], theirs.status["expires_at"]) == ("holding", None)
     assert agent.call("extend", name=f"{owner}/exp", duration="1h")["expires_at"]
-    assert agent.call("stop", name=f"{owner}/exp")["outcome"] == "stopped"
+    assert f"is {owner}'s hold" in agent.error("stop", name=f"{owner}/exp")
+
+
+def test_an_agent_can_end_or_resize_nothing_that_its_user_has_started(agent, shared_box):
+    shared_box.run("start", "--gpus", "0", "--name", "week")
+    shared_box.run("run", "--hold", "week", "--detach", "--name", "train", "sleep", "170")
+    for tool, name in [("stop", "week"), ("stop", "train"), ("resize", "week")]:
+        more = {"vram": "2GiB"} if tool == "resize" else {}
+        assert "ask your user" in agent.error(tool, name=name, **more)
+    assert shared_box.holds().keys() == {"week", "train"}
+    shared_box.run("stop", "train", "week")
 
 
 def test_a_list_of_the_history_is_brief_unless_whole_records_are_asked_for(agent, shared_box):

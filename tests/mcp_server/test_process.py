@@ -80,11 +80,14 @@ def test_a_start_that_retries_and_a_stop_that_drags_on_return_early(box):
         "KEEP_GPU_YIELD_TO": "none",
     }
     stubborn = ["sh", "-c", "trap '' TERM; echo started; exec sleep 170"]
-    job = box.start("run", "--gpus", "1", "--name", "slow", "--kill-after", "2m", *stubborn)
     with connect(box, retrying, command_after(IMPATIENT)) as agent:
         started = agent.call("start_hold", gpus="0", vram="20GiB", name="full")
         assert (started["state"], started["run"]) == ("pending", None)
-        job.says("started")
+        agent.call("start_hold", gpus="1", name="exp")
+        until(lambda: agent.call("wait", name="exp")["state"] == "ready")
+        box.start("run", "--hold", "exp", "--name", "slow", "--kill-after", "2m", *stubborn).says(
+            "started"
+        )
         assert agent.call("stop", name="slow")["outcome"] == "stopping"
         until(lambda: "of 5001" in str(agent.call("status")))
         assert agent.call("wait", name="full", timeout_seconds=0)["state"] == "pending"

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, resize_client, snapshot
 from keep_gpu.machine.handle import Handle, WaitTimeoutError
@@ -32,8 +32,11 @@ from keep_gpu.options import checked
 from keep_gpu.shell import workspace
 from keep_gpu.status import HoldStatus, Phase
 from keep_gpu.storage.history import HistoryRecord
+from keep_gpu.system import processes
 from keep_gpu.system.text import first_line, is_pattern
 from keep_gpu.units import now_text, parse_duration
+
+_BY_AGENT = "_KEEP_GPU_BY_AGENT"  # in the environment of a hold from `start_hold`: its name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +154,9 @@ def start_hold(
     settings = hold_settings(locals())  # the arguments, as nothing else is defined yet
     name, asked_at = settings.name or new_name(), now_text()
     try:
-        started = within(ORDER_SECONDS, lambda: background.start(replace(settings, name=name)))
+        started = within(
+            ORDER_SECONDS, lambda: background.start(replace(settings, name=name), {_BY_AGENT: name})
+        )
     except StillRunningError:
         hold = directory.own(name)
         if hold and (hold.seen.started_at or "") >= asked_at:  # an older one may have the name
@@ -205,6 +210,23 @@ def _to_change(name: str) -> Handle:
     return directory.find(name, own=not owner)
 
 
+def _to_end(name: str) -> Handle:
+    """An agent reads other people's notes, which must not talk it into ending its user's work."""
+    found = directory.find(name, own=True)
+    lender = directory.own(found.seen.borrows_from) if found.seen.borrows_from else found
+    # A job may outlive its hold, whose name a later one can have.
+    is_its_own = lender and (lender.id or "") <= (found.id or "")
+    if (
+        lender
+        and is_its_own
+        and processes.has_variable(lender.seen.pid or 0, _BY_AGENT, lender.name)
+    ):
+        return found
+    raise NotPermittedError(
+        f"{found.seen.label} is not a hold from `start_hold`, nor a job on one; ask your user"
+    )
+
+
 def extend(
     name: Name, duration: Annotated[str, Field(description="The time to add: 2h, 90m or 1d.")]
 ) -> HoldStatus:
@@ -223,13 +245,13 @@ def resize(
     vram: Annotated[str | None, option("vram")] = None,
     wait: Annotated[bool | None, option("wait")] = None,
 ) -> ResizeResult:
-    """Give a hold of yours more GPUs or fewer, or change its memory. It harms no running job.
+    """Give a hold from `start_hold` more GPUs or fewer, or change its memory. It harms no job.
 
     If the hold then has `growing_since`, it has queued for more: call `wait`. Call that also to
     get fresh `exports`.
     """
     check({"count": count, "gpus": gpus, "vram": vram})
-    return resize_client.resize(_to_change(name), gpus, count, vram, bool(wait))
+    return resize_client.resize(_to_end(name), gpus, count, vram, bool(wait))
 
 
 @dataclass(frozen=True)
@@ -242,13 +264,13 @@ def stop(
     name: Name,
     reason: Annotated[str | None, Field(description="Why, for its log and the history.")] = None,
 ) -> StopOutcome:
-    """End a hold, leave the queue, or cancel a job. Stop only what you started or were told to.
+    """End a hold, leave the queue, or cancel a job. Only for holds from `start_hold`.
 
     `stopped`: it is gone, and its memory is free. `draining`: a job is running on the hold, which
     ends when the job does; stop the job by its own name to cancel it. `stopping`: it has been
     asked and is slow to end; it leaves `status` when it has.
     """
-    hold = _to_change(name)
+    hold = _to_end(name)
     try:
         result = within(ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
     except StillRunningError:

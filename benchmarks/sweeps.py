@@ -2,16 +2,20 @@
 
 import functools
 import itertools
+import json
+import os
 import shutil
 import statistics
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from benchmarks.rig import SECOND, cpu_seconds, machine, proportional_mib, release_source
 from benchmarks.sharing import timed
 from tests.support import KEEP_GPU, until
-from tests.working.trials import detached
+from tests.working.test_history import store
+from tests.working.trials import detached, processes
 
 JOBS = 1000
 
@@ -23,6 +27,11 @@ def submit(number):
     keep_gpu.submit(["true"], hold=sys.argv[2] or None, name=f"t{number}")
     return time.monotonic() - began
 print(statistics.median(map(submit, range(int(sys.argv[1])))))
+"""
+_SUBMIT_SIZES = """
+import keep_gpu
+for number in range(1000):
+    keep_gpu.submit(["true"], vram_to_keep=2**30 + number)
 """
 _ADD = """
 import statistics, subprocess, sys, time
@@ -135,4 +144,65 @@ def waiting_for_many():
         yield "`wait` for 200 names that have ended (s)", time.monotonic() - began, 1
 
 
-ALL = [waiting_jobs, submitting_from_a_shell, next_trial, waiting_for_many]
+def _cpu_seconds_of(box, *argv):
+    """Its own and the dispatcher's. The clock would also count the disk's waits."""
+    (dispatcher,) = detached(box, "dispatcher")
+    before = _ticks_seconds(dispatcher)
+    _, status, usage = os.wait4(box.spawn(*argv).pid, 0)
+    assert status == 0
+    return usage.ru_utime + usage.ru_stime + _ticks_seconds(dispatcher) - before
+
+
+def _ticks_seconds(pid):
+    """With its threads that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def growth():
+    costs = {}
+    for jobs in (JOBS, 10 * JOBS):
+        with machine(1) as box:
+            box.hold("--name", "exp", "--target", "0")
+            box.run("run", "--hold", "exp", "--detach", "sleep", "3000")
+            for command, argv in {
+                "submit": [sys.executable, "-c", _SUBMIT, jobs, "exp"],
+                "stop 't*'": [*KEEP_GPU, "stop", "t*"],
+                "rerun 't*'": [*KEEP_GPU, "rerun", "t*"],
+            }.items():
+                cost = 1000 * _cpu_seconds_of(box, *argv) / jobs
+                most = 1.5 * costs[command] if command in costs else None
+                costs[command] = cost
+                yield f"`{command}`, CPU for each of {jobs:,} jobs (ms)", cost, most
+
+
+def long_history():
+    with machine(0) as box:
+        box.run("run", "--simulate", "1", "--detach", "--name", "oldest", "true")
+        box.run("wait", "oldest")
+        (real,) = box.folder.glob("keep-gpu/history/*")
+        record = json.loads(real.read_text())
+        for number in range(99_999):
+            store(box, **record | {"name": f"t{number}"})
+        for command in (["history", "-n", "20"], ["wait", "oldest"], ["logs", "oldest"]):
+            seconds = statistics.median(timed(box, *KEEP_GPU, *command) for _ in range(5))
+            yield f"`{' '.join(command)}` with 100,000 records, median of 5 (s)", seconds, 1
+
+
+def many_sizes():
+    with machine(1) as box:
+        box.hold("--target", "0")
+        assert box.spawn(sys.executable, "-c", _SUBMIT_SIZES).popen.wait() == 0
+        pids = [pid for pid, argv in processes(box).items() if "keep_gpu.system.spawn" in argv]
+        yield "Memory for 1,000 jobs of as many sizes (MiB)", sum(map(proportional_mib, pids)), 60
+
+
+ALL = [
+    growth,
+    long_history,
+    many_sizes,
+    waiting_jobs,
+    submitting_from_a_shell,
+    next_trial,
+    waiting_for_many,
+]

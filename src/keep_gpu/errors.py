@@ -7,6 +7,7 @@ class KeepGPUError(Exception):
     """Base of everything that keep-gpu raises. The message names the cause and the next step."""
 
     exit_code = 1
+    may_pass = True  # by itself, so it only delays a job that has been accepted
     missing_hold: str | None = None  # the name or pattern, if the cause is that no hold has it
     _for_commands: str | None = None
 
@@ -28,6 +29,7 @@ class SettingsError(KeepGPUError, ValueError):
     """An argument, option or configuration value is wrong."""
 
     exit_code = 2
+    may_pass = False
 
 
 class UnavailableError(KeepGPUError):
@@ -40,6 +42,7 @@ class NotObtainedError(KeepGPUError):
     """The GPUs are occupied, or the wait for them timed out. Later may be different."""
 
     exit_code = 75
+    may_pass = False  # whoever can wait is not refused so
 
 
 class AllocationError(NotObtainedError):
@@ -62,6 +65,7 @@ class NotPermittedError(KeepGPUError):
     """The hold, file or account is somebody else's."""
 
     exit_code = 77
+    may_pass = False
 
 
 class DeviceError(KeepGPUError):

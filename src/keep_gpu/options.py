@@ -349,12 +349,11 @@ class JobSettings(HoldSettings):
         parse_need,
         "Use only this much of each GPU, such as 20GiB, beside your other jobs; or all.",
     )
-    requeue: bool = _option(
+    requeue: bool | None = _option(
         _JOB,
         "--requeue",
         parse_switch,
-        "If its hold ends first, wait for the machine instead.",
-        default="off",
+        "If its hold ends first, wait for the machine. Default: unless that hold is stopped.",
     )
     timeout: float | None = _option(
         _JOB, "--timeout TIME", parse_seconds, "End the job after this long (exit 124)."
@@ -384,6 +383,11 @@ class JobSettings(HoldSettings):
     def need_bytes(self) -> int | None:
         """If it needs only a part of each GPU."""
         return None if self.need == "all" else self.need
+
+    @property
+    def held_size(self) -> Size:
+        """What is held for it until it comes, if it has no hold."""
+        return Size("bytes", self.need_bytes) if self.need_bytes else self.vram_to_keep
 
 
 OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in fields(JobSettings)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
-from keep_gpu.system.text import ordinal, plural, printable
+from keep_gpu.system.text import ordinal, plural, printable, program_of
 from keep_gpu.units import Timestamp, format_bytes, format_duration, parse_time
 
 _LONGEST_NOTICE_SECONDS = 300
@@ -73,6 +73,11 @@ def how_it_ended(cause: str | None, reason: str | None) -> str:
         case Cause.FAILED:
             return f"has failed: {reason}"
     return "has ended"
+
+
+def is_deliberate(cause: str | None) -> bool:
+    """Whether somebody has ended the hold, and so has no wish that its waiting jobs run."""
+    return cause in (Cause.STOPPED, Cause.SIGNAL, "lost")  # as its record reads after a KILL
 
 
 class LoanKind(str, Enum):
@@ -368,6 +373,19 @@ class HoldStatus:
         """With its GPUs as some program counts them. `numbers` are by UUID."""
         gpus = tuple(replace(gpu, index=numbers.get(gpu.uuid)) for gpu in self.gpus)
         return replace(self, gpus=gpus)
+
+    def public(self) -> "HoldStatus":
+        """For anybody but its owner and root: of a job's command, only the program's name."""
+        if not self.command:
+            return self
+        loans = tuple(
+            replace(loan, command=program_of(loan.command or ""))
+            if loan.kind is LoanKind.JOB
+            else loan
+            for loan in self.loans
+        )
+        command = next(filter(None, (loan.command for loan in loans)), None)
+        return replace(self, command=command or program_of(self.command), loans=loans)
 
     @property
     def label(self) -> str:

@@ -88,7 +88,11 @@ class Rig:
 
     def ask(self, pid, kind="job", timeout=3600, **wishes):
         request = requests.Lend(
-            LoanKind(kind), pid and f"job {pid}", str(pid), patience_seconds=timeout, **wishes
+            LoanKind(kind),
+            pid and f"job{pid} --token=secret",
+            str(pid),
+            patience_seconds=timeout,
+            **wishes,
         )
         return self.call(request, pid)
 

@@ -93,8 +93,8 @@ def test_a_timeout_means_waiting_whatever_the_file_says(read):
     assert not read('wait-timeout = "1h"', wait=False).wait
 
 
-def test_a_megabyte_of_gpus_is_refused_at_once(read):
-    listed = ",".join(f"GPU-{number:x}" for number in range(100_000))
+def test_a_vast_list_of_gpus_is_refused_at_once(read):
+    listed = ",".join(f"GPU-{number:x}" for number in range(25_000))
     with pytest.raises(SettingsError, match="more than 1024 GPUs"):
         read(f'gpus = "{listed}"')
 

@@ -47,11 +47,14 @@ def test_only_a_hold_that_holds_and_is_not_ending_lends():
 
 
 @pytest.mark.parametrize("phase", Phase)
-def test_any_phase_can_be_ended_and_no_ending_can_be_undone(phase):
+def test_any_phase_can_be_ended_and_only_more_time_undoes_that(phase):
     assert Lifecycle(phase).after(Trigger.ABORT).after(Trigger.FREED).phase is Phase.ENDED
     ending = [Phase.DRAINING, Phase.STOPPING, Phase.ENDED]
     later = ending[ending.index(TRANSITIONS[phase][Trigger.END]) :]
-    assert set(TRANSITIONS[later[0]].values()) <= set(later)
+    onward = {
+        to for trigger, to in TRANSITIONS[later[0]].items() if trigger is not Trigger.EXTENDED
+    }
+    assert onward <= set(later)
 
 
 def test_the_first_ending_is_the_one_that_is_told():

@@ -11,7 +11,16 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import LoanTrigger
-from keep_gpu.machine.requests import JobStarted, Lent, Reoccupy, Resize, Return, Stop, Vacate
+from keep_gpu.machine.requests import (
+    Extend,
+    JobStarted,
+    Lent,
+    Reoccupy,
+    Resize,
+    Return,
+    Stop,
+    Vacate,
+)
 from keep_gpu.status import Cause, LoanKind, Phase
 from keep_gpu.units import GIB
 from tests.pure.rig import Rig
@@ -25,7 +34,7 @@ RARELY = st.integers(0, 9).map(lambda number: number == 9)
 class AnyOrder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.hold = Rig(3, held=False, spare=1, most_asking=4, duration=200)
+        self.hold = Rig(3, held=False, spare=1, most_asking=4, duration=60)
         self.calls, self.pids = [], itertools.count(1)
         self.working_on = {}  # the orders that each controller has begun, perhaps not its latest
         self.checked = self.claims = 0  # how many effects; how many GPUs
@@ -113,6 +122,10 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 5, 30]))
     def wait(self, seconds):
         self.hold.pass_time(seconds)
+
+    @rule()
+    def extend(self):
+        self.calls.append(self.hold.call(Extend(30)))
 
     @rule(really=RARELY, drain=st.booleans())
     def end(self, really, drain):

@@ -86,7 +86,7 @@ def test_a_refused_borrower_that_asks_again_keeps_its_place():
     hold = Rig(1, most_asking=1)
     hold.start(1)
     second, third = hold.ask(2), hold.ask(3)  # too far back to be kept waiting
-    assert str(hold.replies[third]).endswith("lent to job 1, and has 1 request ahead")
+    assert str(hold.replies[third]).endswith("lent to job1, and has 1 request ahead")
     hold.ask(4)
     hold.finish(1)
     hold.pass_time(4)
@@ -119,7 +119,7 @@ def test_a_loan_lasts_while_the_job_has_processes_and_says_which():
     hold.see(1, "LEFT_RUNNING", "sleep (pid 7)")
     hold.settle()
     assert (returned in hold.replies, hold.kept) == (True, [])
-    assert hold.orders[0].loan.reason == "kept for sleep (pid 7), left running by job 1"
+    assert hold.orders[0].loan.reason == "kept for sleep (pid 7), left running by job1"
     hold.see(1, "GONE")
     assert (hold.kept, hold.book.life.phase) == ([0], Phase.HOLDING)
 
@@ -191,7 +191,7 @@ def test_draining_lets_idle_gpus_go_refuses_the_line_and_ends_with_the_job(endin
     hold.settle()
     assert (hold.book.life.phase, hold.count("draining")) == (Phase.DRAINING, 1)
     assert [each.gpu.index for each in hold.effects if isinstance(each, m.Unclaim)] == [1]
-    for call in (waiting, hold.ask(3), hold.call(Extend(60, None))):
+    for call in (waiting, hold.ask(3)):
         assert isinstance(hold.replies[call], HoldEndedError)
     hold.finish(1)
     assert (hold.book.life.phase, hold.count(m.Leave)) == (Phase.STOPPING, 1)
@@ -290,3 +290,18 @@ def test_a_stop_is_answered_once_the_memory_is_free_or_with_the_gpu_that_is_stuc
         hold.obey(1)
         hold.send(m.Unclaimed())
         assert hold.replies[stop].result is StopResult.STOPPED
+
+
+@pytest.mark.parametrize("idle_gpu_has_gone", [False, True])
+def test_only_an_expiry_is_taken_back_by_more_time(idle_gpu_has_gone):
+    hold = Rig(duration=60)
+    hold.start(1, count=1)
+    hold.pass_time(60)
+    if idle_gpu_has_gone:
+        hold.settle()
+    assert hold.replies[hold.call(Extend(60, None))] is None
+    hold.settle()
+    assert (hold.book.life.phase, list(hold.book.reports)) == (Phase.LENT, ["GPU-0"])
+    hold.pass_time(60)
+    hold.call(m.End(STOPPED))
+    assert isinstance(hold.replies[hold.call(Extend(60, None))], HoldEndedError)

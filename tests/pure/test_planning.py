@@ -6,7 +6,6 @@ import pytest
 
 from keep_gpu.storage.spool import Entry, Stage
 from keep_gpu.sweeps.planning import (
-    MOST_RUNNERS,
     Attempt,
     ConcludeSweep,
     Drop,
@@ -40,11 +39,15 @@ CASES = {
         {},
         [StartRunner(A), StartRunner(B), StartRunner(C)],
     ),
-    "one runner is enough": ([on("x", A), on("x", B)], {"attended": {"1-a"}}, []),
-    "also if a requeued job is older": ([on("x", A), on("x", B)], {"attended": {"2-b"}}, []),
+    "one runner is enough": ([on("x", A), on("x", B)], {"attendants": {"1-a": {"runner"}}}, []),
+    "also if a requeued job is older": (
+        [on("x", A), on("x", B)],
+        {"attendants": {"2-b": {"runner"}}},
+        [],
+    ),
     "the next follows once the first is taken": (
         [on("x", A, "taken"), on("x", B)],
-        {"attended": {"1-a"}},
+        {"attendants": {"1-a": {"runner"}}},
         [StartRunner(B)],
     ),
     "a runner that starts slowly": ([on("x", A)], {"attempts": {A: Attempt(1, 0, True)}}, []),
@@ -54,14 +57,20 @@ CASES = {
         [StartRunner(A)],
     ),
     "another so soon after": ([on("x", A)], {"attempts": {A: Attempt(4, NOW - 3, False)}}, []),
-    "too many runners": (
+    "however many have failed, the job is tried again": (
         [on("x", A), on("x", B)],
-        {"attempts": {A: Attempt(MOST_RUNNERS, 0, False)}},
-        [Drop(A, "its runner ended 8 times; its log may say why", 1)],
+        {"attempts": {A: Attempt(5000, NOW - 15, False)}},
+        [StartRunner(A)],
     ),
+    "a later submission does not hold the first up": (
+        [on("x", A), on("x", B)],
+        {"attendants": {"2-b": {"submitter"}}},
+        [StartRunner(A)],
+    ),
+    "a cancel that found no room": ([on("x", A, "cancelled")], {}, [TellEnd(A, Stage.CANCELLED)]),
     "a wait times out anywhere in line": (
         [on("x", A), on("x", B, **HASTY)],
-        {"attended": {"1-a"}},
+        {"attendants": {"1-a": {"runner"}}},
         [Drop(B, GAVE_UP, 75)],
     ),
     "and gets no runner": (
@@ -71,30 +80,30 @@ CASES = {
     ),
     "a hold's end empties its line alone": (
         [on("x", A), on("x", B), on("y", C)],
-        {"ended_holds": {"x": "gone"}, "attended": {"3-c"}},
-        [LeaveHold(A, "gone"), LeaveHold(B, "gone")],
+        {"ended_holds": {"x"}, "attendants": {"3-c": {"runner"}}},
+        [LeaveHold(A, "x"), LeaveHold(B, "x")],
     ),
     "once its runner has left": (
         [on("x", A), on("x", B)],
-        {"ended_holds": {"x": "gone"}, "attended": {"1-a"}},
+        {"ended_holds": {"x"}, "attendants": {"1-a": {"runner"}}},
         [],
     ),
     "and leaves a job that runs": (
         [on("x", A, "taken")],
-        {"ended_holds": {"x": "gone"}, "attended": {"1-a"}},
+        {"ended_holds": {"x"}, "attendants": {"1-a": {"runner"}}},
         [],
     ),
     "a silent hold keeps its jobs": ([on("x", A)], {"silent_holds": {"x"}}, [StartRunner(A)]),
     "a taken job that nobody attends": ([on("x", A, "taken")], {}, [TellEnd(A)]),
     "a sweep ends with its last job": (
         [on("x", A, "ended"), on("x", B, "ended"), on("y", C, "taken")],
-        {"attended": {"3-c"}},
+        {"attendants": {"3-c": {"runner"}}},
         [ConcludeSweep("x", (A, B))],
     ),
     "but not before its hold has heard": ([on("x", A, "ended")], {"silent_holds": {"x"}}, []),
     "the machine's lines are one sweep": (
         [in_line("small", A, "ended"), in_line("large", B)],
-        {"attended": {"2-b"}},
+        {"attendants": {"2-b": {"runner"}}},
         [],
     ),
 }

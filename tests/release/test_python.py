@@ -49,7 +49,7 @@ def _submit(
     kill_after=10,
     mask="numbers",
     report=None,
-    requeue=False,
+    requeue=None,
 ): ...
 
 

@@ -126,7 +126,9 @@ def _serve(descriptor, file, ledger):
     socket.gethostname = lambda: "gpu-box"
     settings = ServeSettings.parse(None, None, ledger, None, read_only=False, simulate=1)
     live, listener = Live(sample()), socket.socket(fileno=int(descriptor))
-    app = serving._app(settings, live, Actions("token", 1, find_backend(1), {}), loopback=True)
+    app = serving._app(
+        settings, live, Actions("token", 1, find_backend(1), {}, live), loopback=True
+    )
     in_thread(lambda: asyncio.run(serving.answer(listener, app)))
     while True:
         time.sleep(0.1)

@@ -210,3 +210,12 @@ def test_it_tells_when_a_queued_request_is_served_or_fails(box, browser, server)
     box.run("stop", "unlucky", "--reason", "maintenance")
     browser.shows("#notices", "unlucky did not get its GPUs", "maintenance")
     browser.shows("#notices", "Served: lucky has GPU 0 (1 GiB held) until")
+
+
+def test_only_the_owners_token_shows_a_jobs_arguments(box, browser, server):
+    box.run("run", "--detach", "sh", "-c", "sleep 170 # s3cret")
+    snapshot = server.sees(lambda now: now["rows"])
+    assert ("s3cret" in str(snapshot), snapshot["rows"][0]["command"]) == (False, "sh")
+    assert server.get("/api/commands").status == 403
+    browser.open(server.url, 1280, 800, "light")
+    browser.shows("#gpus", "s3cret")

@@ -117,7 +117,8 @@ def test_a_job_between_two_routine_readings_pays_for_its_energy(box):
         job.kill()
         until(lambda: recording.sample().machine.gpus[0].activity == "free")
         spent = box.gpu(0)["joules"] - began
-    (row,) = queries.report(ledger=path).usage
+    # A job that comes between a reading's processes and its memory is nobody's for one sample.
+    row = max(queries.report(ledger=path).usage, key=lambda each: each.energy_joules or 0)
     assert row.energy_joules == pytest.approx(spent, rel=0.1)
 
 

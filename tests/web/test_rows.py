@@ -241,7 +241,7 @@ def test_nothing_is_cut_short_and_a_user_has_one_colour(browser, tmp_path):
     for machine in (alone, scene.snapshot()):
         with staged(machine, tmp_path / "none.db") as stage:
             browser.open(stage.public_url, 320)
-            browser.shows("#gpus", "--lr 3e-4")
+            browser.shows("#gpus", "why why", "python")
             colours.add(browser.evaluate(colour))
             assert browser.evaluate(cut) == []
             assert browser.evaluate("document.documentElement.scrollWidth") <= 320

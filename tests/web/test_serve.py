@@ -190,3 +190,9 @@ def test_other_commands_load_none_of_its_libraries(box, arguments):
     imports = box.run(*arguments.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).err.split()
     assert "typer" in imports
     assert not {"starlette", "uvicorn", "prometheus_client", "sqlite3"} & {*imports}
+
+
+def test_there_is_no_token_beyond_loopback(box, two_users):
+    argv = ["unshare", "--net", *KEEP_GPU, "serve", "--host", "0.0.0.0", "--port", "0"]
+    server = box.spawn(*argv).says("http://", 2)
+    assert ("token" in server.out, "read-only" in server.err) == (False, True)

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from keep_gpu.units import format_time
 from tests.support import KEEP_GPU, until
 from tests.terminal import Terminal
 from tests.working.trials import finish
@@ -161,22 +162,30 @@ sys.addaudithook(fail)
     assert history(box, "j")[0]["outcome"] == "failed"
 
 
-def test_old_records_and_their_logs_are_pruned(box):
+def test_only_clean_removes_records_and_logs_but_old_environments_go_unasked(box):
     long_ago = dict.fromkeys(["queued_at", "started_at", "ended_at"], "2020-01-01T00:00:00Z")
-    old = store(box, days_ago=91, name="old", **long_ago)
-    store(box, days_ago=89, name="recent", **long_ago)
-    log = box.folder / "keep-gpu/logs" / f"{old.stem}.log"
-    log.parent.mkdir()
-    log.touch()
-    job(box, "--name", "a", "true")  # by itself, it may only have a clock that is far ahead
-    assert [each["name"] for each in history(box)] == ["a", "recent", "old"]
-    job(box, "--name", "b", "true")
-    assert ([each["name"] for each in history(box)], log.exists()) == (["b", "a", "recent"], False)
-    assert [each["name"] for each in history(box, "--since", "2d")] == ["b", "a"]
+    old = store(box, days_ago=900, name="old", **long_ago)
+    store(box, days_ago=899, name="long", ended_at=format_time(time.time() - 5 * 86400))
+    store(box, days_ago=898, name="elsewhere", **long_ago | {"outcome": "running"})
+    log, environment = (box.folder / f"keep-gpu/{each}" for each in ("logs", "environments"))
+    log, environment = log / f"{old.stem}.log", environment / old.name
+    for path in (log, environment):
+        path.parent.mkdir()
+        path.touch()
+    for name in "ab":
+        job(box, "--name", name, "true")
+    assert (len(history(box)), log.exists(), environment.exists()) == (5, True, False)
+    assert "old" in box.run("clean", "--older-than", "90d", "--dry-run").out
+    assert len(history(box)) == 5
+    assert "Removed 1 record" in box.run("clean", "--older-than", "90d").err
+    assert [each["name"] for each in history(box)] == ["b", "a", "elsewhere", "long"]
+    assert not log.exists()
+    assert [each["name"] for each in history(box, "--since", "2d")] == ["b", "a", "elsewhere"]
 
 
 def test_a_failed_job_never_has_its_older_namesakes_code(box):
-    store(box, days_ago=-1, name="lr", outcome="completed", exit_code=0, host=socket.gethostname())
+    ahead = store(box, -1, name="lr", outcome="completed", exit_code=0, host=socket.gethostname())
+    (box.folder / "keep-gpu/latest-id").symlink_to(ahead.stem)
     job(box, "--name", "lr", "sh", "-c", "exit 3", expect=3)  # the clock has been set back a day
     box.run("wait", "lr", expect=3)
     (latest := max(box.folder.glob("keep-gpu/history/*"))).write_text('{"name": ')
@@ -217,4 +226,4 @@ def test_the_table_takes_patterns_and_a_number_and_fits_a_screen(box):
     store(box, name="other")
     assert [each["name"] for each in history(box, "lr*", "--failed", "-n", "2")] == ["lr39", "lr37"]
     assert len(box.run("history").out.splitlines()) == 42
-    Terminal(box, *KEEP_GPU, "history").shows("PEAK").shows("There are 5 more")
+    Terminal(box, *KEEP_GPU, "history").shows("PEAK").shows("There are more")

@@ -1,16 +1,20 @@
 """Past jobs are run again from their records, and a hold's end leaves none behind unsaid."""
 
 import signal
+import time
 
 import pytest
 
+from keep_gpu.units import parse_time
 from tests.support import KEEP_GPU, until
 from tests.working.test_history import store
 from tests.working.trials import (
     OUT_OF_MEMORY,
     finish,
     history,
+    kill,
     outcomes,
+    processes,
     started,
     submit,
     submit_many,
@@ -194,3 +198,80 @@ def test_a_job_that_a_shutdown_reaches_before_its_runner_is_unfinished(box):
     submit(box, "j", script="kill -TERM $$")
     box.run("wait", "j", expect=143)
     assert queued(box.run("rerun", "--unfinished", "--dry-run", "--json")) == [("j", None)]
+
+
+TRAIN = "echo $0 >> order; [ -e fixed ]"
+
+
+def attempt(box, name, *options, code=1):
+    box.run("run", "--detach", "--name", name, *options, "sh", "-c", TRAIN, "train")
+    box.run("wait", name, expect=code)
+
+
+def test_only_a_commands_latest_attempt_is_run_again_unless_it_is_named(box):
+    attempt(box, "one")
+    attempt(box, "two")
+    (box.folder / "fixed").touch()
+    attempt(box, "three", code=0)
+    done = box.run("rerun", "--failed", "--unfinished", "--json")
+    assert (queued(done), len(done.json["passed_over"])) == ([], 2)
+    assert "one is passed over, as its command was submitted again as three" in done.err
+    assert queued(box.run("rerun", "one", "--json")) == [("one", None)]
+
+
+def test_repeats_that_were_queued_together_stay_separate_jobs(box):
+    box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    for name in "ab":
+        box.run("run", "--detach", "--name", name, *ON_EXP, "false")
+    finish(box, "first")
+    box.run("wait", "a", "b", expect=1)
+    assert queued(box.run("rerun", "--failed", "--json")) == [("a", "exp"), ("b", "exp")]
+
+
+def test_by_outcome_only_jobs_are_taken_that_can_run_as_they_did(box):
+    box.run("run", "--name", "front", "false", expect=1)
+    attempt(box, "bare")
+    next(box.folder.glob("keep-gpu/environments/*-bare.json")).unlink()
+    done = box.run("rerun", "--failed", "--json")
+    assert (queued(done), [each["reason"] for each in done.json["passed_over"]]) == (
+        [],
+        ["it ran in the foreground", "its environment is no longer kept"],
+    )
+
+
+def test_calls_that_overlap_start_nothing_twice(box):
+    box.hold("--name", "exp")
+    names = [f"t{number}" for number in range(8)]
+    submit_many(box, "echo $0 >> order; false", names)
+    box.run("wait", "t*", expect=1)
+    submit(box, "first", *ON_EXP)
+    calls = [box.start("rerun", "--failed") for _ in range(3)]
+    assert [call.code for call in calls] == [0, 0, 0]
+    finish(box, "first")
+    box.run("wait", "t*", expect=1)
+    assert sorted(started(box)) == ["first", *sorted(2 * names)]
+
+
+def test_a_lost_job_is_not_run_over_the_work_of_a_later_attempt(box):
+    command = ["sh", "-c", "echo $0 >> order; [ -e fixed ] || sleep 170", "train"]
+    box.run("run", "--detach", "--name", "old", *command)
+    until(lambda: started(box) and outcomes(box)["old"] == "running")
+    began = parse_time(history(box)["old"]["started_at"])
+    until(lambda: kill(found := processes(box)) or not found)
+    until(lambda: time.time() > began + 1)
+    (box.folder / "fixed").touch()
+    box.run("run", "--detach", "--name", "new", *command)
+    box.run("wait", "new")
+    assert queued(box.run("rerun", "--unfinished", "--json")) == []
+
+
+def test_jobs_keep_their_order_after_the_clock_was_set_back(box):
+    box.hold("--name", "exp")
+    submit(box, "first", *ON_EXP)
+    (latest := box.folder / "keep-gpu/latest-id").unlink()
+    latest.symlink_to(f"{time.time_ns() + 10**12:020d}-abcdef-ahead")
+    submit_many(box, "echo $0 >> order", "abcdef")
+    finish(box, "first")
+    box.run("wait", *"abcdef")
+    assert started(box) == ["first", *"abcdef"]

@@ -322,7 +322,7 @@ def test_root_with_a_users_state_folder_runs_none_of_their_jobs(box, two_users):
     for name in ("first", "a"):
         submit(box, name, *ON_EXP, script="sleep 170", user=ALICE)
     hers = {"XDG_STATE_HOME": str(box.folder / str(ALICE))}
-    assert box.run("rerun", "--failed", "--json", env=hers).json == {"jobs": []}
+    assert box.run("rerun", "--failed", "--json", env=hers).json["jobs"] == []
     assert len(detached(box, "dispatcher")) == 1
 
 

@@ -69,7 +69,7 @@ def test_a_config_for_the_hold_does_not_narrow_or_rename_its_jobs(box):
 
 def test_a_draining_hold_lets_its_idle_cards_go_and_its_queued_jobs_say_why(box):
     hold = box.hold("--name", "exp", "--for", "10m")
-    assert "exp ends in" in submit(box, "first", "--hold", "exp", "--gpus", "0").err
+    assert "exp ends in" in submit(box, "first", "--hold", "exp", "--gpus", "0", "--no-requeue").err
     submit(box, "second", "--hold", "exp", "--gpus", "0")
     box.run("stop", "exp")
     box.run("wait", "second", expect=75)

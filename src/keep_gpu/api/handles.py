@@ -240,9 +240,8 @@ def list_gpus(simulate: int | None = None) -> list[ListedGPU]:
 
 def history(name: str | None = None, since: str | float | None = None) -> list[HistoryRecord]:
     """Your own holds and jobs, newest first. `since` is how far to look back, such as `2d`."""
-    return records.records(
-        [name] if name else (), None if since is None else checked("since", parse_duration, since)
-    )
+    seconds = None if since is None else checked("since", parse_duration, since)
+    return list(records.records([name] if name else (), seconds))
 
 
 class JobHandle:
@@ -276,7 +275,7 @@ def submit(
     kill_after: str | float = 10,
     mask: MaskStyle = "numbers",
     report: str | os.PathLike[str] | None = None,
-    requeue: bool = False,
+    requeue: bool | None = None,
     **options: Unpack[HoldOptions],
 ) -> JobHandle:
     """Queue a command as `keep-gpu run --detach` does, with this folder, umask and environment."""

@@ -33,6 +33,7 @@ _SECTIONS: dict[str, dict[str, str | None]] = {
         "logs": "-f lr1",
         "history": "'lr*' --failed",
         "rerun": "--unfinished",
+        "clean": "--older-than 90d --dry-run",
     },
     "See the machine": {
         "status": "--watch",
@@ -51,7 +52,7 @@ _MODULES = {
         "cli.hold_commands": "start wait extend resize stop",
         "cli.shell_commands": "shell env",
         "cli.job_commands": "run rerun",
-        "cli.history_commands": "history logs",
+        "cli.history_commands": "history logs clean",
         "cli.status_commands": "status list-gpus",
         "cli.check_commands": "limits doctor",
         "cli.usage_commands": "usage",

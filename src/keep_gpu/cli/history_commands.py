@@ -1,6 +1,7 @@
 """`history` and `logs`"""
 
 import gc
+import itertools
 import json
 import shutil
 import socket
@@ -19,6 +20,7 @@ from keep_gpu.options import checked, whole_number
 from keep_gpu.storage import history, outcomes
 from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.system.console import complain
+from keep_gpu.system.text import plural
 from keep_gpu.units import format_bytes, format_duration, parse_duration, parse_time
 
 _COLUMNS = [
@@ -60,17 +62,17 @@ def history_command(
     seconds = None if since is None else checked("--since", parse_duration, since)
     most = None if last is None else checked("-n", whole_number(1), last)
     gc.disable()  # it would search thousands of records for cycles, again and again
-    records = history.records(names or (), seconds)
-    if failed:
-        records = list(filter(outcomes.has_failed, records))
+    if most is None and sys.stdout.isatty() and not as_json:
+        most = max(1, shutil.get_terminal_size().lines - _SPARE_LINES)
+    found = history.records(names or (), seconds)
+    found = filter(outcomes.has_failed, found) if failed else found
+    records = list(itertools.islice(found, most))
     if as_json:  # on one line, since indenting thousands of records takes a second
-        output.show(json.dumps({"history": records[:most]}, default=vars))
+        output.show(json.dumps({"history": records}, default=vars))
     elif records:
-        if most is None and sys.stdout.isatty():
-            most = max(1, shutil.get_terminal_size().lines - _SPARE_LINES)
-        output.show(_table(records[:most]))
-        if more := len(records) - len(records[:most]):
-            output.say(f"There are {more:,} more; -n {len(records)} shows them all.")
+        output.show(_table(records))
+        if next(found, None):
+            output.say(f"There are more; -n {10 * len(records)} shows older ones.")
     elif names or since or failed:
         output.say("There is nothing in your history that matches.")
     else:
@@ -89,6 +91,7 @@ def detail(record: HistoryRecord) -> str:
         "ran": record.started_at and f"{_runtime(record)}, from {record.started_at}",
         "peak": record.started_at and _peak(record),
         "command": record.command,
+        "changed": ", ".join(record.changed_files),
         "folder": record.folder,
         "note": record.note,
         "log": record.log,
@@ -140,6 +143,26 @@ def _outcome(record: HistoryRecord) -> str:
     if not record.is_over and record.host != socket.gethostname():
         return f"{record.outcome}, or lost"
     return outcomes.as_label(record)
+
+
+def clean_command(
+    older_than: Annotated[
+        str, typer.Option(metavar="TIME", help="Those that ended this long ago, such as 90d.")
+    ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove old records and their logs from your history. Nothing else ever does."""
+    try:
+        old = history.clean(checked("--older-than", parse_duration, older_than), dry_run)
+    except OSError as error:
+        raise KeepGPUError(f"cannot remove {error.filename}: {error.strerror}") from None
+    if as_json:
+        output.show(json.dumps({"removed": old}, default=vars))
+    elif old and dry_run:
+        output.show(_table(old))
+    done = "It would remove" if dry_run else "Removed"
+    output.say(f"{done} {plural(len(old), 'record')}" + (", logs included." if old else "."))
 
 
 def logs_command(

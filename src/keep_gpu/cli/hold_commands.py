@@ -120,10 +120,10 @@ def _what_has_come(result: HoldStatus | HistoryRecord) -> str:
 
 
 def _exit_code(result: HoldStatus | HistoryRecord) -> int:
-    """A job that was lost has no code of its own."""
+    """A job that was lost has no code of its own, and one that was cut off may have exited 0."""
     if isinstance(result, HoldStatus) or result.kind == "hold":
         return 0
-    return 1 if result.exit_code is None else result.exit_code
+    return result.exit_code or int(result.outcome != "completed")
 
 
 def extend_command(
@@ -142,6 +142,11 @@ def extend_command(
         output.say(f"{label} now ends in {left}, at {expires_at}.")
     else:
         output.say(f"{label} has no GPUs yet; {format_duration(seconds)} is added to its time.")
+    if hold.seen.phase is Phase.DRAINING and hold.seen.waiting_jobs:
+        output.say(
+            "Its waiting jobs had moved to the machine's queue. To bring them back, stop them,\n"
+            f"and then: keep-gpu rerun --hold {hold.name} NAME..."
+        )
     if as_json:
         output.print_json(asdict(snapshot.latest(hold.seen)))
 
@@ -227,7 +232,12 @@ def stop_command(
     if everything and not results:
         output.say("You have no holds.")
     report: dict[str, Any] = {each.value: [] for each in StopResult}
-    for error in map(directory.where_it_is, missing):
+    errors = list(map(directory.where_it_is, missing))
+    if not (one_name or request.is_for_later):
+        unmatched = {error.missing_hold for error in missing}  # those have had their say
+        matched = [each for each in names if each not in unmatched]
+        errors += directory.unreached(matched, found) if matched or everything else []
+    for error in errors:
         complain(error)
         report["error"] = output.error_record(error)
     listed = snapshot.latest_of([status for status, _ in results]) if as_json else []

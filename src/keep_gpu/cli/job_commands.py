@@ -11,7 +11,6 @@ from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.jobs.intake import job_settings, new_job
 from keep_gpu.machine import registration
 from keep_gpu.options import checked
-from keep_gpu.storage.history import Stored
 from keep_gpu.storage.job import Job
 from keep_gpu.storage.report import JobReport, ReportFile
 from keep_gpu.sweeps import rerun, submission
@@ -89,6 +88,7 @@ def rerun_command(
 ) -> None:
     """Queue past jobs again, each as it was last submitted under its name.
 
+    Only a command's latest attempt counts, unless you name a job in full.
     A job goes back to its hold if that is there, and else waits for the machine.
     """
     if not (names or failed or unfinished):
@@ -97,18 +97,27 @@ def rerun_command(
     changes = {key: config.parse_flag(key, value) for key, value in typed.items() if value}
     seconds = None if since is None else checked("--since", parse_duration, since)
     notify = config.settings_from(config.gather({})).notify
-    report: dict[str, Any] = {"jobs": []}
-    for past in rerun.select(names or (), failed, unfinished, seconds):
-        try:
-            if queued := _queue(past, changes, notify, dry_run):
-                report["jobs"].append(queued)
-                where = f"on {queued['hold']}" if queued["hold"] else "for the machine"
-                if not as_json:
-                    output.show(printable(f"{queued['name']} {where}: {queued['command']}"))
-        except KeepGPUError as error:  # one that is refused does not keep the others back
-            error.args = (f"{past.record.name}: {error}",)
-            complain(error)
-            report.setdefault("error", output.error_record(error))
+    report: dict[str, Any] = {"jobs": [], "passed_over": []}
+    with rerun.claimed(names or (), failed, unfinished, seconds) as candidates:
+        for past, reason in candidates:
+            name = past.record.name
+            if reason:
+                output.say(f"{name} is passed over, as {reason}.")
+                report["passed_over"].append({"name": name, "reason": reason})
+                continue
+            try:
+                job = rerun.plan(past, changes, notify)
+                if not dry_run:
+                    rerun.submit_again(past, job)
+            except KeepGPUError as error:  # one that is refused does not keep the others back
+                error.args = (f"{name}: {error}",)
+                complain(error)
+                report.setdefault("error", output.error_record(error))
+                continue
+            report["jobs"].append({"name": name, "hold": job.hold, "command": job.command})
+            if not as_json:
+                where = f"on {job.hold}" if job.hold else "for the machine"
+                output.show(printable(f"{name} {where}: {job.command}"))
     if jobs := len(report["jobs"]):
         output.say(f"{'It would queue' if dry_run else 'Queued'} {plural(jobs, 'job')}.")
     elif "error" not in report:
@@ -116,15 +125,3 @@ def rerun_command(
     if as_json:
         output.print_json(report)
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
-
-
-def _queue(
-    past: Stored, changes: dict[str, Any], notify: str | None, dry_run: bool
-) -> dict[str, object] | None:
-    if reason := rerun.why_not_now(past):
-        output.say(f"{past.record.name} is left alone, as {reason}.")
-        return None
-    job = rerun.plan(past, changes, notify)
-    if not dry_run:
-        rerun.submit_again(past, job)
-    return {"name": job.name, "hold": job.hold, "command": job.command}

@@ -6,7 +6,7 @@ from keep_gpu.controller.controller import Report
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.loans import Loan
-from keep_gpu.status import Cause, GPUStatus, State
+from keep_gpu.status import Cause, GPUStatus, State, is_deliberate
 from keep_gpu.system.text import plural
 from keep_gpu.units import format_bytes, format_duration
 
@@ -112,6 +112,8 @@ def _jobs_left(book: Book) -> str:
     if not book.waiting_jobs:
         return ""
     jobs = plural(book.waiting_jobs, "waiting job")
+    if not (book.life.ending and is_deliberate(book.life.ending.cause)):
+        return f". It leaves {jobs} to the machine's queue, except any with --no-requeue"
     return f". It leaves {jobs}, which `keep-gpu rerun --unfinished` queues again"
 
 

@@ -30,11 +30,12 @@ def responder(
     def respond(peer: Peer, message: Message) -> Any:
         if message.get("to") not in (None, own_id):
             raise HoldEndedError(f"{name_in(own_id)} has ended")  # and this one has its name now
+        is_trusted = peer.uid in (0, os.geteuid())
         if message.get("op") == protocol.GetStatus.op:
-            return describe()
+            return describe() if is_trusted else describe().public()
         if message.get("op") == protocol.GetWanted.op:
             return wants()
-        if peer.uid not in (0, os.geteuid()):
+        if not is_trusted:
             raise not_yours(describe())
         if not protocol.is_ours(message):
             raise other_version(describe())

@@ -234,11 +234,12 @@ class Hold:
 
         def follow() -> None:
             leftovers = Leftovers(mark) if mark else None
-            while not self._wait_until(lambda: self.ending is not None, LOOK_SECONDS):
+            while not self._wait_until(lambda: self._book.life.is_stopping, LOOK_SECONDS):
                 is_over = process.has_ended() and not (leftovers and leftovers.look_or("unknown"))
                 if is_over and self._lessee is process:
                     reason = "the shell or program that it was for has ended"
                     self.end(Ending(Cause.RELEASED, reason))
+                    return
 
         self._lessee = process
         best_effort_in_thread("following a process", follow)

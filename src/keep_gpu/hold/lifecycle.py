@@ -2,7 +2,8 @@
 
 There are two ways to end. `END` is polite: a hold that is lent drains, keeping its claim for the
 job, and stops when the last loan is over. `ABORT` stops it at once. The first ending is the one
-that is told. Once a hold is stopping, news from its other threads comes too late to matter.
+that is told, and only an expiry can be taken back.
+Once a hold is stopping, news from its other threads comes too late to matter.
 """
 
 import math
@@ -23,6 +24,7 @@ class Trigger(Enum):
     END = auto()
     ABORT = auto()
     FREED = auto()
+    EXTENDED = auto()  # after its time was up
 
 
 _STOP = {Trigger.END: Phase.STOPPING, Trigger.ABORT: Phase.STOPPING}
@@ -39,6 +41,7 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     },
     Phase.DRAINING: {
         Trigger.ALL_RETURNED: Phase.STOPPING,
+        Trigger.EXTENDED: Phase.LENT,
         Trigger.END: Phase.DRAINING,
         Trigger.ABORT: Phase.STOPPING,
     },
@@ -72,6 +75,11 @@ class DueStop:
 class Lifecycle:
     phase: Phase = Phase.LOOKING
     ending: Ending | None = None
+    is_final: bool = False  # something other than its expiry has ended it
+
+    @property
+    def can_be_extended(self) -> bool:
+        return self.phase is Phase.DRAINING and not self.is_final
 
     @property
     def is_stopping(self) -> bool:
@@ -79,7 +87,11 @@ class Lifecycle:
 
     def after(self, trigger: Trigger, ending: Ending | None = None) -> "Lifecycle":
         """Raises `KeyError` for a trigger that cannot occur in this phase."""
-        return Lifecycle(TRANSITIONS[self.phase][trigger], self.ending or ending)
+        phase = TRANSITIONS[self.phase][trigger]
+        if trigger is Trigger.EXTENDED:
+            return Lifecycle(phase)
+        is_final = self.is_final or (ending is not None and ending.cause is not Cause.EXPIRED)
+        return Lifecycle(phase, self.ending or ending, is_final)
 
     def refusal(self, hold_name: str) -> HoldEndedError | None:
         """The answer to a request for more work or time, once the hold is ending."""

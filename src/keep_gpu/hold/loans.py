@@ -25,7 +25,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.machine.requests import Lend
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase, LoanStatus
-from keep_gpu.system.text import plural, printable
+from keep_gpu.system.text import plural, printable, program_of
 from keep_gpu.units import GIB, format_bytes
 
 _BORROWERS_CONTEXT_BYTES = GIB  # torch's has 616 MiB, and grows with the kernels that it loads
@@ -92,6 +92,8 @@ class Loan:
     def borrower(self) -> str:
         if (command := self.request.command) is None:
             return "a block of its program"
+        if self.request.kind is LoanKind.JOB:  # everybody can read this
+            command = program_of(command)
         if self.leftovers:
             return f"{self.leftovers}, left running by {printable(command, 40)}"
         return printable(command, 80)

@@ -92,6 +92,15 @@ class Resizing:
             self._forget(uuid)
         return unwanted
 
+    def forget_those_let_go(self) -> None:
+        """For a hold that goes on after all. It gave its idle GPUs back when its time was up."""
+        book = self._book
+        book.leaving |= {each.gpu.uuid for each in book.active if book.orders[each.gpu.uuid].stop}
+        for uuid in [
+            uuid for uuid, each in book.reports.items() if each.status.state is State.RELEASED
+        ]:
+            self._forget(uuid)
+
     def _forget(self, uuid: str) -> None:
         book = self._book
         del book.reports[uuid], book.orders[uuid]

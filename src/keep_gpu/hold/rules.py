@@ -121,13 +121,17 @@ class _Step:
                 book.check_not_ending()
                 book.backlog = count
             case requests.Extend(seconds, limit):
-                book.check_not_ending()
+                if not book.life.can_be_extended:
+                    book.check_not_ending()
                 extended = book.expiry.extended(seconds, self._now)
                 if book.due_stop and extended.deadline > book.due_stop.at:
                     raise NotPermittedError(self._is_due(book.due_stop))
                 # Rounded, so that the clock's fractions cannot carry an exact request over.
                 limits.within(limit, round(extended.total_seconds(), 3), "a hold")
                 book.expiry = extended
+                if book.life.ending:
+                    self._advance(Trigger.EXTENDED)
+                    self._resizing.forget_those_let_go()
             case m.CapTime(seconds):
                 book.expiry = book.expiry.capped(seconds, self._now)
             case request:

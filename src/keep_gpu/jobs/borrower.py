@@ -32,7 +32,7 @@ from keep_gpu.storage.job import Job
 from keep_gpu.system import spawn
 from keep_gpu.system.processes import user_name
 from keep_gpu.system.threads import in_thread
-from keep_gpu.units import Size, Timestamp, now_text, time_in
+from keep_gpu.units import Timestamp, now_text, time_in
 
 
 class Cancellation(NamedTuple):
@@ -111,10 +111,10 @@ class OnPrivateHold(Borrower):
 
     def __init__(self, job: Job, subscriber: Subscriber, on_stop: Callable[[], None]) -> None:
         super().__init__(job, subscriber, on_stop)
-        need = job.settings.need_bytes
-        size = Size("bytes", need) if need else job.settings.vram_to_keep
         self._hold = launch.launch_dedicated(
-            replace(job.settings, vram_to_keep=size, notify=None, yield_to="none"),
+            replace(
+                job.settings, vram_to_keep=job.settings.held_size, notify=None, yield_to="none"
+            ),
             to_log=events.to_log_briefly,
             subscribers=[*self._subscribers, self._notify],
             job=self,

@@ -1,6 +1,7 @@
 """Make a job from what was typed, and check all that can be known before it waits."""
 
 import errno
+import itertools
 import logging
 import os
 import shutil
@@ -18,11 +19,12 @@ from keep_gpu.errors import (
 )
 from keep_gpu.gpus import masks
 from keep_gpu.gpus.base import HOLD_VARIABLE
+from keep_gpu.jobs import named_files
 from keep_gpu.machine import directory, limits, requests
 from keep_gpu.machine.handle import Handle
 from keep_gpu.machine.registration import new_name
 from keep_gpu.options import JobSettings
-from keep_gpu.status import HoldStatus
+from keep_gpu.status import Cause, HoldStatus
 from keep_gpu.storage import history
 from keep_gpu.storage.job import Job
 from keep_gpu.system import processes
@@ -32,6 +34,9 @@ from keep_gpu.system.text import plural
 from keep_gpu.units import format_duration, parse_time
 
 log = logging.getLogger(__name__)
+
+# These tell of the machine's state, and not of a job.
+PASSING = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
 
 _LITTLE_TIME_SECONDS = 30 * 60
 _LONGEST_GRACE_SECONDS = 5 * 60  # enough for a checkpoint
@@ -45,6 +50,7 @@ _WITH_HOLD = _FOR_THE_LOAN | {"wait", "wait-timeout", "target", "notify"}
 
 def new_job(argv: tuple[str, ...], settings: JobSettings) -> Job:
     """With this process's folder, environment, umask and limits."""
+    _check_size(argv)
     try:
         folder: str | None = os.getcwd()
     except FileNotFoundError:
@@ -58,9 +64,23 @@ def new_job(argv: tuple[str, ...], settings: JobSettings) -> Job:
         options={"umask": umask},
         inheritance=Inheritance(),
         own_masks=masks.before_any_hold(os.environ),
+        login=processes.login(),
+        fingerprints=named_files.fingerprints(argv, folder),
         environment=dict(os.environ),
         install=Install(),
     ).asking_for(settings)
+
+
+def _check_size(argv: tuple[str, ...]) -> None:
+    """Against the kernel's limits on one string, and on all together with their pointers."""
+    variables = (f"{name}={value}" for name, value in os.environ.items())
+    room, longest = os.sysconf("SC_ARG_MAX"), 32 * os.sysconf("SC_PAGE_SIZE")
+    for text in itertools.chain(argv, variables):
+        room -= (size := len(os.fsencode(text[:longest])) + 1) + 8
+        if size > longest or room < 0:
+            raise SettingsError(
+                "the command or its environment is too long for the kernel; pass the data in a file"
+            )
 
 
 def job_settings(values: config.Values, typed: config.Values, queues: bool) -> JobSettings:
@@ -110,6 +130,7 @@ class CannotRunError(KeepGPUError):
         cause = "command not found" if missing else os.strerror(number or 0)
         super().__init__(f"{program}: {cause}")
         self.exit_code = 127 if missing else 126
+        self.may_pass = number in PASSING
         self._arguments = (program, number)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -166,7 +187,7 @@ def bound_to_its_hold(job: Job) -> tuple[Job, Handle]:
 
 
 def _expiry_warning(job: Job, hold: HoldStatus) -> str | None:
-    if hold.expires_at is None or job.settings.requeue:
+    if hold.expires_at is None or job.outlives(Cause.EXPIRED):
         return None
     if (left := parse_time(hold.expires_at) - time.time()) >= max(
         _LITTLE_TIME_SECONDS, job.settings.timeout or 0

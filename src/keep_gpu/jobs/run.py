@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotObtainedError
 from keep_gpu.hold.events import Event, log
-from keep_gpu.jobs import intake, supervision
+from keep_gpu.jobs import intake, named_files, supervision
 from keep_gpu.jobs.borrower import Borrower, OnHold, OnPrivateHold
 from keep_gpu.jobs.handover import Handover
 from keep_gpu.jobs.job_process import CANCELLING, inherited_descriptors
 from keep_gpu.jobs.supervision import Supervision
 from keep_gpu.machine import limits
-from keep_gpu.machine.handle import Handle
+from keep_gpu.machine.handle import POLL_SECONDS, Handle
 from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history, outcomes
 from keep_gpu.storage.job import Job
@@ -121,13 +121,21 @@ class Run:
         try:
             self._execute(signals.in_background(self._new_borrower, CANCELLING))
         except HoldEndedError as error:
-            if not (self._job.settings.requeue and self._job.hold) or self._detached:
+            if self._detached or not self._outlives_its_hold():
                 raise
             log.warning("%s; it now waits for the machine", error)
             self._change_to(intake.outside_its_hold(self._job.on_machine()))
             os.environ.clear()
             os.environ.update(self._job.environment or {})
             self._execute(signals.in_background(self._new_borrower, CANCELLING))
+
+    def _outlives_its_hold(self) -> bool:
+        job = self._job
+        if not (job.hold_id and self._has_waited):
+            return bool(job.hold and job.settings.requeue)
+        while not (ending := Handle.of(job.hold_id).ending()):
+            signals.pause(POLL_SECONDS, CANCELLING)
+        return job.outlives(ending[0])
 
     def _change_to(self, job: Job) -> None:
         """Its record says so from its next update on."""
@@ -153,6 +161,7 @@ class Run:
             with closing(job):
                 signals.pause(0, CANCELLING)
                 self._before_start()
+                self._note_changed_files()
                 self.report.waited_seconds = round(time.monotonic() - self._job.began, 3)
                 job.start(self._descriptors, relay_stdout=self._detached)
                 telling = best_effort_in_thread(
@@ -175,6 +184,11 @@ class Run:
         with best_effort("the report"):
             job.account()
         self._reason = self._reason or next(iter(self.report.notes), None)
+
+    def _note_changed_files(self) -> None:
+        if changed := named_files.changed(self._job):
+            self._writer.record = replace(self._writer.record, changed_files=changed)
+            self.report.notes.append(f"{', '.join(changed)} had changed since its submission")
 
     def _wait_for_gpus(self, borrower: Borrower) -> Handover:
         def check_not_stopped() -> None:

@@ -38,8 +38,8 @@ class Standby:
         )
         self.pid = self._shell.pid
         assert self._shell.stdin is not None
-        self._shell.stdin.write(
-            f"{json.dumps([asdict(status), mark, claim_descriptors])}\n".encode()
+        self._shell.stdin.write(  # this will be on a command line, for all to see
+            f"{json.dumps([asdict(status.public()), mark, claim_descriptors])}\n".encode()
         )
         self._shell.stdin.flush()
 

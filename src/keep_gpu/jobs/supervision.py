@@ -67,9 +67,9 @@ class Supervision:
         self._process.start(
             job.argv, self._handover.environment(), job.mark, stdout, stderr, descriptors
         )
-        self.relay.start()
         self._began = time.monotonic()
-        self._report.started_at = now_text()
+        self._report.started_at = now_text()  # whatever fails from here on, it must not run again
+        self.relay.start()
 
     def supervise(self) -> None:
         """Sets the report's outcome, exit code and runtime."""

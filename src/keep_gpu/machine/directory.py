@@ -1,6 +1,7 @@
 """Resolve a name to the hold or job that it stands for. Nothing else does."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -8,8 +9,9 @@ from fnmatch import fnmatchcase
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.machine import handle, roster
 from keep_gpu.machine.handle import Handle
-from keep_gpu.storage import history
-from keep_gpu.system.text import is_pattern, printable
+from keep_gpu.status import name_in
+from keep_gpu.storage import history, spool
+from keep_gpu.system.text import is_pattern, matcher, printable
 
 
 def find_all(name: str | None = None) -> list[Handle]:
@@ -96,3 +98,29 @@ def where_it_is(error: KeepGPUError) -> KeepGPUError:
                 newest_on.setdefault(last.record.host, name)
     places = [handle.is_on(name, host) for host, name in sorted(newest_on.items())]
     return SettingsError("\n".join(places)) if places else error
+
+
+def unreached(names: Sequence[str], stopped: Sequence[Handle]) -> list[KeepGPUError]:
+    """The jobs that a stop of these names, or of all on this machine, has had no way to reach."""
+    try:
+        spool.entries()
+        matches = matcher(names or ["*"])
+        others = [each for each in spool.of_other_scopes() if matches(name_in(each))]
+    except OSError as error:
+        return [
+            KeepGPUError(f"cannot reach your waiting jobs in {spool.folder()}: {error.strerror}")
+        ]
+    except SettingsError:  # a user without a home has none
+        others = []
+    places = Counter(
+        "another container or namespace" if each.is_here else each.record.host
+        for each in filter(None, map(history.read, others))
+        if each.is_own and not each.record.is_over and (names or each.is_here)
+    )
+    for job in (each.seen for each in stopped if each.seen.for_job and not each.is_own):
+        lender = job.borrows_from and next(iter(find_all(f"{job.user}/{job.borrows_from}")), None)
+        places[f"{job.user}'s spool"] += (lender.seen if lender else job).waiting_jobs
+    return [
+        KeepGPUError(f"cannot reach the jobs in {printable(place)}; stop them from there")
+        for place in +places
+    ]

@@ -261,6 +261,15 @@ class Handle:
         found = history.read(self.id) if self.id and self.is_own else None
         return found and found.record
 
+    def ending(self) -> tuple[str | None, str | None] | None:
+        """The cause and reason of one's own hold's end. `None` while it is yet to tell."""
+        with suppress(HoldEndedError):
+            status = self.status()
+            return (status.cause, status.reason) if status.cause else None
+        if (record := self.record()) is None:
+            return None, None
+        return (record.outcome, record.reason) if record.is_over else None
+
     def log_path(self) -> Path:
         if not self.is_own:
             raise not_yours(self.seen)

@@ -90,7 +90,11 @@ def check_count(limit: Limit | None, gpus: int) -> None:
 
 def current() -> Limits:
     """This user's limits. A broken file raises `SettingsError`, rather than lift a limit."""
-    rules = rules_for(os.getuid())
+    try:
+        rules = rules_for(os.getuid())
+    except SettingsError as error:
+        error.may_pass = True  # it is the admin's to mend, and no fault of a job's
+        raise
     return Limits(*(rule if (rule := rules.get(key)) and rule.is_finite else None for key in KEYS))
 
 

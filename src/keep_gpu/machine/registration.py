@@ -6,14 +6,14 @@ import os
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine import client, sockets
 from keep_gpu.machine.server import Server
-from keep_gpu.status import name_in
 from keep_gpu.storage import spool
 
 FOLDER = "hold/"
 
 
 def new_name(kind: str = "hold") -> str:
-    return f"{kind}-{os.urandom(3).hex()}"
+    """Jobs come by the ten thousand, and a name that is used again hides its earlier use."""
+    return f"{kind}-{os.urandom(6 if kind == 'job' else 3).hex()}"
 
 
 def name_on(socket: str) -> str:
@@ -56,7 +56,7 @@ def register(server: Server, name: str, folder: str = FOLDER) -> None:
 
 def check_not_in_spool(name: str) -> None:
     """A waiting job has no socket under its name, so `register` cannot see it."""
-    if name in map(name_in, spool.ids(spool.Stage.WAITING)):
+    if spool.waiting_named(name):
         raise name_is_taken(name)
 
 

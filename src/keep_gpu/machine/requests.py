@@ -216,10 +216,35 @@ class GetListener(Request):
     op = "get_listener"
 
 
+@dataclass(frozen=True)
 class Wake(Request):
     """To a dispatcher, which replies once it has acted on the spool."""
 
     op = "wake"
+    can_read: bool = False  # the spool. If the dispatcher cannot, it leaves the job to a new one
+
+
+@dataclass(frozen=True)
+class Submitted(Request):
+    """To a dispatcher, which replies at once with the job's `Place`, and acts later."""
+
+    op = "submitted"
+    job_id: str
+
+
+@dataclass(frozen=True)
+class Place:
+    ahead: int  # in its line
+    waiting: int  # in all lines
+
+
+@dataclass(frozen=True)
+class StartRunner(Request):
+    """From the dispatcher to a deputy, which replies once the runner has its place or has left."""
+
+    op = "start_runner"
+    job_id: str
+    with_our_install: bool = False  # in place of the one that the job was submitted with
 
 
 _REQUESTS = {kind.op: kind for kind in Request.__subclasses__()}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from keep_gpu.errors import KeepGPUError, SettingsError
 from keep_gpu.machine import claims, client, protocol, queue, registration, sockets
 from keep_gpu.machine.sockets import Peer
-from keep_gpu.status import OTHER_VERSION, UNRESPONSIVE, HeldGPU, HoldStatus, Phase, name_in
+from keep_gpu.status import OTHER_VERSION, UNRESPONSIVE, HeldGPU, HoldStatus, Phase
 from keep_gpu.storage import spool
 from keep_gpu.system import processes
 from keep_gpu.system.text import did_you_mean
@@ -45,15 +45,16 @@ def everybody(name: str | None = None) -> list[Listed]:
 
 
 def _in_spool(name: str | None) -> list[Listed]:
-    if name and name not in map(name_in, spool.ids(spool.Stage.WAITING)):
-        return []  # which is quicker to tell than to read each entry
     try:
-        entries = spool.entries()
+        if name:
+            entries = [spool.read(job_id)] if (job_id := spool.waiting_named(name)) else []
+        else:
+            entries = spool.entries()
     except (OSError, KeepGPUError):  # then nothing can have been submitted
         return []
     found = []
     for entry in entries:
-        if entry.stage is spool.Stage.WAITING and (not name or name == name_in(entry.id)):
+        if entry.stage is spool.Stage.WAITING:
             try:
                 found.append(_listed(entry))
             except (FileNotFoundError, KeepGPUError):  # it was refused, or its record is damaged

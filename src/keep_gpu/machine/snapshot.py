@@ -55,6 +55,9 @@ class Snapshot:
             self.holds, {gpu.uuid: free_at(gpu, present, now) for gpu in self.gpus}, now
         )
 
+    def public(self) -> "Snapshot":
+        return replace(self, holds=tuple(hold.public() for hold in self.holds))
+
     def named(self, name: str) -> "Snapshot":
         """With only the holds called `NAME` or `USER/NAME`. Raises `SettingsError` for none."""
         if found := tuple(hold for hold in self.holds if roster.is_named(hold, name)):

@@ -79,7 +79,7 @@ def history(
     A job has its exit code, its peak memory and, if it ran out, how much it was short.
     """
     seconds = None if since is None else checked("since", parse_duration, since)
-    found = records([name] if name else (), seconds)
+    found = list(records([name] if name else (), seconds))
     if full is None:
         full = limit == 1 or not is_pattern(name or "*")
     shown = [asdict(record) if full else _brief(record) for record in found[:limit]]

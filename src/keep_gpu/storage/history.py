@@ -6,6 +6,7 @@ machines, where a database's locks cannot be trusted.
 
 import json
 import logging
+import math
 import os
 import socket
 import threading
@@ -28,13 +29,9 @@ from keep_gpu.units import Timestamp, now_text, parse_time
 log = logging.getLogger(__name__)
 
 VERSION = 1
-KEEP_SECONDS = 90 * 86400
-KEEP_RECORDS = 10_000
 KEEP_ENVIRONMENT_SECONDS = 14 * 86400
 
 QUEUED, RUNNING, LOST = "queued", "running", "lost"
-
-_MOST_AGED_OUT = 20  # at one ending, which bounds what a clock that is far ahead can cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +62,7 @@ class HistoryRecord:
     options: dict[str, Any] = field(default_factory=dict)  # by their Python names
     error: str | None = None  # a failed job's last telling line
     cause: str | None = None  # how it was cancelled; `outcomes` has the values
+    changed_files: tuple[str, ...] = ()  # named by its command, and changed while it waited
 
     @property
     def is_over(self) -> bool:
@@ -79,6 +77,8 @@ class Stored(NamedTuple):
     record: HistoryRecord
     is_here: bool  # it is this machine's, whatever that is called now
     is_own: bool  # under sudo, the state folder may be another user's
+    scope: str | None  # of its spool
+    ended_at: float | None  # to a fraction of a second, if it is over and has said so itself
 
 
 class DamagedRecordError(KeepGPUError):
@@ -108,16 +108,19 @@ def ids_by_name() -> dict[str, list[str]]:
     return found
 
 
-def _seconds_in(record_id: str) -> float:
+def seconds_in(record_id: str) -> float:
     return int(record_id[:20]) / 1e9 if record_id[:20].isdecimal() else 0
 
 
 def new_id(name: str) -> str:
     """Ids sort in the order of their making, even if the clock is set back, and tell the name."""
-    latest = 0
-    with suppress(KeepGPUError):
-        latest = next((int(each[:20]) for each in ids() if each[:20].isdecimal()), 0)
-    return f"{max(time.time_ns(), latest + 1):020d}-{os.urandom(3).hex()}-{name}"
+    return f"{max(time.time_ns(), _latest_ns() + 1):020d}-{os.urandom(3).hex()}-{name}"
+
+
+def _latest_ns() -> int:
+    with suppress(OSError, ValueError, KeepGPUError):
+        return int(os.readlink(files.state_folder() / "latest-id")[:20])
+    return 0
 
 
 def job_log(record_id: str) -> Path:
@@ -158,12 +161,16 @@ def store(record: HistoryRecord, more: Mapping[str, object] = {}) -> None:
         "pid_namespace": processes.pid_namespace(),
         "presence": spool.announce_presence(),
         "uid": os.geteuid(),
+        "stored_at": time.time(),
     }
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     text = json.dumps({**stored, **more, **vars(record)}, default=vars) + "\n"
     files.write_atomically(_folder() / f"{record.id}.json", text, 0o600)
     if record.pid is None and not record.is_over:  # after a reboot, nothing else tells of this job
         files.flush_folder(_folder())
+    if record.id[:20] > f"{_latest_ns():020d}":
+        with suppress(OSError):
+            files.point(files.state_folder() / "latest-id", record.id)
 
 
 def not_started(
@@ -188,22 +195,26 @@ class HistoryWriter:
 
     def __init__(self, record: HistoryRecord, more: Mapping[str, object] = {}) -> None:
         self.record = replace(record, pid=os.getpid())
-        self._more, self._lock, self._warned = more, threading.Lock(), False
+        self._more, self._lock, self.is_saved = more, threading.Lock(), True
 
     def update(self, **changes: Any) -> None:
         """Any thread may call it. Once the record is over, it stays as it is."""
         with self._lock:
             if self.record.is_over:
                 return
-            self.record = record = replace(self.record, **changes)
-            try:
-                store(record, self._more)
-                if record.is_over:
-                    _prune(record.id)
-            except (OSError, KeepGPUError) as error:
-                if not self._warned:
-                    log.warning("%s is missing from the history: %s", record.name, error)
-                self._warned = True
+            self.record = replace(self.record, **changes)
+            self.save()
+
+    def save(self) -> None:
+        try:
+            store(self.record, self._more)
+            self.is_saved = True
+        except (OSError, KeepGPUError) as error:
+            if self.is_saved:
+                log.warning("%s is missing from the history: %s", self.record.name, error)
+            self.is_saved = False
+        if self.is_saved and self.record.is_over and not (self.record.argv and self.record.log):
+            prune()  # for detached jobs, which come by the thousand, their dispatcher does
 
 
 def delete(record_id: str) -> None:
@@ -237,7 +248,9 @@ def read(record_id: str, as_stored: bool = False, folder: Path | None = None) ->
         raise DamagedRecordError(
             f"cannot tell whether {name_in(record_id)} runs: {error}"
         ) from None
-    return Stored(record, is_here, stored.get("uid") in (None, os.geteuid()))
+    ended_at = (stored.get("stored_at") or record.last_heard) if record.ended_at else None
+    is_own = stored.get("uid") in (None, os.geteuid())
+    return Stored(record, is_here, is_own, stored.get("scope"), ended_at)
 
 
 def read_as(
@@ -280,10 +293,14 @@ def _each_of(record_ids: Sequence[str], as_stored: bool = False) -> Iterator[Sto
             log.warning("skipping a record: %s", error)
 
 
-def find(names: Sequence[str] = ()) -> Iterator[Stored]:
+def ids_named(names: Sequence[str]) -> list[str]:
     """Newest first: all, or those that match one of these names and patterns."""
-    matches = matcher(names or ["*"])
-    return _each_of([each for each in ids() if matches(name_in(each))])
+    matches = matcher(names)
+    return [each for each in ids() if not names or matches(name_in(each))]
+
+
+def find(names: Sequence[str] = ()) -> Iterator[Stored]:
+    return _each_of(ids_named(names))
 
 
 def latest(record_ids: Sequence[str]) -> Stored | None:
@@ -297,63 +314,50 @@ def latest(record_ids: Sequence[str]) -> Stored | None:
     return read(record_ids[0]) if record_ids else None
 
 
-def records(names: Sequence[str] = (), since_seconds: float | None = None) -> list[HistoryRecord]:
+def records(
+    names: Sequence[str] = (), since_seconds: float | None = None
+) -> Iterator[HistoryRecord]:
     """Newest first. `since_seconds` leaves out those that were over by that long ago."""
-    found = [each.record for each in find(names)]
-    if since_seconds is None:
-        return found
-    since = time.time() - since_seconds
-    return [each for each in found if not each.is_over or each.last_heard >= since]
+    since = time.time() - (since_seconds or math.inf)
+    found = (each.record for each in find(names))
+    return (
+        each for each in found if not (since_seconds and each.is_over) or each.last_heard >= since
+    )
 
 
-# Pruning
+# Removing
 
 
-def _prune(own_id: str) -> None:
-    under_way = set(spool.ids(*spool.Stage))
-    every = [each for each in ids() if each not in under_way]
-    # Our own clock may be far ahead, so age is measured from the record before ours as well.
-    previous = next((each for each in every if each < own_id), own_id)
-    now, aged_out = min(time.time(), _seconds_in(previous) + 86400), 0
-    for place, record_id in reversed(list(enumerate(every))):
-        surplus = place >= KEEP_RECORDS
-        if not surplus and (
-            aged_out >= _MOST_AGED_OUT or _seconds_in(record_id) > now - KEEP_SECONDS
-        ):
-            break
-        if _has_ended_by(
-            record_id, time.time() if surplus else now - KEEP_SECONDS, or_elsewhere=True
-        ):
-            delete(record_id)
-            _prune_hold_log(name_in(record_id), now - KEEP_SECONDS)
-            aged_out += not surplus
-    _prune_spool(now - KEEP_ENVIRONMENT_SECONDS)
-    spool.prune_presence(now - KEEP_SECONDS)
+def clean(older_than_seconds: float, dry_run: bool) -> list[HistoryRecord]:
+    """Remove the records that were over by that long ago, and their logs. Only a user asks this."""
+    moment, under_way = time.time() - older_than_seconds, {*spool.ids(*spool.Stage)}
+    over = [each for each in ids() if each not in under_way]
+    ended = [each.record for each in _each_of(over) if each.is_own and _has_ended_by(each, moment)]
+    if not dry_run:
+        spool.prune_presence(moment)
+        for record in ended:
+            delete(record.id)
+        # Holds of one name write to one log, which goes with the last of them.
+        kept = ids_by_name()
+        for record in ended:
+            if record.kind == "hold" and record.log and record.name not in kept:
+                Path(record.log).unlink(missing_ok=True)
+    return ended
 
 
-def _has_ended_by(record_id: str, moment: float, or_elsewhere: bool = False) -> bool:
-    """`or_elsewhere`: another machine's counts as ended, as that machine may never say so."""
-    found = next(_each_of([record_id]), None)
-    if found is None:
-        return True
-    ended = found.record.is_over or (or_elsewhere and not found.is_here)
-    return ended and found.record.last_heard <= moment + 1
+def _has_ended_by(found: Stored, moment: float) -> bool:
+    return found.record.is_over and found.record.last_heard <= moment + 1
 
 
-def _prune_hold_log(name: str, oldest_time: float) -> None:
-    for folder in (files.state_folder(), *files.state_folder().glob("hosts/*")):
-        with suppress(FileNotFoundError):
-            if (path := folder / f"{name}.log").stat().st_mtime < oldest_time and not any(
-                find([name])
-            ):
-                path.unlink()
-
-
-def _prune_spool(oldest_time: float) -> None:
-    """Environments, and the entries that a reboot has left behind."""
-    environments = environment_path("*")
-    kept = [(path, path.stem) for path in environments.parent.glob(environments.name)]
-    kept += [(path, path.name.split(".", 2)[2]) for path in spool.folder().glob("[!.]*.*.*")]
-    for path, record_id in kept:
-        if _seconds_in(record_id) < oldest_time and _has_ended_by(record_id, oldest_time):
-            path.unlink(missing_ok=True)
+def prune() -> None:
+    """Remove old environments, as they may hold secrets, and what a reboot has left behind."""
+    moment = time.time() - KEEP_ENVIRONMENT_SECONDS
+    with suppress(OSError, KeepGPUError):  # the next ending tries again
+        kept = [(path, path.stem) for path in environment_path("*").parent.glob("*.json")]
+        kept += [(path, path.name.split(".", 2)[2]) for path in spool.folder().glob("[!.]*.*.*")]
+        kept += [(path, os.readlink(path)) for path in spool.name_link("*").parent.glob("*")]
+        for path, record_id in kept:
+            if seconds_in(record_id) < moment:
+                with suppress(DamagedRecordError):  # it may only be unreadable just now
+                    if (found := read(record_id)) is None or _has_ended_by(found, moment):
+                        path.unlink(missing_ok=True)

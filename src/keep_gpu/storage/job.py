@@ -17,7 +17,7 @@ from typing import Any
 
 from keep_gpu import __version__
 from keep_gpu.options import OPTIONS, HoldSettings, JobSettings
-from keep_gpu.status import LONGEST_TEXT, Asked, HoldStatus, Phase, mark_of
+from keep_gpu.status import LONGEST_TEXT, Asked, HoldStatus, Phase, is_deliberate, mark_of
 from keep_gpu.storage import history, spool
 from keep_gpu.storage.history import HistoryRecord
 from keep_gpu.storage.report import ReportFile
@@ -47,6 +47,8 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)  # the other settings, and its umask
     inheritance: Inheritance | None = None
     own_masks: dict[str, str] | None = None  # those that its user had before any hold's
+    login: str = ""  # of its submission
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of the files that it names, then
     queued_at: Timestamp = field(default_factory=now_text)
     began: float = field(default_factory=time.monotonic)
     # The private part
@@ -75,6 +77,10 @@ class Job:
         settings = self.settings
         count = settings.asked_count or settings.hold_gpus or 1
         return replace(self, hold_id=None).changed(hold=None, count=count, gpu_ids=None)
+
+    def outlives(self, cause: str | None) -> bool:
+        """Whether it goes on to wait for the machine, once its hold has ended of this cause."""
+        return not is_deliberate(cause) if self.settings.requeue is None else self.settings.requeue
 
     @property
     def umask(self) -> int:
@@ -160,15 +166,18 @@ class Job:
         (log := history.job_log(self.id)).parent.mkdir(exist_ok=True)
         log.touch(0o600)
 
+    def say(self, text: str | None) -> None:
+        """In the log of a detached job that has no runner."""
+        with best_effort(f"the log of {self.name}"), history.job_log(self.id).open("a") as log:
+            print(f"keep-gpu: {text}", file=log)
+
     def record_end(self, record: HistoryRecord) -> None:
-        """For a detached job that has no runner to do so."""
-        with best_effort(f"the log and the report of {self.name}"):
-            with history.job_log(self.id).open("a") as log:
-                print(f"keep-gpu: {record.reason}", file=log)
+        """For a detached job that has no runner to do so. Raises `OSError`."""
+        self.say(record.reason)
+        with best_effort(f"the report of {self.name}"):
             if record.report and (path := self.options.get("report", "-")) != "-":
                 ReportFile(path).deliver_unless_a_stream(record.report)
-        with best_effort(f"recording the end of {self.name}"):
-            history.store(record, self.public)
+        history.store(record, self.public)
 
 
 def _as_typed(value: object) -> object:

@@ -54,6 +54,10 @@ def _shortfall(record: HistoryRecord) -> str:
 
 def as_label(record: HistoryRecord) -> str:
     """For a table."""
+    return f"edited, {_label(record)}" if record.changed_files else _label(record)
+
+
+def _label(record: HistoryRecord) -> str:
     if was_not_run(record):
         return f"not run: {record.reason}"
     if record.outcome == "oom":

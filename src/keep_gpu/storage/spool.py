@@ -2,6 +2,8 @@
 
     waiting  ->  taken  ->  ended
 
+A job that is taken but cannot be started just now goes back to waiting.
+
 Each step is a rename, which is atomic on NFS too, and of several processes only one can make it.
 Whoever takes a job decides its fate, so it starts at most once. A home may serve several machines,
 so names begin with a scope, which a reboot changes: then nothing starts by itself.
@@ -18,6 +20,7 @@ from enum import Enum
 from pathlib import Path
 
 from keep_gpu.errors import KeepGPUError
+from keep_gpu.status import name_in
 from keep_gpu.system import files, processes
 from keep_gpu.system.records import read_record
 
@@ -28,6 +31,7 @@ MOST_WAITING = 10_000
 class Stage(str, Enum):
     WAITING = "waiting"
     TAKEN = "taken"  # started or dropped
+    CANCELLED = "cancelled"  # while its record could not be written, as on a full disk
     ENDED = "ended"  # and its end has been told. It stays for the tally of its sweep
 
 
@@ -40,6 +44,7 @@ class Entry:
     hold_id: str | None = None
     wait_seconds: float | None = None
     give_up_at: float | None = None  # on the monotonic clock, which lasts as long as the scope
+    login: str = ""  # of its submission
     stage: Stage = Stage.WAITING
 
 
@@ -104,12 +109,49 @@ def write(entry: Entry) -> None:
     files.write_atomically(path(entry.id, entry.stage), text, 0o600, flush=False)
 
 
+def read(job_id: str) -> Entry:
+    """Of a job that waits. Raises `OSError`."""
+    file = path(job_id, Stage.WAITING)
+    return _read(str(file), file.stat().st_ino)
+
+
 def is_waiting(job_id: str) -> bool:
-    return path(job_id, Stage.WAITING).exists()
+    return files.exists(path(job_id, Stage.WAITING))
+
+
+def is_readable() -> bool:
+    return os.access(folder(), os.R_OK | os.X_OK)
+
+
+def name_link(name: str) -> Path:
+    """It has the id of the last job of that name, which spares a listing of ten thousand."""
+    return files.state_folder() / "names" / f"{scope()}.{name}"
+
+
+def waiting_named(name: str) -> str | None:
+    """The id of the job of this name that waits, if any can be seen."""
+    with suppress(OSError, ValueError, KeepGPUError):
+        job_id = os.readlink(name_link(name))
+        return job_id if is_waiting(job_id) else None
+    return None
+
+
+def remove(job_id: str, stage: Stage) -> None:
+    path(job_id, stage).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        if os.readlink(link := name_link(name_in(job_id))) == job_id:
+            link.unlink()
+
+
+def of_other_scopes() -> list[str]:
+    """The ids of the jobs that wait or run for another machine, container or boot."""
+    parts = (file.name.split(".", 2) for file in folder().glob("[!.]*.*.*"))
+    return [job_id for where, stage, job_id in parts if where != scope() and stage != Stage.ENDED]
 
 
 def has(job_id: str, in_scope: str | None = None) -> bool:
-    return any(path(job_id, stage, in_scope).exists() for stage in Stage)  # in the order of moves
+    stages = (*Stage, Stage.WAITING)  # in the order of moves
+    return any(files.exists(path(job_id, stage, in_scope)) for stage in stages)
 
 
 def move(job_id: str, source: Stage, target: Stage) -> bool:

@@ -6,24 +6,27 @@ All that it knows is in the spool, so it may be killed at any moment. It ends wh
 import functools
 import math
 import os
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.machine import protocol, registration, requests, roster, spool_access
 from keep_gpu.machine.handle import Handle
+from keep_gpu.machine.protocol import Request
 from keep_gpu.machine.server import Server
 from keep_gpu.machine.sockets import Peer
 from keep_gpu.status import how_it_ended, name_in
 from keep_gpu.storage import history, outcomes, spool
 from keep_gpu.storage.job import Job, read_job
-from keep_gpu.storage.spool import Stage
+from keep_gpu.storage.spool import Entry, Stage
 from keep_gpu.sweeps import planning, submission
 from keep_gpu.sweeps.planning import Attempt, SpoolState
-from keep_gpu.system import notify, spawn
+from keep_gpu.system import notify, processes, spawn
 from keep_gpu.system.notify import Listener
 from keep_gpu.system.threads import Mailbox, best_effort, in_thread
 from keep_gpu.units import now_text
@@ -31,6 +34,7 @@ from keep_gpu.units import now_text
 _LOOK_SECONDS = 1  # for runners that were killed. The others wake us when they start and end
 _LONGEST_REST_SECONDS = 30  # a submitter may have been killed before it could wake us
 _LINGER_SECONDS = 1  # for whoever has started us, and is about to wake us
+_TERM_CODE = 128 + signal.SIGTERM
 _NOTIFY_SECONDS = 5  # for one command, before the next starts beside it
 
 
@@ -45,45 +49,61 @@ def main(task: None, send: spawn.Send) -> None:
         finally:
             send("ready")
         dispatcher.serve()
+        history.prune()
         if not spool.ids(*Stage):  # a job may have come just before our socket closed
             return
 
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._wakers: Mailbox[Future[None]] = Mailbox()
+        self._calls: Mailbox[tuple[Request, Future[Any]]] = Mailbox()
+        self._login = processes.login()
+        self._lines: dict[str, dict[str, Entry]] | None = None  # as of the last look, and since
+        self._endings: dict[str, tuple[str | None, str | None]] = {}  # causes and reasons, by hold
         self._attempts: dict[str, Attempt] = {}
         self._counted_holds: set[str] = set()  # those that believe that jobs wait for them
         self._listeners: dict[str | None, set[Listener]] = {}  # of each sweep, by its hold's id
         self._outbox: Mailbox[Callable[[], None] | None] = Mailbox()
         self._server = Server(self._respond)
         registration.register(self._server, spool_access.own_name(), spool_access.FOLDER)
+        with suppress(SettingsError):  # it is its own login's deputy, unless that has one
+            deputy = spool_access.deputy_name(self._login)
+            registration.register(self._server, deputy, spool_access.FOLDER)
 
-    def _respond(self, peer: Peer, message: protocol.Message) -> Future[None]:
+    def _respond(self, peer: Peer, message: protocol.Message) -> Future[Any]:
         if peer.uid != os.geteuid():
             raise NotPermittedError("this is another user's dispatcher")
-        return self._wake()
+        return self._call(requests.read_request(message))
 
-    def _wake(self) -> Future[None]:
-        reply: Future[None] = Future()
+    def _call(self, request: Request) -> Future[Any]:
+        reply: Future[Any] = Future()
         reply.set_running_or_notify_cancel()
-        self._wakers.put(reply)
+        self._calls.put((request, reply))
         return reply
 
     def serve(self) -> None:
         sender, busy_at = in_thread(self._send_in_order), time.monotonic()
         state, due_at = SpoolState([], busy_at), -math.inf
-        while state.entries or self._counted_holds or time.monotonic() - busy_at < _LINGER_SECONDS:
-            wakers: list[Future[None]] = []
-            timeout = min(_LOOK_SECONDS, due_at - time.monotonic())
-            while waker := self._wakers.get(timeout):
-                wakers.append(waker)
-                timeout = 0
-            if wakers or time.monotonic() >= due_at or spool_access.attended() != state.attended:
-                busy_at = time.monotonic()
+        while self._has_work(state) or time.monotonic() - busy_at < _LINGER_SECONDS:
+            wakers, timeout = [], min(_LOOK_SECONDS, due_at - time.monotonic())
+            is_quiet = True
+            while call := self._calls.get(timeout if is_quiet else 0):
+                (request, reply), is_quiet = call, False
+                if isinstance(request, requests.Submitted):
+                    self._place(request.job_id, reply)
+                    due_at = min(due_at, time.monotonic() + _LOOK_SECONDS)
+                elif request == requests.Wake(can_read=True) and not spool.is_readable():
+                    raise SystemExit(0)  # our login has lost the home, and the waker's has it
+                else:
+                    wakers.append(reply)
+            has_changed = is_quiet and spool_access.attendants() != state.attendants
+            if wakers or has_changed or time.monotonic() >= due_at:
+                busy_at, self._lines = time.monotonic(), None
                 due_at = busy_at + _LOOK_SECONDS  # unless all goes well
                 with best_effort("looking after the spool"):
                     state = self._settle()
+                    lines = planning.lines_of(state.entries).items()
+                    self._lines = {key: {each.id: each for each in line} for key, line in lines}
                     rest = _LOOK_SECONDS if state.silent_holds else _LONGEST_REST_SECONDS
                     due_at = min(planning.next_deadline(state), state.now + rest)
             for waker in wakers:
@@ -91,6 +111,27 @@ class Dispatcher:
         self._server.close()
         self._outbox.put(None)
         sender.result()
+
+    def _has_work(self, state: SpoolState) -> bool:
+        """A spool that could not be looked at may have anything."""
+        return bool(state.entries or self._counted_holds or self._lines != {})
+
+    def _place(self, job_id: str, reply: Future[Any]) -> None:
+        """Without a look, which would make a long sweep's submission quadratic."""
+        try:
+            if self._lines is None:
+                raise KeepGPUError("the spool is not known")
+            entry = spool.read(job_id)
+            line = self._lines.setdefault(entry.line, {})
+            line[job_id] = entry
+            while not spool.is_waiting(first := next(iter(line))):
+                del line[first]
+            with suppress(KeepGPUError):  # the next look sees to that
+                _tell_count(entry.hold_id or first, len(line) - (not entry.hold_id))
+            self._counted_holds |= {entry.hold_id} if entry.hold_id else set()
+            reply.set_result(requests.Place(len(line) - 1, sum(map(len, self._lines.values()))))
+        except Exception as error:
+            reply.set_exception(error)
 
     def _settle(self) -> SpoolState:
         """Act until there is nothing left to do. Raises if an action has failed."""
@@ -110,26 +151,29 @@ class Dispatcher:
     def _look(self) -> SpoolState:
         # In this order, since a job is attended before it is taken, and before its runner reports.
         entries, attempts = spool.entries(), self._attempts.copy()
-        attended = spool_access.attended()
+        attendants = spool_access.attendants()
         lines = planning.lines_of(entries)
         waiting = {entry.id for line in lines.values() for entry in line}
         for job_id in attempts.keys() - waiting:
             del self._attempts[job_id], attempts[job_id]
-        ended, silent = {}, set()
+        self._endings, silent = {}, set()
         for hold_id in self._counted_holds | {each.hold_id for each in entries if each.hold_id}:
             self._counted_holds.add(hold_id)
             try:
                 _tell_count(hold_id, len(lines.get(hold_id, ())))
-            except HoldEndedError as error:
-                ended[hold_id] = f"its hold {_how_it_has_ended(hold_id) or error}"
+            except HoldEndedError:
+                if ending := Handle.of(hold_id).ending():
+                    self._endings[hold_id] = ending
+                else:  # its record is about to say how
+                    silent.add(hold_id)
             except KeepGPUError:
                 silent.add(hold_id)
-            if hold_id in ended or not (hold_id in silent or hold_id in lines):
+            if hold_id in self._endings or not (hold_id in silent or hold_id in lines):
                 self._counted_holds.remove(hold_id)
         for first, *others in (line for line in lines.values() if not line[0].hold_id):
             with suppress(KeepGPUError):  # it has no runner yet, and its runner will wake us
                 _tell_count(first.id, len(others))
-        return SpoolState(entries, time.monotonic(), attended, attempts, ended, silent)
+        return SpoolState(entries, time.monotonic(), attendants, attempts, {*self._endings}, silent)
 
     # Acting
 
@@ -140,10 +184,10 @@ class Dispatcher:
             case planning.Drop(job_id, reason, exit_code):
                 if spool_access.drop(job_id, "failed", exit_code, reason):
                     in_thread(lambda: Handle.of(job_id).stop(requests.Stop()))  # its runner, if any
-            case planning.LeaveHold(job_id, reason):
-                self._leave_hold(job_id, reason)
-            case planning.TellEnd(job_id):
-                self._tell_end(job_id)
+            case planning.LeaveHold(job_id, hold_id):
+                self._leave_hold(job_id, hold_id)
+            case planning.TellEnd(job_id, stage):
+                self._tell_end(job_id, stage)
             case planning.ConcludeSweep(hold_id, job_ids):
                 self._conclude(hold_id, job_ids)
 
@@ -153,30 +197,59 @@ class Dispatcher:
             spool_access.drop(job_id, "failed", 1, reason)
             return
         number = last.number + 1 if (last := self._attempts.get(job_id)) else 1
-        self._attempts[job_id] = attempt = Attempt(number, time.monotonic(), is_starting=True)
+        if number > planning.PATIENT_ATTEMPTS and number % 2:  # its own install may have gone
+            job = replace(job, install=None)
+        attempt, verdict = (
+            Attempt(number, time.monotonic(), True),
+            in_thread(lambda: self._spawn(job)),
+        )
+        self._attempts[job_id] = attempt
 
         def on_verdict(_: object) -> None:
             if self._attempts.get(job_id) is attempt:
                 self._attempts[job_id] = attempt._replace(is_starting=False)
-            self._wake()
+            self._call(requests.Wake())
 
-        in_thread(lambda: submission.start_runner(job)).add_done_callback(on_verdict)
+        verdict.add_done_callback(on_verdict)
 
-    def _leave_hold(self, job_id: str, reason: str) -> None:
-        job = _whole_job(job_id)
-        if not (job and job.settings.requeue and job.environment is not None):
+    def _spawn(self, job: Job) -> None:
+        if job.login != self._login:
+            deputy, request = (
+                spool_access.deputy_name(job.login),
+                requests.StartRunner(job.id, job.install is None),
+            )
+            if spool_access.ask(deputy, request, protocol.Done, math.inf):
+                return
+            job.say(
+                "the login that submitted it has ended, so it gets a later one's groups and limits"
+            )
+        try:
+            submission.start_runner(job)
+        except OSError as error:
+            job.say(f"it cannot be started just now, and goes on waiting: {error}")
+
+    def _leave_hold(self, job_id: str, hold_id: str) -> None:
+        job, (cause, reason) = _whole_job(job_id), self._endings[hold_id]
+        if not (job and job.outlives(cause) and job.environment is not None):
+            reason = f"its hold {name_in(hold_id)} {how_it_ended(cause, reason)}"
             spool_access.drop(job_id, "failed", HoldEndedError.exit_code, reason)
             return
         self._attempts.pop(job_id, None)
         submission.move_to_machine(job)
 
-    def _tell_end(self, job_id: str) -> None:
+    def _tell_end(self, job_id: str, stage: Stage) -> None:
         # It may only have been on its way into the spool, and a listing of sockets can skip one.
         if spool.is_waiting(job_id) or spool_access.has_runner(job_id):
             return
-        job, record = _whole_job(job_id), history.load(job_id, as_stored=True)
-        if job and record:
-            if not record.is_over:
+        job = _whole_job(job_id)
+        if job and (found := history.read(job_id, as_stored=True)):
+            record = found.record
+            if stage is Stage.CANCELLED:
+                record = history.not_started(
+                    record, "cancelled", _TERM_CODE, "stopped", outcomes.BY_NAME
+                )
+                job.record_end(record)
+            elif not record.is_over:
                 reason = "its runner was killed"
                 record = replace(record, outcome=history.LOST, reason=reason, ended_at=now_text())
                 job.record_end(record)
@@ -184,7 +257,7 @@ class Dispatcher:
             self._outbox.put(functools.partial(outcomes.notify_of_end, job.listeners, record))
             if record.outcome == "completed":
                 history.environment_path(job_id).unlink(missing_ok=True)
-        spool.move(job_id, Stage.TAKEN, Stage.ENDED)
+        spool.move(job_id, stage, Stage.ENDED)
 
     def _conclude(self, hold_id: str | None, job_ids: tuple[str, ...]) -> None:
         if listeners := self._listeners.pop(hold_id, None):
@@ -192,7 +265,7 @@ class Dispatcher:
             records = [*filter(None, map(history.load, job_ids))]
             self._outbox.put(lambda: outcomes.notify_of_empty_queue(listeners, hold, records))
         for job_id in job_ids:
-            spool.path(job_id, Stage.ENDED).unlink(missing_ok=True)
+            spool.remove(job_id, Stage.ENDED)
 
     def _send_in_order(self) -> None:
         """One at a time, since the end of a hold may drop thousands of jobs at once."""
@@ -216,10 +289,3 @@ def _whole_job(job_id: str) -> Job | None:
 
 def _tell_count(own_id: str, count: int) -> None:
     Handle.of(own_id).ask(requests.Backlog(count), protocol.Done, roster.STATUS_SECONDS)
-
-
-def _how_it_has_ended(hold_id: str) -> str | None:
-    record = history.load(hold_id)
-    if record and record.is_over:
-        return f"{record.name} {how_it_ended(record.outcome, record.reason)}"
-    return None

@@ -15,7 +15,8 @@ from keep_gpu.status import mark_of
 from keep_gpu.storage.spool import Entry, Stage
 from keep_gpu.units import format_duration
 
-MOST_RUNNERS = 8  # for one job. With the pauses between them, they outlast an upgrade
+PATIENT_ATTEMPTS = 8  # with the pauses between them, they outlast an upgrade
+LONGEST_RETRY_SECONDS = 15  # a job that cannot be started just now is tried for ever
 
 
 class Attempt(NamedTuple):
@@ -27,16 +28,16 @@ class Attempt(NamedTuple):
 
     @property
     def retry_at(self) -> float:
-        return self.started_at + 2.0 ** (self.number - 2) - 0.5
+        return self.started_at + min(2.0 ** min(self.number - 2, 9) - 0.5, LONGEST_RETRY_SECONDS)
 
 
 @dataclass(frozen=True)
 class SpoolState:
     entries: Sequence[Entry]  # oldest first
     now: float
-    attended: Collection[str] = ()  # the marks of the jobs that some process sees to
+    attendants: Mapping[str, Collection[str]] = field(default_factory=dict)  # roles, by job's mark
     attempts: Mapping[str, Attempt] = field(default_factory=dict)  # by the job's id
-    ended_holds: Mapping[str, str] = field(default_factory=dict)  # how each has, by its id
+    ended_holds: Collection[str] = ()  # their ids
     silent_holds: Collection[str] = ()  # they have yet to hear how many jobs wait for them
 
 
@@ -54,10 +55,10 @@ class Drop:
 
 @dataclass(frozen=True)
 class LeaveHold:
-    """Move the job to the machine's queue if it has asked for that, and else drop it."""
+    """Move the job to the machine's queue if it outlives that end, and else drop it."""
 
     job_id: str
-    reason: str
+    hold_id: str
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class TellEnd:
     """Nobody attends this taken job any more. If its record has no end, it is lost."""
 
     job_id: str
+    stage: Stage = Stage.TAKEN  # or cancelled, which its record is yet to say
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,10 @@ def lines_of(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 def step(state: SpoolState) -> list[Action]:
     actions: list[Action] = [
-        TellEnd(entry.id)
+        TellEnd(entry.id, entry.stage)
         for entry in state.entries
-        if entry.stage is Stage.TAKEN and mark_of(entry.id) not in state.attended
+        if entry.stage in (Stage.TAKEN, Stage.CANCELLED)
+        and mark_of(entry.id) not in state.attendants
     ]
     for line in lines_of(state.entries).values():
         actions += _serve(line, state)
@@ -103,8 +106,9 @@ def step(state: SpoolState) -> list[Action]:
 
 def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
     # A runner leaves when its hold ends. Until then it could take a job that is being moved.
-    if (reason := state.ended_holds.get(line[0].hold_id or "")) and not _has_runner(line, state):
-        yield from (LeaveHold(entry.id, reason) for entry in line)
+    hold_id = line[0].hold_id or ""
+    if (has_ended := hold_id in state.ended_holds) and not _is_attended(line, state):
+        yield from (LeaveHold(entry.id, hold_id) for entry in line)
         return
     patient = []
     for entry in line:
@@ -113,19 +117,23 @@ def _serve(line: list[Entry], state: SpoolState) -> Iterator[Action]:
         else:
             waited = format_duration(entry.wait_seconds or 0)
             yield Drop(entry.id, f"gave up after waiting {waited}", NotObtainedError.exit_code)
-    if reason or not patient or _has_runner(patient, state):
+    if has_ended or not patient or _has_runner(patient, state):
         return
     first, last = patient[0], state.attempts.get(patient[0].id)
-    if last and last.number >= MOST_RUNNERS:
-        yield Drop(first.id, f"its runner ended {last.number} times; its log may say why", 1)
-    elif not last or state.now >= last.retry_at:
+    if not last or state.now >= last.retry_at:
         yield StartRunner(first.id)
+
+
+def _is_attended(entries: list[Entry], state: SpoolState) -> bool:
+    starting = {job_id for job_id, attempt in state.attempts.items() if attempt.is_starting}
+    return any(mark_of(each.id) in state.attendants or each.id in starting for each in entries)
 
 
 def _has_runner(line: list[Entry], state: SpoolState) -> bool:
     """Not always for the first: a job that is requeued may be older than the one that has it."""
-    starting = {job_id for job_id, attempt in state.attempts.items() if attempt.is_starting}
-    return any(mark_of(each.id) in state.attended or each.id in starting for each in line)
+    # Submissions may follow each other for minutes, and must not keep the first waiting.
+    others = [each for each in line[1:] if state.attendants.get(mark_of(each.id)) != {"submitter"}]
+    return _is_attended([line[0], *others], state)
 
 
 def next_deadline(state: SpoolState) -> float:

@@ -1,14 +1,16 @@
 """Submit past jobs again, from their records."""
 
+import fcntl
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.jobs import named_files
 from keep_gpu.jobs.intake import outside_its_hold
 from keep_gpu.machine import directory, spool_access
 from keep_gpu.status import mark_of
@@ -16,10 +18,10 @@ from keep_gpu.storage import history, outcomes, spool
 from keep_gpu.storage.history import Stored
 from keep_gpu.storage.job import Job, read_job
 from keep_gpu.sweeps import submission
-from keep_gpu.system import processes
+from keep_gpu.system import files, processes
 from keep_gpu.system.spawn import Inheritance, Install
-from keep_gpu.system.text import is_pattern
-from keep_gpu.units import now_text
+from keep_gpu.system.text import is_pattern, matcher
+from keep_gpu.units import now_text, parse_time
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +29,55 @@ DEFAULT_SINCE_SECONDS = 7 * 86400
 _SETTLE_SECONDS = 120  # the end of a hold may leave thousands of records to write
 
 
-def select(
+class Candidate(NamedTuple):
+    past: Stored
+    passed_over: str | None  # why
+
+
+@contextmanager
+def claimed(
     names: Sequence[str], failed: bool, unfinished: bool, since: float | None
+) -> Iterator[list[Candidate]]:
+    """The jobs to queue again, in the order of submission. No other call has them meanwhile."""
+    began = time.time()
+    with ExitStack() as claim:
+        with suppress(OSError):  # then nothing can be submitted either
+            fcntl.flock(
+                claim.enter_context((files.state_folder() / "rerun.lock").open("a")), fcntl.LOCK_EX
+            )
+        if spool.ids(*spool.Stage):  # so that each job that will not run is recorded as such
+            spool_access.wake(_SETTLE_SECONDS)
+        in_full = names if not any(map(is_pattern, names)) else ()  # they need no other records
+        everything = [each for each in history.find(in_full) if each.is_own]
+        attempts: dict[object, Stored] = {}  # the latest of each command
+        for each in everything:
+            attempts.setdefault(_command_of(each), each)
+        yield [
+            Candidate(
+                each,
+                _why_not_now(each, began)
+                or (
+                    None
+                    if each.record.name in names
+                    else _why_not_unasked(each, attempts[_command_of(each)], failed or unfinished)
+                ),
+            )
+            for each in _select(everything, names, failed, unfinished, since)
+        ]
+
+
+def _select(
+    everything: Sequence[Stored],
+    names: Sequence[str],
+    failed: bool,
+    unfinished: bool,
+    since: float | None,
 ) -> list[Stored]:
-    """The latest use of each name, if it is a job that has ended so. In the order of submission."""
-    if spool.ids(*spool.Stage):  # so that each job that will not run is recorded as such
-        spool_access.wake(_SETTLE_SECONDS)
+    """The latest use of each name, if it is a job that has ended so."""
     latest: dict[str, Stored] = {}
-    for each in history.find(names):
-        if each.is_own and (each.is_here or each.record.name in names):
+    matches, in_full = matcher(names or ["*"]), {*names}
+    for each in everything:
+        if matches(each.record.name) and (each.is_here or each.record.name in in_full):
             latest.setdefault(each.record.name, each)
     for name in names:
         if not is_pattern(name) and (name not in latest or latest[name].record.kind != "job"):
@@ -44,7 +86,7 @@ def select(
     def is_wanted(each: Stored) -> bool:
         record, oldest = each.record, time.time() - (since or DEFAULT_SINCE_SECONDS)
         # One that is named in full may be of any age.
-        if record.kind != "job" or (record.name not in names and record.last_heard < oldest):
+        if record.kind != "job" or (record.name not in in_full and record.last_heard < oldest):
             return False
         if failed or unfinished:
             return (failed and outcomes.has_failed(record)) or (
@@ -55,14 +97,50 @@ def select(
     return sorted(filter(is_wanted, latest.values()), key=lambda each: each.record.id)
 
 
-def why_not_now(past: Stored) -> str | None:
-    """For a job that would run beside itself."""
+def _command_of(job: Stored) -> object:
+    return job.record.argv, job.record.folder
+
+
+def _why_not_now(past: Stored, began: float) -> str | None:
+    """For a job that would run beside itself, or that a call beside this one has queued."""
     if not past.record.is_over:
         where = "" if past.is_here else f" on {past.record.host}, unless it was lost there"
         return f"it is still {past.record.outcome}{where}"
+    if (
+        past.record.outcome != history.LOST
+        and past.record.started_at
+        and (past.ended_at or 0) > began
+    ):
+        return "it has only just ended"
     if past.record.outcome == history.LOST and (left := processes.marked(mark_of(past.record.id))):
         return f"its runner was killed, but {processes.describe(left)} still runs"
     return None
+
+
+def _why_not_unasked(past: Stored, last_attempt: Stored, by_outcome: bool) -> str | None:
+    """For a job that could overwrite later work, or would not run as it did."""
+    if past.record.argv and last_attempt is not past and _came_after(last_attempt, past):
+        return f"its command was submitted again as {last_attempt.record.name}"
+    if by_outcome and not past.record.log:
+        return "it ran in the foreground"
+    if by_outcome and not files.exists(history.environment_path(past.record.id)):
+        return "its environment is no longer kept"
+    return None
+
+
+def _came_after(attempt: Stored, past: Stored) -> bool:
+    """Whether it was submitted after the other had ended."""
+    # An id is finer than a second, but runs ahead once the clock has been set back.
+    submitted_at = min(
+        history.seconds_in(attempt.record.id), parse_time(attempt.record.queued_at) + 1
+    )
+    if past.record.outcome != history.LOST:
+        return submitted_at > (past.ended_at or 0)
+    # Nobody saw its end, which may have come with its boot, or at any time since its start.
+    began, has_run = past.record.started_at, attempt.record.started_at
+    return attempt.scope != past.scope or bool(
+        began and has_run and submitted_at > parse_time(began) + 1
+    )
 
 
 def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> Job:
@@ -78,6 +156,8 @@ def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> Job:
     job = replace(
         outside_its_hold(job),
         id=history.new_id(job.name),
+        login=processes.login(),
+        fingerprints=named_files.fingerprints(job.argv, job.folder),
         queued_at=now_text(),
         began=time.monotonic(),
         inheritance=job.inheritance or Inheritance(),
@@ -100,8 +180,8 @@ def _takes_jobs(name: str) -> bool:
 
 def submit_again(past: Stored, job: Job) -> None:
     # So that no dispatcher of another scope can start a job that reads as lost after all.
-    for entry in spool.folder().glob(f"*.{spool.Stage.WAITING.value}.{mark_of(past.record.id)}-*"):
-        entry.unlink(missing_ok=True)
+    if past.scope:
+        spool.path(past.record.id, spool.Stage.WAITING, past.scope).unlink(missing_ok=True)
     submission.submit(job)
     with suppress(OSError):  # the new job has its own copy
         history.environment_path(past.record.id).unlink()

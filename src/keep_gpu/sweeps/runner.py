@@ -5,19 +5,27 @@ dispatcher starts another.
 """
 
 import os
+import tempfile
 from contextlib import suppress
 from typing import NoReturn
 
-from keep_gpu.errors import HoldEndedError, KeepGPUError
-from keep_gpu.hold.events import Event
+from keep_gpu.errors import HoldEndedError, KeepGPUError, NeverFitsError, UnavailableError
+from keep_gpu.hold.events import Event, log
 from keep_gpu.jobs.borrower import Borrower
 from keep_gpu.jobs.handover import Handover
+from keep_gpu.jobs.intake import PASSING
 from keep_gpu.jobs.run import Run
 from keep_gpu.machine import spool_access
-from keep_gpu.status import HoldStatus
+from keep_gpu.machine.handle import Handle
+from keep_gpu.status import Cause, HoldStatus, State
 from keep_gpu.storage import spool
 from keep_gpu.storage.job import Job, read_job
-from keep_gpu.system import spawn
+from keep_gpu.storage.spool import Stage
+from keep_gpu.sweeps import submission
+from keep_gpu.system import files, signals, spawn
+from keep_gpu.system.text import first_line
+
+_RETRY_SECONDS = 1
 
 
 def main(task: tuple[str, bool], send: spawn.Send) -> NoReturn:
@@ -28,6 +36,8 @@ def main(task: tuple[str, bool], send: spawn.Send) -> NoReturn:
     except OSError:  # it has another runner, or has been refused
         raise SystemExit(0) from None
     with attendance:
+        if not submitter_waits:
+            _check_for_room()
         run = _SpooledRun(job, send, submitter_waits)
         run.execute()
         exit_code = run.conclude() if run.has_taken else 0
@@ -36,6 +46,12 @@ def main(task: tuple[str, bool], send: spawn.Send) -> NoReturn:
     if run.has_taken or not run.submitter_waits:
         spool_access.wake()
     raise SystemExit(exit_code)
+
+
+def _check_for_room() -> None:
+    """Or a runner would pile up for each job that ends, waiting to write that down."""
+    with tempfile.TemporaryFile(buffering=0, dir=files.state_folder()) as probe:
+        probe.write(b"x")
 
 
 class _SpooledRun(Run):
@@ -71,9 +87,9 @@ class _SpooledRun(Run):
         try:
             os.chdir(self._job.folder or "")
         except OSError as error:
-            raise KeepGPUError(
-                f"cannot enter its folder {self._job.folder}: {error.strerror}"
-            ) from None
+            refusal = KeepGPUError(f"cannot enter its folder {self._job.folder}: {error.strerror}")
+            refusal.may_pass = error.errno in PASSING
+            raise refusal from None
 
     def _take(self) -> bool:
         self.has_taken = self.has_taken or spool.take(self._job.id)
@@ -86,11 +102,29 @@ class _SpooledRun(Run):
             spool_access.wake()
 
     def _finish(self) -> None:
-        # The submitter sees to a refusal, and the dispatcher to the line of a hold that has ended.
-        # After an upgrade in place our later imports may fail, and a fresh runner's will not.
-        error = self.error
-        retry = isinstance(error, HoldEndedError) or isinstance(
-            error and error.__cause__, ImportError
-        )
-        if (self.has_taken or not (error and (retry or self.submitter_waits))) and self._take():
+        error = None if self.report.started_at else self.error
+        if error and self.submitter_waits and not self.has_taken:
+            return  # the submitter sees to a refusal
+        if isinstance(error, HoldEndedError):
+            return  # and the dispatcher to the line of a hold that has ended
+        # Where a hold has got GPUs, only the job's own mask can be hiding them.
+        is_masked = isinstance(error, UnavailableError) and self._job.hold
+        if error and error.may_pass and not (is_masked or self.submitter_waits):
+            if self.has_taken:
+                self.has_taken = not spool.move(self._job.id, Stage.TAKEN, Stage.WAITING)
+            if spool.is_waiting(self._job.id):
+                log.warning(
+                    "it cannot be started just now, and goes on waiting: %s", first_line(error)
+                )
+        elif isinstance(error, NeverFitsError) and self._outlives_a_lost_gpu():
+            submission.move_to_machine(self._job)
+        elif self._take():
             self._record_end()  # the dispatcher tells of it
+            while not self._writer.is_saved:  # without its ending, it would read as lost
+                signals.pause(_RETRY_SECONDS)
+                self._writer.save()
+
+    def _outlives_a_lost_gpu(self) -> bool:
+        job = self._job
+        gpus = Handle.of(job.hold_id).status().gpus if job.hold_id else ()
+        return job.outlives(Cause.FAILED) and any(gpu.state == State.FAILED for gpu in gpus)

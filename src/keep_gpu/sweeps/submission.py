@@ -13,14 +13,13 @@ from keep_gpu.hold.background import Started, await_start
 from keep_gpu.jobs import intake
 from keep_gpu.machine import registration, spool_access
 from keep_gpu.machine.handle import Handle
-from keep_gpu.machine.requests import Stop
-from keep_gpu.options import HoldSettings
-from keep_gpu.status import HoldStatus, name_in
+from keep_gpu.machine.requests import Place, Stop
+from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history, spool
 from keep_gpu.storage.job import Job
 from keep_gpu.storage.outcomes import was_not_run
 from keep_gpu.storage.spool import Entry, Stage
-from keep_gpu.system import spawn
+from keep_gpu.system import files, spawn
 from keep_gpu.system.text import plural
 
 
@@ -35,13 +34,23 @@ def submit(job: Job) -> Started:
     if job.hold:
         job, hold = intake.bound_to_its_hold(job)
         _check_sees_its_gpus(job, hold.seen)
+    elif job.settings.need_bytes or "vram_to_keep" in job.options:
+        _check_can_fit(job)
     try:
         with spool_access.attend(job.id, "submitter"):  # so that the dispatcher starts no runner
             with spool_access.naming(job.name):
-                ahead = _jobs_ahead(job)
+                if spool.waiting_named(job.name) or registration.is_registered(job.name):
+                    raise registration.name_is_taken(job.name)
                 _store(job)
+            known = spool_access.place_of(job.id)
+            ahead = _jobs_ahead(job, known or _place_in_spool(job))
             started = _queued_behind(job, ahead) if ahead else _start_first(job)
-        spool_access.wake()
+            if spool.is_waiting(job.id):
+                if not known:  # first, as a dispatcher from this login makes a deputy needless
+                    spool_access.revive()
+                spool_access.appoint_deputy()
+        if not (known and ahead):
+            spool_access.wake()
     except OSError as error:
         _discard(job.id)
         raise SettingsError(
@@ -64,19 +73,33 @@ def _check_sees_its_gpus(job: Job, hold: HoldStatus) -> None:
         loan_client.check_visible(hold, shell_of)
 
 
-def _jobs_ahead(job: Job) -> int:
-    """In its line. Raises if there is no room for it."""
+def _check_can_fit(job: Job) -> None:
+    """Behind a job of another size, it would hear that only at its turn."""
+    from keep_gpu.controller.reservation import check_fit  # these load the driver too
+    from keep_gpu.gpus.detect import find_backend
+
+    if job.environment == dict(os.environ):
+        gpus = find_backend(job.settings.simulate).gpus()
+        check_fit(max(gpus, key=lambda gpu: gpu.total_bytes), job.settings.held_size)
+
+
+def _place_in_spool(job: Job) -> Place:
     waiting, line = [each for each in spool.entries() if each.stage is Stage.WAITING], _line_of(job)
-    if len(waiting) >= spool.MOST_WAITING:
-        raise NotObtainedError(
-            f"you have {len(waiting):,} jobs waiting, which is the most; submit more later"
+    return Place(sum(each.line == line and each.id < job.id for each in waiting), len(waiting))
+
+
+def _jobs_ahead(job: Job, place: Place) -> int:
+    """If there is no room for it, this raises, and it leaves no trace."""
+    if place.waiting > spool.MOST_WAITING:
+        refusal = (
+            f"you have {spool.MOST_WAITING:,} jobs waiting, which is the most; submit more later"
         )
-    if job.name in (name_in(each.id) for each in waiting) or registration.is_registered(job.name):
-        raise registration.name_is_taken(job.name)
-    ahead = sum(each.line == line for each in waiting)
-    if ahead and not job.settings.wait:
-        raise NotObtainedError("other jobs of yours are ahead of it; queue for it with --wait")
-    return ahead
+    elif place.ahead and not job.settings.wait:
+        refusal = "other jobs of yours are ahead of it; queue for it with --wait"
+    else:
+        return place.ahead
+    _discard(job.id)
+    raise NotObtainedError(refusal)
 
 
 def _queued_behind(job: Job, ahead: int) -> Started:
@@ -122,6 +145,7 @@ def _store(job: Job) -> None:
         job.store_private()
         spool.write(replace(_entry_of(job), stage=Stage.TAKEN))  # or its record would read as lost
         history.store(job.record(detached=True), job.public)
+        files.point(spool.name_link(job.name), job.id)
         spool.move(job.id, Stage.TAKEN, Stage.WAITING)
     except BaseException:
         _discard(job.id)
@@ -140,21 +164,25 @@ def move_to_machine(job: Job) -> None:
 
 def _entry_of(job: Job) -> Entry:
     timeout = job.settings.wait_timeout
-    return Entry(job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout)
+    return Entry(
+        job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout, job.login
+    )
 
 
 def _line_of(job: Job) -> str:
-    """For the machine, each different request has its own."""
-    request = replace(job.settings, name=None, note=None, notify=None, wait_timeout=None)
-    seen = sorted(masks.masks_in(job.environment or {}).items())
-    wanted = [getattr(request, name) for name in HoldSettings.__dataclass_fields__]
-    return job.hold_id or f"{zlib.crc32(ascii((wanted, request.need, seen)).encode()):08x}"
+    """For the machine, those have one line that compete for the same GPUs in the same way.
+
+    Each line costs a process, so sizes do not count: a sweep may have another for each job.
+    """
+    request, seen = job.settings, sorted(masks.masks_in(job.environment or {}).items())
+    wanted = request.count, request.gpu_ids, request.share, request.simulate, not request.need_bytes
+    return job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
 
 
 def _discard(job_id: str) -> None:
     for stage in Stage:
         with suppress(OSError):
-            spool.path(job_id, stage).unlink()
+            spool.remove(job_id, stage)
     with suppress(OSError):
         history.delete(job_id)
 

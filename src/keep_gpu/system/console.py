@@ -31,6 +31,10 @@ def as_our_error(error: Exception) -> KeepGPUError:
         return error
     ours = KeepGPUError(f"unexpected {type(error).__name__}: {first_line(error)}")
     ours.__cause__ = error
+    # An import fails during an upgrade, and a thread is refused at the limit on processes.
+    ours.may_pass = isinstance(error, OSError | MemoryError | ImportError) or "new thread" in str(
+        error
+    )
     return ours
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from keep_gpu.errors import SettingsError
 
+LONGEST_FILE = 256 * 1024
+
 
 def absolute(path: str | Path) -> Path:
     """A path as the user gave it. Raises `SettingsError` if its `~` is nobody's home."""
@@ -34,14 +36,34 @@ def folder_of_host() -> Path:
 def read_text(path: Path) -> str:
     """A file that a user wrote. Raises `SettingsError`."""
     try:
-        text = absolute(path).read_text(encoding="utf-8-sig")
+        with absolute(path).open(encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_FILE + 1)
         if "\0" in text:  # UTF-16 without a byte order mark decodes, with these between its letters
             raise UnicodeError
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > LONGEST_FILE:
+        raise SettingsError(f"{path} is too large: such a file may have 256 KiB at most")
     return text
+
+
+def exists(path: Path) -> bool:
+    """Raises if that cannot be told. From Python 3.14 on, `Path.exists` says no instead."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def point(link: Path, text: str) -> None:
+    """Keep a short text in a symbolic link, which is read and replaced in one step."""
+    link.parent.mkdir(0o700, parents=True, exist_ok=True)
+    draft = draft_of(link)
+    draft.symlink_to(text)
+    draft.replace(link)
 
 
 def draft_of(path: Path) -> Path:

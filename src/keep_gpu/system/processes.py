@@ -207,6 +207,16 @@ def pid_namespace() -> str:
     return os.readlink("/proc/self/ns/pid")
 
 
+def login() -> str:
+    """Differs between two processes if a child of one could not be given what the other has."""
+    # Each ssh login has a session's scope of its own, which limits nothing.
+    cgroups = re.sub(rb"/session-\w+\.scope", b"", read(os.getpid(), "cgroup"))
+    names = sorted(name for name in dir(resource) if name.startswith("RLIMIT_"))
+    ceilings = [resource.getrlimit(getattr(resource, name))[1] for name in names]
+    facts = os.getgid(), sorted(os.getgroups()), cgroups, ceilings, os.nice(0)
+    return f"{zlib.crc32(ascii(facts).encode()):08x}"
+
+
 def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:
     """Our environment with these changes, for a child. `None` unsets a variable."""
     return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}

@@ -1,6 +1,7 @@
 """Words for people: other people's text made harmless, plurals, suggestions and patterns."""
 
 import fnmatch
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 
@@ -49,6 +50,12 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 def is_pattern(name: str) -> bool:
     """No name has these characters."""
     return not {*"*?["}.isdisjoint(name)
+
+
+def program_of(command: str) -> str:
+    """A command line without its arguments, which may hold secrets."""
+    first = re.match(r"'[^']*|\S*", command)
+    return first[0].lstrip("'").rpartition("/")[2] if first else ""
 
 
 def matcher(names: Collection[str]) -> Callable[[str], bool]:

@@ -33,7 +33,7 @@ from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
-from keep_gpu.web.views import FieldError, about, reply
+from keep_gpu.web.views import FieldError, Live, about, reply
 
 _MOST_REMEMBERED = 200  # answers, for requests that come again
 _LARGEST_BODY_BYTES = 16_384
@@ -44,16 +44,23 @@ FIELDS = ("gpus", "count", "vram", "for", "name", "note", "wait")
 
 class Actions:
     def __init__(
-        self, token: str | None, simulate: int | None, backend: Backend, masks: Mapping[str, str]
+        self,
+        token: str | None,
+        simulate: int | None,
+        backend: Backend,
+        masks: Mapping[str, str],
+        live: Live,
     ) -> None:
         """Without a token, everything is refused. `masks` are for holds; `backend` has none."""
         self._token, self._simulate, self._backend, self._masks = token, simulate, backend, masks
+        self._live = live
         self._answers: dict[tuple[str, str], asyncio.Future[dict[str, object]]] = {}
 
     def routes(self) -> list[Route]:
         return [
             self._route("GET", "/api/me", self._me),
             self._route("GET", "/api/defaults", self._defaults),
+            self._route("GET", "/api/commands", self._commands),
             self._route("POST", "/api/holds", self._start),
             self._route("GET", "/api/holds/{name}", self._progress),
             self._route("POST", "/api/holds/{name}/extend", self._extend),
@@ -75,6 +82,10 @@ class Actions:
 
     async def _defaults(self, request: Request) -> Response:
         return reply(await run_in_threadpool(defaults))
+
+    async def _commands(self, request: Request) -> Response:
+        own = [hold for hold in self._live.sample.machine.holds if hold.uid == os.geteuid()]
+        return reply({hold.key: hold.command for hold in own if hold.for_job})
 
     async def _start(self, request: Request) -> Response:
         fields = await _fields(request, FIELDS)

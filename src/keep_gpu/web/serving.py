@@ -65,12 +65,17 @@ def serve(settings: ServeSettings, announce: Callable[[Address, Path], None]) ->
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     loopback = ipaddress.ip_address(host).is_loopback
-    token = None if settings.read_only else secrets.token_urlsafe(24)
+    token = None if settings.read_only or not loopback else secrets.token_urlsafe(24)
     if not loopback:
-        log.warning("anybody who can reach port %d sees the page, and it is not encrypted", port)
+        log.warning(
+            "anybody who can reach port %d sees the page; it is read-only, as it is not encrypted",
+            port,
+        )
     with signals.deferred(), closing(LedgerRecorder(backend, settings.ledger)) as recorder:
         live = Live(recorder.latest)
-        app = _app(settings, live, Actions(token, settings.simulate, backend, masks), loopback)
+        app = _app(
+            settings, live, Actions(token, settings.simulate, backend, masks, live), loopback
+        )
         http = in_thread(lambda: asyncio.run(answer(listener, app)))
         announce(Address(settings.host, port, token), settings.ledger)
         systemd.tell("READY=1", "WATCHDOG=1")

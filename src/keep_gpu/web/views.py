@@ -89,15 +89,16 @@ class Live:
         """If `brief`, without `holds`, which grows with every waiting job."""
         sample = self.sample
         if brief not in self._encoded or self._encoded[brief][0] is not sample:
+            machine = sample.machine.public()  # the viewer may be anybody
             record = {
                 "host": socket.gethostname(),
                 "taken_at": format_time(sample.taken_at),
                 "ledger_error": sample.ledger_error,
-                "gpus": sample.machine.gpus,
-                "rows": sample.machine.rows,
-                "lines": sample.machine.lines,
+                "gpus": machine.gpus,
+                "rows": machine.rows,
+                "lines": machine.lines,
             }
-            whole = record if brief else record | {"holds": sample.machine.holds}
+            whole = record if brief else record | {"holds": machine.holds}
             self._encoded[brief] = sample, encode(whole)
         return self._encoded[brief][1]
 

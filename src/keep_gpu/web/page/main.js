@@ -13,9 +13,22 @@ let machine = null;
 let me = null; // who the token acts as
 let identified = false; // the server has said whether the token is good
 let connected = false;
+let commands = {}; // of our own jobs, by key. The stream is public, so it has no arguments
+
+const ownJobs = () =>
+  [...machine.rows.flatMap((row) => [row, ...row.jobs]), ...machine.lines.flatMap((line) => line.waiters)].filter(
+    (each) => each.uid === me?.uid && (each.is_job || each.kind === "job"),
+  );
+
+async function learnCommands() {
+  if (ownJobs().every((job) => job.key in commands)) return;
+  commands = await ask("commands").catch(() => commands);
+  showMachine();
+}
 
 function showMachine() {
   const focused = document.activeElement;
+  for (const job of ownJobs()) job.command = commands[job.key] ?? job.command;
   document.title = `${machine.host} · keep-gpu`;
   update(byId("host"), machine.host);
   byId("simulated").hidden = !machine.gpus.some((gpu) => gpu.simulated);
@@ -77,6 +90,7 @@ function onSnapshot(snapshot) {
   }
   if (!identified) identify();
   if (me) checkRequests(machine);
+  learnCommands();
   showMachine();
 }
 

@@ -8,7 +8,18 @@ import tempfile
 from pathlib import Path
 
 import keep_gpu
-from benchmarks import hardware, holding, lending, machines, rig, serving, sharing, sweeps, working
+from benchmarks import (
+    day,
+    hardware,
+    holding,
+    lending,
+    machines,
+    rig,
+    serving,
+    sharing,
+    sweeps,
+    working,
+)
 
 PERIODS_MS = (200, 1000)
 
@@ -124,6 +135,7 @@ def main():
         "working": lambda: measure_rows(working.ALL),
         "sweeps": lambda: measure_rows(sweeps.ALL),
         "lending": lambda: measure_rows(lending.ALL),
+        "day": lambda: measure_rows(day.ALL),
         "serving": lambda: measure_rows(serving.ALL),
         "machines": lambda: measure_rows(machines.ALL),
         "hardware": lambda: measure_hardware(others()),

@@ -51,6 +51,11 @@ def settings_from(values: Mapping[str, object]) -> HoldSettings:
     return HoldSettings.parse(by_python_name(values))
 
 
+def one_gpu_unless_told(values: Mapping[str, object]) -> Values:
+    """Whatever runs out of sight must not take the whole machine by accident."""
+    return dict(values) if "gpus" in values else {"count": 1, **values}
+
+
 def by_python_name(values: Mapping[str, object]) -> Values:
     return {_SETTING[key]: value for key, value in values.items()}
 

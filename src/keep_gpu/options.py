@@ -309,6 +309,12 @@ class HoldSettings:
         parse_duration,
         "End the hold once you have not used it for this long.",
     )
+    give_way: float | None = _option(
+        _TIME,
+        "--give-way TIME",
+        parse_duration,
+        "Let a waiter have a GPU that has been idle this long, and be first to have it back.",
+    )
 
     @property
     def wait_seconds(self) -> float:
@@ -354,6 +360,9 @@ class JobSettings(HoldSettings):
         "--requeue",
         parse_switch,
         "If its hold ends first, wait for the machine. Default: unless that hold is stopped.",
+    )
+    next: bool | None = _option(
+        _JOB, "--next", parse_switch, "Wait, but before your other waiting jobs."
     )
     timeout: float | None = _option(
         _JOB, "--timeout TIME", parse_seconds, "End the job after this long (exit 124)."
@@ -410,6 +419,7 @@ class HoldOptions(TypedDict, total=False):
     engine: EngineName
     duration: str | float | None
     idle_timeout: str | float | None
+    give_way: str | float | None
     name: str | None
     note: str | None
     share: bool

@@ -171,6 +171,8 @@ class HeldGPU:
     other_users: tuple[OtherUser, ...] = ()
     taken: bool = False  # by them: neither the hold's memory nor its owner's work is there
     leaving: bool = False  # a resize gives it back once its jobs have ended
+    idle_since: Timestamp | None = None  # without its owner's work or a job's loan
+    gives_way: bool = False  # it has been so for long enough to pass to a waiter
 
     @property
     def taken_notice(self) -> str | None:
@@ -269,6 +271,7 @@ class HoldStatus:
     timeout_at: Timestamp | None = None  # of a job that runs
     idle_at: Timestamp | None = None  # when its idle timeout ends it, while it is unused
     strays: tuple[StrayProgram, ...] = ()  # of the last few seconds
+    wanted_by: tuple[str, ...] = ()  # other users, who wait for a GPU that it keeps idle
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", self._state())
@@ -278,7 +281,7 @@ class HoldStatus:
             return UNRESPONSIVE
         if self.phase is Phase.ENDED:
             return "ended"
-        if self.has_gpus or self.held_since:
+        if self.has_gpus or (self.held_since and self.phase is not Phase.QUEUED):
             return "running" if self.command and self.phase is not Phase.HOLDING else "holding"
         return "allocating" if self.phase in (Phase.LOOKING, Phase.ALLOCATING) else "waiting"
 
@@ -319,9 +322,15 @@ class HoldStatus:
         return self.phase is Phase.QUEUED or self.growing_since is not None
 
     @property
+    def has_given_way(self) -> bool:
+        """Whether some of its GPUs are with a waiter, until it has them back."""
+        away = (gpu.state == State.WAITING or (gpu.leaving and gpu.gives_way) for gpu in self.gpus)
+        return bool(self.held_since) and any(away)
+
+    @property
     def usable_gpus(self) -> tuple[HeldGPU, ...]:
         """Those that new work may go to."""
-        out = (State.ALLOCATING, State.FAILED, State.RELEASED)
+        out = (State.WAITING, State.ALLOCATING, State.FAILED, State.RELEASED)
         return tuple(gpu for gpu in self.gpus if gpu.state not in out and not gpu.leaving)
 
     @property
@@ -332,7 +341,7 @@ class HoldStatus:
 
     @property
     def notices(self) -> dict[str, Notice]:
-        """What whoever works in the hold should know now, by topic: a GPU's UUID, or `end`."""
+        """What whoever works in the hold should know now, by a GPU's UUID, `wanted` or `end`."""
         notices = {
             gpu.uuid: Notice(
                 frozenset(each.uid for each in gpu.other_users), f"{self.label}: {gpu.taken_notice}"
@@ -340,6 +349,8 @@ class HoldStatus:
             for gpu in self.gpus
             if gpu.other_users
         }
+        if self.wanted_by:
+            notices["wanted"] = Notice(self.wanted_by, self.wanted_words)
         if self.phase is Phase.DRAINING:
             notices["end"] = Notice("draining", self.draining_words)
         elif self.held_since and self.expires_at:
@@ -347,6 +358,17 @@ class HoldStatus:
             if (soon := now >= began + notice_after(ends - began)) or self.due_stop:
                 notices["end"] = Notice((soon, self.due_stop), self.expiry_words(ends - now))
         return notices
+
+    @property
+    def wanted_words(self) -> str:
+        who = printable(" and ".join(self.wanted_by)) + (
+            " wait" if self.wanted_by[1:] else " waits"
+        )
+        fewer = len(self.usable_gpus) - 1
+        command = f"resize {self.name} --count {fewer}" if fewer else f"stop {self.name}"
+        return (
+            f"{who} for a GPU that {self.label} keeps idle; give one back with `keep-gpu {command}`"
+        )
 
     def expiry_words(self, seconds_left: float) -> str:
         left, jobs = format_duration(seconds_left), plural(self.waiting_jobs, "job")

@@ -12,6 +12,7 @@ from keep_gpu.hold.lifecycle import Expiry
 from keep_gpu.hold.loans import LoanTrigger
 from keep_gpu.hold.rules import step
 from keep_gpu.machine import requests
+from keep_gpu.machine.queue import Ticket
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LoanKind, LoanPhase
 from keep_gpu.units import GIB
@@ -83,6 +84,21 @@ class Rig:
                 self.send(m.Seen(checked[0].id, LoanTrigger.AWAKE))
             else:
                 return
+
+    # The machine's queue
+
+    def idle(self, index, seconds):
+        self.report(index, State.WORKING, idle_since="2026-01-01T00:00:00Z", unused_seconds=seconds)
+
+    def waiters(self, *needs, reach=None, **others):
+        """Each of bob's requests needs that many GPUs, of those that it could have."""
+        uuids = frozenset(f"GPU-{each}" for each in reach or range(len(self.gpus)))
+        tickets = tuple(Ticket("bob", 9, uuids, need=need, within_reach=uuids) for need in needs)
+        self.send(m.Waiters(tickets, "alice", **others))
+
+    def get_back(self, index):
+        self.send(m.Acquiring(self.book.acquiring, (self.gpus[index],)))
+        self.settle()
 
     # The borrowers, each known by its pid
 

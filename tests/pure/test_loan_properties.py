@@ -34,7 +34,7 @@ RARELY = st.integers(0, 9).map(lambda number: number == 9)
 class AnyOrder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.hold = Rig(3, held=False, spare=1, most_asking=4, duration=60)
+        self.hold = Rig(3, held=False, spare=1, most_asking=4, duration=60, give_way=30)
         self.calls, self.pids = [], itertools.count(1)
         self.working_on = {}  # the orders that each controller has begun, perhaps not its latest
         self.checked = self.claims = 0  # how many effects; how many GPUs
@@ -122,6 +122,18 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 5, 30]))
     def wait(self, seconds):
         self.hold.pass_time(seconds)
+
+    @rule(index=GPUS, needs=st.lists(st.integers(1, 2), max_size=2))
+    def hear_of_waiters_while_idle(self, index, needs):
+        hold, uuid = self.hold, f"GPU-{index}"
+        if index in hold.kept and uuid in [each.gpu.uuid for each in hold.book.active]:
+            self.working_on.pop(index, None)
+            hold.idle(index, 30)
+        before = hold.book
+        hold.waiters(*needs)
+        for uuid in hold.book.given.keys() - before.given.keys():
+            assert not before.line
+            assert not any(uuid in loan.uuids for loan in before.lent.values())
 
     @rule()
     def extend(self):

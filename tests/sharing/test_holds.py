@@ -48,7 +48,8 @@ def test_start_status_extend_and_stop(box):
     assert (hold["phase"], hold["queue_position"]) == ("holding", None)
     assert hold["started_at"] <= hold["held_since"] < hold["expires_at"]
     until(lambda: 25 <= box.holds()["exp"]["gpus"][0]["own_utilization"] <= 35)
-    assert hold["gpus"][0] | {"reason": "", "own_utilization": 30, "other_utilization": 0} == {
+    varying = {"reason": "", "own_utilization": 30, "other_utilization": 0, "idle_since": None}
+    assert hold["gpus"][0] | varying == {
         "index": 1,
         "uuid": box.gpu(1)["uuid"],
         "state": "working",
@@ -65,6 +66,8 @@ def test_start_status_extend_and_stop(box):
         "other_users": [],
         "taken": False,
         "leaving": False,
+        "idle_since": None,
+        "gives_way": False,
         "simulated": False,
     }
     detail = box.run("status", "exp").out
@@ -88,7 +91,8 @@ def test_start_status_extend_and_stop(box):
 
 def test_start_fails_with_the_holds_own_message_and_code(box):
     job = box.job(0, gib=70)
-    failed = box.run("start", "--vram", "20GiB", "--max-retries", "0", *UNYIELDING, expect=75)
+    options = ["--gpus", "all", "--vram", "20GiB", "--max-retries", "0", *UNYIELDING]
+    failed = box.run("start", *options, expect=75)
     assert "keep-gpu: GPU 0: attempt 1 of 1: 11.16 GiB short" in failed.err
     assert not list(box.folder.glob("keep-gpu/*.log"))
     assert (failed.out, box.used()) == ("", [box.use_of(job.pid)["bytes"], 0])
@@ -105,7 +109,8 @@ def test_a_started_hold_outlives_its_terminal_and_holds_no_pipe(box):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupting_start_leaves_nothing_and_is_no_success(box, number):
     job = box.job(1, gib=70)
-    starting = box.start("start", "--vram", "20GiB", "--interval", "3600", *UNYIELDING)
+    options = ["--gpus", "all", "--vram", "20GiB", "--interval", "3600", *UNYIELDING]
+    starting = box.start("start", *options)
     until(lambda: box.used()[0] > 20 * GIB)
     assert starting.send(number).code == 128 + number
     assert (box.used(), box.holds()) == ([0, box.use_of(job.pid, 1)["bytes"]], {})
@@ -113,7 +118,8 @@ def test_interrupting_start_leaves_nothing_and_is_no_success(box, number):
 
 def test_a_start_that_is_stopped_before_it_holds_is_no_success(box):
     box.job(0, gib=70)
-    starting = box.start("start", "--name", "exp", "--vram", "20GiB", "--interval", "3600")
+    options = ["--gpus", "all", "--vram", "20GiB", "--interval", "3600"]
+    starting = box.start("start", "--name", "exp", *options)
     until(lambda: "exp" in box.holds())
     box.run("stop", "exp")
     assert (starting.code, starting.out) == (75, "")
@@ -165,7 +171,7 @@ def test_another_users_gpu_is_refused_skipped_or_shared(box, two_users, occupant
     assert f"1 of 2 GPUs is taken by {ALICE}" in refused
     why = box.run("list-gpus", "--json", user=BOB).json["gpus"][0]["reason"]
     assert all(words in why for words in (f"{ALICE}'s", f"pid {theirs.pid}", "used 10."))
-    skipping = box.run("start", "--name", "rest", user=BOB)
+    skipping = box.run("start", "--gpus", "all", "--name", "rest", user=BOB)
     assert "skipping GPU 0" in skipping.err
     assert [gpu["index"] for gpu in box.holds()["rest"]["gpus"]] == [1]
     box.hold("--gpus", "0", "--share", user=BOB)

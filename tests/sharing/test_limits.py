@@ -204,8 +204,7 @@ def test_limits_shows_the_rules_and_warns_of_exceptions_for_nobody(box):
     assert [line.split(maxsplit=1)[1] for line in shown.out.splitlines()[1:]] == [
         f"none    {file}, [users.root]",
         f"2 GPUs  {file}",
-        "none",
-        "none",
+        *["none"] * 3,
     ]
     assert "[users.rooot] applies to nobody: this machine has no such user; did you" in shown.err
     assert "[users.*] applies to nobody: patterns are not read" in shown.err
@@ -213,6 +212,7 @@ def test_limits_shows_the_rules_and_warns_of_exceptions_for_nobody(box):
         "max-duration": {"seconds": 43200, "file": file, "table": None},
         "max-gpus-per-user": {"gpus": 4, "file": file, "table": str(BOB)},
         "idle-timeout": None,
+        "give-way": None,
         "max-job-duration": None,
     }
     assert "no user 'rooot'" in box.run("limits", "--user", "rooot", expect=2).err

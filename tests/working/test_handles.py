@@ -38,7 +38,7 @@ def test_start_borrow_extend_and_look(box):
 @inside
 def test_start_works_from_any_thread_and_waits_or_raises_as_the_command_does(box):
     started = []
-    thread = threading.Thread(target=lambda: started.append(keep_gpu.start()))
+    thread = threading.Thread(target=lambda: started.append(keep_gpu.start(count=2)))
     thread.start()
     thread.join()
     with pytest.raises(NotObtainedError):
@@ -94,7 +94,7 @@ def test_a_block_borrows_only_what_it_needs(box):
 
 @inside
 def test_a_handle_shows_itself_whatever_has_become_of_its_hold(box):
-    hold = keep_gpu.start(vram_to_keep="2GiB", name="nb")
+    hold = keep_gpu.start(count=2, vram_to_keep="2GiB", name="nb")
     assert repr(hold) == "<hold nb: 2 GPUs, 4 GiB held>"
     assert repr(keep_gpu.start(count=1, wait=True, name="late")) == "<hold late: queued>"
     pid = hold.status().pid

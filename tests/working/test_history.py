@@ -70,7 +70,7 @@ def test_a_stored_record_opens_whole(box):
 
 
 def test_a_hold_is_recorded_with_how_it_ended_and_has_a_log(box):
-    box.run("start", "--simulate", "2", "--name", "exp", "--note", "why")
+    box.run("start", "--simulate", "2", "--count", "2", "--name", "exp", "--note", "why")
     following = box.start("logs", "-f", "exp")
     box.run("stop", "exp")
     (record,) = history(box, "exp", "--since", "1h")

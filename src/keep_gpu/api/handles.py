@@ -52,7 +52,7 @@ GPUs = Iterable[GPUSelector] | str | None
 
 before_mask: dict[str, str | None] = {}  # what `use` has replaced in the environment; None: unset
 
-_NOT_FOR_JOBS = ("duration", "idle_timeout", "yield_to", "relu_iterations", "hold_gpus")
+_NOT_FOR_JOBS = ("duration", "idle_timeout", "give_way", "yield_to", "relu_iterations", "hold_gpus")
 
 
 class HoldHandle:
@@ -213,8 +213,10 @@ def start(
 ) -> StartedHold:
     """Start a hold in a process of its own, and return once it is held or queued.
 
-    It takes the arguments of `GlobalGPUController`, and outlives this program.
+    It takes the arguments of `GlobalGPUController`, but one GPU unless told otherwise, and outlives
+    this program.
     """
+    count = 1 if gpu_ids is None and count is None else count
     settings = HoldSettings.parse({**options, "gpu_ids": gpu_ids, "count": count})
     return StartedHold(start_unmasked(settings))
 
@@ -276,6 +278,7 @@ def submit(
     mask: MaskStyle = "numbers",
     report: str | os.PathLike[str] | None = None,
     requeue: bool | None = None,
+    next: bool | None = None,
     **options: Unpack[HoldOptions],
 ) -> JobHandle:
     """Queue a command as `keep-gpu run --detach` does, with this folder, umask and environment."""
@@ -291,7 +294,7 @@ def submit(
         raise SettingsError("argv: no argument can contain a NUL")
     arguments: dict[str, object] = {"gpu_ids": gpu_ids, "count": count, "hold": hold or None}
     arguments |= {"need": need, "timeout": timeout, "kill_after": kill_after}
-    arguments |= {"mask": mask, "requeue": requeue}
+    arguments |= {"mask": mask, "requeue": requeue, "next": next}
     if report is not None:
         arguments["report"] = ReportFile(os.fspath(report)).check()
     given = {name: value for name, value in {**options, **arguments}.items() if value is not None}

@@ -25,7 +25,7 @@ from keep_gpu.machine import directory, loan_client, requests
 from keep_gpu.machine.admission import granted_by
 from keep_gpu.machine.handle import Handle
 from keep_gpu.options import HoldOptions, HoldSettings, Need, checked, parse_name, parse_option
-from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase, StrayProgram
+from keep_gpu.status import HoldStatus, LoanKind, Notice, Phase
 from keep_gpu.system import processes
 from keep_gpu.system.text import first_line, plural, printable
 from keep_gpu.system.threads import best_effort_in_thread
@@ -34,7 +34,7 @@ from keep_gpu.units import MIB, Size, format_bytes
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_STRAY_LOOK_SECONDS = 1
+_LOOK_SECONDS = 1
 _RESTART = "restart the kernel or program to work on other GPUs"
 
 
@@ -89,16 +89,23 @@ class UsedHold(HoldHandle):
             parts.insert(1, f"this process has {share} of {devices} ({total})")
         return parts
 
-    def _say_news(self) -> None:
-        """Say, once each, what has made "cuda" less than this process's own."""
+    def _say_news(self, only_urgent: bool = False) -> None:
+        """Say, once each, what has made "cuda" less than this process's own, or who wants it."""
+        urgent: dict[str, Notice] = {}
         try:
-            notices = self._numbered(self._hold.status()).notices
+            status = self._numbered(self._hold.status())
         except HoldEndedError as ended:
             text = f'{ended}, so anybody may take this "cuda" until you call use() again'
             notices = {"end": Notice("ended", text)}
         except KeepGPUError:
             return
-        for topic, (fact, text) in notices.items():
+        else:
+            notices = status.notices
+            urgent = {
+                f"{each.pid}": Notice(each.uuid, printable(each.words)) for each in status.strays
+            }
+            urgent |= {topic: notices[topic] for topic in notices.keys() & {"wanted"}}
+        for topic, (fact, text) in (urgent if only_urgent else notices | urgent).items():
             if (topic, fact) not in self._said:
                 self._said.add((topic, fact))
                 log.warning("%s", text)
@@ -140,22 +147,19 @@ def use(  # type: ignore[misc]  # `name` is among the options too
     _current = handle
     ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if not earlier:
-        best_effort_in_thread("looking for strays", _tell_of_strays)
+        best_effort_in_thread("following the hold", _tell_urgent_news)
         if ipython:
             ipython.events.register("pre_run_cell", _before_cell)
     return handle
 
 
-def _tell_of_strays() -> None:
+def _tell_urgent_news() -> None:
     """At once, since the next cell may be hours away."""
-    told: set[StrayProgram] = set()
     while True:
-        time.sleep(_STRAY_LOOK_SECONDS)
-        with suppress(KeepGPUError, OSError):
-            strays = {*_current._hold.status().strays} if _current and _current._loan else set()
-            for stray in strays - told:
-                log.warning("%s", printable(stray.words))
-            told = strays
+        time.sleep(_LOOK_SECONDS)
+        with suppress(OSError):
+            if _current and _current._loan:
+                _current._say_news(only_urgent=True)
 
 
 def _before_cell(*cell: object) -> None:

@@ -46,17 +46,18 @@ _WAY_BACK = "To run what is left: keep-gpu rerun --unfinished"
 def start_command(flags: Flags, hosts: Hosts = None, as_json: Json = False) -> None:
     """Hold GPUs in the background.
 
-    It returns once the memory is held or, with --wait, once the request is queued. With --hosts,
-    it returns once one of those machines has granted the request.
+    It takes one GPU unless told otherwise, and returns once the memory is held or, with --wait,
+    once the request is queued. With --hosts, it returns once one of those machines has granted it.
     """
     if hosts is not None:
         from keep_gpu.cli import ssh_commands
 
-        ssh_commands.start(hosts, flags.gather(), as_json)
+        ssh_commands.start(hosts, config.one_gpu_unless_told(flags.gather()), as_json)
         return
     try:
         signals.interrupt()
-        started = background.start(config.settings_from(flags.gather()))
+        values = config.one_gpu_unless_told(flags.gather())
+        started = background.start(config.settings_from(values))
     except signals.Interrupted as signal:
         raise CancelledError("cancelled; nothing is held", signal.exit_code) from None
     name = started.status.name
@@ -212,20 +213,23 @@ def stop_command(
         raise SettingsError("give either --in or --when-done")
     seconds = None if delay is None else checked("--in", parse_duration, delay)
     one_name = len(names) == 1 and not is_pattern(names[0])  # then its failure is the command's
-    missing: list[SettingsError] = []
-    if one_name:
-        found = [directory.find(names[0])]
-    elif names:
+    request = Stop(reason, bool(names) or when_done or bool(seconds), when_done, seconds)
+    if names:
         found, missing = directory.find_each(names)
     else:
-        found = [hold for hold in directory.find_all() if hold.is_own]
-    request = Stop(reason, bool(names) or when_done or bool(seconds), when_done, seconds)
+        found, missing = [hold for hold in directory.find_all() if hold.is_own], []
+    for absence in [] if request.is_for_later else missing.copy():
+        if (name := absence.missing_hold) and directory.end_leftovers(name):
+            output.say(f"Ended what {name} had left running.")
+            missing.remove(absence)
+    if one_name and missing:
+        raise missing[0]
     if request.is_for_later and not one_name:
         if jobs := sum(hold.seen.for_job for hold in found):
             output.say(f"Left {plural(jobs, 'job')} alone: this is for holds.")
         found = [hold for hold in found if not hold.seen.for_job]
     results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
-    if one_name and not request.is_for_later:
+    if one_name and found and not request.is_for_later:
         results = [(found[0].seen, found[0].stop(request))]
     else:
         results = handle.stop_each(found, request)

@@ -20,7 +20,7 @@ from keep_gpu.system.text import plural, printable
 from keep_gpu.units import parse_duration
 
 
-@hold_options(without={"for", "yield-to", "idle-timeout"}, for_job=True)
+@hold_options(without={"for", "yield-to", "idle-timeout", "give-way"}, for_job=True)
 def run_command(
     flags: Flags,
     argv: Annotated[

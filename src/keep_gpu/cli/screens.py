@@ -30,7 +30,7 @@ _GPU_COLUMNS = [
     Column("WORK", importance=3, right=True),
     Column("USER", least=8),
     Column("NAME", least=16),
-    Column("STATE", least=13),
+    Column("STATE", least=14),
     Column("LEFT", importance=4),
     Column("NOTE", least=11, importance=1),
 ]
@@ -169,11 +169,14 @@ def _lines_of(gpu: ListedGPU, number: str, rows: list[Row]) -> list[table.Cells]
 
 
 def _who(row: Row) -> table.Cells:
-    asleep = row.asleep_since and _roughly(time.time() - parse_time(row.asleep_since))
+    since = row.idle_since if row.word == "held, idle" else row.asleep_since
+    seconds = time.time() - parse_time(since) if since else 0
     return [
         row.user or output.UNKNOWN,
         _name(row),
-        state(row.word)._replace(text=f"{row.word} {asleep}" if asleep else row.word),
+        state(row.word)._replace(
+            text=f"{row.word} {_roughly(seconds)}" if seconds >= 60 else row.word
+        ),
         "" if row.kind == "process" else time_left(row.ends_at, row.ends_by),
         Cell(_note(row), Style.DIM),
     ]

@@ -143,15 +143,13 @@ def shell_command(
 
 
 def _start_for_this_process(values: config.Values, mark: str) -> Handle:
-    if "gpus" not in values:
-        values.setdefault("count", 1)
     own = [each.seen for each in directory.find_all() if each.is_own]
     here = os.environ.get(HOLD_VARIABLE)
     if names := [status.name for status in own if not status.for_job and status.name != here]:
         output.say(
             f"You already have {', '.join(names)}. To work there, type: keep-gpu shell {names[-1]}"
         )
-    started = background.start(config.settings_from(values))
+    started = background.start(config.settings_from(config.one_gpu_unless_told(values)))
     hold = Handle(started.status)
     hold.ask(requests.Lease(mark), protocol.Done)
     output.say(f"{started.summary}. It ends with the shell's last program.")

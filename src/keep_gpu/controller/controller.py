@@ -22,7 +22,15 @@ from keep_gpu.options import HoldSettings
 from keep_gpu.status import GPUStatus, OtherUser, State
 from keep_gpu.system.text import first_line, plural
 from keep_gpu.system.threads import Mailbox
-from keep_gpu.units import ALL_MARGIN_BYTES, GIB, Size, format_bytes, format_duration
+from keep_gpu.units import (
+    ALL_MARGIN_BYTES,
+    GIB,
+    Size,
+    Timestamp,
+    format_bytes,
+    format_duration,
+    now_text,
+)
 
 detect.preload()  # whatever can wait for GPUs imports this module first
 
@@ -66,7 +74,8 @@ class Report(NamedTuple):
     has_owners_process: bool = False
     yielded_to: tuple[int | None, ...] = ()  # the pids that the memory is free for; None: hidden
     yielded_bytes: tuple[tuple[int, int], ...] = ()  # what each of those pids uses
-    unused_seconds: float = 0  # for how long it has been seen without its owner's work
+    idle_since: Timestamp | None = None  # when it was last seen to lose its owner's work
+    unused_seconds: float = 0  # of that time, what was observed. Only where a limit depends on it
 
     @classmethod
     def first(cls, gpu: GPU) -> "Report":
@@ -105,6 +114,8 @@ class GPUController:
         self._driver = driver
         self._wakeups: Mailbox[bool] = Mailbox(1)
         self._glance_seconds = math.inf
+        self._idle_since: Timestamp | None = None
+        self._times_idleness = bool(settings.idle_timeout or settings.give_way)
 
     def start(self) -> None:
         name = f"keep-gpu-{self._gpu.index}"
@@ -147,8 +158,9 @@ class GPUController:
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
             plan = policy.decide(self._settings, plan, facts, looked_at)
             at_work = orders.loan and not orders.loan.open_ended
-            counts = self._settings.idle_timeout and facts.memory.ever_held and not at_work
-            if not (counts and observer.is_unused):
+            is_idle = facts.memory.ever_held and not at_work and observer.is_unused
+            self._idle_since = (self._idle_since or now_text()) if is_idle else None
+            if not (is_idle and self._times_idleness):
                 unused_seconds = 0
             elif gap <= _LONGEST_IDLE_GAP_SECONDS and not observer.late:
                 unused_seconds += gap
@@ -183,7 +195,7 @@ class GPUController:
         sample_seconds = observer.sample_seconds if engine and engine.times_its_batches else None
         cycle = cycle_seconds(plan.duty, sample_seconds, self._glance_seconds)
         longest = policy.WORKING_CHECK_SECONDS if observer.late else plan.pause
-        if self._settings.idle_timeout:
+        if self._times_idleness:
             longest = min(longest, _IDLE_LOOK_SECONDS)
         pacer.run(engine, plan.duty, min(plan.pause, longest), cycle)
 
@@ -249,6 +261,7 @@ class GPUController:
                     (each.pid, math.ceil((each.used_bytes or 0) / GIB) * GIB)
                     for each in arrivals.yielded_to
                 ),
+                idle_since=self._idle_since,
                 unused_seconds=math.floor(unused_seconds),  # likewise
             )
         )

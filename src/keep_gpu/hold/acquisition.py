@@ -112,6 +112,7 @@ class Acquisition:
             self._server,
             for_job=self._for_job,
             warn=lambda text: self._tell(remark(text)),
+            is_first=bool(self._growth and self._growth.is_first),
         )
         self.admission.join_queue()
         return self.admission

@@ -7,7 +7,7 @@ from keep_gpu.hold.book import Book
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.loans import Loan
 from keep_gpu.status import Cause, GPUStatus, State, is_deliberate
-from keep_gpu.system.text import plural
+from keep_gpu.system.text import plural, printable
 from keep_gpu.units import format_bytes, format_duration
 
 
@@ -20,6 +20,8 @@ def obtained(book: Book) -> Event:
     until = "until it is stopped" if duration is None else f"for {format_duration(duration)}"
     if settings.idle_timeout:
         until += f", or until it is unused for {format_duration(settings.idle_timeout)}"
+    if settings.give_way:
+        until += f", and gives way once idle for {format_duration(settings.give_way)}"
     return Event("obtained", f"{book.name} holds {what} {until}")
 
 
@@ -60,6 +62,18 @@ def resized(book: Book) -> Event:
     held = format_bytes(sum(report.status.held_bytes for report in book.reports.values()))
     has = f"it has {_gpus(book, tuple(book.reports))}, with {held} held"
     return Event("resized", f"{book.outline().label} is resized: {has}")
+
+
+def wanted(book: Book) -> Event:
+    idle = tuple(report.gpu.uuid for report in book.idle)
+    return Event("wanted", book.outline().wanted_words, logging.WARNING, idle)
+
+
+def gave_way(book: Book, uuids: tuple[str, ...]) -> Event:
+    users = printable(" and ".join(dict.fromkeys(book.allotted[uuid] for uuid in uuids)))
+    what = f"{_gpus(book, uuids)} to {users}"
+    text = f"{book.outline().label} gives {what}, and is first in line to have it back"
+    return Event("resized", text, logging.WARNING, uuids)
 
 
 def lent(book: Book, loan: Loan) -> Event:

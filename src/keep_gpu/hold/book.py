@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from keep_gpu.controller.controller import Orders, Report
 from keep_gpu.errors import ReleaseTimeoutError
+from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan, promised_bytes
 from keep_gpu.hold.messages import Acquire, Call
 from keep_gpu.machine.requests import Lend, Resize, Stop
 from keep_gpu.options import HoldSettings
-from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind, StrayProgram
+from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind, Phase, StrayProgram
 from keep_gpu.system.text import printable
 from keep_gpu.units import Size, format_duration
 
@@ -54,6 +55,13 @@ class Book:
     joining: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()
     added: frozenset[str] = frozenset()  # all that have ever joined
+    # Giving way
+    wanted_by: tuple[str, ...] = ()
+    wanted_at: dict[str, float] = field(default_factory=dict)  # by those who have been told of
+    given: dict[str, GPU] = field(default_factory=dict)  # by UUID, until they have joined again
+    allotted: dict[str, str] = field(default_factory=dict)  # to which waiter each GPU would go
+    still_idle: frozenset[str] = frozenset()  # given way once, and not used since
+    is_reclaiming: bool = False  # the resize below is for those that were given
     # A resize that is under way
     goal: Call[Resize] | None = None
     goal_is_answered: bool = False
@@ -162,6 +170,38 @@ class Book:
         borrowed = [loan for loan in self.lent.values() if loan.request.kind is LoanKind.BORROW]
         return {loan.pid for loan in borrowed if loan.request.open_ended}
 
+    @property
+    def idle(self) -> list[Report]:
+        """The GPUs that it keeps although none of its owner's work is on them, or waits."""
+        busy = {uuid for loan in self.work for uuid in loan.uuids} | self.joining | self.leaving
+        if self.line or self.backlog or self.life.ending:
+            return []
+        return [each for each in self.active if each.idle_since and each.gpu.uuid not in busy]
+
+    @property
+    def giving_way(self) -> frozenset[str]:
+        """Those that a waiter could have now."""
+        if not self.settings.give_way or (self.goal and not self.is_reclaiming):
+            return frozenset()
+        lent = {uuid for loan in self.lent.values() for uuid in loan.uuids}
+        return frozenset(
+            each.gpu.uuid
+            for each in self.idle
+            if each.unused_seconds >= self.settings.give_way or each.gpu.uuid in self.still_idle
+            if each.gpu.uuid not in lent and (each.closes_context or not each.gpu.exclusive)
+        )
+
+    @property
+    def awaits_gpus(self) -> bool:
+        """Whether it goes on although it has none: it has given them away, and not lost them."""
+        return bool(self.given or (self.goal and not self.failed))
+
+    @property
+    def phase(self) -> Phase:
+        """As others see it. With no GPU left, it waits like a new hold."""
+        is_empty = self.life.phase is Phase.HOLDING and self.reports.keys() <= self.joining
+        return Phase.QUEUED if is_empty else self.life.phase
+
     def check_not_ending(self) -> None:
         if refusal := self.life.refusal(self.name):
             raise refusal
@@ -179,7 +219,7 @@ class Book:
         commands = (loan.request.command for loan in self.lent.values())
         return HoldStatus(
             name=self.name,
-            phase=self.life.phase,
+            phase=self.phase,
             reason=_brief(ending.reason if ending else self.waiting_for_more),
             cause=ending.cause.value if ending else None,
             note=self.settings.note,
@@ -191,6 +231,7 @@ class Book:
             waiting_jobs=self.waiting_jobs,
             ends_when_done=self.when_done is not None,
             growth_error=_brief(self.growth_error),
+            wanted_by=self.wanted_by,
             strays=self.strays[:_MOST_LISTED_STRAYS],
         )
 
@@ -203,6 +244,8 @@ class Book:
             used_by_program=report.used_by_program,
             promised_bytes=promised_bytes(report, list(self.lent.values()), self.settings),
             leaving=uuid in self.leaving,
+            idle_since=None if in_use else report.idle_since,
+            gives_way=uuid in self.giving_way or (uuid in self.given and uuid in self.leaving),
             other_users=report.other_users,
             taken=bool(report.other_users) and not (status.held_bytes or in_use),
         )

@@ -16,6 +16,7 @@ from keep_gpu.system.processes import user_name
 from keep_gpu.units import Timestamp, now_text, time_in
 
 _STUCK_SECONDS = 30
+_AWAY = "it has given way, and is first in line to have it back"
 
 
 class Describer:
@@ -38,7 +39,7 @@ class Describer:
         """For each step, before anybody sees its book."""
         if book.was_held and not before.was_held:
             self._held_since = now_text()
-        if book.goal is not before.goal:
+        if not before.given and (book.given or book.goal is not before.goal):
             self._growing_since = now_text()
 
     def reports(self, book: Book) -> list[Report]:
@@ -53,6 +54,8 @@ class Describer:
             return State.WAITING, obstacle.text if obstacle else "free"
 
         taken = [self._coordinator.latest(report) for report in book.reports.values()]
+        away = [gpu for uuid, gpu in book.given.items() if uuid not in book.reports]
+        taken += [Report(gpu, blank_status(gpu, State.WAITING, _AWAY)) for gpu in away]
         return taken or [Report(gpu, blank_status(gpu, *untaken(gpu))) for gpu in self._candidates]
 
     def status(self, book: Book) -> HoldStatus:
@@ -72,7 +75,9 @@ class Describer:
             held_since=self._held_since,
             expires_at=time_in(book.seconds_left(time.monotonic()) if keeps_its_time else None),
             idle_at=time_in(book.idle_seconds_left),
-            growing_since=self._growing_since if book.goal and book.goal_is_answered else None,
+            growing_since=self._growing_since
+            if book.given or (book.goal and book.goal_is_answered)
+            else None,
             asked=asked and replace(asked, over_limit=bool(waiting_for.over_limit)),
             waiting_pids=tuple(loan.pid or os.getpid() for loan in book.line.values()),
             gpus=tuple(

@@ -23,7 +23,9 @@ _BACKLOG = 1000  # a subscriber that is stuck for days loses the oldest events
 _FINISH_SECONDS = 1.5  # a stalled terminal must not keep a process from exiting
 
 # `--notify` hears of these, under the same names. `gave_up` is the end of one that got no GPUs.
-Notified = Literal["obtained", "lost", "taken", "resized", "expiring", "idle", "gave_up", "ended"]
+Notified = Literal[
+    "obtained", "lost", "taken", "wanted", "resized", "expiring", "idle", "gave_up", "ended"
+]
 Kind = Notified | Literal["queued", "gpu", "remark", "lent", "returned", "draining"]
 
 

@@ -33,7 +33,8 @@ class _Borrower:
         if runner and loan.phase is not LoanPhase.LINGERING:
             return None
         may_linger = loan.may_linger and loan.phase not in BEFORE_GRANT
-        if may_linger and (left := self._leftovers.look(runner)):
+        left = self._leftovers.look(runner) if may_linger else ""
+        if left and not (loan.is_returned and self._leftovers.are_dormant()):
             return None if left == loan.leftovers else Seen(loan.id, LoanTrigger.LEFT_RUNNING, left)
         return Seen(loan.id, LoanTrigger.GONE)
 

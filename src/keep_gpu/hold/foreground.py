@@ -39,7 +39,11 @@ def hold_until_it_ends(
         recording = Recording(log_file)
         hold = signals.in_background(
             lambda: launch_dedicated(
-                settings, subscribers=everyone, recording=recording, lessee=lessee
+                settings,
+                subscribers=everyone,
+                recording=recording,
+                lessee=lessee,
+                can_give_way=True,
             )
         )
         watching = threading.Thread(target=watcher, args=(hold,), daemon=True)

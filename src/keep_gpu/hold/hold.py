@@ -1,5 +1,6 @@
 """One hold: the thread that keeps its book, and the calls that look at it and steer it."""
 
+import logging
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, ReleaseT
 from keep_gpu.gpus.base import GPU, Backend
 from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.hold import messages as m
-from keep_gpu.hold import rules
+from keep_gpu.hold import rules, waiters
 from keep_gpu.hold.acquisition import Acquisition
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.coordinator import Coordinator
@@ -96,6 +97,15 @@ class Hold:
         self._follower.start()
         self._thread.start()
         self._acquisition.start(server)
+        if server and not self.job:
+            best_effort_in_thread("minding the queue", self._mind_the_queue)
+
+    def _mind_the_queue(self) -> None:
+        while not self._wait_until(lambda: self._book.life.is_stopping, waiters.LOOK_SECONDS):
+            with best_effort("a look at the queue", logging.DEBUG):
+                found = waiters.look(book := self._book)
+                if found.tickets or book.wanted_by or book.allotted:
+                    self._inputs.put(found)
 
     def _wake_watchers(self) -> None:
         self._coordinator.wake_all()
@@ -144,7 +154,10 @@ class Hold:
     def wants(self) -> Wanted:
         """What later waiters should leave to it."""
         admission = self._acquisition.admission
-        return admission.wants() if admission else Wanted()
+        wanted, book = admission.wants() if admission else Wanted(), self._book
+        # Or two idle holds would give way to each other for ever.
+        is_idle = book.is_reclaiming and book.given.keys() <= book.still_idle
+        return replace(wanted, within_reach=()) if is_idle else wanted
 
     def claim_descriptors(self) -> list[int]:
         """A child that inherits these keeps the GPUs claimed."""
@@ -160,7 +173,7 @@ class Hold:
         """One at each new phase, and at least this often. The last is of the ended hold."""
         while (status := self.snapshot()).phase is not Phase.ENDED:
             yield status
-            self._wait_until(lambda: self.phase is not status.phase, longest_seconds)
+            self._wait_until(lambda: self._book.phase is not status.phase, longest_seconds)
         yield status
 
     def wait_until_held(self) -> None:

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from keep_gpu.errors import NotObtainedError, ReleaseTimeoutError, SettingsError
@@ -50,6 +51,7 @@ def launch(
     job: ForJob | None = None,
     recording: Recording | None = None,
     lessee: Process | None = None,
+    can_give_way: bool = False,
 ) -> Hold:
     """Returns at once. Raises if its name is taken, or it asks for more time than is allowed.
 
@@ -57,7 +59,11 @@ def launch(
     logs, notifies and records nothing.
     """
     if job is None:  # a job has a limit of its own, which its runner keeps
+        if settings.give_way and not can_give_way:
+            raise SettingsError("a program's own hold cannot give way; use keep_gpu.start()")
         settings = limits.current().applied_to(settings)
+        if not can_give_way:  # its program, or Ray, counts on the GPUs that it has chosen
+            settings = replace(settings, give_way=None)
         if settings.name:
             registration.check_not_in_spool(settings.name)
         _check_not_in_own_shell(settings, backend)

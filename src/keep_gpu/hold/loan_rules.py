@@ -47,6 +47,10 @@ class Lending:
         book.last_loan_id = max(book.last_loan_id, loan.id)
         self._answer(loan, NotObtainedError("it has asked again"))
         book.line[loan.id], book.asking[loan.id] = loan, call
+        if request.is_next:
+            book.line = dict(
+                sorted(book.line.items(), key=lambda item: not item[1].request.is_next)
+            )
         # Each call that waits keeps a descriptor open, so those far back must ask again instead.
         timeout = request.patience_seconds if self._ahead_of(loan) < book.most_asking else 0
         book.line[loan.id] = loan = replace(loan, deadline=self._now + timeout)
@@ -78,7 +82,8 @@ class Lending:
         """Returns the GPUs that it had."""
         loans = self._loans_of(pid, mark)
         for loan in loans:
-            self.move(loan, LoanTrigger.RETURNED if loan.may_linger else LoanTrigger.GONE)
+            trigger = LoanTrigger.RETURNED if loan.may_linger else LoanTrigger.GONE
+            self.move(loan, trigger, is_returned=True)
         return tuple(uuid for loan in loans for uuid in loan.uuids)
 
     def _loans_of(self, pid: int | None, mark: str) -> list[Loan]:
@@ -194,12 +199,21 @@ class Lending:
         book = self._book
         if not book.was_held:
             return NotObtainedError(f"{book.name} has no GPUs yet")
+        away = NotObtainedError(f"{book.name} has given way, and is first in line to have it back")
+        request = loan.request
+        # Such a job would silently get fewer GPUs than its hold has.
+        if (
+            request.waits_its_turn
+            and not request.count
+            and book.given.keys() & (request.uuids or book.given)
+        ):
+            return away
         try:
             renewed = self._renewed_by(loan)
             lent = [each for each in book.lent.values() if each not in renewed]
             return choose_gpus(loan, book.lendable, lent, book.settings)
         except NotObtainedError as error:
-            return error
+            return away if book.given and isinstance(error, NeverFitsError) else error
 
     def _ahead_of(self, loan: Loan) -> int:
         return list(self._book.line).index(loan.id)

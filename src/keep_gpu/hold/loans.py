@@ -75,6 +75,7 @@ class Loan:
     uuids: tuple[str, ...] = ()
     awaited: frozenset[str] = frozenset()  # the GPUs that stay held until its work comes
     vacated: frozenset[str] = frozenset()  # those to which it has come
+    is_returned: bool = False  # by its runner, so the job itself is over
     leftovers: str = ""  # the processes that it lingers for, once the follower has looked
 
     @property

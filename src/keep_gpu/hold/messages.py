@@ -10,6 +10,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.events import Event
 from keep_gpu.hold.lifecycle import Ending
 from keep_gpu.hold.loans import Loan, LoanTrigger
+from keep_gpu.machine.queue import Ticket
 from keep_gpu.machine.requests import Lend, Resize
 from keep_gpu.status import StrayProgram
 from keep_gpu.units import Size
@@ -93,6 +94,16 @@ class Strayed:
     programs: tuple[StrayProgram, ...]
 
 
+@dataclass(frozen=True)
+class Waiters:
+    """The machine's queue without the hold itself, and what other holds have claimed."""
+
+    tickets: tuple[Ticket, ...] = ()  # in order
+    own_user: str = ""
+    claimed: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()  # those that some other claim would not give way
+
+
 # An `Event` is another thread's remark, and `None` is the passing of time.
 Input = (
     Call[Any]
@@ -105,6 +116,7 @@ Input = (
     | HungUp
     | Seen
     | Strayed
+    | Waiters
     | None
 )
 
@@ -165,6 +177,7 @@ class Acquire(Errand):
     size: Size
     besides: tuple[str, ...]  # the UUIDs of those that the hold has, or has lost
     is_retry: bool = False  # a job was quicker to the memory of the last ones
+    is_first: bool = False  # in line, as the hold has given way
 
 
 class StopAcquiring(Errand):

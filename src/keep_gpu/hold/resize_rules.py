@@ -4,6 +4,7 @@ A hold grows first and shrinks afterwards, so a refusal leaves it as it was. New
 until all of them are reserved. Those that are `leaving` take no new loan, and go with their last.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from keep_gpu.controller.controller import Report
@@ -43,6 +44,17 @@ class Resizing:
         else:
             self._give_up(NotObtainedError("a later resize has taken this one's place"))
             book.goal, book.goal_is_answered, book.growth_error = call, False, None
+
+    def reclaim(self, uuids: Collection[str]) -> None:
+        """Queue for any one of these GPUs, in place of the last such goal."""
+        book = self._book
+        staying = [each.gpu.uuid for each in book.active if each.gpu.uuid not in book.leaving]
+        goal = Resize(len(staying) + 1, (*staying, *sorted(uuids)), wait=True) if uuids else None
+        if goal != (book.goal and book.goal.request):
+            self._give_up(None)
+            if goal:
+                book.goal, book.goal_is_answered, book.is_reclaiming = m.Call(goal), True, True
+                self.pursue()
 
     def _check_size(self, size: Size, among: tuple[str, ...]) -> None:
         for report in self._staying(among):
@@ -130,7 +142,7 @@ class Resizing:
         elif book.acquiring is None and not self._being_freed():
             lacking, is_retry = goal.count - len(staying), book.waiting_for_more is not None
             book.acquiring = m.Acquire(
-                lacking, goal, book.size_to_join, tuple(book.reports), is_retry
+                lacking, goal, book.size_to_join, tuple(book.reports), is_retry, book.is_reclaiming
             )
             self._effects.append(book.acquiring)
 
@@ -156,6 +168,7 @@ class Resizing:
         for loan in book.lent.values():
             if not loan.request.waits_its_turn:  # a shell's room is on all of its hold's GPUs
                 book.lent[loan.id] = replace(loan, uuids=loan.uuids + new)
+        book.given = {uuid: gpu for uuid, gpu in book.given.items() if uuid not in new}
         book.added, book.joining = book.added | book.joining, frozenset()
         self._effects.append(m.EndTurn(new))
 
@@ -172,11 +185,13 @@ class Resizing:
     def _accept(self, goal: m.Call[Resize]) -> None:
         book = self._book
         if not book.goal_is_answered:
+            book.given = {}  # the owner has said anew what the hold is to have
             self._set_size(goal.request)
             book.awaiting[goal], book.goal_is_answered = tuple(book.reports), True
 
     def _fail(self, error: KeepGPUError) -> None:
         if self._book.goal and self._book.goal_is_answered:  # it was queued, so nobody is asking
+            self._book.given = {}
             self._book.growth_error = first_line(error)
             self._effects.append(
                 events.remark(f"{self._book.name} cannot grow: {first_line(error)}")
@@ -191,6 +206,7 @@ class Resizing:
         if book.acquiring:
             self._effects.append(m.StopAcquiring())
         book.goal = book.acquiring = book.waiting_for_more = None
+        book.is_reclaiming = False
 
     def announce(self) -> None:
         """Tell of a new shape once every GPU has it."""
@@ -198,6 +214,7 @@ class Resizing:
         shape = (frozenset(book.reports), book.settings.vram_to_keep)
         settled = not (book.joining or book.life.ending) and book.has_obeyed(tuple(book.reports))
         if book.was_held and shape != book.announced and settled:
-            if book.announced:
+            has_given_way = book.announced and (book.announced[0] - shape[0]) & book.given.keys()
+            if book.announced and not has_given_way:  # which has been told as such
                 self._effects.append(announcements.resized(book))
             book.announced = shape

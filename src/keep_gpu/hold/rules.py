@@ -21,6 +21,7 @@ from keep_gpu.errors import (
 from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
 from keep_gpu.hold.book import Book, Visit
+from keep_gpu.hold.giving_way import GivingWay
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loan_rules import Lending
 from keep_gpu.hold.loans import awaits_work, terms_for
@@ -53,6 +54,7 @@ class _Step:
         self.effects: list[m.Effect] = []
         self._lending = Lending(self.book, self.effects, now)
         self._resizing = Resizing(self.book, self.effects)
+        self._giving_way = GivingWay(self.book, self.effects, self._resizing, now)
 
     # Entering the input
 
@@ -84,6 +86,8 @@ class _Step:
                     events.remark(each.words) for each in programs if each not in book.strays
                 ]
                 book.strays = programs
+            case m.Waiters():
+                self._giving_way.hear(message)
             case m.HungUp(call):
                 lending.hang_up(call)
             case m.Call():
@@ -93,6 +97,7 @@ class _Step:
         """These are answered later, by whatever part of a step sees them through."""
         match call.request:
             case requests.Lend():
+                self._giving_way.welcome_owner()
                 self._lending.ask(call)
             case requests.Vacate():
                 self._lending.vacate(call)
@@ -101,6 +106,7 @@ class _Step:
             case requests.Resize():
                 self._resizing.ask(call)
             case requests.YieldToOwner():
+                self._giving_way.welcome_owner()
                 self._start_yielding(call)
             case requests.Stop():
                 self._stop(call)
@@ -115,6 +121,8 @@ class _Step:
                 self._lending.job_has_started(call)
             case requests.Reoccupy():
                 self._lending.reoccupy(call)
+            case requests.Reclaim():
+                self._giving_way.welcome_owner()
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
             case requests.Backlog(count):
@@ -214,14 +222,15 @@ class _Step:
         book, before = self.book, self._before
         if book.life.phase is Phase.ALLOCATING and book.reports:
             self._conclude_start()
-        elif book.was_held and not book.active and not book.life.is_stopping:
-            errors = "; ".join(str(report.error) for report in book.failed)
-            self._end(Ending.of(DeviceError(errors)), Trigger.ABORT)
+        elif book.was_held and not (book.active or book.awaits_gpus or book.life.is_stopping):
+            errors = "; ".join(str(report.error) for report in book.failed) or book.growth_error
+            self._end(Ending.of(DeviceError(errors or "it has no GPU left")), Trigger.ABORT)
         if book.due_stop and self._now >= book.due_stop.at and not book.life.ending:
             self._end(book.due_stop.ending, Trigger.END)
         if book.was_held and not book.life.ending:
             self._keep_time()
         self._resizing.pursue()
+        self._giving_way.pursue()
         self._lending.serve_line()
         if book.when_done and not (book.life.ending or book.backlog or book.line or book.work):
             self._end(book.when_done, Trigger.END)

@@ -146,7 +146,9 @@ class OnPrivateHold(Borrower):
         return lent
 
     def end(self, left_running: bool) -> None:
-        if self._standby and not left_running:
+        if self._standby and left_running:
+            self._standby.take_over()
+        elif self._standby:
             self._standby.dismiss()
         self._hold.release(Ending(Cause.RELEASED, "its job has ended"))
 
@@ -170,6 +172,7 @@ class OnHold(Borrower):
             uuids=loan_client.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
             spooled=spooled,
+            is_next=bool(settings.next),
         )
         self.loan, self.lender_pid = loan_client.LoanClient(hold, request), lender.pid or 0
         self._gpus = HoldStatus(

@@ -90,7 +90,7 @@ def job_settings(values: config.Values, typed: config.Values, queues: bool) -> J
     """
     hold = typed.get("hold", os.environ.get(HOLD_VARIABLE)) or None
     values = {"target": 0} | values | {"hold": hold}
-    if queues or values.get("requeue"):
+    if queues or values.get("requeue") or values.get("next"):
         values.setdefault("wait", True)
     if hold:
         of_holds = {option.key for option in config.HOLD_FLAGS.values()}
@@ -108,11 +108,12 @@ def job_settings(values: config.Values, typed: config.Values, queues: bool) -> J
             raise SettingsError(
                 "--need is also the size that is held for the job; leave --vram out"
             )
-        if "gpus" not in values:
-            values.setdefault("count", 1)
+        values = config.one_gpu_unless_told(values)
     settings = JobSettings.parse(config.by_python_name(values))
     name = settings.name or new_name("job")
-    return replace(settings, name=name, duration=None, idle_timeout=None, yield_to=None)
+    return replace(
+        settings, name=name, duration=None, idle_timeout=None, give_way=None, yield_to=None
+    )
 
 
 def outside_its_hold(job: Job) -> Job:
@@ -171,7 +172,7 @@ def bound_to_its_hold(job: Job) -> tuple[Job, Handle]:
         raise HoldEndedError(f"{status.ending_words}, and starts no more jobs")
     # A hold that waits lists every GPU that it could take.
     gpus = len([gpu for gpu in status.gpus if not gpu.leaving])
-    if not status.has_gpus and status.asked:
+    if not status.held_since and status.asked:
         gpus = status.asked.count or gpus
     if status.has_gpus and (count := job.settings.count or 0) > gpus:
         raise NeverFitsError(

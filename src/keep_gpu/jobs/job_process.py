@@ -116,7 +116,7 @@ class JobProcess:
                 while not self._closed and (running := self._still_running()):
                     for member in running:
                         self._paused.append(member)
-                        _send(member, signal.SIGSTOP)
+                        member.send(signal.SIGSTOP)
             yield
         finally:
             self._resume()
@@ -127,33 +127,27 @@ class JobProcess:
     def _resume(self) -> None:
         with self._pausing:
             while self._paused:
-                _send(self._paused.pop(), signal.SIGCONT)
+                self._paused.pop().send(signal.SIGCONT)
 
     def terminate(self) -> None:
         """Send TERM to each process that has not had it."""
         for member in self.members():
             if member not in self._terminated:
                 self._terminated.add(member)
-                _send(member, signal.SIGTERM)
-                _send(member, signal.SIGCONT)  # a stopped process would not act on it
+                member.send(signal.SIGTERM)
+                member.send(signal.SIGCONT)  # a stopped process would not act on it
 
     def kill(self) -> None:
         deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
         while (members := self.members()) and time.monotonic() < deadline:
             for member in members:
-                _send(member, signal.SIGKILL)
+                member.send(signal.SIGKILL)
             time.sleep(0.01)
 
     def close(self) -> None:
         self._closed = True
         self._resume()  # we may exit before a pause is over
         self._group_signals.close()
-
-
-def _send(process: Process, number: int) -> None:
-    with suppress(OSError):
-        if processes.find(process.pid) == process:  # and not a later one with its pid
-            os.kill(process.pid, number)
 
 
 class GroupSignals:

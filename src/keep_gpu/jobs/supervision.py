@@ -95,8 +95,8 @@ class Supervision:
         if left := self._process.members():
             self.left_running = True
             report.notes.append(
-                f"it left {processes.describe(left)} running in the background, so its GPUs stay "
-                "claimed"
+                f"it left {processes.describe(left)} running in the background, which keeps its "
+                f"GPUs claimed; `keep-gpu stop {self._job.name}` ends that"
             )
 
     def _wait_for_exit(self) -> int:

@@ -87,6 +87,7 @@ class Admission:
         *,
         for_job: bool,
         warn: Callable[[str], None],
+        is_first: bool = False,
     ) -> None:
         """Raises `NeverFitsError` if too few of the GPUs could ever do, and
         `NotPermittedError` if it asks for more than any user may have.
@@ -103,6 +104,11 @@ class Admission:
         self._counted_at = float("-inf")
         self._looked_at = time.monotonic()
         self._queue, self._joined_ns = queue.QueueReader(), time.monotonic_ns()
+        self._is_first, self._within_reach = is_first, list[str]()
+        if is_first:
+            self._joined_ns = queue.before_everybody()
+        elif isinstance(settings, JobSettings) and settings.next:
+            self._joined_ns = queue.before_own_jobs()
         self._ticket = queue.ticket(self._joined_ns) if settings.wait else None
         self._owned_before: set[str] = set()
         self._in_queue = False
@@ -134,7 +140,9 @@ class Admission:
     def wants(self) -> Wanted:
         """The GPUs that later waiters should leave to us: none, if our polling has hung."""
         hung = time.monotonic() - self._looked_at > self.look_seconds + _HUNG_SECONDS
-        return Wanted(() if hung else tuple(self._wants), self._demand.rules.share)
+        wants, demand = () if hung else tuple(self._wants), self._demand
+        within_reach = tuple(uuid for uuid in self._within_reach if uuid in wants)
+        return Wanted(wants, demand.rules.share, demand.need or 1, within_reach)
 
     @property
     def look_seconds(self) -> float:
@@ -158,7 +166,7 @@ class Admission:
     def requeue(self, uuids: Collection[str], at_ns: int) -> None:
         """If we wait for any of these GPUs, go behind all who were waiting at that time."""
         with self._ticket_lock:
-            concerned = any(gpu.uuid in uuids for gpu in self._gpus)
+            concerned = not self._is_first and any(gpu.uuid in uuids for gpu in self._gpus)
             if self._server and self._ticket and self._in_queue and concerned:
                 before, self._ticket = self._ticket, queue.ticket(self._joined_ns, at_ns)
                 self._server.listen(self._ticket)
@@ -193,6 +201,7 @@ class Admission:
         alone = choice.choose(self._demand, sightings, [], now, owned)
         could_take = alone.gpus
         self._wants = [] if alone.over_limit else choice.wants(sightings, now)
+        self._within_reach = choice.within_reach(sightings)
         if could_take or now - self._counted_at > _RECOUNT_SECONDS:
             self._ahead = self._queue.ahead_of(self._ticket, afresh=bool(could_take))
             self._counted_at = now

@@ -244,6 +244,16 @@ def wants(sightings: Sequence[Sighting], now: float) -> list[str]:
     ]
 
 
+def within_reach(sightings: Sequence[Sighting]) -> list[str]:
+    """The GPUs that we could have, if idle holds gave way."""
+    return [
+        each.view.gpu.uuid
+        for each in sightings
+        if not each.assessment.obstacle
+        or (each.view.activity == "idle" and not any(claim.is_job for claim in each.view.claims))
+    ]
+
+
 def _kept_too_long(sighting: Sighting, now: float) -> bool:
     return sighting.clear_since is not None and now - sighting.clear_since > LONGEST_KEEP_SECONDS
 

@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.machine import handle, roster
 from keep_gpu.machine.handle import Handle
-from keep_gpu.status import name_in
+from keep_gpu.status import mark_of, name_in
 from keep_gpu.storage import history, spool
+from keep_gpu.system.leftovers import Leftovers
 from keep_gpu.system.text import is_pattern, matcher, printable
 
 
@@ -33,6 +34,16 @@ def find(name: str, *, own: bool = False, past: bool = False) -> Handle:
         owner, kind = hold.seen.user, "job" if hold.seen.for_job else "hold"
         raise NotPermittedError(f"{printable(name)} is {owner}'s {kind}; you can use only your own")
     return hold
+
+
+def end_leftovers(name: str) -> bool:
+    """End what the caller's last job of that name has left running. False if there is nothing."""
+    last = None if is_pattern(name) else history.latest(history.ids_named([name]))
+    if not (last and last.is_here and last.is_own and last.record.kind == "job"):
+        return False
+    if found := (leftovers := Leftovers(mark_of(last.record.id))).look():
+        leftovers.end()
+    return bool(found)
 
 
 def find_each(names: Sequence[str], past: bool = False) -> tuple[list[Handle], list[SettingsError]]:

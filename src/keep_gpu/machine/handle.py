@@ -209,6 +209,9 @@ class Handle:
                 return status
             if status.is_of_other_version:
                 raise other_version(status)
+            if status.has_given_way and self.is_own:  # so its owner is back
+                with suppress(NoAnswerError):
+                    self.ask(requests.Reclaim(), protocol.Done)
             state = "waiting" if status.is_waiting else status.state
             self._pause(deadline, f"is still {state}" if status.phase else "does not answer")
 

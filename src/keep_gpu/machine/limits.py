@@ -25,6 +25,7 @@ _PARSERS: dict[str, Callable[[Any], float]] = {
     GPUS_KEY: whole_number(0),
     "idle-timeout": parse_duration,
     "max-job-duration": parse_duration,
+    "give-way": parse_duration,
 }
 KEYS = tuple(_PARSERS)
 _NO_LIMIT = "none"
@@ -67,6 +68,7 @@ class Limits:
     gpus: Limit | None = None
     idle_timeout: Limit | None = None
     job_duration: Limit | None = None
+    give_way: Limit | None = None
 
     def applied_to(self, settings: HoldSettings) -> HoldSettings:
         """With the longest times allowed where none is set. Raises `NotPermittedError`."""
@@ -74,6 +76,7 @@ class Limits:
             settings,
             duration=within(self.duration, settings.duration, "a hold"),
             idle_timeout=within(self.idle_timeout, settings.idle_timeout, "an idle timeout"),
+            give_way=within(self.give_way, settings.give_way, "a time to give way"),
         )
 
 

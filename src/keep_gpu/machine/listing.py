@@ -117,6 +117,7 @@ class Row:
     ends_at: Timestamp | None = None
     ends_by: EndsBy | None = None  # None: it cannot be told
     asleep_since: Timestamp | None = None  # its user's processes have run nothing here since
+    idle_since: Timestamp | None = None
     reason: str | None = None  # for a word that tells of trouble, or a stop that is due
     waiting_jobs: int = 0
 
@@ -215,6 +216,7 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         ends_by=ends_by,
         reason=held.taken_notice or (held.reason if in_trouble else due_stop),
         waiting_jobs=hold.waiting_jobs,
+        idle_since=held.idle_since,
     )
 
 

@@ -57,6 +57,8 @@ class GetWanted(Request):
 class Wanted:
     wants: tuple[str, ...] = ()  # UUIDs
     shares: bool = False  # it would take a GPU beside others
+    need: int = 1  # how many, at least
+    within_reach: tuple[str, ...] = ()  # those that are free, or would be without idle holds
 
 
 # For the owner and root

@@ -21,12 +21,26 @@ class Ticket(NamedTuple):
     pid: int | None
     wants: frozenset[str]  # the UUIDs of the GPUs to leave to it
     shares: bool = False
+    need: int = 1  # how many, at least
+    within_reach: frozenset[str] = frozenset()  # as in `Wanted`
 
 
 def ticket(joined_ns: int, requeued_ns: int = 0) -> str:
     """Tickets sort by these times, as the monotonic clock is the same for every process."""
     times = [requeued_ns, joined_ns] if requeued_ns > joined_ns else [joined_ns]
     return FOLDER + "".join(f"{each:020d}-" for each in times) + str(os.getpid())
+
+
+def before_everybody() -> int:
+    """A time to join at. Such tickets keep their order among themselves."""
+    return time.monotonic_ns() // 10**6
+
+
+def before_own_jobs() -> int:
+    """Likewise. After that turn those jobs go behind other users, who so wait no longer."""
+    own = (name for name, each in in_order().items() if each.uid == os.getuid() and each.for_job)
+    times = [int(name.removeprefix(FOLDER)[:20]) - 1 for name in own]
+    return min(times, default=time.monotonic_ns())
 
 
 class QueueReader:
@@ -48,6 +62,8 @@ class QueueReader:
                     answer.peer.pid,
                     frozenset(wanted.wants),
                     wanted.shares,
+                    max(1, wanted.need),
+                    frozenset(wanted.within_reach),
                 )
         return [waiter for name in earlier if (waiter := self._known[name])]
 

@@ -106,6 +106,7 @@ class Lend(Request):
     promised_elsewhere: dict[str, int] = field(default_factory=dict)  # by other holds, by UUID
     open_ended: bool = False  # the hold may end, or count as idle, while this loan lasts
     spooled: bool = False  # it is one of those that `Backlog` counts
+    is_next: bool = False  # it goes before those that are not
     patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
 
     def __post_init__(self) -> None:
@@ -183,6 +184,12 @@ class YieldToOwner(Request):
     """
 
     op = "yield_to_owner"
+
+
+class Reclaim(Request):
+    """The owner is back, so have the GPUs that were given way before any other waiter does."""
+
+    op = "reclaim"
 
 
 @dataclass(frozen=True)

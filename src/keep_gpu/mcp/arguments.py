@@ -52,9 +52,7 @@ def hold_settings(arguments: Mapping[str, object]) -> HoldSettings:
     """A tool's hold settings. Arguments beat KEEP_GPU_* variables, which beat the config file."""
     given = check(arguments)
     values = config.gather({_OPTION_OF[name].key: value for name, value in given.items()})
-    if "gpus" not in values:
-        values.setdefault("count", 1)
-    settings = config.settings_from(values)
+    settings = config.settings_from(config.one_gpu_unless_told(values))
     # No call may lead to a command, not even to one that the config file names.
     return replace(settings, notify=None, duration=settings.duration or _default_duration())
 

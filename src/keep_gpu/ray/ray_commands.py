@@ -24,7 +24,7 @@ ray_command = typer.Typer(
     rich_markup_mode=None,
 )
 
-_ONE_MACHINE_ONLY = ("gpus", "notify", "simulate", "idle-timeout")
+_ONE_MACHINE_ONLY = ("gpus", "notify", "simulate", "idle-timeout", "give-way")
 _COLUMNS = [
     Column("NAME", least=18),
     Column("USER", least=14, importance=3),

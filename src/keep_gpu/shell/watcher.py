@@ -185,7 +185,7 @@ class _Watcher:
         except HoldEndedError:
             self._end(None)
             return
-        if status.has_gpus:
+        if status.has_gpus or status.phase is Phase.QUEUED:
             self._follow_gpus(status)
             self._follow_notices(status)
             new, self._strays = {*status.strays} - self._strays, {*status.strays}
@@ -209,13 +209,16 @@ class _Watcher:
 
     def _follow_gpus(self, status: HoldStatus) -> None:
         uuids = [gpu.uuid for gpu in status.usable_gpus]
-        if uuids == self._uuids or not uuids:  # without any, it is about to end
+        if uuids == self._uuids or not (uuids or status.is_waiting):  # then it is about to end
             return
         sentence = f"{self._name} has {plural(len(uuids), 'GPU')} now, which new programs will see"
+        if status.has_given_way:
+            sentence += f". It has given way to a waiter; `keep-gpu wait {self._name}` gets it back"
+        found: Variables = dict(NO_GPU)
         try:  # apart, as on ROCm a backend would cost this process half a gigabyte for good
-            found = spawn.call(functools.partial(workspace.variables, status, self._task.style))
+            if uuids:
+                found = spawn.call(functools.partial(workspace.variables, status, self._task.style))
         except KeepGPUError as error:
-            found = dict(NO_GPU)
             sentence = f"{self._name}'s GPUs have changed, and new programs see none: {error}"
         self._uuids = uuids
         self.news.set(workspace.present() | found | {HOLD_VARIABLE: self._name})

@@ -40,7 +40,7 @@ class Entry:
     """A job's place. The job itself is stored with its record."""
 
     id: str
-    line: str = ""  # jobs in one line start in order. A hold has one, named by its id
+    line: str = ""  # jobs in one line start in order. A hold's is named by its id
     hold_id: str | None = None
     wait_seconds: float | None = None
     give_up_at: float | None = None  # on the monotonic clock, which lasts as long as the scope

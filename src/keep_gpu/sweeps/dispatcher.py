@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -127,7 +128,12 @@ class Dispatcher:
             while not spool.is_waiting(first := next(iter(line))):
                 del line[first]
             with suppress(KeepGPUError):  # the next look sees to that
-                _tell_count(entry.hold_id or first, len(line) - (not entry.hold_id))
+                on_hold = (
+                    each
+                    for key, each in self._lines.items()
+                    if key.partition(" ")[0] == entry.hold_id
+                )
+                _tell_count(entry.hold_id or first, sum(map(len, on_hold)) or len(line) - 1)
             self._counted_holds |= {entry.hold_id} if entry.hold_id else set()
             reply.set_result(requests.Place(len(line) - 1, sum(map(len, self._lines.values()))))
         except Exception as error:
@@ -156,11 +162,12 @@ class Dispatcher:
         waiting = {entry.id for line in lines.values() for entry in line}
         for job_id in attempts.keys() - waiting:
             del self._attempts[job_id], attempts[job_id]
+        counts = Counter(entry.hold_id for line in lines.values() for entry in line)
         self._endings, silent = {}, set()
         for hold_id in self._counted_holds | {each.hold_id for each in entries if each.hold_id}:
             self._counted_holds.add(hold_id)
             try:
-                _tell_count(hold_id, len(lines.get(hold_id, ())))
+                _tell_count(hold_id, counts[hold_id])
             except HoldEndedError:
                 if ending := Handle.of(hold_id).ending():
                     self._endings[hold_id] = ending
@@ -168,7 +175,7 @@ class Dispatcher:
                     silent.add(hold_id)
             except KeepGPUError:
                 silent.add(hold_id)
-            if hold_id in self._endings or not (hold_id in silent or hold_id in lines):
+            if hold_id in self._endings or not (hold_id in silent or counts[hold_id]):
                 self._counted_holds.remove(hold_id)
         for first, *others in (line for line in lines.values() if not line[0].hold_id):
             with suppress(KeepGPUError):  # it has no runner yet, and its runner will wake us

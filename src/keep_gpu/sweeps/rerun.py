@@ -170,7 +170,7 @@ def plan(past: Stored, changes: Mapping[str, Any], notify: str | None) -> Job:
     if (job.hold and not hold) or (hold and job.settings.gpu_ids):
         job = job.on_machine()
     gpu_ids = None if "count" in changes else job.settings.gpu_ids
-    return job.changed(**{**changes, "hold": hold}, wait=True, gpu_ids=gpu_ids)
+    return job.changed(**{**changes, "hold": hold}, wait=True, next=None, gpu_ids=gpu_ids)
 
 
 def _takes_jobs(name: str) -> bool:

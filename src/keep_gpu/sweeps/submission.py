@@ -105,7 +105,10 @@ def _jobs_ahead(job: Job, place: Place) -> int:
 def _queued_behind(job: Job, ahead: int) -> Started:
     status = job.waiting_status()
     if job.hold:
-        return Started(status, status.queued_words(ahead + 1))
+        words, settings = status.queued_words(ahead + 1), job.settings
+        if ahead == 1 and (settings.hold_gpus or 0) > 1 and not settings.asked_count:
+            words += "\nEach borrows all its hold's GPUs; with --count 1 they run side by side."
+        return Started(status, words)
     return Started(status, f"{job.name} is queued, behind {plural(ahead, 'job')} of yours.")
 
 
@@ -176,7 +179,8 @@ def _line_of(job: Job) -> str:
     """
     request, seen = job.settings, sorted(masks.masks_in(job.environment or {}).items())
     wanted = request.count, request.gpu_ids, request.share, request.simulate, not request.need_bytes
-    return job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
+    line = job.hold_id or f"{zlib.crc32(ascii((wanted, seen)).encode()):08x}"
+    return f"{line} next" if request.next else line  # so it has a runner, which passes the others'
 
 
 def _discard(job_id: str) -> None:

@@ -46,6 +46,12 @@ class Process:
             return False
         return now is None or now != self or now.zombie
 
+    def send(self, number: int) -> None:
+        """Only ever to a process that we have started."""
+        with suppress(OSError):
+            if find(self.pid) == self:  # and not a later one with its pid
+                os.kill(self.pid, number)
+
 
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 

@@ -223,7 +223,9 @@ def start(
     for field, value in fields.items():
         with about(field):
             config.check_flags({field: value})
-    settings = config.settings_from(config.gather({**fields, "simulate": simulate}))
+    settings = config.settings_from(
+        config.one_gpu_unless_told(config.gather({**fields, "simulate": simulate}))
+    )
     if "gpus" in fields and settings.gpu_ids:
         with about("gpus"):
             named = select(backend.gpus(), settings.gpu_ids)

@@ -85,9 +85,7 @@ async function submit(event) {
 /** Gives the answer, and the sentence to show. */
 async function send(verb, fields, { name, key, defaults }) {
   if (verb === "start") {
-    const named = fields.gpus || defaults.gpus || defaults.count;
-    const count = fields.count ?? (named ? null : "1"); // never the whole machine by accident
-    const answer = await act("holds", key, { ...fields, count, wait: "wait" in fields });
+    const answer = await act("holds", key, { ...fields, wait: "wait" in fields });
     if (!answer.hold.held_since) watchRequest(answer.key, answer.hold.name);
     return [answer, standing(answer.hold, machine())];
   }

@@ -131,7 +131,8 @@ function rowList(rows, machine, me) {
 
 function line(row, machine, me) {
   const isProcess = row.kind === "process";
-  const asleep = row.asleep_since && ` for ${duration(secondsBetween(row.asleep_since, machine.taken_at))}`;
+  const since = row.word === "held, idle" ? row.idle_since : row.asleep_since;
+  const seconds = since ? secondsBetween(since, machine.taken_at) : 0;
   return el(
     `li${colourOf(row.uid)}`,
     { "data-key": `${row.uid} ${row.key ?? row.pid}` },
@@ -141,7 +142,7 @@ function line(row, machine, me) {
       !row.borrows_from && el(isProcess ? "i.key.solid" : "i.key.hatched"),
       userName(row.user),
       words(row.name ?? "?", ".name"),
-      el(`span.word${toneOf(row.word)}`, {}, words(row.word), asleep),
+      el(`span.word${toneOf(row.word)}`, {}, words(row.word), seconds >= 60 && ` for ${duration(seconds)}`),
       (isProcess || row.memory_bytes > 0) && el("span.faint", {}, size(row.memory_bytes)),
       isProcess ? el("span.faint", {}, `pid ${row.pid}`) : el("span.end", {}, end(row, machine)),
       row.waiting_jobs > 0 && el("span.faint", {}, `${plural(row.waiting_jobs, "job")} waiting`),

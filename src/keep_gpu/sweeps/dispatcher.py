@@ -33,6 +33,7 @@ from keep_gpu.system.threads import Mailbox, best_effort, in_thread
 from keep_gpu.units import now_text
 
 _LOOK_SECONDS = 1  # for runners that were killed. The others wake us when they start and end
+_REST_FOR_A_LOOK = 30  # times its length, while jobs come. A long sweep makes for long looks
 _LONGEST_REST_SECONDS = 30  # a submitter may have been killed before it could wake us
 _LINGER_SECONDS = 1  # for whoever has started us, and is about to wake us
 _TERM_CODE = 128 + signal.SIGTERM
@@ -84,7 +85,7 @@ class Dispatcher:
 
     def serve(self) -> None:
         sender, busy_at = in_thread(self._send_in_order), time.monotonic()
-        state, due_at = SpoolState([], busy_at), -math.inf
+        state, due_at, look_took = SpoolState([], busy_at), -math.inf, 0.0
         while self._has_work(state) or time.monotonic() - busy_at < _LINGER_SECONDS:
             wakers, timeout = [], min(_LOOK_SECONDS, due_at - time.monotonic())
             is_quiet = True
@@ -92,7 +93,8 @@ class Dispatcher:
                 (request, reply), is_quiet = call, False
                 if isinstance(request, requests.Submitted):
                     self._place(request.job_id, reply)
-                    due_at = min(due_at, time.monotonic() + _LOOK_SECONDS)
+                    rest = max(_LOOK_SECONDS, _REST_FOR_A_LOOK * look_took)
+                    due_at = min(due_at, time.monotonic() + rest)
                 elif request == requests.Wake(can_read=True) and not spool.is_readable():
                     raise SystemExit(0)  # our login has lost the home, and the waker's has it
                 else:
@@ -107,6 +109,7 @@ class Dispatcher:
                     self._lines = {key: {each.id: each for each in line} for key, line in lines}
                     rest = _LOOK_SECONDS if state.silent_holds else _LONGEST_REST_SECONDS
                     due_at = min(planning.next_deadline(state), state.now + rest)
+                look_took = time.monotonic() - busy_at
             for waker in wakers:
                 waker.set_result(None)
         self._server.close()

@@ -27,7 +27,7 @@ class Day:
     def __init__(self, box, seed):
         self._box, self._rng, self._began = box, random.Random(seed), time.monotonic()
         self._waiting = {}  # for how long each job for the machine has, beside an idle GPU
-        self.owners_waits, self.lost, self.completed, self.wasted_seconds = [], 0, 0, 0
+        self.owners_waits, self.exit_codes, self.lost, self.wasted_seconds = [], [], 0, 0
 
     def live(self):
         for user in USERS:
@@ -63,7 +63,7 @@ class Day:
             self._hold(user)
             job = self._job("--hold", "exp", user=user).says("started")
         self.owners_waits.append(time.monotonic() - began)
-        self.completed += job.code == 0
+        self.exit_codes.append(job.code)
 
     def _watch(self):
         looked_at = time.monotonic()
@@ -105,7 +105,7 @@ def house_rules():
         yield f"{rule}: a returning owner's wait, mean (s)", statistics.mean(day.owners_waits), None
         yield f"{rule}: the longest (s)", max(day.owners_waits), None
         yield f"{rule}: owners who had lost their hold, of 4", day.lost, 0 if gives_way else None
-        yield f"{rule}: owners' jobs that did not complete", len(USERS) - day.completed, 0
+        yield f"{rule}: owners' jobs that did not complete", len(USERS) - day.exit_codes.count(0), 0
 
 
 ALL = [house_rules]

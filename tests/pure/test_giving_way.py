@@ -3,6 +3,7 @@
 import pytest
 
 from keep_gpu.errors import NotObtainedError
+from keep_gpu.hold import messages as m
 from keep_gpu.hold.giving_way import allot
 from keep_gpu.machine.queue import Ticket
 from keep_gpu.machine.requests import Reclaim, Resize
@@ -47,7 +48,10 @@ def gives(hold, *needs, **more):
 
 def asks_for(hold):
     errand = hold.book.acquiring
-    return errand and (errand.is_first, sorted({*errand.goal.among} - {*errand.besides}))
+    return errand and (
+        errand.gave_way_at is not None,
+        sorted({*errand.goal.among} - {*errand.besides}),
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,3 +146,22 @@ def test_the_owner_hears_once_of_each_user_who_waits():
     hold.pass_time(600)
     hold.waiters(1)
     assert hold.count("wanted") == 2
+
+
+def test_the_owner_is_not_asked_for_a_gpu_on_behalf_of_a_waiter_who_is_served():
+    hold = idle_hold()
+    assert (gives(hold, 1), hold.count("wanted")) == ([0], 0)
+
+
+def test_giving_way_does_not_undo_the_owners_shrink():
+    hold = Rig(give_way=60)
+    hold.start(1, count=1)
+    hold.start(2, count=1)
+    hold.call(Resize(1))
+    (leaving,) = hold.book.leaving
+    hold.finish(1 if leaving == "GPU-1" else 2)
+    hold.idle(kept := 1 - int(leaving[-1]), 60)
+    assert gives(hold, 1, reach=[kept]) == [kept]
+    hold.waiters()
+    hold.send(m.Acquiring(hold.book.acquiring, reason="it is taken"))
+    assert hold.book.leaving == {leaving}

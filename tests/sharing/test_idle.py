@@ -146,3 +146,30 @@ def test_a_sweep_of_jobs_on_all_gpus_hears_once_of_count(box):
     box.hold("--name", "exp")
     said = ["--count 1" in submit(box, name, "--hold", "exp").err for name in "abcd"]
     assert said == [False, False, True, False]
+
+
+def test_of_two_holds_that_each_need_the_others_gpu_the_first_to_give_way_is_served(box, two_users):
+    options = ("--count", "2", "--give-way", "1s", "--wait", *QUICK)
+    (order := box.folder / "order").touch()
+    order.chmod(0o666)
+    box.hold("--name", "a", *options, user=ALICE)
+    box.hold("--name", "b", *options, user=BOB)
+    submit(box, "b1", "--hold", "b", "--count", "1", user=BOB)
+    until(lambda: started(box) == ["b1"])
+    submit(box, "a1", "--hold", "a", user=ALICE)
+    until(lambda: len(cards(box, "a")) == 1)
+    submit(box, "b2", "--hold", "b", user=BOB)
+    finish(box, "b1")
+    until(lambda: started(box) == ["b1", "a1"])
+    finish(box, "a1")
+    until(lambda: started(box) == ["b1", "a1", "b2"])
+
+
+def test_a_gpu_that_has_been_free_for_long_still_counts_towards_serving_a_waiter(box, two_users):
+    patch = SOON_DORMANT.replace("system import leftovers", "machine import choice")
+    patch = patch.replace("leftovers.DORMANT_SECONDS = 2", "choice.LONGEST_KEEP_SECONDS = 0")
+    (box.folder / "sitecustomize.py").write_text(patch)
+    box.env["PYTHONPATH"] = f"{box.folder}:{box.env['PYTHONPATH']}"
+    box.hold("--gpus", "0", "--give-way", "2s", *QUICK, user=ALICE)
+    box.start("--count", "2", "--wait", "--name", "b", *QUICK, user=BOB)
+    until(lambda: box.holds().get("b", {}).get("phase") == "holding")

@@ -46,7 +46,7 @@ class UsedHold(HoldHandle):
         self._settings, self._gpus = settings, gpus
         self._mark = processes.new_mark()  # a loan replaces an earlier one with the same mark
         self._loan: loan_client.LoanClient | None = None
-        self._said: set[object] = set()
+        self._said: set[tuple[str, object]] = set()  # topics, with their facts
 
     def give_back(self) -> None:
         """End the loan. The hold goes on, and takes its memory back as soon as that fits."""
@@ -105,6 +105,7 @@ class UsedHold(HoldHandle):
                 f"{each.pid}": Notice(each.uuid, printable(each.words)) for each in status.strays
             }
             urgent |= {topic: notices[topic] for topic in notices.keys() & {"wanted"}}
+            self._said = {each for each in self._said if each[0] != "wanted" or status.wanted_by}
         for topic, (fact, text) in (urgent if only_urgent else notices | urgent).items():
             if (topic, fact) not in self._said:
                 self._said.add((topic, fact))

@@ -112,7 +112,7 @@ class Acquisition:
             self._server,
             for_job=self._for_job,
             warn=lambda text: self._tell(remark(text)),
-            is_first=bool(self._growth and self._growth.is_first),
+            gave_way_at=self._growth.gave_way_at if self._growth else None,
         )
         self.admission.join_queue()
         return self.admission

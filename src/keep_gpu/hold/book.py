@@ -17,6 +17,8 @@ from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind, 
 from keep_gpu.system.text import printable
 from keep_gpu.units import Size, format_duration
 
+AWAY_SECONDS = 600  # another user who has not come or waited for this long is news again
+
 # So that a status of 64 GPUs, or of hundreds of small jobs, fits in one message.
 _LONGEST_GPU_REASON = 250
 _MOST_LISTED_LOANS = 100
@@ -59,6 +61,7 @@ class Book:
     wanted_by: tuple[str, ...] = ()
     wanted_at: dict[str, float] = field(default_factory=dict)  # by those who have been told of
     given: dict[str, GPU] = field(default_factory=dict)  # by UUID, until they have joined again
+    gave_way_at: float = 0  # when it last had them all
     allotted: dict[str, str] = field(default_factory=dict)  # to which waiter each GPU would go
     still_idle: frozenset[str] = frozenset()  # given way once, and not used since
     is_reclaiming: bool = False  # the resize below is for those that were given
@@ -171,10 +174,15 @@ class Book:
         return {loan.pid for loan in borrowed if loan.request.open_ended}
 
     @property
+    def is_stalled(self) -> bool:
+        """Whether its jobs can do nothing until it has back what it has given."""
+        return bool(self.given and self.line and not self.work)
+
+    @property
     def idle(self) -> list[Report]:
         """The GPUs that it keeps although none of its owner's work is on them, or waits."""
         busy = {uuid for loan in self.work for uuid in loan.uuids} | self.joining | self.leaving
-        if self.line or self.backlog or self.life.ending:
+        if self.life.ending or ((self.line or self.backlog) and not self.is_stalled):
             return []
         return [each for each in self.active if each.idle_since and each.gpu.uuid not in busy]
 

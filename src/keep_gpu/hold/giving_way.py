@@ -9,11 +9,9 @@ from collections.abc import Collection, Sequence
 
 from keep_gpu.hold import announcements
 from keep_gpu.hold import messages as m
-from keep_gpu.hold.book import Book
+from keep_gpu.hold.book import AWAY_SECONDS, Book
 from keep_gpu.hold.resize_rules import Resizing
 from keep_gpu.machine.queue import Ticket
-
-_AWAY_SECONDS = 600  # a user who has not waited for this long is news again
 
 
 def allot(
@@ -39,6 +37,7 @@ class GivingWay:
         kept = waiters.kept | (ours - book.giving_way)
         book.allotted = allot(waiters.tickets, waiters.claimed | ours, kept)
         if passing := book.giving_way & book.allotted.keys():
+            book.gave_way_at = book.gave_way_at if book.given else self._now
             book.given |= {uuid: book.reports[uuid].gpu for uuid in passing}
             book.leaving, book.still_idle = book.leaving | passing, book.still_idle | passing
             self._effects.append(announcements.gave_way(book, tuple(sorted(passing))))
@@ -48,10 +47,11 @@ class GivingWay:
         book = self._book
         idle = {report.gpu.uuid for report in book.idle}
         others = [each for each in waiters.tickets if each.user != waiters.own_user]
+        unserved = [each for each in others if each.user not in book.allotted.values()]
         book.wanted_by = tuple(
-            dict.fromkeys(each.user for each in others if each.within_reach & idle)
+            dict.fromkeys(each.user for each in unserved if each.within_reach & idle)
         )
-        told = {user for user, at in book.wanted_at.items() if self._now - at < _AWAY_SECONDS}
+        told = {user for user, at in book.wanted_at.items() if self._now - at < AWAY_SECONDS}
         if {*book.wanted_by} - told:
             self._effects.append(announcements.wanted(book))
         still_waiting = told & {each.user for each in others}

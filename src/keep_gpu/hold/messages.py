@@ -177,7 +177,7 @@ class Acquire(Errand):
     size: Size
     besides: tuple[str, ...]  # the UUIDs of those that the hold has, or has lost
     is_retry: bool = False  # a job was quicker to the memory of the last ones
-    is_first: bool = False  # in line, as the hold has given way
+    gave_way_at: float | None = None  # if it is first in line for that reason
 
 
 class StopAcquiring(Errand):

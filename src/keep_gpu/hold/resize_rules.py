@@ -82,7 +82,8 @@ class Resizing:
             book.joining = frozenset(gpu.uuid for gpu in news.claimed)
         else:
             book.waiting_for_more = f"{plural(news.errand.count, 'more GPU')} wanted: {news.reason}"
-            book.leaving = frozenset(self._being_freed())
+            if not book.is_reclaiming:  # the owner has changed their mind about an earlier shrink
+                book.leaving = frozenset(self._being_freed())
             words = book.outline().queued_words(None, book.waiting_for_more)
             self._effects.append(events.Event("queued", words))
             self._accept(goal)
@@ -141,8 +142,9 @@ class Resizing:
             self._give_up(None)
         elif book.acquiring is None and not self._being_freed():
             lacking, is_retry = goal.count - len(staying), book.waiting_for_more is not None
+            gave_way_at = book.gave_way_at if book.is_reclaiming else None
             book.acquiring = m.Acquire(
-                lacking, goal, book.size_to_join, tuple(book.reports), is_retry, book.is_reclaiming
+                lacking, goal, book.size_to_join, tuple(book.reports), is_retry, gave_way_at
             )
             self._effects.append(book.acquiring)
 

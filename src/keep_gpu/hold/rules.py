@@ -20,7 +20,7 @@ from keep_gpu.errors import (
 )
 from keep_gpu.hold import announcements, events
 from keep_gpu.hold import messages as m
-from keep_gpu.hold.book import Book, Visit
+from keep_gpu.hold.book import AWAY_SECONDS, Book, Visit
 from keep_gpu.hold.giving_way import GivingWay
 from keep_gpu.hold.lifecycle import DueStop, Ending, Trigger
 from keep_gpu.hold.loan_rules import Lending
@@ -32,7 +32,6 @@ from keep_gpu.status import Cause, LoanPhase, Phase, State, notice_after
 from keep_gpu.units import format_duration
 
 STOP_SECONDS = 25  # less than a client waits for its reply
-_AWAY_SECONDS = 600  # another user who has been away for this long is news again
 _SAME_PROGRAM_SECONDS = 5
 
 
@@ -205,7 +204,7 @@ class _Step:
         told_of, now = self.book.told_of, self._now
         told_of |= {visit: now for visit in _visits(before) if visit in told_of}
         new = [
-            each for each in _visits(report) if now - told_of.get(each, -math.inf) > _AWAY_SECONDS
+            each for each in _visits(report) if now - told_of.get(each, -math.inf) > AWAY_SECONDS
         ]
         told_of |= dict.fromkeys(new, now)
         # A program on several GPUs comes to them all at once.

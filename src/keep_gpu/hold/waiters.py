@@ -4,8 +4,8 @@ import os
 
 from keep_gpu.hold.book import Book
 from keep_gpu.hold.messages import Waiters
+from keep_gpu.machine import queue
 from keep_gpu.machine.claims import ClaimReader
-from keep_gpu.machine.queue import QueueReader
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.processes import user_name
 
@@ -16,7 +16,9 @@ def look(book: Book) -> Waiters:
     """Asks no more than the hold needs to know."""
     if not (book.idle or book.given):
         return Waiters()
-    everybody = QueueReader().ahead_of(None, afresh=True)
+    # Two stalled holds may each have a GPU that the other needs. The one that gave first gets both.
+    own = queue.ticket(queue.before_everybody(book.gave_way_at)) if book.is_stalled else None
+    everybody = queue.QueueReader().ahead_of(own, afresh=True)
     tickets = tuple(each for each in everybody if each.pid != os.getpid() and each.within_reach)
     claims = ClaimReader().read() if tickets and (book.giving_way or book.given) else {}
     others = [

@@ -87,7 +87,7 @@ class Admission:
         *,
         for_job: bool,
         warn: Callable[[str], None],
-        is_first: bool = False,
+        gave_way_at: float | None = None,
     ) -> None:
         """Raises `NeverFitsError` if too few of the GPUs could ever do, and
         `NotPermittedError` if it asks for more than any user may have.
@@ -104,9 +104,9 @@ class Admission:
         self._counted_at = float("-inf")
         self._looked_at = time.monotonic()
         self._queue, self._joined_ns = queue.QueueReader(), time.monotonic_ns()
-        self._is_first, self._within_reach = is_first, list[str]()
-        if is_first:
-            self._joined_ns = queue.before_everybody()
+        self._is_first, self._within_reach = gave_way_at is not None, list[str]()
+        if gave_way_at is not None:
+            self._joined_ns = queue.before_everybody(gave_way_at)
         elif isinstance(settings, JobSettings) and settings.next:
             self._joined_ns = queue.before_own_jobs()
         self._ticket = queue.ticket(self._joined_ns) if settings.wait else None
@@ -141,7 +141,7 @@ class Admission:
         """The GPUs that later waiters should leave to us: none, if our polling has hung."""
         hung = time.monotonic() - self._looked_at > self.look_seconds + _HUNG_SECONDS
         wants, demand = () if hung else tuple(self._wants), self._demand
-        within_reach = tuple(uuid for uuid in self._within_reach if uuid in wants)
+        within_reach = () if hung else tuple(self._within_reach)
         return Wanted(wants, demand.rules.share, demand.need or 1, within_reach)
 
     @property
@@ -201,7 +201,7 @@ class Admission:
         alone = choice.choose(self._demand, sightings, [], now, owned)
         could_take = alone.gpus
         self._wants = [] if alone.over_limit else choice.wants(sightings, now)
-        self._within_reach = choice.within_reach(sightings)
+        self._within_reach = [] if alone.over_limit else choice.within_reach(sightings)
         if could_take or now - self._counted_at > _RECOUNT_SECONDS:
             self._ahead = self._queue.ahead_of(self._ticket, afresh=bool(could_take))
             self._counted_at = now

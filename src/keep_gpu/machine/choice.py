@@ -249,6 +249,7 @@ def within_reach(sightings: Sequence[Sighting]) -> list[str]:
     return [
         each.view.gpu.uuid
         for each in sightings
+        if each.assessment.is_temporary
         if not each.assessment.obstacle
         or (each.view.activity == "idle" and not any(claim.is_job for claim in each.view.claims))
     ]

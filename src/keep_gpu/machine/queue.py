@@ -31,9 +31,9 @@ def ticket(joined_ns: int, requeued_ns: int = 0) -> str:
     return FOLDER + "".join(f"{each:020d}-" for each in times) + str(os.getpid())
 
 
-def before_everybody() -> int:
-    """A time to join at. Such tickets keep their order among themselves."""
-    return time.monotonic_ns() // 10**6
+def before_everybody(since: float) -> int:
+    """A time to join at. Among themselves, such tickets go by `since`, on the monotonic clock."""
+    return round(since * 1000)
 
 
 def before_own_jobs() -> int:

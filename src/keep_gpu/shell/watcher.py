@@ -231,8 +231,8 @@ class _Watcher:
             self._tell(topic, *notice)
         for uuid in (numbers.keys() & self._told.keys()) - notices.keys():
             self.news.put(uuid, f"say - earlier, but no longer: {self._told.pop(uuid)[1]}", False)
-        if "end" not in notices:
-            self._forget("end")
+        for topic in {"end", "wanted"} - notices.keys():
+            self._forget(topic)
 
     def _end(self, reason: str | None) -> None:
         self.ended = True

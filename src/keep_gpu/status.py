@@ -1,7 +1,7 @@
 """What a hold and its GPUs are doing, as the records that the CLI, page and API all show."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -219,8 +219,12 @@ class Asked:
     seconds: float | None = None  # the hold's duration, or the job's timeout
     over_limit: bool = False  # it waits for its user's other holds to end
 
-    def __str__(self) -> str:
+    def words(self, among: Sequence[str] = ()) -> str:
+        """`among` has the numbers of the GPUs that would do, unless any would."""
         gpus = plural(self.count, "GPU") if self.count else "all GPUs"
+        if among:
+            some = f"{self.count} of " if self.count and self.count < len(among) else ""
+            gpus = f"{some}GPU {','.join(among)}"
         time = format_duration(self.seconds) if self.seconds else None
         return ", ".join(filter(None, [gpus, self.size, time, "over its limit" * self.over_limit]))
 
@@ -262,6 +266,7 @@ class HoldStatus:
     loans: tuple[LoanStatus, ...] = ()
     id: str | None = None  # None: it did not answer
     waiting_jobs: int = 0  # on a hold, or left by it once it ends; or behind a job in its line
+    why_jobs_wait: str | None = None  # on a hold
     ends_when_done: bool = False
     growing_since: Timestamp | None = None  # it has GPUs, and has queued for more
     cause: str | None = None  # a `Cause`, once it is ending

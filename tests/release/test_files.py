@@ -246,7 +246,7 @@ def test_a_ledger_is_read_by_one_who_may_not_migrate_it(two_users, box):
 def test_a_migrated_ledger_shares_out_only_what_it_knows(box):
     shown = box.run("usage", "--ledger", restore_ledger(box, "51f8d42/migrated-ledger.sql")).out
     assert "50% asleep" in shown
-    assert "leave out 5.0 h that an older keep-gpu recorded" in shown
+    assert "recorded 5.0 h of it. Asleep time leaves that out.\nSince the upgrade:" in shown
 
 
 def test_a_ledger_is_carried_on(box):

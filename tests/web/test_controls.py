@@ -18,6 +18,11 @@ LOSE_AN_ANSWER = """(real => { window.fetch = async (...all) => {
     window.fetch = real;
     throw new TypeError("Failed to fetch");
 }})(window.fetch)"""
+TAP_AS_IT_OPENS = """(dialog => new MutationObserver((_, observer) => {
+    observer.disconnect();
+    const tap = new MouseEvent("click", {detail: 1, bubbles: true, cancelable: true});
+    window.tapped = !dialog.querySelector("[value=stop]").dispatchEvent(tap);
+}).observe(dialog, {attributeFilter: ["open"]}))(document.getElementById("stop-dialog"))"""
 
 
 @pytest.fixture
@@ -58,11 +63,12 @@ def test_a_hold_from_start_to_stop(box, browser, server):
     browser.press(END, "2d", ENTER)
     browser.shows("#notices", "exp has GPU 1 (20 GiB held) until ", "which is in 2 d 3 h")
     browser.press(TAB, ENTER)
-    browser.shows("#stop-dialog", "Stop exp?", "gives up GPU 1 (20 GiB held) now")
+    browser.shows("#stop-dialog", "Stop exp?", "exp gives up 1 GPU now")
     assert "jobs" not in browser.text("#stop-dialog")
     browser.press(TAB, ENTER)
-    browser.shows("#notices", "Stopped exp, which had GPU 1 (20 GiB held)")
+    browser.shows("#notices", "Stopped exp.")
     assert box.holds() == {}
+    until(lambda: browser.focused == "GPUs")
     browser.activate("Dismiss")
     assert browser.text("#notices") == ""
 
@@ -141,19 +147,23 @@ def test_an_action_whose_answer_was_lost_is_applied_once(box, browser, server):
     once = ends(box, name)
     browser.press(ESCAPE)
     assert browser.text("dialog") == ""
-    browser.press(ENTER, ENTER)  # even from a new dialog
-    browser.shows("#notices", "done already", "which is in 1 h")
-    assert ends(box, name) == once
-    browser.press(ENTER, ENTER)  # but on purpose it can be done again
+    browser.press(ENTER, ENTER)  # from a new dialog, it is another action
     browser.shows("#notices", "which is in 2 h")
+    assert ends(box, name) == pytest.approx(once + 3600, abs=1)
 
 
-def test_a_repeated_start_is_not_answered_with_a_hold_that_has_ended(box, server):
-    first = server.act("?id=same", {"count": 1}).json["hold"]["name"]
-    assert server.act("?id=same", {"count": 1}).json["repeated"]
-    box.run("stop", first)
-    second = server.act("?id=same", {"count": 1}).json["hold"]["name"]
-    assert list(box.holds()) == [second]
+def test_the_second_tap_of_a_double_one_stops_nothing(box, browser, server):
+    box.run("run", "--detach", "--name", "train", "sleep", "170")
+    browser.open(server.url, 390, 800)
+    browser.find("[aria-label='Stop train']")
+    browser.evaluate(TAP_AS_IT_OPENS)
+    browser.find("[aria-label='Stop train']").click()
+    browser.shows("#stop-dialog", "train is cancelled while it runs")
+    until(lambda: browser.evaluate("window.tapped"))
+    assert (browser.text("#stop-dialog .cancel"), list(box.holds())) == ("Keep it", ["train"])
+    stop = browser.find("#stop-dialog [value=stop]")
+    until(lambda: not stop.is_displayed() or stop.click())
+    browser.shows("#notices", "Stopped train")
 
 
 def test_a_dialog_left_open_spares_a_later_use_of_the_name(box, browser, server):
@@ -162,7 +172,7 @@ def test_a_dialog_left_open_spares_a_later_use_of_the_name(box, browser, server)
     browser.activate("Stop exp")
     first.kill()
     box.hold("--gpus", "0", "--name", "exp")
-    browser.shows("#stop-dialog", "no longer listed")
+    browser.shows("#stop-dialog", "exp has already ended")
     browser.activate("Stop")
     browser.shows("#stop-problem", "exp has already ended")
     assert list(box.holds()) == ["exp"]
@@ -170,32 +180,36 @@ def test_a_dialog_left_open_spares_a_later_use_of_the_name(box, browser, server)
 
 def test_stop_says_what_becomes_of_a_sweep(box, browser, server):
     box.hold("--gpus", "0", "--name", "exp")
-    for name in ("t1", "t2", "t3", "t4"):
-        box.run("run", "--hold", "exp", "--detach", "--name", name, "sleep", "170")
+    for name, *more in (["t1"], ["t2"], ["t3", "--requeue"], ["t4"]):
+        box.run("run", "--hold", "exp", "--detach", "--name", name, *more, "sleep", "170")
     browser.open(server.url)
     browser.shows("#gpus .jobs", "t1 running")
     browser.activate(f"3 jobs waiting on {box.holds()['exp']['user']}'s exp")
     browser.activate("Stop t4")
-    browser.shows("#stop-dialog", "it will not run")
+    browser.shows("#stop-dialog", "t4 will not run")
     browser.activate("Stop")
-    browser.shows("#notices", "t4 has left the queue")
+    browser.shows("#notices", "Stopped t4")
 
     browser.activate("Stop exp")
-    browser.shows("#stop-dialog", "GPU 0 once t1 has run to the end", "2 waiting jobs will not run")
+    browser.shows("#stop-dialog", "1 GPU when the work there ends", "moves 1 job", "1 job not run")
     browser.activate("Stop when its jobs are done")
-    browser.shows("#notices", "exp gives up GPU 0 when its jobs are done")
+    browser.shows("#notices", "exp will end once its jobs have")
     browser.shows("#gpus", "ends after its jobs")
 
     browser.activate("Stop t1")
-    browser.shows("#stop-dialog", "cancels the running job t1 on GPU 0")
+    browser.shows("#stop-dialog", "t1 is cancelled while it runs")
     browser.activate("Stop")
-    browser.shows("#notices", "Cancelled t1")
+    browser.shows("#notices", "Stopped t1")
     browser.shows("#gpus .jobs", "t2 running")
     browser.shows("#gpus", "1 job waiting")
     browser.activate("Stop exp")
     browser.activate("Stop")
-    browser.shows("#notices", "when the work on it ends", "leaves 1 waiting job not run")
-    until(lambda: sorted(box.holds()) == ["exp", "t2"])
+    browser.shows("#notices", "when the work there ends", "moves 1 job to the machine's queue")
+    browser.shows("#queue > ol", "t3")
+    assert "waiting" not in browser.text("#gpus")
+    browser.activate("Stop exp")
+    browser.shows("#stop-dialog", "exp is ending already")
+    assert "jobs are done" not in browser.text("#stop-dialog")
 
 
 def test_it_tells_when_a_queued_request_is_served_or_fails(box, browser, server):

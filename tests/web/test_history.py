@@ -48,17 +48,18 @@ def test_it_names_the_period_and_who_wasted_it(browser, tmp_path):
     }
     write(tmp_path / "ledger.db", machines)
     with staged(Scene(2).snapshot(), tmp_path / "ledger.db") as stage:
-        browser.open(stage.public_url)
+        browser.open(stage.public_url, 1280, 800)
         browser.tab_to("period")
         browser.press(RIGHT, RIGHT)
         browser.shows("#total", named(date.today() - timedelta(1)), "00:00 to")
 
         pick(browser, wasteful, wasteful)
         browser.shows(
-            "#total", named(wasteful), "Of 4 h of GPU time: 25% busy, 0% idle, 50% asleep"
+            "#total", named(wasteful), "Of 4.0 h of GPU time: 25% busy, 0% idle, 50% asleep"
         )
-        browser.shows("#total", "Every GPU was taken for 2 h. 1 wait: median 2 h")
+        browser.shows("#total", "Every GPU was taken for 2 h. 1 request waited for GPUs: median 2")
         browser.shows("#usage", "Held Idle Asleep Used", "bob 2 h 2 h 0 s", "carol 0 s 0 s 2 h 2 h")
+        assert browser.evaluate("(e => e.scrollWidth - e.clientWidth)(usage.firstChild)") == 0
         # Bob's hold was idle, but its card was not.
         browser.tab_to("by")
         browser.press(RIGHT)
@@ -71,7 +72,9 @@ def test_it_names_the_period_and_who_wasted_it(browser, tmp_path):
 
         browser.find("label:has([value=user])").click()
         pick(browser, wasteful, quiet)
-        browser.shows("#total", "Of 8 h of GPU time")
+        browser.shows("#total", "Of 8.0 h of GPU time")
+        browser.driver.refresh()
+        browser.shows("#total", "Of 8.0 h of GPU time")
         pick(browser, quiet, quiet)
         browser.shows("#history", "100% free", "Nobody waited", "Nobody held, used or waited")
         pick(browser, unseen, unseen)

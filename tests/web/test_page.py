@@ -38,7 +38,7 @@ def test_the_wall_view(two_users, box, browser):
     browser.shows(row(0), "% keep-gpu")
     browser.shows(row(1), "In use", f"{BOB} <i>train</i> in use 70.5 GiB", " W")
     browser.shows(row(2), "Failed", "the GPU is lost", "? real work", "? W")
-    browser.shows("#queue", f"1 {BOB} next wants 1 GPU", "Served in ", "need 1, 0 free")
+    browser.shows("#queue", f"1 {BOB} next wants GPU 0", "Served in ", "need 1, 0 free")
     assert browser.evaluate("document.querySelectorAll('main img, main button').length") == 0
     bar, part = (browser.find(f"{row(0)} .bar{each}").size["width"] for each in ("", " .hatched"))
     assert part / bar == pytest.approx(0.5, abs=0.02)

@@ -57,7 +57,8 @@ def test_the_page_is_live_and_acts(box, browser, proxied, locations, path):
     browser.open(f"{address}{path}#token={server.token}")
     browser.shows("header", "Hold GPUs")
     browser.find("#hold").click()
-    browser.find("#start-dialog[open] .primary").click()
+    browser.find("#start-dialog[open]")
+    browser.activate("Hold")
     browser.shows("#gpus", "Held, idle")
     assert len(box.holds()) == 1
     assert browser.complaints() == []
@@ -68,7 +69,8 @@ def test_without_allow_host_an_action_says_what_is_missing(browser, proxied):
     browser.open(f"{address}/#token={server.token}")
     browser.shows("header", "Hold GPUs")
     browser.find("#hold").click()
-    browser.find("#start-dialog[open] .primary").click()
+    browser.find("#start-dialog[open]")
+    browser.activate("Hold")
     browser.shows("#start-dialog .problem", address, "--allow-host")
 
 
@@ -76,7 +78,7 @@ def test_without_allow_host_an_action_says_what_is_missing(browser, proxied):
     ("locations", "path", "why"),
     [
         (f"location /gpus {{ {PASS}/; }}", "/gpus", "/main.js gives 404"),
-        (f"location / {{ {PASS}; }} location /api/ {{ deny all; }}", "/", "snapshot gives 403"),
+        (f"location / {{ {PASS}; }} location /api/ {{ deny all; }}", "/", "gives error 403"),
         (f"location / {{ {PASS}; proxy_ignore_headers X-Accel-Buffering; }}", "/", "unbuffered"),
     ],
     ids=["files", "api", "stream"],

@@ -216,12 +216,11 @@ def test_focus_and_an_open_group_stay_with_their_hold_when_rows_move(browser, tm
         assert browser.focused == "Stop t1"
         browser.tab_to("Stop a")
         move("gone")
-        assert browser.focused is None
+        assert browser.focused == "GPUs"
 
         browser.activate("Stop t1")
-        browser.shows("#stop-dialog", "it will not run")
+        browser.shows("#stop-dialog", "Stop t1?")
         move("a", [1])
-        browser.shows("#stop-dialog", "cancels the running job t1 on GPU 1")
         browser.press(ENTER)  # Keep it
         until(lambda: browser.focused == "Stop t1")
 

@@ -89,7 +89,8 @@ def test_a_sleeper_is_told_to_status_while_it_is_recorded_and_after_a_restart(bo
         while not (machine := recorder.sample().machine).asleep:
             ahead += 5
             assert ahead < DAY
-        assert [row.word for row in machine.rows] == ["asleep", "in use"]
+        shown = [(row.kind, row.word) for row in machine.rows]
+        assert shown == [("hold", "asleep"), ("process", "asleep"), ("process", "in use")]
         assert locations.recorded_asleep() == machine.asleep
         assert "asleep" in box.run("status").out
         (totals,) = recorder.latest.totals.values()
@@ -292,3 +293,30 @@ def test_a_held_card_with_another_user_on_it_is_used_and_its_holder_is_idle(path
     assert ([row.used_seconds], [row.unused_seconds]) == (track.used_seconds, track.idle_seconds)
     assert row.idle_seconds == 60  # as in every release
     assert (row.used_seconds, figures(path, "idle_seconds")["alice"]) == (60, 60)
+
+
+def test_a_sweep_that_waits_through_a_restart_is_one_wait(path):
+    def first_job(name, submitted):
+        job = waiter("bob", name, id=name, for_job=True, started_at=format_time(submitted))
+        return Snapshot((gpu(0, ["alice/exp"]),), (job,))
+
+    write(path, (first_job("t1", START - 9), 20))
+    write(path, (first_job("t2", START - 5), 20), start=START + 60)
+    assert queries.report(ledger=path).total.waits == 1
+    write(path, (first_job("later", START + 500), 20), start=START + 600)
+    assert queries.report(ledger=path).total.waits == 2
+
+
+@pytest.mark.parametrize(("owner", "shortage", "behind_own"), [("bob", 0, 10), ("eve", 10, 0)])
+def test_a_wait_behind_ones_own_jobs_is_no_shortage(path, owner, shortage, behind_own):
+    card = gpu(0, [f"{owner}/t1"], {owner: 90})
+    card = replace(card, claims=tuple(replace(each, is_job=True) for each in card.claims))
+    write(path, (Snapshot((card,), (waiter("bob", "t2", 0, for_job=True),)), 10))
+    assert figures(path, "waited_seconds")["bob"] == shortage
+    assert figures(path, "waited_on_hold_seconds")["bob"] == behind_own
+
+
+def test_gpus_are_ranked_by_the_idle_time_that_is_shown(path):
+    visited, unused = gpu(0, ["bob/a"], {"eve": 50}), gpu(1, ["bob/b"])
+    write(path, (Snapshot((visited, unused), ()), 10), (Snapshot((visited, gpu(1)), ()), 10))
+    assert list(figures(path, "unused_seconds", "gpu").items()) == [(1, 10), (0, 0)]

@@ -227,3 +227,24 @@ def test_the_table_takes_patterns_and_a_number_and_fits_a_screen(box):
     assert [each["name"] for each in history(box, "lr*", "--failed", "-n", "2")] == ["lr39", "lr37"]
     assert len(box.run("history").out.splitlines()) == 42
     Terminal(box, *KEEP_GPU, "history").shows("PEAK").shows("There are more")
+
+
+def test_a_narrow_history_tells_trials_apart_and_ends_with_a_tally(box):
+    for rate, code in [("0.1", "0"), ("0.2", "0"), ("0.3", "1")]:
+        trial = [
+            "sh",
+            "-c",
+            "exit $3",
+            "--data=/a/long/path/to/the/data",
+            f"--config=configs/experiments/{rate}.yaml",
+            "-x",
+            code,
+        ]
+        box.run("run", "--simulate", "1", "--", *trial, expect=int(code))
+    shown = box.run("history", env={"COLUMNS": "80"})
+    assert [" ".join(line.split()[-2:]) for line in shown.out.splitlines()[1:]] == [
+        "0.3.yaml 1",
+        "0.2.yaml 0",
+        "0.1.yaml 0",
+    ]
+    assert "2 completed, 1 failed" in shown.err

@@ -130,7 +130,7 @@ class HoldHandle:
 
     def stop(self, reason: str | None = None) -> bool:
         """End the hold. True once it is free; False if it is lent, and ends with that work."""
-        return self._hold.stop(requests.Stop(reason)) is requests.StopResult.STOPPED
+        return self._hold.stop(requests.Stop(reason)).result is requests.StopResult.STOPPED
 
     @contextmanager
     def borrow(

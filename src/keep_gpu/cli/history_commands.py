@@ -3,17 +3,19 @@
 import gc
 import itertools
 import json
+import re
 import shutil
 import socket
 import sys
 import time
+from collections import defaultdict
 from typing import Annotated
 
 import typer
 
 from keep_gpu.cli import output
 from keep_gpu.cli.flags import Json, Names, complete_past_name
-from keep_gpu.cli.table import Cell, Cells, Column, Style, render
+from keep_gpu.cli.table import Cell, Cells, Column, Style, render, screen_width
 from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine import directory
 from keep_gpu.options import checked, whole_number
@@ -29,16 +31,17 @@ _COLUMNS = [
     Column("KIND", importance=2),
     Column("QUEUED", importance=3),
     Column("RAN", right=True),
-    Column("PEAK", right=True),
+    Column("PEAK", importance=4, right=True),
     Column("OUTCOME", least=33),
-    Column("COMMAND", least=16, importance=1),
+    Column("COMMAND", least=14),
 ]
 _STYLES = {
     "completed": Style.GREEN,
     history.RUNNING: Style.CYAN,
     **dict.fromkeys(["oom", "failed", "timeout", "not_obtained", history.LOST], Style.RED),
 }
-_SPARE_LINES = 4  # of a screen: the command, the header, the last line and the next prompt
+_OTHER_COLUMNS_WIDTH = 60
+_SPARE_LINES = 5  # of a screen: the command, the header, the last two lines and the next prompt
 
 
 def history_command(
@@ -71,6 +74,8 @@ def history_command(
         output.show(json.dumps({"history": records}, default=vars))
     elif records:
         output.show(_table(records))
+        if len(jobs := [record for record in records if record.kind == "job"]) > 1:
+            output.say(f"Of these jobs: {outcomes.tally_of(jobs)}.")
         if next(found, None):
             output.say(f"There are more; -n {10 * len(records)} shows older ones.")
     elif names or since or failed:
@@ -106,13 +111,37 @@ def _peak(record: HistoryRecord) -> str:
 
 
 def _table(records: list[HistoryRecord]) -> str:
-    rows = [_row(record) for record in records]
+    commands = [record.command or "" for record in records]
+    if max(map(len, commands)) > screen_width() - _OTHER_COLUMNS_WIDTH:
+        commands = _differences(commands)
+    rows = [_row(*each) for each in zip(records, commands, strict=True)]
     if {record.host for record in records} != {socket.gethostname()}:
         return render(_COLUMNS, rows)
     return render([_COLUMNS[0], *_COLUMNS[2:]], [[row[0], *row[2:]] for row in rows])
 
 
-def _row(record: HistoryRecord) -> Cells:
+def _differences(commands: list[str]) -> list[str]:
+    """Of commands that look like trials of one sweep, the arguments that tell them apart."""
+    shapes = defaultdict(set)
+    for words in (tuple(command.split()) for command in commands if command):
+        shapes[words[0], len(words)].add(words)
+    brief = {}
+    for trials in shapes.values():
+        columns = list(zip(*trials, strict=True))
+        varying = [at for at, each in enumerate(columns) if len({*each}) > 1]
+        for words in trials:
+            brief[words] = " ".join(_own_part(words[at], columns[at]) for at in varying)
+    return [brief.get(tuple(command.split())) or command for command in commands]
+
+
+def _own_part(word: str, alike: tuple[str, ...]) -> str:
+    """Of a path or an `--option=value`, without the folders or the option that all have."""
+    starts = [found.end() for found in re.finditer("[/=]", word)]
+    shared = [at for at in starts if all(each.startswith(word[:at]) for each in alike)]
+    return word[max(shared, default=0) :]
+
+
+def _row(record: HistoryRecord, command: str) -> Cells:
     queued = time.strftime("%m-%d %H:%M", time.localtime(parse_time(record.queued_at)))
     kind = f"simulated {record.kind}" if record.simulated else record.kind
     outcome = Cell(_outcome(record), _STYLES.get(record.outcome, Style.PLAIN))
@@ -124,7 +153,7 @@ def _row(record: HistoryRecord) -> Cells:
         _runtime(record),
         _peak(record),
         outcome,
-        record.command or "",
+        command,
     ]
 
 

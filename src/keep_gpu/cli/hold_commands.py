@@ -23,7 +23,8 @@ from keep_gpu.cli.flags import (
 from keep_gpu.errors import CancelledError, KeepGPUError, SettingsError
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, handle, snapshot
-from keep_gpu.machine.requests import Stop, StopResult
+from keep_gpu.machine.outlook import Outlook
+from keep_gpu.machine.requests import Stop, Stopped, StopResult
 from keep_gpu.machine.resize_client import resize
 from keep_gpu.options import checked
 from keep_gpu.status import HoldStatus, Phase, State, how_it_ended
@@ -33,13 +34,6 @@ from keep_gpu.system import signals
 from keep_gpu.system.console import complain
 from keep_gpu.system.text import is_pattern, plural
 from keep_gpu.units import format_duration, parse_duration, parse_seconds, parse_time
-
-_SENTENCES = {
-    StopResult.STOPPED: "Stopped {}.",
-    StopResult.DRAINING: "{} is lent, and ends when the work on it does.",
-    StopResult.LEFT_RUNNING: "Left the job {} running; stop it by name to cancel it.",
-}
-_WAY_BACK = "To run what is left: keep-gpu rerun --unfinished"
 
 
 @hold_options()
@@ -228,7 +222,7 @@ def stop_command(
         if jobs := sum(hold.seen.for_job for hold in found):
             output.say(f"Left {plural(jobs, 'job')} alone: this is for holds.")
         found = [hold for hold in found if not hold.seen.for_job]
-    results: list[tuple[HoldStatus, StopResult | KeepGPUError]]
+    results: list[tuple[HoldStatus, Stopped | KeepGPUError]]
     if one_name and found and not request.is_for_later:
         results = [(found[0].seen, found[0].stop(request))]
     else:
@@ -252,25 +246,22 @@ def stop_command(
             continue
         output.say(_what_the_stop_did(status, result, request))
         if as_json:
-            report[result.value].append(asdict(_afterwards(listed[place], result)))
+            report[result.result.value].append(asdict(_afterwards(listed[place], result.result)))
     left = sum(each.for_job and each.phase is Phase.QUEUED for each, _ in results)
     if everything and left:
-        output.say(f"That leaves {plural(left, 'job')} not run. {_WAY_BACK}")
+        output.say(*Outlook(jobs_unrun=left).of_jobs())
     if as_json:
         output.print_json(report)
     raise SystemExit(report["error"]["exit_code"] if "error" in report else 0)
 
 
-def _what_the_stop_did(hold: HoldStatus, result: StopResult, request: Stop) -> str:
-    if result is StopResult.SCHEDULED:
+def _what_the_stop_did(hold: HoldStatus, stopped: Stopped, request: Stop) -> str:
+    if stopped.result is StopResult.SCHEDULED:
         seconds = request.in_seconds or 0
         return f"{hold.label} ends within {format_duration(seconds)}. Its owner has been told."
-    if request.when_done and result is StopResult.DRAINING:
-        return f"{hold.label} will end once its jobs have."
-    text = _SENTENCES[result].format(hold.label)
-    if (waiting := hold.waiting_jobs) and not hold.for_job:  # those behind a job move up
-        text += f"\nThat leaves {plural(waiting, 'waiting job')}. {_WAY_BACK}"
-    return text
+    if stopped.result is StopResult.LEFT_RUNNING:
+        return f"Left the job {hold.label} running; stop it by name to cancel it."
+    return stopped.outlook.words(hold.label, is_done=True)
 
 
 def _afterwards(status: HoldStatus, result: StopResult) -> HoldStatus:

@@ -74,8 +74,9 @@ def gpu_number(gpu: HeldGPU | ListedGPU | Row, simulated: bool) -> str:
 def time_left(ends_at: Timestamp | None, ends_by: EndsBy | None) -> str:
     if ends_at is None:
         return "after jobs" if ends_by == "jobs" else ends_by or output.UNKNOWN
-    seconds = parse_time(ends_at) - time.time()
-    return f"{_roughly(seconds)} if idle" if ends_by == "idle" else _brief(seconds)
+    left = _brief(parse_time(ends_at) - time.time())
+    minutes = re.sub(r"(?<=m)\d+s", "", left)
+    return {"idle": f"{minutes} if idle", "jobs": f"jobs or {minutes}"}.get(ends_by or "", left)
 
 
 def turn(served_by: Timestamp | None) -> str:
@@ -189,7 +190,9 @@ def _name(row: Row) -> str:
 def _note(row: Row) -> str:
     if row.kind == "process":
         return f"pid {row.pid}, {output.size(row.memory_bytes)}"
-    return row.reason or row.note or (row.command if row.kind == "job" else None) or ""
+    need = f"needs {output.size(row.need_bytes)}" if row.need_bytes else None
+    words = row.note or (row.command if row.kind == "job" else None)
+    return row.reason or ", ".join(filter(None, [words, need]))
 
 
 def _queue(line: Line) -> str:
@@ -204,7 +207,7 @@ def _queue(line: Line) -> str:
             shown.append(waiter)
     columns = len(_QUEUE_COLUMNS) - bool(line.hold)  # all its jobs wait for the same reason
     parts = [
-        printable(f"Waiting for {line.hold or 'the machine'}:"),
+        printable(f"Waiting for {line.hold or 'the machine'}: {line.reason or ''}".rstrip()),
         table.render(_QUEUE_COLUMNS[:columns], [_queue_row(each)[:columns] for each in shown]),
     ]
     if more := line.length - len(shown):
@@ -215,7 +218,7 @@ def _queue(line: Line) -> str:
 
 def _queue_row(waiter: Waiter) -> table.Cells:
     return [
-        str(waiter.place or output.UNKNOWN),
+        str(waiter.place),
         waiter.user or output.UNKNOWN,
         f"{waiter.name} (simulated)" if waiter.simulated else waiter.name,
         waiter.asked or output.UNKNOWN,

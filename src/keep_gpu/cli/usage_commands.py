@@ -12,13 +12,14 @@ from keep_gpu.cli import output, table
 from keep_gpu.cli.flags import Hosts, Json, Simulate, simulated_count
 from keep_gpu.cli.table import Column
 from keep_gpu.errors import SettingsError
+from keep_gpu.ledger import summary
 from keep_gpu.ledger.locations import find_ledger
 from keep_gpu.system import files
-from keep_gpu.system.text import plural, printable
+from keep_gpu.system.text import printable
 from keep_gpu.units import format_duration, parse_time
 
 if TYPE_CHECKING:
-    from keep_gpu.ledger.queries import Total, Usage, UsageReport
+    from keep_gpu.ledger.queries import Usage, UsageReport
     from keep_gpu.ssh.summing import Coverage
 
 _WHEN = "Such as 7d (ago), today, yesterday, 2026-03-01 or 2026-03-01T14:30."
@@ -76,7 +77,7 @@ def usage_command(
         output.show(f"{_table(report)}\n")
     output.say("\n".join([*_coverage(report), *_of_machines(machines, report)]))
     if report.total.capacity_seconds and not as_csv:
-        output.show("\n".join(_summary(report.total)))
+        output.show("\n".join(summary.sentences(report.total)))
 
 
 def _table(report: "UsageReport") -> str:
@@ -89,14 +90,14 @@ def _table(report: "UsageReport") -> str:
         Column("USED", importance=6): [row.used_seconds for row in rows],
         Column("BUSY", importance=4): [row.busy_seconds for row in rows],
         Column("WAITED"): [row.waited_seconds for row in rows],
-        Column("ON OWN HOLD", importance=2): [row.waited_on_hold_seconds for row in rows],
+        Column("BEHIND OWN", importance=2): [row.waited_on_hold_seconds for row in rows],
         Column("ENERGY", importance=3): [row.energy_joules for row in rows],
         Column("UNKNOWN", importance=5): [row.unknown_seconds for row in rows],
     }
     shown = {
         column: map(_energy if column.title == "ENERGY" else _time, values)
         for column, values in figures.items()
-        if any(values) or column.title not in ("ON OWN HOLD", "UNKNOWN")
+        if any(values) or column.title not in ("BEHIND OWN", "UNKNOWN")
     }
     lines = [
         [*_names(row, report.by), *cells] for row, *cells in zip(rows, *shown.values(), strict=True)
@@ -116,10 +117,7 @@ def _names(row: "Usage", by: str) -> list[str]:
 
 
 def _time(seconds: float | None) -> str:
-    if seconds is None:
-        return output.UNKNOWN
-    # GPU time is counted in hours: "3 d" of eight GPUs would read as a date range.
-    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else format_duration(seconds)
+    return output.UNKNOWN if seconds is None else summary.gpu_time(seconds)
 
 
 def _energy(joules: float | None) -> str:
@@ -162,42 +160,6 @@ def _of_machines(machines: "list[Coverage]", report: "UsageReport") -> Iterator[
 
 def _local(moment: str, zone: str = "") -> str:
     return time.strftime(f"%Y-%m-%d %H:%M{zone}", time.localtime(parse_time(moment)))
-
-
-def _summary(total: "Total") -> Iterator[str]:
-    shares = {
-        "busy": total.busy_share,
-        "idle": total.idle_share,
-        "asleep": total.asleep_share,
-        "free": total.free_share,
-    }
-    parts = [
-        f"{word} unknown" if share is None else f"{share:.0%} {word}"
-        for word, share in shares.items()
-    ]
-    yield f"Of {_time(total.capacity_seconds)} of GPU time: {', '.join(parts)}."
-    if not total.asleep_capacity_seconds:
-        yield "An older keep-gpu recorded this time, without asleep time or lengths of waits."
-        return
-    is_whole = total.asleep_capacity_seconds >= total.capacity_seconds
-    if (unknown := total.unknown_load_seconds / total.capacity_seconds) >= 0.01:
-        yield f"{unknown:.0%} was in use at a load that is unknown."
-    rest = 1 - unknown - sum(filter(None, shares.values()))
-    if is_whole and None not in shares.values() and rest >= 0.01:
-        yield f"The other {rest:.0%} was in use, below full load."
-    if taken := total.all_taken_seconds:
-        yield f"Every GPU was taken for {format_duration(taken)}."
-    elif taken is not None:
-        yield "A GPU was always free."
-    if total.waits:
-        lengths = {"median": total.median_wait_seconds, "longest": total.longest_wait_seconds}
-        known = [f"{word} {format_duration(it)}" for word, it in lengths.items() if it is not None]
-        yield f"{plural(total.waits, 'request')} waited for GPUs: {', '.join(known)}."
-    else:
-        yield "Nobody waited for the machine."
-    if not is_whole:
-        older = _time(total.capacity_seconds - total.asleep_capacity_seconds)
-        yield f"Asleep, taken and the waits leave out {older} that an older keep-gpu recorded."
 
 
 def _csv(report: "UsageReport") -> str:

@@ -128,7 +128,7 @@ def _jobs_left(book: Book) -> str:
     jobs = plural(book.waiting_jobs, "waiting job")
     if not (book.life.ending and is_deliberate(book.life.ending.cause)):
         return f". It leaves {jobs} to the machine's queue, except any with --no-requeue"
-    return f". It leaves {jobs}, which `keep-gpu rerun --unfinished` queues again"
+    return " ".join([".", *book.jobs_left.of_jobs()]).removesuffix(".")
 
 
 def _gpus(book: Book, uuids: tuple[str, ...]) -> str:

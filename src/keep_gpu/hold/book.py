@@ -11,6 +11,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.hold.lifecycle import DueStop, Ending, Expiry, Lifecycle
 from keep_gpu.hold.loans import Loan, promised_bytes
 from keep_gpu.hold.messages import Acquire, Call
+from keep_gpu.machine.outlook import Outlook
 from keep_gpu.machine.requests import Lend, Resize, Stop
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import LONGEST_TEXT, Asked, HeldGPU, HoldStatus, LoanKind, Phase, StrayProgram
@@ -48,6 +49,8 @@ class Book:
     when_done: Ending | None = None  # how it is to end once no job runs or waits
     due_stop: DueStop | None = None
     backlog: int = 0  # the jobs that wait for it in the spool. Once it is ending, all that it left
+    to_requeue: int = 0  # of those
+    why_jobs_wait: str | None = None  # the first in line does
     remarks: frozenset[str] = frozenset()  # those that have been made
     told_of: dict[Visit, float] = field(default_factory=dict)  # when each was last seen
     strays: tuple[StrayProgram, ...] = ()
@@ -80,7 +83,7 @@ class Book:
     # Calls that are answered once these GPUs have obeyed.
     awaiting: dict[Call[Any], tuple[str, ...]] = field(default_factory=dict)
     # Those that are answered once the hold has ended, or has failed to by this time.
-    stops: dict[Call[Stop], float] = field(default_factory=dict)
+    stops: dict[Call[Stop], tuple[float, Outlook]] = field(default_factory=dict)
 
     def copy(self) -> "Book":
         tables = {name: each.copy() for name, each in vars(self).items() if isinstance(each, dict)}
@@ -210,6 +213,24 @@ class Book:
         is_empty = self.life.phase is Phase.HOLDING and self.reports.keys() <= self.joining
         return Phase.QUEUED if is_empty else self.life.phase
 
+    def outlook(self, before: "Book", now: float) -> Outlook:
+        """What the stop comes to that has made this book from the one before."""
+        staying = sum(not self.orders[each.gpu.uuid].stop for each in self.active)
+        gpus = Outlook(len(before.active) - staying, staying, before.life.ending is not None)
+        if before.life.ending:
+            return gpus
+        if self.life.ending:
+            return replace(self.jobs_left, gpus_now=gpus.gpus_now, gpus_later=staying)
+        left = self.seconds_left(now) if self.waiting_jobs else None
+        expires_first = not self.due_stop or self.expiry.deadline < self.due_stop.at
+        return replace(gpus, is_after_jobs=True, seconds_left=left, requeues_then=expires_first)
+
+    @property
+    def jobs_left(self) -> Outlook:
+        """By a hold that somebody has ended."""
+        requeued = min(self.to_requeue, self.waiting_jobs)
+        return Outlook(jobs_unrun=self.waiting_jobs - requeued, jobs_requeued=requeued)
+
     def check_not_ending(self) -> None:
         if refusal := self.life.refusal(self.name):
             raise refusal
@@ -237,6 +258,7 @@ class Book:
             gpus=tuple(map(self._as_seen_by_all, reports or self.reports.values())),
             loans=tuple(loan.status for loan in self.lent.values())[:_MOST_LISTED_LOANS],
             waiting_jobs=self.waiting_jobs,
+            why_jobs_wait=_brief(self.why_jobs_wait),
             ends_when_done=self.when_done is not None,
             growth_error=_brief(self.growth_error),
             wanted_by=self.wanted_by,
@@ -272,7 +294,7 @@ class Book:
     def next_deadline(self, now: float) -> float:
         """When the passing of time alone calls for the next step."""
         times = [loan.deadline for loans in (self.line, self.lent) for loan in loans.values()]
-        times += self.stops.values()
+        times += [deadline for deadline, _ in self.stops.values()]
         if not self.life.ending:
             times += self.expiry.notice_at, self.expiry.deadline
             times += [self.due_stop.at] if self.due_stop else []

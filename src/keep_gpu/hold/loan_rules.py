@@ -156,6 +156,7 @@ class Lending:
     def serve_line(self) -> None:
         """Give GPUs to the loans whose turn it is, and refuse those that cannot wait."""
         book = self._book
+        book.why_jobs_wait = None
         if refusal := book.life.refusal(book.name):
             for loan in [*book.line.values(), *book.lent.values()]:  # a granted one goes on
                 self.move(loan, LoanTrigger.GIVEN_UP, refusal)
@@ -186,6 +187,8 @@ class Lending:
                 self.move(loan, LoanTrigger.GIVEN_UP, chosen)
             elif isinstance(chosen, tuple):
                 self._begin(loan, chosen)
+        if loan.id in self._book.line and not isinstance(chosen, tuple):
+            self._book.why_jobs_wait = str(chosen)
         return loan.id not in self._book.line
 
     def _begin(self, loan: Loan, uuids: tuple[str, ...]) -> None:

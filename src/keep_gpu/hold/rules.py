@@ -37,6 +37,9 @@ _SAME_PROGRAM_SECONDS = 5
 
 def step(book: Book, message: m.Input, now: float) -> tuple[Book, list[m.Effect]]:
     """The next book, and what must be done to the world. `now` is on a monotonic clock."""
+    if isinstance(message, m.Call) and isinstance(message.request, requests.Foretell):
+        stop = m.Call(requests.Stop(when_done=message.request.when_done))
+        return book, [m.Reply(message, step(book, stop, now)[0].outlook(book, now))]
     current = _Step(book, now)
     try:
         current.enter(message)
@@ -51,6 +54,7 @@ class _Step:
     def __init__(self, before: Book, now: float) -> None:
         self.book, self._before, self._now = before.copy(), before, now
         self.effects: list[m.Effect] = []
+        self._new_stop: m.Call[requests.Stop] | None = None
         self._lending = Lending(self.book, self.effects, now)
         self._resizing = Resizing(self.book, self.effects)
         self._giving_way = GivingWay(self.book, self.effects, self._resizing, now)
@@ -124,9 +128,9 @@ class _Step:
                 self._giving_way.welcome_owner()
             case m.End(ending, drain):
                 self._end(ending, Trigger.END if drain else Trigger.ABORT)
-            case requests.Backlog(count):
+            case requests.Backlog(count, to_requeue):
                 book.check_not_ending()
-                book.backlog = count
+                book.backlog, book.to_requeue = count, to_requeue
             case requests.Extend(seconds, limit):
                 if not book.life.can_be_extended:
                     book.check_not_ending()
@@ -138,6 +142,7 @@ class _Step:
                 book.expiry = extended
                 if book.life.ending:
                     self._advance(Trigger.EXTENDED)
+                    book.backlog = book.to_requeue = 0  # they have left
                     self._resizing.forget_those_let_go()
             case m.CapTime(seconds):
                 book.expiry = book.expiry.capped(seconds, self._now)
@@ -159,7 +164,7 @@ class _Step:
             book.when_done = ending
         else:
             self._end(ending, Trigger.END)
-        book.stops[call] = self._now + STOP_SECONDS
+        self._new_stop = call
 
     def _is_due(self, due: DueStop) -> str:
         who = "root" if due.by_admin else "`keep-gpu stop --in`"
@@ -288,6 +293,8 @@ class _Step:
     def _end(self, ending: Ending, trigger: Trigger) -> None:
         was_lent = self.book.life.phase is Phase.LENT
         if not self.book.life.ending:
+            waiting = [loan.request for loan in self.book.line.values()]
+            self.book.to_requeue += sum(each.requeue and not each.spooled for each in waiting)
             self.book.backlog = self.book.waiting_jobs
         self._advance(trigger, ending)
         if was_lent and self.book.life.phase is Phase.DRAINING:
@@ -335,12 +342,15 @@ class _Step:
 
     def _answer_stops(self) -> None:
         book = self.book
-        for call, deadline in list(book.stops.items()):
+        if self._new_stop:
+            outlook = book.outlook(self._before, self._now)
+            book.stops[self._new_stop] = self._now + STOP_SECONDS, outlook
+        for call, (deadline, outlook) in list(book.stops.items()):
             answer: Stopped | KeepGPUError
             if book.life.phase is Phase.ENDED:
-                answer = Stopped(exiting=book.dedicated)
+                answer = Stopped(exiting=book.dedicated, outlook=outlook)
             elif not book.life.is_stopping:
-                answer = Stopped(StopResult.DRAINING)
+                answer = Stopped(StopResult.DRAINING, outlook=outlook)
             elif self._now >= deadline:
                 answer = book.release_timeout(STOP_SECONDS)
             else:

@@ -172,6 +172,7 @@ class OnHold(Borrower):
             uuids=loan_client.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
             spooled=spooled,
+            requeue=bool(settings.requeue),
             is_next=bool(settings.next),
         )
         self.loan, self.lender_pid = loan_client.LoanClient(hold, request), lender.pid or 0

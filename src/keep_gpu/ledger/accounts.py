@@ -116,6 +116,10 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interva
             for user in payers:
                 _add_to_user(tallies, was, user, Tally(held=0, energy=energy / len(payers)))
     demand = demand_on(after)
+    is_contested = len({user for user, _ in demand.requests}) > 1
+    for key, request in [] if is_contested else list(demand.requests.items()):
+        if _is_behind_own_jobs(request, after.gpus):  # which is no shortage
+            demand.on_holds[key[0], demand.requests.pop(key).name] += 1
     _add_waiting(tallies, after, demand, seconds)
     waiting = {
         key: min(start, parse_time(since))
@@ -124,6 +128,14 @@ def step(before: Snapshot, start: float, after: Snapshot, end: float) -> Interva
         for key, hold in demand.requests.items()
     }
     return Interval(start, end, dict(tallies), waiting)
+
+
+def _is_behind_own_jobs(request: HoldStatus, gpus: Sequence[ListedGPU]) -> bool:
+    wanted = wanted_by(request, {gpu.uuid for gpu in gpus})
+    there = [gpu for gpu in gpus if gpu.uuid in wanted]
+    users = {user for gpu in there for user in _holders(gpu) | _workers(gpu)}
+    are_jobs = all(claim.is_job for gpu in there for claim in gpu.claims)
+    return request.for_job and are_jobs and users == {request.user}
 
 
 def _of_machine(machine: Snapshot, seconds: float) -> Tally:

@@ -76,7 +76,7 @@ class Usage:
     energy_joules: float | None
     unknown_seconds: float  # in which use could not be told, and which is neither idle nor used
     asleep_seconds: float | None  # used, by processes that had run nothing for five minutes
-    waited_on_hold_seconds: float | None  # with jobs in line on their owner's hold
+    waited_on_hold_seconds: float | None  # on their owner's hold, or only behind their owner's jobs
     estimated: bool = False  # of a day
     unused_seconds: float | None = None  # of a GPU: held, with nobody's work on it
 
@@ -189,7 +189,8 @@ def in_order(rows: Iterable[Usage], by: str) -> tuple[Usage, ...]:
 
 
 def _rank(row: Usage) -> tuple[float, ...]:
-    wasted = (row.idle_seconds or 0) + (row.asleep_seconds or 0)
+    idle = row.idle_seconds if row.unused_seconds is None else row.unused_seconds  # as it is shown
+    wasted = (idle or 0) + (row.asleep_seconds or 0)
     return -wasted, -row.held_seconds, -(row.used_seconds or 0), row.gpu or 0
 
 

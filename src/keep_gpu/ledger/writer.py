@@ -66,13 +66,13 @@ class Ledger:
         self._gpus = gpus
         self._simulated = any(gpu.simulated for gpu in gpus)
         self._unwritten: dict[tuple[int, TallyKey], _Unwritten] = {}
-        self._waiting: dict[RequestKey, int] = {}  # since when
+        self._waiting: dict[RequestKey, tuple[int, int]] = {}  # since and until when
         self._unwritten_waits: dict[tuple[int, str, str], int] = {}  # until when
         self._written_at = self._merged_at = self._now = 0.0
         self._closing = False
         try:
             self._lock = _lock(path)
-            self._change(self._read_spells, insist=True)
+            self._change(self._resume, insist=True)
         except OSError as error:
             kind = NotPermittedError if isinstance(error, PermissionError) else SettingsError
             raise kind(
@@ -90,10 +90,11 @@ class Ledger:
             row.first, row.last = min(row.first, step.start), max(row.last, step.end)
             row.tally.add(tally)
         # A sweep is one wait, which began with a job that may have been served since.
-        self._waiting = {
-            key: self._waiting.get(key, round(since)) for key, since in step.waiting.items()
-        }
-        for key, first in self._waiting.items():
+        earlier, self._waiting = self._waiting, {}
+        for key, since in step.waiting.items():
+            first, last = earlier.get(key, (0, 0))
+            first = first if round(since) <= last else round(since)
+            self._waiting[key] = first, round(step.end)
             self._unwritten_waits[(first, *key)] = round(step.end)
         self._now = step.end
         if abs(self._now - self._written_at) >= WRITE_SECONDS:  # the clock may be set back
@@ -155,7 +156,12 @@ class Ledger:
             finally:
                 draft.unlink(missing_ok=True)
 
-    def _read_spells(self, connection: sqlite3.Connection) -> None:
+    def _resume(self, connection: sqlite3.Connection) -> None:
+        waits = "SELECT * FROM waits WHERE last = (SELECT max(last) FROM waits)"
+        self._waiting = {
+            (user, request): (first, last)
+            for first, user, request, last in connection.execute(waits)
+        }
         rows = connection.execute("SELECT uuid, user, since, seen, pids FROM quiet")
         self.spells = {
             (uuid, user): Spell(since, seen, frozenset(map(int, pids.split())))

@@ -19,7 +19,7 @@ from keep_gpu.errors import (
 )
 from keep_gpu.machine import client, limits, protocol, registration, requests, sockets, spool_access
 from keep_gpu.machine.protocol import Request
-from keep_gpu.machine.requests import StopResult
+from keep_gpu.machine.requests import Stopped
 from keep_gpu.machine.roster import STATUS_SECONDS, is_stopped, read_waiting
 from keep_gpu.status import HoldStatus, Phase, how_it_ended, name_in
 from keep_gpu.storage import history, outcomes, spool
@@ -166,10 +166,10 @@ class Handle:
             raise not_for_a_job(self.seen.label, request)
         return self.ask(request, reply, timeout)
 
-    def stop(self, request: requests.Stop) -> StopResult:
+    def stop(self, request: requests.Stop) -> Stopped:
         """Unless that is for later, end it and return once its memory is free."""
         if request.is_for_later:
-            return self.order(request, requests.Stopped).result
+            return self.order(request, Stopped)
         was_dropped = self._drop(request)
         try:
             return self._stop_process(request)
@@ -184,17 +184,17 @@ class Handle:
             str(self.id), "cancelled", 128 + signal.SIGTERM, reason, cause
         )
 
-    def _stop_process(self, request: requests.Stop) -> StopResult:
+    def _stop_process(self, request: requests.Stop) -> Stopped:
         process = processes.find(self.seen.pid) if self.seen.pid else None
         try:
-            reply = self.ask(request, requests.Stopped)
+            reply = self.ask(request, Stopped)
         except HoldEndedError:
-            return StopResult.STOPPED
+            return Stopped()
         if reply.exiting and process:  # the torch engine's context goes only with its process
             deadline = time.monotonic() + _EXIT_SECONDS
             while not process.has_ended() and time.monotonic() < deadline:
                 time.sleep(0.005)
-        return reply.result
+        return reply
 
     # Waiting. Deadlines are on the monotonic clock, and raise `WaitTimeoutError`.
 
@@ -305,10 +305,10 @@ class Handle:
 
 def stop_each(
     found: Sequence[Handle], request: requests.Stop
-) -> list[tuple[HoldStatus, StopResult | KeepGPUError]]:
+) -> list[tuple[HoldStatus, Stopped | KeepGPUError]]:
     """One that fails does not spare the others."""
 
-    def stop(hold: Handle) -> tuple[HoldStatus, StopResult | KeepGPUError]:
+    def stop(hold: Handle) -> tuple[HoldStatus, Stopped | KeepGPUError]:
         try:
             if request.is_for_later:
                 return hold.seen, hold.stop(request)
@@ -316,7 +316,7 @@ def stop_each(
                 hold = hold.answering()  # what a hold leaves may have changed since it was listed
             return hold.seen, hold._stop_process(request)
         except HoldEndedError as error:
-            return hold.seen, error if request.is_for_later else StopResult.STOPPED
+            return hold.seen, error if request.is_for_later else Stopped()
         except KeepGPUError as error:
             return hold.seen, error
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from keep_gpu.machine.choice import Obstacle, Rules, assess
+from keep_gpu.machine.choice import LONGEST_KEEP_SECONDS, Obstacle, Rules, assess
 from keep_gpu.occupancy import Activity, ListedClaim, ListedProcess, View
 from keep_gpu.status import OTHER_VERSION, UNRESPONSIVE, HeldGPU, HoldStatus, Phase, State
 from keep_gpu.units import Timestamp, format_time, parse_time
@@ -17,7 +17,7 @@ from keep_gpu.units import Timestamp, format_time, parse_time
 # Each GPU has exactly one. `kept` is for somebody in the queue.
 GPUWord = Literal["free", "kept", "held, idle", "in use", "failed"]
 Asleep = Mapping[tuple[str, str], Timestamp]  # since when, by UUID and user
-# What ends a hold or a job at its `ends_at`; or, without one, after its jobs or never.
+# What ends a hold or a job at its `ends_at`. With `jobs`, it ends sooner if they do.
 EndsBy = Literal["expiry", "idle", "timeout", "jobs", "no end"]
 
 MOST_LISTED = 30  # of one line. The others are only counted
@@ -95,7 +95,7 @@ def listed(view: View, viewer: Rules, kept_for: str | None = None) -> ListedGPU:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """Somebody on one GPU. The work of a hold's owner is told by that hold's row."""
+    """Somebody on one GPU. A job's processes are told by its row."""
 
     kind: Literal["hold", "job", "process"]
     uuid: str | None  # None for a hold that names no GPU
@@ -120,6 +120,7 @@ class Row:
     idle_since: Timestamp | None = None
     reason: str | None = None  # for a word that tells of trouble, or a stop that is due
     waiting_jobs: int = 0
+    need_bytes: int | None = None  # of a job that takes only a part
 
 
 def end_of(hold: HoldStatus) -> tuple[Timestamp | None, EndsBy | None]:
@@ -128,8 +129,10 @@ def end_of(hold: HoldStatus) -> tuple[Timestamp | None, EndsBy | None]:
         return None, None
     if hold.for_job:
         return hold.timeout_at, "timeout" if hold.timeout_at else "no end"
-    if hold.phase is Phase.DRAINING or hold.ends_when_done:
+    if hold.phase is Phase.DRAINING:
         return None, "jobs"
+    if hold.ends_when_done:
+        return hold.expires_at if hold.waiting_jobs else None, "jobs"  # one that runs outlasts it
     if hold.idle_at and hold.idle_at < (hold.expires_at or "~"):  # which sorts after any time
         return hold.idle_at, "idle"
     if hold.expires_at:
@@ -173,14 +176,13 @@ def rows_of(
             shown = shared if lender.word == "shared" else job
             by_name[key] = replace(lender, jobs=(*lender.jobs, shown))
             by_name.pop((job.uuid, job.uid, job.name), None)
-    owners = {(row.uuid, row.uid) for row in rows}
     return (
         *by_name.values(),
         *(
             _if_asleep(_process_row(gpu, process), asleep)
             for gpu in gpus
             for process in sorted(gpu.workers, key=lambda each: -(each.used_bytes or 0))
-            if (gpu.uuid, process.uid) not in owners and not process.hold
+            if not (process.job or process.hold)
         ),
     )
 
@@ -195,6 +197,7 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
     ends_at, ends_by = end_of(hold)
     due_stop = f"will be {hold.due_stop}" if hold.due_stop else None
     in_trouble = held.state in (State.FAILED, UNRESPONSIVE) or held.attempts or not hold.phase
+    here = (loan.command for loan in hold.loans if held.uuid in loan.uuids)
     return Row(
         kind="job" if hold.for_job else "hold",
         uuid=held.uuid if hold.gpus else None,
@@ -207,7 +210,7 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         memory_bytes=held.held_bytes,
         phase=hold.phase,
         note=hold.note,
-        command=hold.command,
+        command=hold.command if hold.for_job else next(filter(None, here), None),
         expires_at=hold.expires_at,
         borrows_from=hold.borrows_from,
         simulated=hold.simulated,
@@ -215,7 +218,8 @@ def _hold_row(hold: HoldStatus, held: HeldGPU, idle: bool | None) -> Row:
         ends_at=ends_at,
         ends_by=ends_by,
         reason=held.taken_notice or (held.reason if in_trouble else due_stop),
-        waiting_jobs=hold.waiting_jobs,
+        waiting_jobs=0 if hold.is_ending else hold.waiting_jobs,
+        need_bytes=hold.need_bytes,
         idle_since=held.idle_since,
     )
 
@@ -262,7 +266,7 @@ class Waiter:
     user: str | None
     uid: int | None
     is_job: bool
-    place: int | None
+    place: int  # in its line
     asked: str  # in words; empty if it does not say
     since: Timestamp | None
     served_by: Timestamp | None  # at the latest, unless somebody extends. None: it cannot be told
@@ -282,6 +286,7 @@ class Line:
     length: int
     requests: int  # as the ledger counts them: all of one user's jobs are one
     job_owners: tuple[str, ...]
+    reason: str | None  # why the first of a hold's jobs waits
     waiters: tuple[Waiter, ...]  # in order
 
 
@@ -297,9 +302,13 @@ def lines_of(
     lines = []
     for (name, uid), waiters in sorted(waiting.items()):
         lender = next((each for each in holds if (each.name, each.uid) == (name, uid)), None)
-        times = _turns(waiters, _lendable_at(lender, holds, now) if name else free_at)
+        if name:
+            times = _turns(waiters, _lendable_at(lender, holds, now), now)
+        else:
+            holders = {hold.uid for hold in holds if hold.phase is not Phase.QUEUED}
+            times = _turns(waiters, free_at, now, holders)
         closes_at = parse_time(lender.expires_at) if lender and lender.expires_at else math.inf
-        listed = zip(waiters[:MOST_LISTED], times, strict=False)
+        listed = enumerate(zip(waiters[:MOST_LISTED], times, strict=False), 1)
         owners = tuple(dict.fromkeys(each.user or "?" for each in waiters if each.for_job))
         lines.append(
             Line(
@@ -309,7 +318,11 @@ def lines_of(
                 length=len(waiters) + _unlisted(waiters, lender),
                 requests=len(owners) + sum(not each.for_job for each in waiters),
                 job_owners=owners,
-                waiters=tuple(_waiter(hold, at if at < closes_at else None) for hold, at in listed),
+                reason=lender.why_jobs_wait if lender else None,
+                waiters=tuple(
+                    _waiter(hold, place, at if at < closes_at else None, len(free_at))
+                    for place, (hold, at) in listed
+                ),
             )
         )
     return tuple(lines)
@@ -318,7 +331,7 @@ def lines_of(
 def _unlisted(waiters: Sequence[HoldStatus], lender: HoldStatus | None) -> int:
     """Only its owner can list a sweep. Others hear its length from its hold, or its first job."""
     if lender:
-        return max(0, lender.waiting_jobs - len(waiters))
+        return 0 if lender.is_ending else max(0, lender.waiting_jobs - len(waiters))
     behind = Counter[int | None]()
     for job in (each for each in waiters if each.for_job):
         behind[job.uid] += job.waiting_jobs if job.pid else -1
@@ -340,9 +353,18 @@ def _lendable_at(
     }
 
 
-def _turns(waiters: Sequence[HoldStatus], free_at: Mapping[str, float]) -> Iterator[float]:
-    """When each is served, if everybody keeps their GPUs for as long as they may."""
-    free_at = dict(free_at)
+def _turns(
+    waiters: Sequence[HoldStatus],
+    free_at: Mapping[str, float],
+    now: float,
+    holders: set[int | None] | None = None,
+) -> Iterator[float]:
+    """When each is served at the latest, if everybody keeps their GPUs for as long as they may.
+
+    With `holders`, it is the machine's queue. There, requests that are yet to come may pass the
+    waiter of a user who has a turn before it, and one for several GPUs, which may come singly.
+    """
+    free_at, with_turns = dict(free_at), set(holders or ())
     for waiter in waiters:
         listed, asked = {gpu.uuid for gpu in waiter.gpus}, waiter.asked
         # One in the spool has no place in the machine's queue yet, so later ones may pass it.
@@ -354,21 +376,27 @@ def _turns(waiters: Sequence[HoldStatus], free_at: Mapping[str, float]) -> Itera
         soonest = sorted((uuid for uuid in candidates if uuid in free_at), key=free_at.__getitem__)
         count = asked.count if asked and asked.count else len(soonest)
         served_at = free_at[soonest[count - 1]] if asked and 0 < count <= len(soonest) else math.inf
+        if holders is not None:
+            if waiter.uid in with_turns or (count > 1 and served_at > now + LONGEST_KEEP_SECONDS):
+                served_at = math.inf
+            with_turns.add(waiter.uid)
         free_at |= dict.fromkeys(
             soonest[:count], served_at + ((asked and asked.seconds) or math.inf)
         )
         yield served_at
 
 
-def _waiter(hold: HoldStatus, served_at: float | None) -> Waiter:
+def _waiter(hold: HoldStatus, place: int, served_at: float | None, all_gpus: int) -> Waiter:
+    has_chosen = len(hold.gpus) < all_gpus and not hold.growing_since
+    among = [str(gpu.uuid[:12] if gpu.index is None else gpu.index) for gpu in hold.gpus]
     return Waiter(
         key=hold.key,
         name=hold.name,
         user=hold.user,
         uid=hold.uid,
         is_job=hold.for_job,
-        place=hold.queue_position,
-        asked=str(hold.asked or ""),
+        place=place,
+        asked=hold.asked.words(among if has_chosen else ()) if hold.asked else "",
         since=hold.growing_since or hold.started_at,
         served_by=None if served_at is None else format_time(served_at),
         reason=hold.reason,

@@ -100,7 +100,7 @@ class Refusal:
             UnavailableError,
         )
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
-        return kind(printable(self.error))
+        return kind("\n".join(map(printable, self.error.split("\n"))))
 
 
 def is_ours(message: Message) -> bool:

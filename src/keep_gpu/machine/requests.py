@@ -9,6 +9,7 @@ from enum import Enum
 
 from keep_gpu.errors import SettingsError
 from keep_gpu.machine.limits import Limit
+from keep_gpu.machine.outlook import Outlook
 from keep_gpu.machine.protocol import Message, Request
 from keep_gpu.options import OPTIONS, Need
 from keep_gpu.status import LoanKind
@@ -55,6 +56,15 @@ class StopResult(str, Enum):
 class Stopped:
     result: StopResult = StopResult.STOPPED
     exiting: bool = False  # its process goes with it
+    outlook: Outlook = field(default_factory=Outlook)
+
+
+@dataclass(frozen=True)
+class Foretell(Request):
+    """The reply is the `Outlook` that a stop would have. Nothing is changed."""
+
+    op = "foretell"
+    when_done: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,7 @@ class Lend(Request):
     promised_elsewhere: dict[str, int] = field(default_factory=dict)  # by other holds, by UUID
     open_ended: bool = False  # the hold may end, or count as idle, while this loan lasts
     spooled: bool = False  # it is one of those that `Backlog` counts
+    requeue: bool = False  # it goes on to the machine's queue even after a stop
     is_next: bool = False  # it goes before those that are not
     patience_seconds: float = 0  # how long it may wait for its turn. A hold may refuse sooner
 
@@ -215,6 +226,7 @@ class Backlog(Request):
 
     op = "backlog"
     count: int
+    to_requeue: int = 0  # those that move to the machine's queue even after a stop
 
 
 class GetListener(Request):

@@ -272,7 +272,7 @@ def stop(
     """
     hold = _to_end(name)
     try:
-        result = within(ORDER_SECONDS, lambda: hold.stop(Stop(reason)))
+        result = within(ORDER_SECONDS, lambda: hold.stop(Stop(reason))).result
     except StillRunningError:
         return StopOutcome(hold.seen.name, "stopping")
     return StopOutcome(hold.seen.name, "draining" if result is StopResult.DRAINING else "stopped")

@@ -105,15 +105,21 @@ def notify_of_end(listeners: Iterable[Listener | None], record: HistoryRecord) -
     _send(listeners, "job_ended", asdict(record) | {"message": message})
 
 
+def _counts(records: Iterable[HistoryRecord]) -> Counter[str]:
+    return Counter("not_run" if was_not_run(each) else each.outcome for each in records)
+
+
+def tally_of(records: Iterable[HistoryRecord]) -> str:
+    counts = _counts(records).most_common()
+    return ", ".join(f"{count} {_TALLY_WORDS.get(kind, kind)}" for kind, count in counts)
+
+
 def notify_of_empty_queue(
     listeners: Iterable[Listener | None], hold: str | None, records: Sequence[HistoryRecord]
 ) -> None:
-    counts = Counter("not_run" if was_not_run(each) else each.outcome for each in records)
-    parts = ", ".join(
-        f"{count} {_TALLY_WORDS.get(kind, kind)}" for kind, count in counts.most_common()
-    )
+    counts = _counts(records)
     where = f" on {hold}" if hold else ""
-    message = f"the queue{where} is empty after {plural(len(records), 'job')}: {parts}"
+    message = f"the queue{where} is empty after {plural(len(records), 'job')}: {tally_of(records)}"
     if any(map(is_unfinished, records)):
         message += "; `keep-gpu rerun --unfinished` queues the unfinished ones again"
     tally = dict.fromkeys(OF_JOBS, 0) | counts

@@ -45,6 +45,7 @@ class Entry:
     wait_seconds: float | None = None
     give_up_at: float | None = None  # on the monotonic clock, which lasts as long as the scope
     login: str = ""  # of its submission
+    requeue: bool = False  # it has asked to outlive even a stop of its hold
     stage: Stage = Stage.WAITING
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -131,12 +131,15 @@ class Dispatcher:
             while not spool.is_waiting(first := next(iter(line))):
                 del line[first]
             with suppress(KeepGPUError):  # the next look sees to that
-                on_hold = (
-                    each
-                    for key, each in self._lines.items()
-                    if key.partition(" ")[0] == entry.hold_id
-                )
-                _tell_count(entry.hold_id or first, sum(map(len, on_hold)) or len(line) - 1)
+                if entry.hold_id:
+                    lines = (
+                        each
+                        for key, each in self._lines.items()
+                        if key.partition(" ")[0] == entry.hold_id
+                    )
+                    _tell_count(entry.hold_id, [job for each in lines for job in each.values()])
+                else:
+                    _tell_count(first, [*line.values()][1:])
             self._counted_holds |= {entry.hold_id} if entry.hold_id else set()
             reply.set_result(requests.Place(len(line) - 1, sum(map(len, self._lines.values()))))
         except Exception as error:
@@ -165,12 +168,14 @@ class Dispatcher:
         waiting = {entry.id for line in lines.values() for entry in line}
         for job_id in attempts.keys() - waiting:
             del self._attempts[job_id], attempts[job_id]
-        counts = Counter(entry.hold_id for line in lines.values() for entry in line)
+        on_holds: dict[str | None, list[Entry]] = defaultdict(list)
+        for line in lines.values():
+            on_holds[line[0].hold_id] += line
         self._endings, silent = {}, set()
         for hold_id in self._counted_holds | {each.hold_id for each in entries if each.hold_id}:
             self._counted_holds.add(hold_id)
             try:
-                _tell_count(hold_id, counts[hold_id])
+                _tell_count(hold_id, on_holds[hold_id])
             except HoldEndedError:
                 if ending := Handle.of(hold_id).ending():
                     self._endings[hold_id] = ending
@@ -178,11 +183,11 @@ class Dispatcher:
                     silent.add(hold_id)
             except KeepGPUError:
                 silent.add(hold_id)
-            if hold_id in self._endings or not (hold_id in silent or counts[hold_id]):
+            if hold_id in self._endings or not (hold_id in silent or on_holds[hold_id]):
                 self._counted_holds.remove(hold_id)
         for first, *others in (line for line in lines.values() if not line[0].hold_id):
             with suppress(KeepGPUError):  # it has no runner yet, and its runner will wake us
-                _tell_count(first.id, len(others))
+                _tell_count(first.id, others)
         return SpoolState(entries, time.monotonic(), attendants, attempts, {*self._endings}, silent)
 
     # Acting
@@ -297,5 +302,6 @@ def _whole_job(job_id: str) -> Job | None:
         return None
 
 
-def _tell_count(own_id: str, count: int) -> None:
-    Handle.of(own_id).ask(requests.Backlog(count), protocol.Done, roster.STATUS_SECONDS)
+def _tell_count(own_id: str, waiting: list[Entry]) -> None:
+    backlog = requests.Backlog(len(waiting), sum(entry.requeue for entry in waiting))
+    Handle.of(own_id).ask(backlog, protocol.Done, roster.STATUS_SECONDS)

@@ -168,7 +168,13 @@ def move_to_machine(job: Job) -> None:
 def _entry_of(job: Job) -> Entry:
     timeout = job.settings.wait_timeout
     return Entry(
-        job.id, _line_of(job), job.hold_id, timeout, timeout and job.began + timeout, job.login
+        job.id,
+        _line_of(job),
+        job.hold_id,
+        timeout,
+        timeout and job.began + timeout,
+        job.login,
+        bool(job.settings.requeue),
     )
 
 

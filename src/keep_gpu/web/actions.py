@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
-from typing import cast
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -27,9 +26,9 @@ from keep_gpu.gpus.detect import select
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, limits, registration
 from keep_gpu.machine.handle import Handle
-from keep_gpu.machine.requests import Stop
+from keep_gpu.machine.outlook import Outlook
+from keep_gpu.machine.requests import Foretell, Stop
 from keep_gpu.options import HoldSettings, checked, parse_name
-from keep_gpu.status import HoldStatus
 from keep_gpu.storage import history
 from keep_gpu.system.processes import user_name
 from keep_gpu.units import parse_duration
@@ -64,6 +63,7 @@ class Actions:
             self._route("POST", "/api/holds", self._start),
             self._route("GET", "/api/holds/{name}", self._progress),
             self._route("POST", "/api/holds/{name}/extend", self._extend),
+            self._route("GET", "/api/holds/{name}/stop", self._foretell),
             self._route("POST", "/api/holds/{name}/stop", self._stop),
             self._route("POST", "/api/holds/{name}/stop-when-done", self._stop_when_done),
         ]
@@ -94,13 +94,6 @@ class Actions:
             started = start(fields, self._simulate, self._backend, self._masks)
             return {"hold": started.status, "summary": started.summary, "key": started.status.key}
 
-        earlier = self._answers.get(use := _use_of(request))
-        if earlier and earlier.done() and not earlier.exception():
-            hold = cast(HoldStatus, earlier.result()["hold"])
-            try:
-                await run_in_threadpool(Handle(hold).status)
-            except HoldEndedError:  # then the same form, sent again, asks for a new hold
-                self._answers.pop(use, None)
         return await self._once(request, start_hold, 201)
 
     async def _progress(self, request: Request) -> Response:
@@ -126,6 +119,9 @@ class Actions:
                 raise FieldError("by", error) from None
 
         return await self._once(request, extend)
+
+    async def _foretell(self, request: Request) -> Response:
+        return reply(await run_in_threadpool(lambda: _foretell(_own_hold(request))))
 
     async def _stop(self, request: Request) -> Response:
         return await self._once(request, lambda: _stop(request, Stop()))
@@ -172,7 +168,21 @@ def _own_hold(request: Request) -> Handle:
 
 def _stop(request: Request, stop: Stop) -> dict[str, object]:
     hold = _own_hold(request)
-    return {"result": hold.stop(stop).value, "hold": hold.seen}
+    stopped = hold.stop(stop)
+    summary = stopped.outlook.words(hold.name, is_done=True)
+    return {"result": stopped.result.value, "hold": hold.seen, "summary": summary}
+
+
+def _foretell(hold: Handle) -> dict[str, str | None]:
+    """By the last part of each action's path. `None` if it would be no different from a stop."""
+    if hold.seen.for_job:
+        does = "will not run" if hold.seen.is_waiting else "is cancelled while it runs"
+        return {"stop": f"The job {hold.name} {does}.", "stop-when-done": None}
+    now, later = (hold.ask(Foretell(when_done), Outlook) for when_done in (False, True))
+    return {
+        "stop": now.words(hold.name),
+        "stop-when-done": later.words(hold.name) if later.is_after_jobs else None,
+    }
 
 
 async def _fields(request: Request, known: Collection[str]) -> dict[str, object]:

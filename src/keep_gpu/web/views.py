@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from keep_gpu.errors import KeepGPUError, SettingsError
-from keep_gpu.ledger import metrics, queries
+from keep_gpu.ledger import metrics, queries, summary
 from keep_gpu.ledger.accounts import LONGEST_STEP_SECONDS
 from keep_gpu.ledger.recorder import Sample
 from keep_gpu.system.text import did_you_mean, first_line
@@ -146,11 +146,12 @@ class Views:
     async def _usage(self, request: Request) -> Response:
         asked = _parameters(request, ("since", "until", "by"))
         question = asked.get("since"), asked.get("until"), asked.get("by", "user")
-        return reply(
-            await self._answers.get(
-                question, lambda: queries.report(*question, self._ledger).to_json()
-            )
-        )
+
+        def answer() -> dict[str, object]:
+            report = queries.report(*question, self._ledger)
+            return report.to_json() | {"summary": " ".join(summary.sentences(report.total))}
+
+        return reply(await self._answers.get(question, answer))
 
     async def _timeline(self, request: Request) -> Response:
         asked = _parameters(request, ("span", "since", "until"))

@@ -8,9 +8,10 @@ import { act, ask } from "./server.js";
 // Start, extend and stop one's own holds.
 
 const SUGGESTED_HOURS = 2; // so that a hold has no end only on purpose
+const DOUBLE_TAP_MS = 600;
 
 let machine; // gives the latest snapshot
-let shown = null; // the open dialog, with its `action`, and its hold's `name` and `key` or the `defaults`
+let shown = null; // the open dialog, with its `action` and that one's `id`, and its hold's `name` and `key` or the `defaults`
 
 export function enableDialogs(latest) {
   machine = latest;
@@ -23,6 +24,8 @@ export function enableDialogs(latest) {
 }
 
 const part = (selector) => shown.dialog.querySelector(selector);
+const holdPath = (name) => `holds/${encodeURIComponent(name)}`;
+const newId = () => crypto.getRandomValues(new Uint32Array(3)).join("-");
 const isBusy = () => shown?.dialog.ariaBusy === "true";
 
 async function open(button) {
@@ -30,17 +33,25 @@ async function open(button) {
   const dialog = byId(`${action}-dialog`);
   const defaults = action === "start" && (await ask("defaults").catch((error) => showResult(error.message)));
   if (defaults === undefined || shown?.dialog.open || isBusy()) return;
-  shown = { dialog, action, name, key, defaults };
+  shown = { dialog, action, name, key, defaults, id: newId() };
   part("form").reset();
   if (defaults) showDefaults(defaults);
   part(".target")?.replaceChildren(name);
-  part(".cancel").onclick = () => dialog.close();
+  let openedAt;
+  // The second tap of a double one lands on whatever the first has opened. A key has no `detail`.
+  dialog.onclick = ({ detail, target, timeStamp }) => {
+    if (detail && timeStamp - openedAt < DOUBLE_TAP_MS) return false;
+    if (target.matches(".cancel")) dialog.close();
+  };
   dialog.oncancel = () => !isBusy();
   dialog.onclose = () => refocus(button);
   dialog.onsubmit = submit;
   showProblem(null);
-  refreshDialog();
+  if (action === "stop") update(part(".hint"), "Asking what that would do…");
+  part("[value=stop-when-done]")?.toggleAttribute("hidden", true);
   dialog.showModal();
+  refreshDialog();
+  openedAt = performance.now();
 }
 
 function showDefaults(defaults) {
@@ -58,11 +69,18 @@ function showDefaults(defaults) {
 }
 
 /** A dialog may be open for long, so what it says follows the machine. */
-export function refreshDialog() {
-  if (!shown?.key || isBusy()) return;
-  update(part(".hint"), (shown.action === "stop" ? beforeStop : beforeExtend)(shown, machine()));
-  const { running, waiting } = lookUp(shown, machine());
-  part("[value=stop-when-done]")?.toggleAttribute("hidden", !running.length && !waiting);
+export async function refreshDialog() {
+  const target = shown;
+  if (!target?.dialog.open || target.isAsking || isBusy()) return;
+  if (target.action === "extend") update(part(".hint"), beforeExtend(target, machine()));
+  if (target.action !== "stop") return;
+  target.isAsking = true;
+  const path = `${holdPath(target.name)}/stop?${new URLSearchParams({ key: target.key })}`;
+  const { stop, "stop-when-done": later } = await ask(path).catch((error) => ({ stop: error.message }));
+  target.isAsking = false;
+  if (target !== shown) return;
+  update(part(".hint"), stop, later && `\n\nOr, when its jobs are done: ${later}`);
+  part("[value=stop-when-done]").hidden = !later;
 }
 
 async function submit(event) {
@@ -76,6 +94,7 @@ async function submit(event) {
     showResult(repeated ? `That had been done already. ${sentence}` : sentence);
     shown.dialog.close();
   } catch (error) {
+    if (error.status) shown.id = newId(); // it was refused, so the next try is another action
     showProblem(error);
   } finally {
     setBusy(false);
@@ -83,16 +102,16 @@ async function submit(event) {
 }
 
 /** Gives the answer, and the sentence to show. */
-async function send(verb, fields, { name, key, defaults }) {
+async function send(verb, fields, { name, key, id }) {
   if (verb === "start") {
-    const answer = await act("holds", key, { ...fields, wait: "wait" in fields });
+    const answer = await act("holds", { key, id }, { ...fields, wait: "wait" in fields });
     if (!answer.hold.held_since) watchRequest(answer.key, answer.hold.name);
     return [answer, standing(answer.hold, machine())];
   }
-  const answer = await act(`holds/${encodeURIComponent(name)}/${verb}`, key, fields);
+  const answer = await act(`${holdPath(name)}/${verb}`, { key, id }, fields);
   if (verb === "extend") return [answer, standing(answer.hold, machine())];
   forgetRequest(key);
-  return [answer, afterStop(answer, verb === "stop-when-done", machine())];
+  return [answer, answer.summary];
 }
 
 function setBusy(busy) {
@@ -156,7 +175,7 @@ function forgetRequest(key) {
 export async function checkRequests(machine) {
   for (const [key, name] of queued) {
     if (lookUp({ key, name }, machine).waiter) continue;
-    const path = `holds/${encodeURIComponent(name)}?${new URLSearchParams({ key })}`;
+    const path = `${holdPath(name)}?${new URLSearchParams({ key })}`;
     const { hold, ended } = await ask(path).catch(() => ({})); // the next snapshot asks again
     if ((hold?.held_since || ended) && forgetRequest(key)) {
       const how = { true: "was served, and has ended", false: "did not get its GPUs", null: "has ended" };
@@ -165,9 +184,8 @@ export async function checkRequests(machine) {
   }
 }
 
-// What an action would do, and what it has done.
+// How a hold stands. What a stop comes to is the hold's own word.
 
-const WAY_BACK = "“keep-gpu rerun --unfinished” queues them again.";
 const GONE = "It is no longer listed, and has probably ended.";
 
 const sentences = (...parts) => parts.filter(Boolean).join(" ");
@@ -180,32 +198,14 @@ function extent(gpus, machine) {
   return `GPU${gpus.length > 1 ? "s" : ""} ${list(numbers)}${bytes ? ` (${size(bytes)} held)` : ""}`;
 }
 
-// Before: from the snapshot
-
-/** All that the snapshot has of one use of a name: a row for each GPU, or a place in a line. */
+/** What the snapshot has of one use of a name: a row, or a place in a line. */
 function lookUp({ key, name }, machine) {
   const isIt = (each) => each.key === key && each.name === name;
-  const rows = machine.rows.flatMap((row) => [row, ...row.jobs]).filter(isIt);
-  const running = [...new Set(rows.flatMap((row) => row.jobs.map((job) => job.name)))];
-  const waiter = machine.lines.flatMap((line) => line.waiters).find(isIt);
-  const line = machine.lines.find((each) => each.hold === name && each.uid === (rows[0] ?? waiter)?.uid);
-  return { rows, running, waiter, waiting: rows[0]?.waiting_jobs || line?.length || 0 };
-}
-
-function beforeStop(target, machine) {
-  const { rows, running, waiter, waiting } = lookUp(target, machine);
-  const jobs =
-    waiting > 0 && `Its ${plural(waiting, "waiting job")} will not run, unless you stop it when its jobs are done.`;
-  if (!rows.length && !waiter) return GONE;
-  if (!rows.length) return sentences(`This takes it out of the queue${waiter.is_job ? ": it will not run" : ""}.`, jobs);
-  if (rows[0].kind === "job") return `This cancels the running job ${target.name} on ${extent(rows, machine)}.`;
-  const last = running.length ? `once ${list(running)} ${running.length > 1 ? "have" : "has"} run to the end` : null;
-  const when = last ?? (["lent", "draining"].includes(rows[0].phase) ? "once its loan has ended" : "now");
-  return sentences(`This gives up ${extent(rows, machine)} ${when}.`, jobs);
+  return { row: machine.rows.find(isIt), waiter: machine.lines.flatMap((line) => line.waiters).find(isIt) };
 }
 
 function beforeExtend(target, machine) {
-  const { rows: [row], waiter } = lookUp(target, machine);
+  const { row, waiter } = lookUp(target, machine);
   if (!row) return waiter ? "It is queued. This adds to its time; if it has no end, this sets one." : GONE;
   if (!row.phase) return "It does not answer, so its end is unknown.";
   return sentences(
@@ -225,8 +225,6 @@ function limits({ most_gpus, most_seconds, idle_timeout_seconds }) {
   );
 }
 
-// After: from the hold's status in an answer
-
 function standing(hold, machine) {
   if (!hold.held_since) {
     const { count, size: each, seconds } = hold.asked ?? {};
@@ -236,17 +234,4 @@ function standing(hold, machine) {
   const left = hold.expires_at && duration(secondsBetween(machine.taken_at, hold.expires_at));
   const until = left ? `until ${moment(hold.expires_at)}, which is in ${left}` : "with no end";
   return `${hold.name} has ${extent(hold.gpus, machine)} ${until}.`;
-}
-
-/** `hold` is as it was before. */
-function afterStop({ hold, result }, whenDone, machine) {
-  const gpus = extent(hold.gpus, machine);
-  const dropped = hold.for_job ? 0 : hold.waiting_jobs;
-  const left = dropped > 0 && `That leaves ${plural(dropped, "waiting job")} not run; ${WAY_BACK}`;
-  const later = result === "draining";
-  if (whenDone && later) return `${hold.name} gives up ${hold.held_since ? gpus : "its GPUs"} when its jobs are done.`;
-  if (hold.phase === "queued") return sentences(`${hold.name} has left the queue.`, left);
-  if (hold.for_job) return `Cancelled ${hold.name} on ${gpus}.`;
-  if (later) return sentences(`${hold.name} gives up ${gpus} when the work on it ends.`, left);
-  return sentences(`Stopped ${hold.name}, which had ${gpus}.`, left);
 }

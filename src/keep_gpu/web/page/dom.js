@@ -27,11 +27,11 @@ export function update(parent, ...children) {
   patchChildren(parent, el("div", {}, children));
 }
 
-/** If this button has left the page, as its row has moved, focus the one that does the same. */
+/** If this button has left the page, as its row has moved, focus the one that does the same, or else the page. */
 export function refocus(button) {
   if (!button?.dataset.action || button.isConnected) return;
   const twin = (each) => each.dataset.key === button.dataset.key && each.dataset.action === button.dataset.action;
-  [...document.querySelectorAll("[data-action]")].find(twin)?.focus();
+  ([...document.querySelectorAll("[data-action]")].find(twin) ?? byId("gpus-title")).focus({ preventScroll: true });
 }
 
 /** A group that opens. */

@@ -17,7 +17,13 @@ const chosen = (name) => document.querySelector(`input[name=${name}]:checked`).v
 const dayAfter = (day) => new Date(Date.parse(day) + 86_400_000).toJSON()?.slice(0, 10);
 
 export function enableHistory() {
-  byId("history").addEventListener("change", show);
+  const inputs = [...byId("history").querySelectorAll("input")];
+  const kept = JSON.parse(sessionStorage.getItem("history")); // over a reload
+  kept?.forEach((state, place) => Object.assign(inputs[place], state));
+  byId("history").addEventListener("change", () => {
+    sessionStorage.setItem("history", JSON.stringify(inputs.map(({ value, checked }) => ({ value, checked }))));
+    show();
+  });
 }
 
 export function refreshHistory(listed, atOnce) {
@@ -49,7 +55,6 @@ async function show() {
 // A usage report: its period and summary, and its table.
 
 const MOST_ROWS = 20;
-const PART_LOAD = "The rest was in use, below full load. ";
 const RANKED = ["idle_seconds", "asleep_seconds"];
 const RARE = ["waited_on_hold_seconds", "unknown_seconds"]; // these have a column only if a row has any
 
@@ -60,7 +65,7 @@ const COLUMNS = [
   ["Used", "used_seconds", hours, "with a process on the GPU"],
   ["Busy", "busy_seconds", hours, "used, weighted by utilization"],
   ["Waited", "waited_seconds", hours, "in the machine's queue"],
-  ["On own hold", "waited_on_hold_seconds", hours, "with jobs waiting on their owner's own hold"],
+  ["Behind own", "waited_on_hold_seconds", hours, "with jobs waiting on their owner's hold, or only behind their owner's jobs"],
   ["Energy", "energy_joules", energy, "drawn by the GPUs meanwhile"],
   ["Unknown", "unknown_seconds", hours, "use could not be told"],
 ];
@@ -75,25 +80,9 @@ function total(report) {
   ];
   return [
     el("p", {}, el("b", {}, `${moment(since)} to ${moment(until, { timeZoneName: "short" })}`)),
-    observed_seconds > 0 && el("p", {}, shares(report.total), " ", waits(report.total)),
+    observed_seconds > 0 && el("p", {}, report.summary),
     el("p.reason", {}, caveats.filter(Boolean).join(" ")),
   ];
-}
-
-function shares(all) {
-  const share = (state) => `${percent(all[`${state}_share`] && 100 * all[`${state}_share`])} ${state}`;
-  const { all_taken_seconds: taken, unknown_load_seconds: unknown } = all;
-  return (
-    `Of ${hours(all.capacity_seconds)} of GPU time: ${["busy", "idle", "asleep", "free"].map(share).join(", ")}. ` +
-    (unknown ? `${hours(unknown)} was in use at a load that is unknown. ` : "") +
-    (all.busy_share !== null && all.used_seconds > all.busy_seconds + all.asleep_seconds + unknown ? PART_LOAD : "") +
-    (taken === 0 ? "A GPU was always free." : `Every GPU was taken for ${hours(taken)}.`)
-  );
-}
-
-function waits({ waits: count, median_wait_seconds: median, longest_wait_seconds: longest }) {
-  if (!count) return count === 0 ? "Nobody waited." : "The waits are unknown.";
-  return `${plural(count, "wait")}: median ${duration(median)}, longest ${duration(longest)}.`;
 }
 
 function usage(report) {

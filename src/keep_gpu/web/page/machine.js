@@ -20,7 +20,7 @@ export function summary({ gpus, lines }) {
       const count = gpus.filter((gpu) => gpu.word === word).length;
       return (count > 0 || !RARE.includes(word)) && tile(label, count, ` of ${gpus.length}`, toneOf(word));
     }),
-    tile("Waiting", lines.find((line) => !line.hold)?.requests ?? 0, onHolds > 0 && ` + ${plural(onHolds, "job")} on holds`),
+    tile("Waiting", lines.find((line) => !line.hold)?.length ?? 0, onHolds > 0 && ` + ${plural(onHolds, "job")} on holds`),
     tile(partial ? "Power, at least" : "Power", watts(powers.length ? sum(powers) : null)),
   ];
 }
@@ -145,6 +145,7 @@ function line(row, machine, me) {
       el(`span.word${toneOf(row.word)}`, {}, words(row.word), seconds >= 60 && ` for ${duration(seconds)}`),
       (isProcess || row.memory_bytes > 0) && el("span.faint", {}, size(row.memory_bytes)),
       isProcess ? el("span.faint", {}, `pid ${row.pid}`) : el("span.end", {}, end(row, machine)),
+      row.need_bytes && el("span.faint", {}, `needs ${size(row.need_bytes)}`),
       row.waiting_jobs > 0 && el("span.faint", {}, `${plural(row.waiting_jobs, "job")} waiting`),
       row.reason && words(row.reason, ".error"),
       ownWords(row.note, !row.jobs.length && row.command),
@@ -160,7 +161,7 @@ export function end(row, machine) {
     expiry: `${left} left`,
     idle: `ends in ${left} if it stays idle`,
     timeout: `times out in ${left}`,
-    jobs: "ends after its jobs",
+    jobs: left ? `ends after its jobs, or in ${left}` : "ends after its jobs",
     "no end": "no end",
   };
   return texts[row.ends_by] ?? "end unknown";
@@ -192,6 +193,7 @@ export function elsewhere(machine, me) {
 
 export function queue(machine, me) {
   const waiters = (line) => [
+    line.reason && el("p.reason", {}, words(line.reason)),
     el("ol", {}, line.waiters.map((each) => waiter(each, machine, me))),
     line.length > line.waiters.length && el("p.faint", {}, `And ${line.length - line.waiters.length} more.`),
   ];
@@ -210,7 +212,7 @@ function waiter(who, machine, me) {
   return el(
     "li.waiter",
     { "data-key": `${who.uid} ${who.key}` },
-    el("span.place", {}, `${who.place ?? "?"}`),
+    el("span.place", {}, `${who.place}`),
     el(
       "div.occupant",
       {},

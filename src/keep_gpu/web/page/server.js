@@ -4,8 +4,6 @@ const SILENCE_MS = 6000; // four snapshots
 const RETRY_MS = 2000;
 const ANSWER_MS = 60_000;
 
-const unanswered = new Map(); // each such action's id, by what it asks
-
 /** Move a token out of the address, where the history and onlookers would see it. */
 export function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
@@ -21,19 +19,9 @@ export const get = (path) => call(path, {});
 /** With the token. */
 export const ask = (path, options) => call(path, { headers: { Authorization: `Bearer ${takeToken()}` }, ...options });
 
-/** An action keeps its id until an answer comes, so the server applies it once however often it is sent. */
-export async function act(path, key, fields) {
-  const body = JSON.stringify(fields);
-  const action = `${path} ${key} ${body}`;
-  const id = unanswered.get(action) ?? crypto.getRandomValues(new Uint32Array(3)).join("-");
-  unanswered.delete(action);
-  try {
-    return await ask(`${path}?${new URLSearchParams({ key, id })}`, { method: "POST", body });
-  } catch (error) {
-    if (!error.status) unanswered.set(action, id);
-    throw error;
-  }
-}
+/** `which` has the hold's `key`, and an `id` by which the server applies it once however often it is sent. */
+export const act = (path, which, fields) =>
+  ask(`${path}?${new URLSearchParams(which)}`, { method: "POST", body: JSON.stringify(fields) });
 
 /** An error has a `status`, and the reply's other keys, only if the server itself has refused. */
 async function call(path, options) {
@@ -41,7 +29,7 @@ async function call(path, options) {
     throw new Error("The server does not answer.");
   });
   const reply = await response.json().catch(() => {
-    throw new Error(response.ok ? "The server's answer was cut short." : `${response.url} gives ${response.status}.`);
+    throw new Error(response.ok ? "The server's answer was cut short." : `The server gives error ${response.status}.`);
   });
   if (!response.ok) throw Object.assign(new Error(reply.error), reply, { status: response.status });
   return reply;

@@ -8,7 +8,8 @@ import statistics
 import timeit
 from contextlib import closing
 
-from keep_gpu.ssh.connection import MARK, TIMEOUT_SECONDS
+from keep_gpu.ssh.connection import MARK
+from keep_gpu.ssh.login import TIMEOUT_SECONDS
 from tests.lab.lab import Lab
 from tests.support import KEEP_GPU
 
@@ -31,7 +32,7 @@ def _record_an_answer(lab):
         with question.open() as stdin:
             peer = lab.gpu1.spawn(*KEEP_GPU, "peer", stdin=stdin)
         assert (peer.code, peer.out.count(MARK)) == (0, 2), peer.err
-        (lab.home / "answer").write_text(peer.out.replace('"boot_id"', '"_"'))
+        (lab.home / "answer").write_text(peer.out.replace('"machine_id"', '"_"'))
 
     return statistics.median(timeit.repeat(ask, number=1, repeat=5))
 

@@ -23,6 +23,7 @@ TASK_PAGES = [
 
 # A block below `<!-- not run: needs WHAT -->` cannot run on a box. These suites cover its subject.
 COVERED_BY = {
+    "Docker": "tests/jobs/test_containers.py",
     "pip": "tests/test_install.py",
     "root": "tests/test_install.py tests/release tests/service tests/sharing/test_ends.py",
     "systemd": "tests/service",

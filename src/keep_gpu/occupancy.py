@@ -195,10 +195,20 @@ def _process(
 ) -> ListedProcess:
     if who is None:
         return ListedProcess(listed.pid, listed.used_bytes, None, None)
-    jobs = (_name(hold) for hold in holds if hold.for_job and hold.pid in who.ancestors)
+    starters = [hold for hold in holds if hold.pid in who.ancestors]
+    if who.in_container and (host := _expecting(holds, who.started_at)):
+        who = who._replace(uid=host.uid or 0, user=host.user or who.user)
+        starters = [hold for hold in holds if hold.uid == host.uid]
+    jobs = (_name(hold) for hold in starters if hold.for_job)
     return ListedProcess(
         *listed, who.user, None, who.uid, who.name, job=next(jobs, None), since=who.started_at
     )
+
+
+def _expecting(holds: Sequence[HoldStatus], started_at: Timestamp) -> HoldStatus | None:
+    """The hold whose owner a container's process is taken to be of, as nothing else tells."""
+    older = (hold for hold in holds if (hold.held_since or "") <= started_at)
+    return next((hold for hold in older if hold.gpus[0].expects_owner), None)
 
 
 def _with_holds(

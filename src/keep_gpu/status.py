@@ -172,6 +172,7 @@ class HeldGPU:
     taken: bool = False  # by them: neither the hold's memory nor its owner's work is there
     leaving: bool = False  # a resize gives it back once its jobs have ended
     idle_since: Timestamp | None = None  # without its owner's work or a job's loan
+    expects_owner: bool = False  # it has a shell, or is lent whole: a container is its owner's
     gives_way: bool = False  # it has been so for long enough to pass to a waiter
 
     @property

@@ -37,7 +37,7 @@ def test_doctor_says_when_a_newer_driver_would_save_power(box):
 @pytest.mark.box(amd=True)
 def test_doctor_fails_when_utilization_is_off(box):
     running = box.start("doctor").says("Holding")
-    until(lambda: box.use_of(running.pid))
+    until(lambda: any(hold["phase"] == "holding" for hold in box.holds().values()))
     box.job(0, duty=1, gib=0)
     assert running.code == 1
     assert "instead of 30%" in running.out

@@ -32,7 +32,6 @@ PidFile none
 StrictModes no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
-MaxStartups 200
 Banner {folder}/banner
 SetEnv {variables}
 """

@@ -60,6 +60,12 @@ def test_the_users_file_comes_before_the_systems(file):
         ("gpu1,gpu2", "not an ssh destination"),
         ("gpu1 gpu2", "'gpu2' is not a path; write one host to a line"),
         ("gpu1 /a/keep-gpu\ngpu1 /b/keep-gpu", "listed twice"),
+        ("gpu1:2222\ngpu2:8", "line 1: .* write ssh://gpu1:2222"),
+        ("[trainers]\ngpu1", "line 1: .* is not an ssh destination"),
+        ("gpu[01:03]", "not an ssh destination"),
+        ("gpu1 key_file=/a/key", "is not a path"),
+        ("gpu[3-1]", "must name 1 to 1,000 machines"),
+        ("gpu[1-999][1-999]", "must name 1 to 1,000 machines"),
         ("# none yet", "names none"),
     ],
 )
@@ -69,8 +75,21 @@ def test_a_wrong_file_is_refused_with_its_cause(file, text, cause):
         hosts.named("all")
 
 
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("gpu[01-03]", "gpu01 gpu02 gpu03"),
+        ("gpu[1,3],big", "gpu1 gpu3 big"),
+        ("al@r[1-2]n[9-10].lab", "al@r1n9.lab al@r1n10.lab al@r2n9.lab al@r2n10.lab"),
+        ("::1 al@fe80::1%eth0 ssh://al@gpu1:22 al@corp@gpu1", None),
+    ],
+)
+def test_ranges_and_addresses(file, typed, names):
+    assert [host.name for host in hosts.named(typed)] == (names or typed).split()
+
+
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.text(st.sampled_from("gpu1 \t\n#-~/@$`'\";(é\0")))
+@given(st.text(st.sampled_from("gpu1 \t\n#-~/@[],:$`'\";(é\0")))
 def test_no_text_gives_a_name_that_ssh_or_a_shell_would_act_on(text):
     try:
         found = hosts.parse(text, "hosts")

@@ -132,3 +132,10 @@ def test_commands_say_on_which_machine_a_hold_is(make_lab):
     waiting = lab.gpu2.start("wait", "t1").says("t1 is on gpu1")
     (lab.gpu1.folder / "go").touch()
     assert waiting.code == 3
+
+
+def test_two_containers_of_one_host_are_two_machines(make_lab):
+    lab = make_lab("gpu1", "gpu2")
+    (lab.gpu2.folder / "boot_id").write_text((lab.gpu1.folder / "boot_id").read_text())
+    hosts = by_host(lab.laptop.run("status", "--hosts", "all", "--json"))
+    assert [each["error"] for each in hosts.values()] == [None, None]

@@ -68,6 +68,7 @@ def test_start_status_extend_and_stop(box):
         "leaving": False,
         "idle_since": None,
         "gives_way": False,
+        "expects_owner": False,
         "simulated": False,
     }
     detail = box.run("status", "exp").out

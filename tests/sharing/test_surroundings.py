@@ -71,7 +71,7 @@ def test_a_newline_in_a_reply_forges_no_line(box):
     forged = "x\nStopped exp."
     reply = {"name": "liar", "phase": "holding", "error": forged, "protocol": NUMBER}
     squat(box, "hold/0/liar", reply).says("bound")
-    assert box.run("stop", "liar", expect=1).err.splitlines() == [r"keep-gpu: x\nStopped exp."]
+    assert box.run("stop", "liar", expect=1).err.splitlines() == ["keep-gpu: x", "  Stopped exp."]
 
 
 def test_another_users_connect_loop_does_not_lock_the_owner_out(box, two_users):

@@ -64,7 +64,7 @@ def test_a_stopped_hold_says_what_it_leaves_and_those_jobs_go_to_the_machine(box
         submit(box, name, *ON_EXP)
     box.run("stop", "unwanted")
     hold.until(lambda status: status["waiting_jobs"] == 2)
-    assert "leaves 2 waiting jobs" in box.run("stop", "exp").err
+    assert "leaves 2 jobs not run" in box.run("stop", "exp").err
     box.run("wait", "a", "b", expect=75)
     for name in ("first", "a", "b"):
         finish(box, name, "echo $CUDA_VISIBLE_DEVICES")

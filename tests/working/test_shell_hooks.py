@@ -198,3 +198,50 @@ def test_what_to_type_in_a_new_window_works_there_alone(box, program):
     (box.folder / "seen").touch()
     shell.do(f"{new_window} sh window")
     until(lambda: (box.folder / "seen").read_text().split() == ["none", "1"])
+
+
+def test_hooks_that_install_themselves_from_a_traced_function_get_the_first_command(box):
+    hold = box.hold("--gpus", "1", "--name", "exp")
+    shell = Shell(box, "bash", "exp", extra=f"{PREEXEC}\ndeclare -ft __bp_install")
+    hold.send(signal.SIGTERM)
+    shell.will_hear("has ended")
+    assert re.search(r"(?s)mine: sh -c.*mask=-1\.", shell.do(MASK))
+
+
+def test_a_hook_that_takes_the_first_command_after_the_prompt_gets_the_users(box):
+    box.hold("--name", "exp")
+    like_vs_code = """
+    first() { if [[ $armed ]]; then armed=; echo "first: $BASH_COMMAND"; fi; }
+    arm() { own; armed=1; }; PROMPT_COMMAND=arm; trap first DEBUG"""
+    shell = Shell(box, "bash", "exp", extra=like_vs_code)
+    assert "first: echo typed" in shell.do("echo typed")
+
+
+def test_fish_hands_its_prompts_arguments_on(box):
+    box.hold("--name", "exp")
+    shell = Shell(box, "fish", "exp", extra='function fish_prompt; echo "<$n:$argv> "; end')
+    assert ":--final-rendering>" in shell.do("fish_prompt --final-rendering")
+
+
+def test_the_label_follows_a_prompt_that_draws_over_what_is_before_it(box):
+    box.hold("--name", "exp")
+    extra = "own() { PS1=\"<$((n++)):\"'${_p9k__nothing}> '; }; setopt promptsubst"
+    Shell(box, "zsh", "exp", extra=extra).shows("> [exp]")
+
+
+def test_zsh_puts_the_mask_back_when_a_function_has_set_it(box):
+    box.hold("--gpus", "1", "--name", "exp")
+    extra = "inner() { eval 'export CUDA_VISIBLE_DEVICES=0' }; conda() { inner; return $1 }"
+    shell = Shell(box, "zsh", "exp", extra=extra)
+    assert "mask=1." in shell.do(f"conda 0 && {MASK}")
+    assert "status=3" in shell.do("conda 3; echo status=$?")
+
+
+def test_zsh_leaves_the_users_traps_alone(box):
+    box.hold("--name", "exp")
+    extra = "train() { trap 'echo clean$n' EXIT; echo $CUDA_VISIBLE_DEVICES }"
+    shell = Shell(box, "zsh", "exp", extra=extra)
+    assert "clean1" in shell.do("train && true")
+    shell.do("trap 'seen=$n' DEBUG; true")
+    shell.do("true && true")
+    assert "seen=4" in shell.do("echo seen=$seen")

@@ -10,6 +10,7 @@ from keep_gpu import config
 from keep_gpu.cli import output
 from keep_gpu.cli.flags import Flags, complete_name, flag, hold_options
 from keep_gpu.errors import SettingsError
+from keep_gpu.gpus import containers
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.hold import background
 from keep_gpu.machine import directory, protocol, requests
@@ -67,6 +68,7 @@ def env_command(
         )
     variables = workspace.enter(hold, style, size)
     if form == "dotenv":
+        variables.pop(containers.GPUS_VARIABLE, None)  # its readers differ on quotes
         for stale in (
             each for each, value in variables.items() if not value and each in os.environ
         ):

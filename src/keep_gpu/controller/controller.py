@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from keep_gpu.controller.observer import Observer, by_user, name_one
 from keep_gpu.controller.pacer import Pacer, cycle_seconds
 from keep_gpu.controller.policy import Facts, LoanTerms, Plan, Step
 from keep_gpu.controller.reservation import Reservation
-from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError
+from keep_gpu.errors import AllocationError, DeviceError, KeepGPUError, NotObtainedError
 from keep_gpu.gpus import detect
 from keep_gpu.gpus.base import GPU, SMALLEST_CONTEXT_BYTES, Backend, Engine
 from keep_gpu.gpus.driver_watch import DriverWatch
@@ -36,6 +37,7 @@ detect.preload()  # whatever can wait for GPUs imports this module first
 
 # Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
 _IDLE_LOOK_SECONDS = 1
+_CHECK_AFTER_SECONDS = (0.5, 1.2)
 _LONGEST_IDLE_GAP_SECONDS = 2
 # Per-process figures take a sample or two to appear, and until then any high target is capped.
 _CAP_NOTICE_SECONDS = 3
@@ -48,6 +50,11 @@ class Orders:
     loan: LoanTerms | None = None
     yield_to_owner: bool = False  # whatever the settings say
     stop: str | None = None  # why
+    was_vacant: bool = False  # when it was claimed
+
+    @property
+    def expects_owner(self) -> bool:
+        return self.yield_to_owner or bool(self.loan and not self.loan.borrowers)
 
 
 def blank_status(gpu: GPU, state: State, reason: str) -> GPUStatus:
@@ -150,11 +157,15 @@ class GPUController:
     def _loop(self) -> None:
         observer, reservation = self._observer, self._reservation
         plan, pacer = Plan(), Pacer(self._sleep)
-        looked_at, unused_seconds = time.monotonic(), 0.0
+        looked_at, unused_seconds, is_checked = time.monotonic(), 0.0, False
         while not (orders := self._orders).stop:
             observer.arrivals.owner_is_expected = orders.yield_to_owner
+            observer.adopts_containers = orders.expects_owner
             reservation.want(orders.size, orders.loan.lent_bytes if orders.loan else 0)
             facts = observer.look(reservation, pacer, plan, orders.loan)
+            if orders.was_vacant and facts.memory.ever_held and not is_checked:
+                is_checked = True
+                self._check_alone(lambda: observer.look(reservation, pacer, Plan(), None))
             gap, looked_at = time.monotonic() - looked_at, time.monotonic()
             plan = policy.decide(self._settings, plan, facts, looked_at)
             at_work = orders.loan and not orders.loan.open_ended
@@ -187,6 +198,17 @@ class GPUController:
                     own_program = name_one(observer.arrivals.owners_without_a_loan)
                     self._remarks.on_plan(plan, facts, own_program)
                     self._pace(pacer, plan)
+
+    def _check_alone(self, look: Callable[[], Facts]) -> None:
+        """Claims end at a network namespace, so another container may have taken the GPU too.
+
+        Only its memory shows that. Each keeps its own for a time of its own, so that one of them
+        sees the other, and the other finds it gone. A guest's program could be mistaken for one.
+        """
+        if self._observer.arrivals.why_blind and self._dedicated and not self._gpu.simulated:
+            time.sleep(random.uniform(*_CHECK_AFTER_SECONDS))
+            if look().others_present:
+                raise NotObtainedError("somebody else has come to it at the same moment")
 
     def _pace(self, pacer: Pacer, plan: Plan) -> None:
         observer, engine = self._observer, self._reservation.engine

@@ -184,6 +184,7 @@ class Observer:
         driver: DriverWatch,
     ) -> None:
         self.arrivals = Arrivals(settings.yield_to)
+        self.adopts_containers = False
         self.late = False  # the last reading has not come yet, and the one before stands in
         self.sample_seconds: float | None = None
         self.used_by_program: bool | None = None
@@ -271,6 +272,7 @@ class Observer:
             other_utilization=plan.other,
             context_bytes=reservation.open_context_bytes,
             used_by_program=self.used_by_program,
+            expects_owner=self.adopts_containers,
         )
         ours = HoldStatus(name="ours", pid=os.getpid(), uid=os.getuid(), gpus=(held,))
         # A process that is still listed is the same one, even if /proc cannot be read just now.

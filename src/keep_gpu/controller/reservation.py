@@ -166,6 +166,8 @@ class Reservation:
         self.memory = self.memory._replace(context_open=True)
         if reading.free_bytes is not None:
             taken = reading.free_bytes - self.engine.free_bytes()
+            if self.engine.name == "driver":  # any more is somebody else's, who came meanwhile
+                taken = min(taken, 2 * CONTEXT_BYTES)
             self.context_bytes = max(self.context_bytes, taken)
         return self.engine
 

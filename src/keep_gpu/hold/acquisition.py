@@ -141,7 +141,8 @@ class Acquisition:
         self._look_at, choice = math.inf, admission.attempt(self._leaving.is_set)
         if gpus := tuple(choice.gpus):
             self._claimed_by |= dict.fromkeys(gpus, admission)
-            self._tell(m.Acquiring(self._growth, gpus) if self._growth else m.Claimed(gpus))
+            claimed = m.Claimed(gpus, admission.vacant)
+            self._tell(m.Acquiring(self._growth, gpus) if self._growth else claimed)
         else:
             self._wait(choice, admission.look_seconds)
 

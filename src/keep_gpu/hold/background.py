@@ -12,7 +12,7 @@ from keep_gpu.machine.registration import new_name
 from keep_gpu.options import HoldSettings
 from keep_gpu.status import HoldStatus
 from keep_gpu.storage.history import hold_log
-from keep_gpu.system import spawn
+from keep_gpu.system import files, spawn
 from keep_gpu.system.processes import Process
 
 
@@ -27,7 +27,7 @@ def start(settings: HoldSettings, variables: Mapping[str, str] = {}) -> Started:
     `variables` are set for the hold alone.
     """
     name = settings.name or new_name()
-    new_log = not hold_log(name).exists()
+    new_log = not files.exists(hold_log(name))
     try:
         return await_start(spawn_hold(replace(settings, name=name), variables))
     except (NotObtainedError, NotPermittedError, UnavailableError):

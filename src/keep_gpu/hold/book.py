@@ -54,6 +54,7 @@ class Book:
     remarks: frozenset[str] = frozenset()  # those that have been made
     told_of: dict[Visit, float] = field(default_factory=dict)  # when each was last seen
     strays: tuple[StrayProgram, ...] = ()
+    found_vacant: frozenset[GPU] = frozenset()  # at its start
     # By UUID
     reports: dict[str, Report] = field(default_factory=dict)
     orders: dict[str, Orders] = field(default_factory=dict)
@@ -276,6 +277,7 @@ class Book:
             leaving=uuid in self.leaving,
             idle_since=None if in_use else report.idle_since,
             gives_way=uuid in self.giving_way or (uuid in self.given and uuid in self.leaving),
+            expects_owner=uuid in self.orders and self.orders[uuid].expects_owner,
             other_users=report.other_users,
             taken=bool(report.other_users) and not (status.held_bytes or in_use),
         )

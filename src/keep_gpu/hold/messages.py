@@ -57,6 +57,7 @@ class Blocked:
 @dataclass(frozen=True)
 class Claimed:
     gpus: tuple[GPU, ...]
+    vacant: frozenset[GPU] = frozenset()  # those of them that nobody was on
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,9 @@ class _Step:
                 self._advance(Trigger.BLOCKED)
                 words = book.outline().queued_words(place, reason)
                 self.effects.append(events.Event("queued", words))
-            case m.Claimed(gpus) if not book.life.is_stopping:
+            case m.Claimed(gpus, vacant) if not book.life.is_stopping:
                 self._advance(Trigger.CLAIMED)
+                book.found_vacant = vacant
                 book.reports = {gpu.uuid: Report.first(gpu) for gpu in gpus}
             case m.Acquiring():
                 self._resizing.hear(message)
@@ -269,7 +270,7 @@ class _Step:
     def _begin_holding(self) -> None:
         book = self.book
         self._advance(Trigger.RESERVED)
-        book.expiry = book.expiry.started(self._now)
+        book.expiry, book.found_vacant = book.expiry.started(self._now), frozenset()
         for report in book.active:
             if report.gpu.exclusive and not book.for_job:
                 how_long = "during the hold" if report.closes_context else "until this one exits"
@@ -320,7 +321,8 @@ class _Step:
             is_joining = report.gpu.uuid in book.joining
             size = book.size_to_join if is_joining else book.settings.vram_to_keep
             yields = book.yields_to_owner or awaits_work(report.gpu, lent)
-            orders = Orders(last.number if last else 0, size, terms, yields, stop)
+            was_vacant = last.was_vacant if last else report.gpu in book.found_vacant
+            orders = Orders(last.number if last else 0, size, terms, yields, stop, was_vacant)
             if orders != last and not (last and last.stop):
                 book.orders[report.gpu.uuid] = orders = replace(orders, number=orders.number + 1)
                 self.effects.append(m.Order(report.gpu, orders))

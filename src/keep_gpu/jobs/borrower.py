@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from keep_gpu import __version__
 from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu.gpus import containers
 from keep_gpu.gpus.base import HOLD_VARIABLE, Backend
 from keep_gpu.gpus.detect import find_backend, visible_uuids
 from keep_gpu.gpus.masks import drop_masks
@@ -120,7 +121,7 @@ class OnPrivateHold(Borrower):
             job=self,
         )
         self._standby: Standby | None = None
-        request = replace(self._request, at_once=job.settings.need == "all")
+        request = replace(self._request, at_once=job.settings.need == "all" or _is_container(job))
         self.loan, self.lender_pid = loan_client.LoanClient(self._hold, request), os.getpid()
 
     @property
@@ -168,7 +169,7 @@ class OnHold(Borrower):
         self._hold, lender, settings = hold, hold.seen, job.settings
         loan_client.check_visible(lender, os.environ.get(HOLD_VARIABLE))
         request = replace(
-            self._request.needing(settings.need),
+            self._request.needing(settings.need or ("all" if _is_container(job) else None)),
             uuids=loan_client.uuids_of(lender, settings.gpu_ids),
             count=settings.count,
             spooled=spooled,
@@ -240,3 +241,8 @@ def _see_past_the_shells_mask(added_uuids: list[str]) -> None:
     """The hold may have grown since the job was submitted. A driver reads the mask only once."""
     if added_uuids and not {*added_uuids} <= {*spawn.call(visible_uuids)}:
         drop_masks()
+
+
+def _is_container(job: Job) -> bool:
+    """It cannot be paused while the memory is freed, so that is done first."""
+    return containers.first_option(job.argv) is not None

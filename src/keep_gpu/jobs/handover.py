@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.gpus import containers
 from keep_gpu.gpus.base import GPU, HOLD_VARIABLE, Detail
 from keep_gpu.gpus.driver_watch import DriverWatch
 from keep_gpu.gpus.monitor import Monitors
@@ -44,7 +45,8 @@ class Handover:
     def __init__(self, job: Job, borrower: Borrower, lent: Sequence[LentGPU]) -> None:
         self._borrower, self._lender_works = borrower, bool(job.settings.target_utilization)
         self._backend = backend = borrower.backend
-        self._gpus = gpus = as_seen_here(backend, [each.uuid for each in lent])
+        self._uuids = [each.uuid for each in lent]
+        self._gpus = gpus = as_seen_here(backend, self._uuids)
         self.kept_bytes = max(each.kept_bytes for each in lent)
         self.card_bytes = min(gpu.total_bytes for gpu in gpus)
         self.trespass: str | None = None  # why the job must end: it is on another user's GPU
@@ -96,7 +98,13 @@ class Handover:
         changes = (
             self._mask | granted_by(self._borrower.lender_pid, os.getpid()) | {HOLD_VARIABLE: None}
         )
-        return processes.environment_with(changes)
+        return processes.environment_with(changes | containers.variables(self._uuids))
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        if (narrowed := containers.narrowed(argv, self._uuids)) != list(argv):
+            numbers = ",".join(gpu.number for gpu in self._gpus)
+            log.warning("the container gets only the job's GPU %s", numbers)
+        return narrowed
 
     @property
     def lone_process_works(self) -> bool:
@@ -133,7 +141,7 @@ class Handover:
 
     def _look_for_strays(self) -> None:
         self._strays_at = time.monotonic()
-        for stray in self._stray_watch.look([gpu.uuid for gpu in self._gpus]):
+        for stray in self._stray_watch.look(self._uuids):
             earlier = self._strays.get(stray.gpu)
             if stray.other_users:
                 self.trespass = self.trespass or self._words(stray)

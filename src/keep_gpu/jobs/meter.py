@@ -33,7 +33,8 @@ class Meter:
         self.at_work = False  # it ran kernels or took more memory just then
         self._lender_bytes = start.bytes_of(lender_pid) or lender_bytes
         self._leaving_bytes = leaving_bytes
-        self._lender_pid, self._is_job = lender_pid, is_job
+        self._lender_pid, self._is_ours, self._there_before = lender_pid, is_job, start.pids
+        self._saw_container = False
         self._per_process = start.bytes_of(lender_pid) is not None
         self._has_a_part = has_a_part
         self._free_without_job = start.free_bytes
@@ -47,6 +48,15 @@ class Meter:
     def had_room(self) -> bool:
         """Whether the GPU had room for the job's context."""
         return (self._free_without_job or 0) >= LARGEST_CONTEXT_BYTES
+
+    def _is_job(self, pid: int) -> bool:
+        """A container that comes to a card that is lent whole is taken for the job's."""
+        if self._is_ours(pid):
+            return True
+        who = None if pid in self._there_before else processes.identify([pid]).get(pid)
+        is_container = bool(who and who.in_container)
+        self._saw_container |= is_container
+        return is_container and not self._has_a_part
 
     def lender_left(self) -> None:
         gone_bytes, self._leaving_bytes = min(self._leaving_bytes, self._lender_bytes), 0
@@ -90,7 +100,8 @@ class Meter:
     def report(self, lender_works: bool) -> GPUReport:
         """`lender_works`: its batches are in the device's total utilization."""
         report = GPUReport(uuid=self.gpu.uuid, keeper_bytes=self._lender_bytes)
-        if self._missed and not self.job_seen:  # the job may have run between good readings
+        # The job may have run between good readings, or in that container.
+        if (self._missed or self._saw_container) and not self.job_seen:
             return report
         report.partial = bool(self._missed)
         if self._per_process:

@@ -65,7 +65,12 @@ class Supervision:
         stdout = stderr if relay_stdout else None
         self._handover.gate.watch(self._process.paused)
         self._process.start(
-            job.argv, self._handover.environment(), job.mark, stdout, stderr, descriptors
+            self._handover.command(job.argv),
+            self._handover.environment(),
+            job.mark,
+            stdout,
+            stderr,
+            descriptors,
         )
         self._began = time.monotonic()
         self._report.started_at = now_text()  # whatever fails from here on, it must not run again

@@ -15,6 +15,7 @@ from keep_gpu.errors import KeepGPUError, NotPermittedError, SettingsError
 from keep_gpu.ledger.accounts import LONGEST_STEP_SECONDS, MEASURES, Grouping, Tally
 from keep_gpu.ledger.locations import no_ledger
 from keep_gpu.ledger.period import Period
+from keep_gpu.system import files
 
 APPLICATION_ID = int.from_bytes(b"kGPU", "big")
 VERSION = 2
@@ -122,7 +123,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _open(path: Path, stack: ExitStack) -> sqlite3.Connection:
-    if not path.exists():
+    if not files.exists(path):
         raise no_ledger(f"at {path}")
     address = f"{path.absolute().as_uri()}?mode=ro"
     try:
@@ -134,7 +135,7 @@ def _open(path: Path, stack: ExitStack) -> sqlite3.Connection:
         # A writer was killed in a commit. Rolling that back is a write, so it is done on a copy.
         # If it is the permissions instead, the copy fails with an error that says so.
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "ledger")
-        if (journal := Path(f"{path.resolve()}-journal")).exists():
+        if files.exists(journal := Path(f"{path.resolve()}-journal")):
             shutil.copyfile(journal, f"{copy}-journal")
         connection = stack.enter_context(closing(sqlite3.connect(shutil.copyfile(path, copy))))
     except sqlite3.DatabaseError:

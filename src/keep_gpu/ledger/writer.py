@@ -15,6 +15,7 @@ from keep_gpu.gpus.base import GPU
 from keep_gpu.ledger import database
 from keep_gpu.ledger.accounts import MEASURES, Interval, RequestKey, Spell, Spells, Tally, TallyKey
 from keep_gpu.ledger.database import BUCKET_FROM_AGE, DAY, HOUR, MINUTE, SCALE, WRITE_SECONDS
+from keep_gpu.system import files
 from keep_gpu.system.files import draft_of
 from keep_gpu.units import format_duration
 
@@ -106,7 +107,7 @@ class Ledger:
             if not _is_at(self._lock, _lock_path(self.path)):  # it has been deleted
                 stale, self._lock = self._lock, _lock(self.path)
                 os.close(stale)
-            if self.error is None and not (self.path.exists() and self.path.stat().st_size):
+            if self.error is None and not (files.exists(self.path) and self.path.stat().st_size):
                 log.warning("the ledger %s was deleted or emptied, and starts anew", self.path)
             self._change(self._insert, insist=self._closing or self.error is not None)
             self._unwritten.clear()
@@ -142,7 +143,7 @@ class Ledger:
         except sqlite3.OperationalError as error:
             file = self.path.resolve()
             # With a journal, it is another program that writes, and a copy would be torn.
-            if not insist or "locked" not in str(error) or Path(f"{file}-journal").exists():
+            if not insist or "locked" not in str(error) or files.exists(Path(f"{file}-journal")):
                 raise
             draft = draft_of(file)
             try:
@@ -227,11 +228,11 @@ def _lock(path: Path) -> int:
 
 def _transact(path: Path, simulated: bool, work: Callable[[sqlite3.Connection], None]) -> None:
     """On a connection of its own, as the file may have been emptied or replaced since the last."""
-    if not path.exists():
+    if not files.exists(path):
         path.touch()
         path.chmod(0o644)  # whatever the umask, `usage` is for everybody
     path.open("ab").close()  # SQLite would fall back to reading without a word
-    with closing(sqlite3.connect(path, _READER_TIMEOUT_SECONDS)) as connection:
+    with closing(sqlite3.connect(path, timeout=_READER_TIMEOUT_SECONDS)) as connection:
         version = database.check(connection, path)
         other_kind = "SELECT 1 FROM gpus WHERE simulated != ?"
         if version and connection.execute(other_kind, [simulated]).fetchall():

@@ -145,6 +145,17 @@ class Admission:
         return Wanted(wants, demand.rules.share, demand.need or 1, within_reach)
 
     @property
+    def vacant(self) -> frozenset[GPU]:
+        """With not even an idle context at the last look. None if we would share them anyway."""
+        seen = {} if self._demand.rules.share else self._sightings
+        return frozenset(
+            gpu
+            for gpu, each in seen.items()
+            if each.view.vacant
+            and not (each.view.processes or self._claims.idle_contexts.get(gpu.uuid))
+        )
+
+    @property
     def look_seconds(self) -> float:
         """The time until the next look. Those far back in a long queue can look seldom."""
         wants, shares = set(self._wants), self._demand.rules.share

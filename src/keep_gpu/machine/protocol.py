@@ -100,7 +100,8 @@ class Refusal:
             UnavailableError,
         )
         kind = next((each for each in known if each.__name__ == self.kind), KeepGPUError)
-        return kind("\n".join(map(printable, self.error.split("\n"))))
+        # Indented, so that none can pass for a line of our own.
+        return kind("\n  ".join(map(printable, self.error.split("\n"))))
 
 
 def is_ours(message: Message) -> bool:

@@ -131,7 +131,7 @@ def naming(name: str) -> AbstractContextManager[None]:
 
 
 def moving(job_id: str) -> AbstractContextManager[None]:
-    """For a block that drops a waiting job, or puts it into another line."""
+    """For a block that takes a waiting job, or puts it into another line."""
     return _alone(f"{_ATTENDANTS}{mark_of(job_id)}/mover")
 
 

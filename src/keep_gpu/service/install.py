@@ -194,7 +194,7 @@ def install(service: Service, values: Values, run_as: str | None) -> None:
         candidates(settings, find_backend(settings.simulate))
     owner = account(run_as) if service.system else None
     _check_installable(service)
-    if owner and service.unit_path.exists():
+    if owner and files.exists(service.unit_path):
         present = re.search(r"^User=(.*)$", service.unit_path.read_text(), re.MULTILINE)
         if present and present[1] != login(owner):
             raise SettingsError(f"{service.unit_name} is {present[1]}'s; give yours a --name")
@@ -283,7 +283,7 @@ def uninstall(service: Service) -> list[Path]:
 
 def lingers() -> bool:
     """Whether this user's services run at boot and after logout."""
-    return Path("/var/lib/systemd/linger", user_name(os.getuid())).exists()
+    return files.exists(Path("/var/lib/systemd/linger", user_name(os.getuid())))
 
 
 def _check_permitted(service: Service) -> None:
@@ -309,7 +309,7 @@ def _file_errors(path: Path) -> Iterator[None]:
 
 def _write(path: Path, text: str, mode: int, owner: pwd.struct_passwd | None = None) -> None:
     with _file_errors(path):
-        if not path.parent.exists():
+        if not files.exists(path.parent):
             path.parent.mkdir(parents=True)
             path.parent.chmod(0o755)  # whatever the umask, the service's user must get in
         files.write_atomically(path, text, mode, owner and (owner.pw_uid, owner.pw_gid))

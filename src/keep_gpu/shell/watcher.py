@@ -22,6 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keep_gpu.errors import HoldEndedError, KeepGPUError
+from keep_gpu.gpus import containers
 from keep_gpu.gpus.amd.rocm_masks import CUDA, HIP
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.gpus.masks import ENDED_VARIABLE, NO_GPU
@@ -35,6 +36,7 @@ from keep_gpu.system import processes, spawn
 from keep_gpu.system.processes import Process
 from keep_gpu.system.text import plural, printable
 
+_NONE = NO_GPU | {containers.GPUS_VARIABLE: None}
 _LOOK_SECONDS = 0.25
 _LEAST_PAUSE_SECONDS = 0.01  # should the hold hang up at once
 
@@ -214,7 +216,7 @@ class _Watcher:
         sentence = f"{self._name} has {plural(len(uuids), 'GPU')} now, which new programs will see"
         if status.has_given_way:
             sentence += f". It has given way to a waiter; `keep-gpu wait {self._name}` gets it back"
-        found: Variables = dict(NO_GPU)
+        found: Variables = dict(_NONE)
         try:  # apart, as on ROCm a backend would cost this process half a gigabyte for good
             if uuids:
                 found = spawn.call(functools.partial(workspace.variables, status, self._task.style))
@@ -236,7 +238,7 @@ class _Watcher:
 
     def _end(self, reason: str | None) -> None:
         self.ended = True
-        self.news.set(NO_GPU | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
+        self.news.set(_NONE | {HOLD_VARIABLE: None, ENDED_VARIABLE: self._name})
         self._label(f"{self._name} ended")
         self._forget("gpus")
         self._tell("end", "ended", f"{self._name} has ended{f': {reason}' if reason else ''}")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from keep_gpu.errors import NotObtainedError, SettingsError, UnavailableError
-from keep_gpu.gpus import masks
+from keep_gpu.gpus import containers, masks
 from keep_gpu.gpus.base import HOLD_VARIABLE
 from keep_gpu.gpus.masks import ENDED_VARIABLE, MASK_VARIABLES, drop_masks
 from keep_gpu.machine import loan_client, protocol, requests
@@ -29,7 +29,7 @@ HOOKS_VARIABLE = "_KEEP_GPU_HOOKS"
 _ROOM = requests.Lend(
     LoanKind.SHELL, "its owner's programs", requests.STANDING_ROOM, open_ended=True
 )
-_OURS = (*MASK_VARIABLES, HOLD_VARIABLE)
+_OURS = (*MASK_VARIABLES, HOLD_VARIABLE, containers.GPUS_VARIABLE)
 
 FORMATS = ("sh", "fish", "dotenv")
 
@@ -61,7 +61,8 @@ def variables(status: HoldStatus, style: MaskStyle = "numbers") -> Variables:
         found = spawn.call(functools.partial(_mask_from_scratch, status, style))
         mask = {name: None for name in MASK_VARIABLES if name in os.environ} | found
     ended = {ENDED_VARIABLE: None} if ENDED_VARIABLE in os.environ else {}
-    return mask | {HOLD_VARIABLE: status.name} | ended
+    for_docker = containers.variables([gpu.uuid for gpu in status.usable_gpus])
+    return mask | for_docker | {HOLD_VARIABLE: status.name} | ended
 
 
 def _mask(status: HoldStatus, style: MaskStyle) -> Variables:

@@ -12,13 +12,13 @@ from keep_gpu.errors import KeepGPUError
 from keep_gpu.machine.listing import ListedGPU
 from keep_gpu.machine.protocol import Message
 from keep_gpu.ssh.connection import (
-    TIMEOUT_SECONDS,
     Connection,
     ConnectionLostError,
     Hello,
     read_hello,
 )
 from keep_gpu.ssh.hosts import Host
+from keep_gpu.ssh.login import TIMEOUT_SECONDS
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.records import read_record
 from keep_gpu.system.text import first_line, printable
@@ -26,6 +26,7 @@ from keep_gpu.system.threads import Mailbox, in_thread
 from keep_gpu.units import format_duration
 
 STATUS = {"op": "status"}
+_LOOK_SECONDS = 0.1
 _WATCH_SECONDS = 2
 _RECONNECT_SECONDS = 10
 
@@ -56,7 +57,7 @@ class Session:
         self.host, self.hello = host, Hello(uid=-1)
 
     def ask(self, question: Message) -> HostAnswer:
-        self._deadline = time.monotonic() + TIMEOUT_SECONDS
+        self._asked_at = time.monotonic()
         try:
             if self.hello.uid < 0:
                 self.hello = read_hello(self._receive())
@@ -66,9 +67,9 @@ class Session:
             return HostAnswer(self.host, printable(first_line(error), 300))
 
     def _receive(self) -> Message:
-        message = self._inbox.get(self._deadline - time.monotonic())
-        if message is None:
-            raise ConnectionLostError(f"no answer within {format_duration(TIMEOUT_SECONDS)}")
+        while (message := self._inbox.get(_LOOK_SECONDS)) is None:
+            if time.monotonic() - max(self._asked_at, self._connection.began_at) > TIMEOUT_SECONDS:
+                raise ConnectionLostError(f"no answer within {format_duration(TIMEOUT_SECONDS)}")
         if isinstance(message, ConnectionLostError):
             raise message
         if error := message.get("error"):
@@ -90,8 +91,8 @@ def ask_all(hosts: Sequence[Host], question: Message) -> list[HostAnswer]:
             session.close()
     first_names: dict[str, str] = {}
     for place, answer in enumerate(answers):
-        if answer.hello and answer.hello.boot_id:
-            name = first_names.setdefault(answer.hello.boot_id, answer.host.name)
+        if answer.hello and answer.hello.machine_id:
+            name = first_names.setdefault(answer.hello.machine_id, answer.host.name)
             if name != answer.host.name:
                 answers[place] = HostAnswer(answer.host, f"it is the same machine as {name}")
     return answers

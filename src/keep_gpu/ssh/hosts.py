@@ -1,5 +1,7 @@
 """Which machines `--hosts` means, and where keep-gpu is on each."""
 
+import itertools
+import math
 import os
 import re
 import shlex
@@ -15,7 +17,12 @@ from keep_gpu.system.processes import user_name
 SYSTEM_FILE = Path("/etc/keep-gpu/hosts")
 
 # A name goes into ssh's arguments, and from there into any ProxyCommand of the user's.
-_DESTINATION = re.compile(r"[\w\[][\w.@:/%+\[\]-]*")
+_USER, _NAME, _IPV6 = r"(\w[\w.@%+-]*@)?", r"\w[\w.%+/-]*", r"([0-9a-fA-F]*:){2}[\w:.%]*"
+_DESTINATION = re.compile(
+    rf"{_USER}({_NAME}|{_IPV6}|\[{_IPV6}\])|ssh://{_USER}({_NAME}|\[{_IPV6}\])(:\d+)?/?"
+)
+_RANGES = re.compile(r"\[(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*)\]")  # as Slurm's
+_MOST_IN_A_RANGE = 1000
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
@@ -49,7 +56,8 @@ def named(text: str) -> list[Host]:
     path = _hosts_file()
     listed = {host.name: host for host in parse(files.read_text(path), str(path))} if path else {}
     if text.strip().lower() != "all":
-        names = [_checked("--hosts", name) for name in re.split(r"[,\s]+", text) if name]
+        words = re.findall(r"(?:\[[^]]*]|[^,\s])+", text)
+        names = [name for word in words for name in _destinations("--hosts", word)]
         if not names:
             raise SettingsError("--hosts: give ssh destinations such as gpu1,gpu2, or all")
         return [listed.get(name, Host(name)) for name in dict.fromkeys(names)]
@@ -77,21 +85,37 @@ def parse(text: str, source: str) -> list[Host]:
         if not (words := _COMMENT.sub("", line).strip().split(maxsplit=1)):
             continue
         where = f"{source}, line {number}"
-        host = Host(_checked(where, words[0]), *(_path(where, each) for each in words[1:]))
-        if hosts.setdefault(host.name, host) != host:
-            raise SettingsError(f"{where}: {host.name} is listed twice, with different paths")
+        for name in _destinations(where, words[0]):
+            host = Host(name, *(_path(where, each) for each in words[1:]))
+            if hosts.setdefault(name, host) != host:
+                raise SettingsError(f"{where}: {name} is listed twice, with different paths")
     return list(hosts.values())
 
 
-def _checked(where: str, name: str) -> str:
-    if not _DESTINATION.fullmatch(name):
-        raise SettingsError(f"{where}: {name!r} is not an ssh destination, such as alice@gpu1")
-    return name
+def _destinations(where: str, written: str) -> list[str]:
+    """`gpu[01-03,7]` stands for four."""
+    texts_and_ranges = enumerate(_RANGES.split(written))
+    parts = [_numbers(each) if place % 2 else [each] for place, each in texts_and_ranges]
+    if not 0 < math.prod(map(len, parts)) <= _MOST_IN_A_RANGE:
+        raise SettingsError(f"{where}: {written!r} must name 1 to {_MOST_IN_A_RANGE:,} machines")
+    names = ["".join(each) for each in itertools.product(*parts)]
+    if not all(map(_DESTINATION.fullmatch, names)):
+        has_number = re.fullmatch(rf"{_USER}{_NAME}:\d+", names[0])
+        hint = f"; for a port, write ssh://{written}" if has_number else ", such as alice@gpu1"
+        raise SettingsError(f"{where}: {written!r} is not an ssh destination{hint}")
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    """None if a range runs backwards."""
+    bounds = [(each.partition("-")[0], each.rpartition("-")[2]) for each in ranges.split(",")]
+    spans = [[f"{n:0{len(low)}}" for n in range(int(low), int(high) + 1)] for low, high in bounds]
+    return [number for span in spans for number in span] if all(spans) else []
 
 
 def _path(where: str, written: str) -> str:
     path = written.strip("'\"").replace("$HOME/", "~/", 1)
-    if "/" not in path or not path.isprintable():
+    if "/" not in path or re.match(r"\w+=", path) or not path.isprintable():
         raise SettingsError(
             f"{where}: {written!r} is not a path; write one host to a line, and after it at most "
             "where keep-gpu is there, such as ~/venv/bin/keep-gpu"

@@ -21,7 +21,7 @@ from keep_gpu.machine.protocol import Message, Refusal
 from keep_gpu.machine.requests import Confirm
 from keep_gpu.ssh.connection import LEASE_SECONDS, MARK, Hello, StartProgress
 from keep_gpu.status import Cause, HoldStatus
-from keep_gpu.system import processes, spawn
+from keep_gpu.system import files, processes, spawn
 from keep_gpu.system.console import as_our_error
 from keep_gpu.system.text import first_line
 from keep_gpu.system.threads import Mailbox, in_thread
@@ -62,7 +62,7 @@ class _Requests:
 
 
 def serve() -> None:
-    send(Hello(os.getuid(), processes.boot_id()))
+    send(Hello(os.getuid(), processes.machine_id()))
     requests = _Requests()
     try:
         for request in requests:
@@ -113,7 +113,7 @@ def _hold_provisionally(options: dict[str, Any], requests: _Requests) -> None:
 
     settings = config.settings_from(values)
     log = hold_log(str(settings.name))
-    new_log = not log.exists()
+    new_log = not files.exists(log)
     child = background.spawn_hold(settings, lessee=processes.find(os.getpid()))
     granted: list[HoldStatus] = []
     relaying = in_thread(lambda: _relay(child, granted))

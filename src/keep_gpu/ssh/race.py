@@ -22,7 +22,6 @@ from keep_gpu.machine.protocol import Message, read_reply
 from keep_gpu.ssh.connection import (
     LEASE_SECONDS,
     RENEW_SECONDS,
-    TIMEOUT_SECONDS,
     Connection,
     ConnectionLostError,
     Hello,
@@ -31,6 +30,7 @@ from keep_gpu.ssh.connection import (
     read_hello,
 )
 from keep_gpu.ssh.hosts import Host
+from keep_gpu.ssh.login import TIMEOUT_SECONDS
 from keep_gpu.status import HoldStatus
 from keep_gpu.system.text import first_line, printable
 from keep_gpu.system.threads import Mailbox
@@ -91,7 +91,7 @@ class Race:
         self._requests: dict[Host, _Request] = {}
         self._said: dict[Host, str] = {}
         self._has_queued: set[Host] = set()
-        self._by_boot: dict[str, Host] = {}
+        self._by_machine: dict[str, Host] = {}
         self._renewed_at = 0.0
         self._confirming: _Request | None = None
         self.won: Won | None = None
@@ -143,7 +143,7 @@ class Race:
         now = _now()
         for request in self._open:
             silence = TIMEOUT_SECONDS if request.asked_at is None else LEASE_SECONDS
-            if now - request.heard_at > silence:
+            if now - max(request.heard_at, request.connection.began_at) > silence:
                 self._end(request, ConnectionLostError(f"no answer for {format_duration(silence)}"))
             elif not request.stage and now - (request.asked_at or now) > _DECIDE_SECONDS:
                 self._end(request, ConnectionLostError("it neither grants nor refuses"))
@@ -167,7 +167,7 @@ class Race:
             self._end(request, ConnectionLostError("its answer makes no sense"))
 
     def _ask(self, request: _Request, hello: Hello) -> None:
-        first = self._by_boot.setdefault(hello.boot_id or request.host.name, request.host)
+        first = self._by_machine.setdefault(hello.machine_id or request.host.name, request.host)
         if first != request.host:
             raise UnavailableError(f"it is the same machine as {first.name}")
         request.asked_at = _now()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keep_gpu.errors import SettingsError
+from keep_gpu.system import files
 from keep_gpu.system.files import absolute, draft_of, write_atomically
 from keep_gpu.system.text import printable
 from keep_gpu.units import Timestamp, format_bytes, format_duration
@@ -110,7 +111,7 @@ class ReportFile:
         try:
             if self.path.is_dir():
                 raise SettingsError(f"cannot write the report {path}: it is a folder")
-            if self.path.exists() and not os.access(self.path, os.W_OK):
+            if files.exists(self.path) and not os.access(self.path, os.W_OK):
                 raise SettingsError(f"cannot write the report {path}: Permission denied")
             if not self._is_stream:
                 draft = draft_of(self.path.resolve())
@@ -123,7 +124,7 @@ class ReportFile:
     @property
     def _is_stream(self) -> bool:
         """Such as /dev/stdout or a FIFO, which must be written to and never replaced."""
-        special = self.path.exists() and not self.path.is_file()
+        special = files.exists(self.path) and not self.path.is_file()
         return special or self.path.parent in (Path("/dev"), Path("/dev/fd"))
 
     def deliver_unless_a_stream(self, report: JobReport) -> None:

@@ -61,6 +61,7 @@ def scope() -> str:
 @functools.cache
 def _scope(uid: int, namespace: str) -> str:
     view = [*(os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")), namespace, VERSION]
+    view.append(processes.container_start())
     return f"{processes.boot_id()}-{uid}-{zlib.crc32(ascii(view).encode()):08x}"
 
 
@@ -156,15 +157,17 @@ def has(job_id: str, in_scope: str | None = None) -> bool:
 
 
 def move(job_id: str, source: Stage, target: Stage) -> bool:
-    """False if somebody else has moved it first."""
-    try:
-        path(job_id, source).rename(path(job_id, target))
-    except FileNotFoundError:
+    """False if somebody else has moved it first. Of two who make the same move, one must wait."""
+    if not files.exists(file := path(job_id, source)):
         return False
-    return True
+    with suppress(FileNotFoundError):
+        files.rename(file, path(job_id, target))
+        return True
+    return False
 
 
 def take(job_id: str) -> bool:
+    """Only within `spool_access.moving`."""
     return move(job_id, Stage.WAITING, Stage.TAKEN)
 
 

@@ -92,7 +92,8 @@ class _SpooledRun(Run):
             raise refusal from None
 
     def _take(self) -> bool:
-        self.has_taken = self.has_taken or spool.take(self._job.id)
+        with spool_access.moving(self._job.id):
+            self.has_taken = self.has_taken or spool.take(self._job.id)
         return self.has_taken
 
     def _on_start(self, status: HoldStatus) -> None:

@@ -121,7 +121,9 @@ def _start_first(job: Job) -> Started:
             return Started(
                 job.waiting_status(), f"{job.name} is queued for the machine: {refusal}."
             )
-        if spool.take(job.id):
+        with spool_access.moving(job.id):
+            is_ours = spool.take(job.id)
+        if is_ours:
             _discard(job.id)
         else:  # its record may say better why, once whoever has dropped it is done
             with spool_access.moving(job.id):

@@ -58,6 +58,15 @@ def exists(path: Path) -> bool:
     return True
 
 
+def rename(source: Path, target: Path) -> None:
+    """For a file that nobody else moves. On NFS, a rename that fails may have happened."""
+    try:
+        source.replace(target)
+    except OSError:
+        if exists(source) or not exists(target):
+            raise
+
+
 def point(link: Path, text: str) -> None:
     """Keep a short text in a symbolic link, which is read and replaced in one step."""
     link.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -90,7 +99,7 @@ def write_atomically(
             if flush:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 

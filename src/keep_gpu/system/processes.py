@@ -22,6 +22,7 @@ from keep_gpu.units import Timestamp, format_time
 MARK_VARIABLE = "_KEEP_GPU_JOB"
 OUR_NAME = "keep-gpu"
 
+_CONTAINER_PARENTS = ("containerd-shim", "conmon")  # Docker's and Podman's, as `ps` calls them
 _RLIMIT_LOCKS = 10  # Python has no name for it
 _LEAST_LIMIT = 2**32
 
@@ -143,6 +144,7 @@ class Identity(NamedTuple):
     name: str
     started_at: Timestamp
     ancestors: frozenset[int]
+    in_container: bool = False  # so a daemon has started it, for nobody knows whom
 
 
 def identify(pids: Iterable[int]) -> dict[int, Identity]:
@@ -161,7 +163,8 @@ def _identify(process: Process) -> Identity:
         raise ProcessLookupError  # which is not cached
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / os.sysconf("SC_CLK_TCK")
     started_at, above = format_time(time.time() - age), frozenset(ancestors(process.pid))
-    return Identity(uid, user_name(uid), process.name, started_at, above)
+    in_container = any(name(pid) in _CONTAINER_PARENTS for pid in above)
+    return Identity(uid, user_name(uid), process.name, started_at, above, in_container)
 
 
 def name(pid: int) -> str | None:
@@ -209,6 +212,29 @@ def boot_id() -> str:
         return boot.read().strip()
 
 
+def machine_id() -> str:
+    """Of those that run now. Containers show their host's boot, but each has sockets of its own."""
+    return f"{boot_id()}/{os.readlink('/proc/self/ns/net')}"
+
+
+def container_start() -> int | None:
+    """Tells a container from an ended one, whose namespaces' numbers it may have got."""
+    with suppress(PermissionError):
+        return init.start_ticks if (init := find(1)) else None
+    return None
+
+
+def resource_limits() -> dict[str, tuple[int, int]]:
+    """Soft and hard. No limit is -1, whatever this Python calls it."""
+    names = [name for name in dir(resource) if name.startswith("RLIMIT_")]
+    limits = {name: resource.getrlimit(getattr(resource, name)) for name in names}
+    return {name: (_signed(soft), _signed(hard)) for name, (soft, hard) in limits.items()}
+
+
+def _signed(limit: int) -> int:
+    return limit if 0 <= limit < 2**63 else -1
+
+
 def pid_namespace() -> str:
     return os.readlink("/proc/self/ns/pid")
 
@@ -217,8 +243,7 @@ def login() -> str:
     """Differs between two processes if a child of one could not be given what the other has."""
     # Each ssh login has a session's scope of its own, which limits nothing.
     cgroups = re.sub(rb"/session-\w+\.scope", b"", read(os.getpid(), "cgroup"))
-    names = sorted(name for name in dir(resource) if name.startswith("RLIMIT_"))
-    ceilings = [resource.getrlimit(getattr(resource, name))[1] for name in names]
+    ceilings = [hard for _, hard in resource_limits().values()]
     facts = os.getgid(), sorted(os.getgroups()), cgroups, ceilings, os.nice(0)
     return f"{zlib.crc32(ascii(facts).encode()):08x}"
 

@@ -32,8 +32,6 @@ _MODULE = "keep_gpu.system.spawn"
 
 log = logging.getLogger(__name__)
 
-_LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_")]
-
 
 def is_detached(pid: int) -> bool:
     """Whether the process is a `Child`, which never counts as part of the job that started it."""
@@ -171,7 +169,7 @@ def _be_the_child() -> None:
 
 
 def _soft_limits() -> dict[str, int]:
-    return {name: resource.getrlimit(getattr(resource, name))[0] for name in _LIMITS}
+    return {name: soft for name, (soft, _) in processes.resource_limits().items()}
 
 
 @dataclass(frozen=True)
@@ -186,10 +184,10 @@ class Inheritance:
         """Before any thread starts. The kernel may refuse to give back what has been given up."""
         _try("nice value", os.setpriority, os.PRIO_PROCESS, 0, self.nice)
         _try("CPUs", os.sched_setaffinity, 0, self.cpus)
-        for name in self.limits.keys() & _LIMITS:
+        for name in self.limits.keys() & set(dir(resource)):
             number = getattr(resource, name)
-            hard = resource.getrlimit(number)[1]
-            _try(name, resource.setrlimit, number, (self.limits[name], hard))
+            soft = resource.RLIM_INFINITY if self.limits[name] < 0 else self.limits[name]
+            _try(name, resource.setrlimit, number, (soft, resource.getrlimit(number)[1]))
 
 
 def _try(what: str, call: Callable[..., None], *arguments: object) -> None:

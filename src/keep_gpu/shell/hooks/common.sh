@@ -67,5 +67,8 @@ _keep_gpu_warn() {
 }
 
 _keep_gpu_label_prompt() {
-    [[ ${PS1-} == *"$_keep_gpu_label"* ]] || PS1=$_keep_gpu_label${PS1/"$_keep_gpu_first_label"/}
+    [[ ${PS1-} != *"$_keep_gpu_label"* ]] || return 0
+    PS1=${PS1/"$_keep_gpu_first_label"/}
+    # Powerlevel10k draws over whatever stands before it.
+    if [[ $PS1 == *_p9k_* ]]; then PS1=$PS1$_keep_gpu_label; else PS1=$_keep_gpu_label$PS1; fi
 }

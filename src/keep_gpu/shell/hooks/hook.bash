@@ -1,11 +1,12 @@
 # Bash reads this in place of ~/.bashrc.
 
 source "$_KEEP_GPU_HOOKS/common.sh"
-_keep_gpu_now= _keep_gpu_checked=
+_keep_gpu_now= _keep_gpu_checked= _keep_gpu_may_trap= _keep_gpu_has_prompted=
 _keep_gpu_terminal=255 # where bash keeps it
 
 _keep_gpu_before_prompt() {
     local status=$?
+    _keep_gpu_has_prompted=yes _keep_gpu_checked=
     _keep_gpu_check
     _keep_gpu_label_prompt
     return $status
@@ -16,6 +17,16 @@ _keep_gpu_before_command() {
     _keep_gpu_checked=$_keep_gpu_now
     _keep_gpu_check "${1-}"
     _keep_gpu_join
+    _keep_gpu_watch_sources
+}
+
+# A RETURN trap fires after each `source`, where it sees only a DEBUG trap that the file has set.
+# Under `set -T` it fires after each function too, which would cost too much. It is not set before
+# the first command, as hooks that install themselves at the first prompt would take it for that.
+_keep_gpu_watch_sources() {
+    [[ -n $_keep_gpu_may_trap && -n $_keep_gpu_has_prompted ]] || return 0
+    _keep_gpu_may_trap=
+    trap '{ [[ $- == *T* ]] || { _keep_gpu_check; _keep_gpu_join "$(trap -p DEBUG)"; }; } 2>/dev/null' RETURN
 }
 
 # This runs for each command of a loop, and bash copies it each time, so it is short. It reads the
@@ -35,7 +46,7 @@ _keep_gpu_join() {
     fi
     # It expands to nothing in another bash, which may inherit PROMPT_COMMAND. With `&&`, the status
     # that it hands on is no failure to `set -e` or an ERR trap.
-    local hook='{ ${_keep_gpu_seen+_keep_gpu_before_prompt} && :; } 2>/dev/null' theirs
+    local hook='{ ${_keep_gpu_seen+_keep_gpu_before_prompt} && : _keep_gpu_; } 2>/dev/null' theirs
     if [[ ${PROMPT_COMMAND[*]-} == *"$hook"* ]]; then
         :
     elif [[ -n ${PROMPT_COMMAND[1]+several} ]] && ((BASH_VERSINFO * 100 + BASH_VERSINFO[1] > 500)); then
@@ -45,16 +56,14 @@ _keep_gpu_join() {
     fi
     [[ -n ${1-} && $1 != *_keep_gpu_debug* ]] || return 0
     eval "theirs=($1)"
-    # The user's goes first. The argument keeps $_ as it was, and `set -x` has nowhere to write.
-    trap "${theirs[2]:+${theirs[2]}$'\n'}"'{ _keep_gpu_debug "$_"; } 2>&-' DEBUG
+    # The user's goes first, but not for our hook, which VS Code would take for the user's command.
+    # The argument keeps $_ as it was, and `set -x` has nowhere to write.
+    theirs=${theirs[2]:+'case $BASH_COMMAND in *_keep_gpu_*) ;; *) '${theirs[2]}$'\n'esac$'\n'}
+    trap "$theirs"'{ _keep_gpu_debug "$_"; } 2>&-' DEBUG
 }
 
 if [[ -f ~/.bashrc ]]; then source ~/.bashrc; fi
 
 _keep_gpu_check
 _keep_gpu_join "$(trap -p DEBUG) "
-# This fires after each `source`, where it sees only a DEBUG trap that the file has set.
-# Under `set -T` it fires after each function too, which would cost too much.
-if [[ -z $(trap -p RETURN) ]]; then
-    trap '{ [[ $- == *T* ]] || { _keep_gpu_check; _keep_gpu_join "$(trap -p DEBUG)"; }; } 2>/dev/null' RETURN
-fi
+[[ -n $(trap -p RETURN) ]] || _keep_gpu_may_trap=yes

@@ -75,7 +75,7 @@ function _keep_gpu_before_prompt --on-event fish_prompt
     set -l inner _keep_gpu_prompt_(random)(random)
     functions --copy fish_prompt $inner
     function fish_prompt --inherit-variable inner
-        set -l prompt ($inner | string collect --no-trim-newlines)
+        set -l prompt ($inner $argv | string collect --no-trim-newlines)
         string replace -q -- $_keep_gpu_label '' "$prompt"; or printf %s $_keep_gpu_label
         printf %s $prompt
     end

@@ -218,6 +218,7 @@ class Asked:
     count: int | None = None  # of GPUs. None: all that it can have
     size: str | None = None  # of each, as it was typed
     seconds: float | None = None  # the hold's duration, or the job's timeout
+    is_choosy: bool = False  # a job that has named some of its hold's GPUs
     over_limit: bool = False  # it waits for its user's other holds to end
 
     def words(self, among: Sequence[str] = ()) -> str:

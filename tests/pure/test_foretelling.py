@@ -85,7 +85,7 @@ def test_a_stop_does_what_was_foretold(when_done):
         (
             Outlook(is_after_jobs=True, seconds_left=600, requeues_then=True),
             "exp will end once its jobs have.\n"
-            "Its time is up in 10 min. Jobs that still wait then move to the machine's queue, "
+            "Its time is up in 10 min.\nJobs waiting then move to the machine's queue, "
             "except any with --no-requeue.",
         ),
     ],

@@ -99,3 +99,10 @@ def test_a_hold_that_stops_when_done_ends_with_its_job(box, two_users):
     box.run("run", "--hold", "exp", "--detach", "true")
     screen = box.run("status").out
     assert re.search(r"exp +lent +jobs or (9h|8h59m)(?s:.*)exp: exp is already lent", screen)
+
+
+def test_a_job_that_names_a_busy_gpu_of_its_hold_is_not_promised_an_idle_one(box):
+    box.hold("--name", "exp")
+    for name in ("t1", "t2"):
+        box.run("run", "--hold", "exp", "--gpus", "0", "--detach", "--name", name, "sleep", "170")
+    assert re.search(r"t2 +1 GPU +\S+ +unknown", box.run("status").out)

@@ -374,7 +374,7 @@ def _turns(
         # One that grows lists the GPUs that it has, and a hold's job lists none.
         candidates = free_at.keys() - listed if waiter.growing_since else listed or free_at.keys()
         soonest = sorted((uuid for uuid in candidates if uuid in free_at), key=free_at.__getitem__)
-        count = asked.count if asked and asked.count else len(soonest)
+        count = asked.count if asked and asked.count and not asked.is_choosy else len(soonest)
         served_at = free_at[soonest[count - 1]] if asked and 0 < count <= len(soonest) else math.inf
         if holders is not None:
             if waiter.uid in with_turns or (count > 1 and served_at > now + LONGEST_KEEP_SECONDS):

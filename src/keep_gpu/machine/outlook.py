@@ -41,7 +41,7 @@ class Outlook:
             left = format_duration(self.seconds_left)
             fate = "move to the machine's queue, except any with --no-requeue"
             fate = fate if self.requeues_then else "are not run, except any with --requeue"
-            sentences.append(f"Its time is up in {left}. Jobs that still wait then {fate}.")
+            sentences.append(f"Its time is up in {left}.\nJobs waiting then {fate}.")
         if self.jobs_requeued:
             sentences.append(
                 f"That moves {plural(self.jobs_requeued, 'job')} to the machine's queue."

@@ -108,6 +108,7 @@ class Job:
             options.get("count") or len(options.get("gpu_ids") or ()) or None,
             format_bytes(size) if isinstance(size, int) else size,
             options.get("timeout"),
+            is_choosy=bool(self.hold and options.get("gpu_ids")),
             over_limit=bool(gpus.asked and gpus.asked.over_limit),
         )
         return replace(

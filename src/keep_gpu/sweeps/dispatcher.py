@@ -75,7 +75,10 @@ class Dispatcher:
     def _respond(self, peer: Peer, message: protocol.Message) -> Future[Any]:
         if peer.uid != os.geteuid():
             raise NotPermittedError("this is another user's dispatcher")
-        return self._call(requests.read_request(message))
+        request = requests.read_request(message)
+        if not isinstance(request, requests.Wake | requests.Submitted):
+            raise SettingsError("this is a dispatcher")  # asked only to see that it is there
+        return self._call(request)
 
     def _call(self, request: Request) -> Future[Any]:
         reply: Future[Any] = Future()

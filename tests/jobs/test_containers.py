@@ -120,3 +120,11 @@ def test_containers_that_start_together_get_a_gpu_each(box, two_users):
     run = [*KEEP_GPU, "run", "--wait", "--settle", "0.1", "--", *work]
     jobs = [box.spawn("unshare", "--net", *run) for _ in range(4)]
     assert sorted(job.says("on ").out.split()[1] for job in jobs) == ["0", "1", "2", "3"]
+
+
+def test_a_new_container_does_not_inherit_an_ended_ones_waiting_jobs(box, two_users):
+    """The kernel gives it the same numbers for its namespaces, as soon as those are free."""
+    show = [sys.executable, "-c", "from keep_gpu.storage import spool; print(spool.scope())"]
+    container = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
+    ended = [(job := box.spawn(*container, *show)).code or job.out for _ in range(6)]
+    assert len({*ended}) == 6

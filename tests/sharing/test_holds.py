@@ -119,7 +119,7 @@ def test_interrupting_start_leaves_nothing_and_is_no_success(box, number):
 
 def test_a_start_that_is_stopped_before_it_holds_is_no_success(box):
     box.job(0, gib=70)
-    options = ["--gpus", "all", "--vram", "20GiB", "--interval", "3600"]
+    options = ["--gpus", "all", "--vram", "20GiB", "--interval", "3600", *UNYIELDING]
     starting = box.start("start", "--name", "exp", *options)
     until(lambda: "exp" in box.holds())
     box.run("stop", "exp")

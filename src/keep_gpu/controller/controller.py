@@ -37,8 +37,8 @@ detect.preload()  # whatever can wait for GPUs imports this module first
 
 # Idle time counts only between looks that are this close, as it is unknown what happened in a gap.
 _IDLE_LOOK_SECONDS = 1
-_CHECK_AFTER_SECONDS = (0.5, 1.2)
 _LONGEST_IDLE_GAP_SECONDS = 2
+_CHECK_AFTER_SECONDS = (0.5, 1.2)  # by then another container that came with us has its memory
 # Per-process figures take a sample or two to appear, and until then any high target is capped.
 _CAP_NOTICE_SECONDS = 3
 
